@@ -1,0 +1,1 @@
+"""Values, records, state and matching. Nothing here does I/O."""

@@ -1,0 +1,83 @@
+"""Checking a value against an annotation. pydantic does it, and is imported only once it is needed."""
+
+import sys
+import typing
+from functools import cached_property, reduce
+from operator import or_
+from types import UnionType
+from typing import TYPE_CHECKING, Any, get_args, get_origin
+
+import typing_extensions
+
+from ratoon.core.fingerprint import brief
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+
+class Unfit(Exception):
+    """A value does not fit. The text says why; whoever catches it knows whose value it was."""
+
+
+class Converter:
+    """Validates and converts values for one annotation."""
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = annotation
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) is self.annotation or self.annotation is Any:
+            return value
+        try:
+            return self.adapter.validate_python(value)
+        except ValueError as error:
+            problems = error.errors(include_url=False)[:3] if hasattr(error, "errors") else []
+            reasons = [": ".join(filter(None, (".".join(map(str, p["loc"])), p["msg"]))) for p in problems]
+            raise Unfit(f"{brief(value)} is no {self} ({'; '.join(reasons) or error})") from None
+
+    def __str__(self) -> str:
+        hint = self.annotation
+        return hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
+
+    @cached_property
+    def adapter(self) -> "TypeAdapter[Any]":
+        from pydantic import ConfigDict, PydanticSchemaGenerationError, TypeAdapter
+
+        annotation = _portable(self.annotation, ())
+        try:
+            return TypeAdapter(annotation)
+        except PydanticSchemaGenerationError:
+            # A registered type is checked with isinstance. A dataclass takes no setting, but a wrapper does.
+            wrap: Any = typing.NewType
+            return TypeAdapter(wrap("Value", annotation), config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def _portable(hint: Any, within: tuple[Any, ...]) -> Any:
+    """Before Python 3.12 pydantic refuses `typing.TypedDict`, so each is rebuilt from typing_extensions."""
+    if sys.version_info >= (3, 12):
+        return hint
+    if typing.is_typeddict(hint):
+        if hint in within:
+            return dict[str, Any]
+        fields = {
+            key: (typing.Required if key in hint.__required_keys__ else typing.NotRequired)[
+                _portable(without_required(field), (*within, hint))
+            ]
+            for key, field in typing.get_type_hints(hint, include_extras=True).items()
+        }
+        return typing_extensions.TypedDict(hint.__name__, fields)  # type: ignore[operator]
+    origin, arguments = get_origin(hint), get_args(hint)
+    rebuilt = tuple(_portable(argument, within) for argument in arguments)
+    if all(new is old for new, old in zip(rebuilt, arguments, strict=True)):
+        return hint
+    return reduce(or_, rebuilt) if origin is UnionType else origin[rebuilt]
+
+
+def without_required(hint: Any) -> Any:
+    """A TypedDict's field without its `Required`, `NotRequired` or `ReadOnly`."""
+    origin = get_origin(hint)
+    if origin in (typing.Required, typing.NotRequired, typing_extensions.ReadOnly):
+        return without_required(get_args(hint)[0])
+    if origin is typing.Annotated:
+        return typing.Annotated[(without_required(hint.__origin__), *hint.__metadata__)]
+    return hint

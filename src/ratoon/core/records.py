@@ -1,0 +1,108 @@
+"""The ledger's records. This file is the stored format.
+
+A record is a tuple `(kind, time, call, *fields)`. Its place in the thread, counted from 1, is its `seq`,
+and a call's id is the seq of the record that started it. Values are bytes (see `values`). The numbers
+and the order of fields never change; a later format may add kinds, and fields at the end.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from ratoon.core.state import Write
+
+Record: TypeAlias = tuple[Any, ...]
+Status: TypeAlias = Literal["running", "paused", "completed", "failed", "cancelled"]
+Bound: TypeAlias = tuple[tuple[str, bytes], ...]
+"""The state keys that a child binds and its caller wrote, with their values."""
+Via: TypeAlias = int | tuple[int, ...]
+"""For a declared node, the call or calls whose output it takes. 0 is its workflow's input."""
+Route: TypeAlias = str | int | bool
+
+TURN = 0
+"""`number, salt, workflow, input, writes`: a turn begins. It is the parent of the root call."""
+START = 1
+"""`name, run_id, branch, input, via, bound, occurrence, after, seen`: a call begins; `call` is its parent.
+
+`run_id` is a number if automatic. A declared node has `via` and no input. `occurrence` counts earlier
+identical calls; `after` (the lane's previous call) and `seen` (see `Scope.shown_to`) tell such calls apart.
+"""
+RESTART = 2
+"""An unfinished call runs again."""
+WROTE = 3
+"""`writes`: what the call hands to its parent. The call's FINISH follows in the same commit."""
+FINISH = 4
+"""`output, steering`. A question's output is its answer."""
+FAIL = 5
+"""`*Failure`"""
+RETRY = 6
+"""`wake_at, *Failure`: an attempt failed, and another follows."""
+CANCEL = 7
+"""The caller stopped waiting. For a question, it is withdrawn."""
+EVENT = 8
+"""`kind, name, data`: a message or a custom event."""
+ASK = 9
+"""`id, changed, schema, type`: the call is an open question."""
+HOLD = 10
+"""`requests, writes, steering`: the node's body ended by asking. Each request is a `Request`."""
+HANDLED = 11
+"""The parent caught this call's failure and went on, so the failure replays."""
+BLAME = 12
+"""`since`: the child's failure at that seq brought this call down.
+
+Failures from there on run again, and the children that began later are left.
+"""
+LEAVE = 13
+"""`children`: the call left the path that these are on. They can still be matched, but nobody misses them."""
+CLAIM = 14
+"""`matched_by`: the call is on its parent's path again. If given, it is matched by this `(input, via, bound)`."""
+REFUSE = 15
+"""The call's route or goto leads nowhere. It runs again if that is still so at replay."""
+USAGE = 16
+"""`requests, input_tokens, output_tokens`: what the call cost."""
+STATUS = 17
+"""`status, questions, progress, failure`: the turn stopped, or goes on.
+
+A pause lists the calls that are open questions, and how the writes so far differ from those at the last pause.
+"""
+
+
+class Steering(NamedTuple):
+    """Where a result sends its graph."""
+
+    routes: tuple[Route, ...] | None = None
+    goto: tuple[str, ...] | None = None
+    goto_parent: tuple[str, ...] | None = None
+
+
+class Failure(NamedTuple):
+    """An exception as the ledger keeps it. `lineage` is empty for ratoon's own errors."""
+
+    path: str
+    error_type: str
+    message: str
+    lineage: Sequence[str] = ()
+    traceback: str = ""
+
+
+class Request(NamedTuple):
+    """A question before it is asked."""
+
+    shown: bytes
+    """The encoded list of its message, its payload and, for a RequestInput, its interrupt id."""
+    schema: bytes
+    """Its encoded JSON Schema."""
+    type: bytes
+    """Its encoded Python type (see `answers`)."""
+
+
+def literal(writes: Sequence[Write]) -> tuple[Any, ...]:
+    """Writes as a record holds them: `(key, value, adds)`, or `(seq, index)` for one that is stored already."""
+    return tuple([write.ref or (write.key, write.blob, write.adds) for write in writes])
+
+
+def placed(writes: Sequence[Write], seq: int) -> tuple[Any, ...]:
+    """The same, for a WROTE record at `seq`, to which later records can point."""
+    stored = literal(writes)
+    for index, write in enumerate(writes):
+        write.ref = write.ref or (seq, index)
+    return stored

@@ -1,0 +1,56 @@
+"""What a run gives back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ratoon.core.records import Status
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """A pause for outside input. Answer it with `runner.resume(thread_id, {question.id: value})`."""
+
+    id: str
+    path: str
+    """The path of the node that asks."""
+    message: str | None
+    payload: Any
+    schema: dict[str, Any] | None
+    """The JSON Schema that an answer must fit, if there is one."""
+    changed: str | None = None
+    """If this replaces an earlier question, what is different now."""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What model requests cost."""
+
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.requests + other.requests,
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class RunResult:
+    """Where a thread's latest turn stands."""
+
+    thread_id: str
+    status: Status
+    output: Any = None
+    state: dict[str, Any] = field(default_factory=dict)
+    questions: list[Question] = field(default_factory=list)
+    usage: Usage = Usage()
+    """The sum over the turn, across its pauses."""
+    error: str | None = None
+    """Why it failed, if it did."""

@@ -1,0 +1,196 @@
+"""One call's state: what it was given, what it wrote, and what its children handed back.
+
+Writes stand in the order of the calls that made them, not the order in which those finished, so a child
+that ends late is slotted in before its faster successors. Values are read as private copies, and a copy
+that was changed in place counts as a write.
+"""
+
+from bisect import bisect
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from hashlib import sha256
+from typing import Any
+from zlib import crc32
+
+from ratoon.core.conversion import Converter
+from ratoon.core.copies import copy_of, unchanged
+from ratoon.core.errors import UnsupportedValue, UsageError
+from ratoon.core.fingerprint import fingerprint
+from ratoon.core.records import Bound
+from ratoon.core.schema import Schema
+from ratoon.core.state import Cell, Cells, Given, Write, applied, public_keys
+from ratoon.core.values import SCALARS, Encoder, pack
+
+_SHOWN = 256
+"""A bound value up to this size is recorded whole, so that a divergence can show it."""
+
+
+class Scope(MutableMapping[str, Any]):
+    """`ctx.state`: a mapping that can be read and assigned to."""
+
+    clock = 0
+    """Counts the calls and writes made so far."""
+    running = 0
+    """How many children may still slot writes in."""
+    _signature = 0
+
+    def __init__(self, cells: Cells, schema: Schema, encoder: Encoder, path: str) -> None:
+        self._schema, self._encoder, self._path = schema, encoder, path
+        self._recent: list[tuple[int, Iterable[Write]]] = []
+        self._cells = [cells]  # Before the recent writes, and then after each, as far as it was needed.
+        self._settled: dict[object, Write] = {}
+        self._latest: dict[str, tuple[int, Write]] = {}
+        self._lent: dict[str, tuple[Any, Any, Cell]] = {}  # The copy, what it was at first, and its cell.
+        self._touched: set[str] = set()
+        self._own: dict[str, bytes] = {}
+        self._unsigned: list[Write] = []
+
+    def __getitem__(self, key: str) -> Any:
+        return self.read(key, None)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        lent = self._lent.pop(key, None)
+        write = self._schema.write(key, value, self._path, self._encoder.encode, self.cell)
+        if write.adds:
+            if lent and (value is lent[0] or not unchanged(lent[0], lent[1])):
+                raise self._changed_in_place(key)
+        elif type(value) not in SCALARS and unchanged(value, write.value):
+            self._lent[key] = value, write.value, write
+        self._unsigned.append(write)
+        self.clock += 1
+        self._latest[key] = self.clock, write
+        self._recent.append((self.clock, (write,)))
+
+    def __delitem__(self, key: str) -> None:
+        raise UsageError(f"{self._path} cannot delete the state key {key!r}. Write `ctx.state[{key!r}] = None`.")
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.cells()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(public_keys(self.cells()))
+
+    def __len__(self) -> int:
+        return len(public_keys(self.cells()))
+
+    def __repr__(self) -> str:
+        return repr(self.to_dict())
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def cell(self, key: str) -> Cell | None:
+        return self.cells().get(key)
+
+    def cells(self) -> Cells:
+        """The state as it stands."""
+        known = self._cells
+        if self._recent:
+            for _, writes in self._recent[len(known) - 1 :]:
+                known.append(applied(known[-1], writes, self._schema))
+            if not self.running:
+                self._settle()
+                del known[:-1]
+        return known[-1]
+
+    def read(self, key: str, convert: Converter | None) -> Any:
+        """This call's own copy of a value. It stays the same object until the key is written."""
+        cell = self.cells()[key]
+        if (lent := self._lent.get(key)) is not None:
+            if lent[2] is cell:
+                self._touched.add(key)
+                return lent[0]
+            self._keep_change(key)
+        original = cell.value
+        value = copy_of(original)
+        if convert is not None:
+            value = convert(value)
+        if type(value) in SCALARS:
+            return value
+        try:
+            if convert is not None and not unchanged(value, original):
+                original = copy_of(value)
+        except UnsupportedValue:
+            return value  # The annotation made something of it that is no state any more.
+        self._lent[key] = value, original, cell
+        self._touched.add(key)
+        return value
+
+    def receive(self, began: int, writes: Sequence[Write]) -> None:
+        """Takes the writes of a child that was called at the time `began`."""
+        self.clock += 1
+        for write in writes:
+            if write.key in self._lent:
+                self._keep_change(write.key)
+            latest = self._latest.get(write.key)
+            if latest and latest[0] > began and not write.adds:
+                latest[1].check_agrees(write)
+            self._latest[write.key] = self.clock, write
+        at = bisect(self._recent, began, key=lambda entry: entry[0])
+        self._recent.insert(at, (began, writes))
+        del self._cells[at + 1 :]
+
+    def writes(self) -> list[Write]:
+        """Ends the scope. All that was written, in order, without values that were overwritten."""
+        for key in list(self._lent):
+            self._keep_change(key)
+        self._settle()
+        return list(self._settled.values())
+
+    def so_far(self) -> list[Write]:
+        """The same while the call goes on, without what it has changed in place."""
+        return [*self._settled.values(), *(write for _, writes in self._recent for write in writes)]
+
+    def shown_to(self, binds: Iterable[str], reads_more: bool) -> tuple[Bound | None, int]:
+        """What a child's identity takes from this state.
+
+        First, what this call itself wrote to the keys that the child binds. Second, a checksum of the other
+        writes that the child may see. Those can depend on timing, so they only tell identical calls apart.
+        """
+        if not self._latest and not self._lent:
+            return None, 0
+        for key in {*binds, *self._touched} if reads_more else binds:
+            if (lent := self._lent.get(key)) and lent[0] != lent[1]:
+                self._keep_change(key)
+        if reads_more:
+            self._touched.clear()
+        for write in self._unsigned:
+            self._sign(write)
+        self._unsigned.clear()
+        bound = tuple((key, self._own[key]) for key in binds if key in self._own)
+        others = [latest[1].ref for key in binds if (latest := self._latest.get(key)) and latest[1].ref]
+        return bound or None, crc32(pack(others), self._signature if reads_more else 0)
+
+    def _sign(self, write: Write) -> None:
+        key, mark = write.key, write.blob
+        if (before := self._own.get(key)) is not None:
+            self._signature ^= crc32(pack((key, fingerprint(before))))
+        if len(mark) > _SHOWN or (write.adds and before):
+            summed = fingerprint(before) if write.adds and before else b""
+            mark = pack(f"<value {sha256(summed + fingerprint(mark)).hexdigest()[:32]}>")
+        self._own[key] = mark
+        self._signature ^= crc32(pack((key, fingerprint(mark))))
+
+    def _settle(self) -> None:
+        for _, writes in self._recent:
+            for write in writes:
+                self._settled[write if write.adds else write.key] = write
+        self._recent.clear()
+
+    def _keep_change(self, key: str) -> None:
+        value, original, cell = self._lent.pop(key)
+        if type(cell) is Given or unchanged(value, original):
+            return
+        if self._schema.field(key, self._path).reducer:
+            raise self._changed_in_place(key)
+        self[key] = value
+
+    def _changed_in_place(self, key: str) -> UsageError:
+        return UsageError(
+            f"{self._path} changed the state key {key!r} in place or wrote it back whole, but the key has a "
+            f"reducer. Write only what is new: `ctx.state[{key!r}] = [item]`."
+        )

@@ -1,0 +1,134 @@
+"""State as a persistent map of cells, so that a branch or a child gets its own without a copy.
+
+A cell's value is never handed out, only copies of it. A key with a reducer is folded when it is read, so
+appending to a long list, or merging many branches that did, costs what is added and no more.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from itertools import count
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from rpds import HashTrieMap
+
+from ratoon.core.copies import copy_of
+from ratoon.core.errors import StateConflict, UsageError
+from ratoon.core.fingerprint import brief, fingerprint
+from ratoon.core.values import decode
+
+if TYPE_CHECKING:
+    from ratoon.core.schema import Field, Schema
+
+UNSET: Any = object()
+_marks = count()
+
+
+class Write:
+    """One write to one key: its new value or, if `adds`, an increment for its reducer."""
+
+    __slots__ = ("_value", "adds", "blob", "by", "key", "mark", "ref")
+
+    def __init__(self, key: str, blob: bytes, adds: bool = False, by: str = "") -> None:
+        self.key, self.blob, self.adds, self.by = key, blob, adds, by
+        self.ref: tuple[int, int] | None = None
+        """Where the ledger holds it, so that a parent's record points there instead of repeating it."""
+        self.mark = next(_marks)
+        """Stands for this write where its value need not be kept."""
+        self._value = UNSET
+
+    @property
+    def value(self) -> Any:
+        if self._value is UNSET:
+            self._value = decode(self.blob)
+        return self._value
+
+    def check_agrees(self, other: "Write") -> None:
+        """Two parallel writes to one key may stand only if they are the same."""
+        if self.blob != other.blob and fingerprint(self.blob) != fingerprint(other.blob):
+            mine, theirs = (brief(decode(write.blob, plain=True)) for write in (self, other))
+            raise StateConflict(
+                f"{self.by} wrote {mine} and {other.by} wrote {theirs} to the state key {self.key!r}, in "
+                f"parallel. Use two keys, or give the key a reducer in the state_schema: "
+                f"`{self.key}: Annotated[list, operator.add]`."
+            )
+
+
+class Given:
+    """A value that one call sees as state, though nobody wrote it: part of its input, or a default."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Sum:
+    """A cell plus an increment."""
+
+    __slots__ = ("_field", "_known")
+
+    def __init__(self, before: "Cell | None", write: Write, field: "Field") -> None:
+        self._field = field
+        # One attribute, because sync nodes read cells from their own threads.
+        self._known: Given | tuple[Cell | None, Write] = before, write
+
+    @property
+    def value(self) -> Any:
+        if isinstance(known := self._known, Given):
+            return known.value
+        increments = []
+        cell: Cell | None = self
+        while type(cell) is Sum and not isinstance(known := cell._known, Given):
+            cell, write = known
+            increments.append(write)
+        # A reducer may change its arguments, so it gets copies.
+        total = self._field.empty() if cell is None else copy_of(cell.value)
+        for write in reversed(increments):
+            total = reduced(self._field.reducer, total, decode(write.blob), write.key, write.by)
+        self._known = Given(total)
+        return total
+
+
+def reduced(reducer: Callable[[Any, Any], Any] | None, total: Any, increment: Any, key: str, by: str) -> Any:
+    """`total`, which this may change, with an increment added."""
+    if total is UNSET or reducer is None:
+        return increment
+    if reducer is operator.add and type(total) is type(increment) is list:
+        reducer = operator.iadd
+    try:
+        return reducer(total, increment)
+    except Exception as error:
+        raise UsageError(
+            f"{by} wrote {brief(increment)} to the state key {key!r}, and its reducer raised "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
+Cell: TypeAlias = Write | Given | Sum
+Cells: TypeAlias = "HashTrieMap[str, Cell]"
+EMPTY: Cells = HashTrieMap()
+
+
+def applied(cells: Cells, writes: Iterable[Write], schema: "Schema") -> Cells:
+    for write in writes:
+        key = write.key
+        cells = cells.insert(key, Sum(cells.get(key), write, schema.adder(write)) if write.adds else write)
+    return cells
+
+
+def laid_over(cells: Cells, values: dict[Any, Any]) -> Cells:
+    return cells.update({key: Given(value) for key, value in values.items() if type(key) is str})
+
+
+def is_private(key: str) -> bool:
+    """Keys that start with `$` belong to ratoon's own nodes. They append, fit every schema and are not listed."""
+    return key.startswith("$")
+
+
+def values_of(cells: Cells) -> dict[str, Any]:
+    """The values themselves, for when the cells are of no more use."""
+    return {key: cells[key].value for key in public_keys(cells)}
+
+
+def public_keys(cells: Cells) -> list[str]:
+    return sorted(key for key in cells if not is_private(key))

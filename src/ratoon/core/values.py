@@ -1,0 +1,209 @@
+"""Values as bytes, and back, with their exact types.
+
+The bytes are msgpack. What msgpack lacks is an array that starts with an extension value, whose code names
+a form (see `forms`). Nothing is packed inside an extension, so decoding never recurses.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from msgpack import ExtType, Packer, unpackb
+
+from ratoon.core.errors import LimitExceeded, RatoonError, StoreError, UnsupportedValue
+from ratoon.core.forms import BIG_INT, BY_CODE, Form, form_of
+
+NONE = b"\xc0"
+_NUMBERS = frozenset({type(None), bool, int, float})
+_TEXTS = frozenset({str, bytes})
+SCALARS = _NUMBERS | _TEXTS
+
+
+def _big_int(value: int) -> ExtType:
+    return ExtType(BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, signed=True))
+
+
+def pack(plain: object) -> bytes:
+    """Scalars, lists and dicts as they are. Tuples become lists."""
+    return Packer(default=_big_int, unicode_errors="surrogatepass", buf_size=256).pack(plain)  # type: ignore[call-arg]
+
+
+unpack: Callable[..., Any] = partial(unpackb, strict_map_key=False, unicode_errors="surrogatepass")
+
+
+@dataclass(frozen=True, slots=True)
+class Encoder:
+    """Encodes values within limits."""
+
+    max_bytes: int = 64 * 2**20
+    max_depth: int = 200
+
+    def encode(self, value: object, part: str = "A value", owner: object = None) -> bytes:
+        """`part` and `owner` say in an error whose value it is: "The output", of some call."""
+        if value is None:
+            return NONE
+        try:
+            kind = type(value)
+            blob = pack(value if kind in _NUMBERS else _Lowering(self).lower(value, self.max_depth))
+            if len(blob) > self.max_bytes:
+                raise self.too_large()
+        except (UnsupportedValue, LimitExceeded, RecursionError) as error:
+            whose = part if owner is None else f"{part} of {owner}"
+            cause = self.too_deep() if isinstance(error, RecursionError) else error
+            verb = "holds" if isinstance(cause, UnsupportedValue) else "is"
+            raise type(cause)(f"{whose} {verb} {cause}") from None
+        return blob
+
+    def too_large(self) -> LimitExceeded:
+        return LimitExceeded(
+            f"larger than {self.max_bytes:,} bytes. Keep it in a file and pass the path, "
+            "or raise Runner(max_value_bytes=)."
+        )
+
+    def too_deep(self) -> LimitExceeded:
+        return LimitExceeded(
+            f"nested deeper than {self.max_depth} levels, or contains itself. "
+            "Flatten it, or raise Runner(max_value_depth=)."
+        )
+
+
+MAX_DEPTH = 400
+"""The most that `max_depth` can be: an object takes two of the 1,024 levels that msgpack reads."""
+
+encode = Encoder(2**32, MAX_DEPTH).encode
+"""For values that have passed the user's limits before, or are made of such."""
+
+
+class _Lowering:
+    """One value's way down to what `pack` takes. It counts bytes as it goes, to refuse before it allocates."""
+
+    __slots__ = ("_done", "_limits", "_room", "_tags")
+
+    def __init__(self, limits: Encoder) -> None:
+        self._limits, self._room = limits, limits.max_bytes
+        self._tags: dict[type, tuple[ExtType, Callable[[Any], Any]]] = {}
+        # A list that holds another twice, sixty levels deep, is small in memory and endless to walk.
+        self._done: dict[int, tuple[Any, int, int, object]] = {}
+
+    def lower(self, value: Any, levels: int) -> Any:
+        kind = type(value)
+        if kind in _TEXTS:
+            self._spend(len(value))
+            return value
+        if (done := self._done.get(id(value))) and done[2] <= levels:
+            self._spend(done[1])
+            return done[0]
+        if levels <= 0 and (kind is list or kind is dict or levels < -2):
+            raise self._limits.too_deep()
+        room = self._room
+        lowered: Any
+        if kind is list:
+            lowered = self._items(value, levels - 1)
+        elif kind is dict and SCALARS.issuperset(map(type, value)):
+            lowered = self._mapping(value, levels - 1)
+        else:
+            if kind not in self._tags:
+                form, name = form_of(kind)
+                self._tags[kind] = ExtType(form.code, name.encode()), form.split
+            tag, split = self._tags[kind]
+            parts = list(split(value))
+            if levels <= 0 and isinstance(value, tuple | set | frozenset):
+                raise self._limits.too_deep()
+            # The dict of an object's fields is not a level of its own.
+            fields = tag.code > 32 and type(parts[0]) is dict
+            lowered = [tag, *self._items(parts, levels if fields else levels - 1)]
+        self._done[id(value)] = lowered, room - self._room, levels, value
+        return lowered
+
+    def _mapping(self, value: dict[Any, Any], levels: int) -> dict[Any, Any]:
+        self._items(list(value), levels)
+        items = list(value.values())
+        lowered = self._items(items, levels)
+        return value if lowered is items else dict(zip(value, lowered, strict=True))
+
+    def _items(self, items: list[Any], levels: int) -> list[Any]:
+        """The same list if none of its items needs lowering."""
+        size, lowered = len(items), items
+        kinds = set(map(type, items)) if 16 < size <= self._room else None
+        if size > self._room or (kinds and kinds <= _NUMBERS):
+            pass
+        elif kinds and kinds <= _TEXTS:
+            size += sum(map(len, items))
+        else:
+            for index, item in enumerate(items):
+                kind = type(item)
+                if kind in _TEXTS:
+                    size += len(item)
+                elif kind not in _NUMBERS and (low := self.lower(item, levels)) is not item:
+                    if lowered is items:
+                        lowered = items.copy()
+                    lowered[index] = low
+        self._spend(size)
+        return lowered
+
+    def _spend(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise self._limits.too_large()
+
+
+class _Tagged(Exception):
+    """The value is more than plain msgpack."""
+
+
+def _stop_at_tag(code: int, data: bytes) -> None:
+    raise _Tagged
+
+
+def decode(blob: bytes, *, plain: bool = False) -> Any:
+    """A new copy of the value. With `plain`, no class is needed: objects come as dicts of their fields."""
+    try:
+        try:
+            return unpackb(blob, ext_hook=_stop_at_tag, strict_map_key=False, unicode_errors="surrogatepass")
+        except _Tagged:
+            pass
+        return _Raising(plain).read(blob)
+    except RatoonError:
+        raise
+    except Exception as error:
+        raise StoreError(f"A stored value is damaged: {type(error).__name__}: {error}") from error
+
+
+class _Fields(dict[str, Any]):
+    """An object without its class. It can stand in a set or as a key, as the object could."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+
+class _Raising:
+    """One value's way back up."""
+
+    def __init__(self, plain: bool) -> None:
+        self._plain, self._unused = plain, 0
+
+    def read(self, blob: bytes) -> Any:
+        value = unpack(blob, ext_hook=self._tag, list_hook=self._build)
+        if self._unused:
+            raise ValueError("a type's tag stands where a value should")
+        return value
+
+    def _tag(self, code: int, data: bytes) -> Any:
+        if code == BIG_INT:
+            return int.from_bytes(data, signed=True)
+        self._unused += 1
+        return BY_CODE[code], data
+
+    def _build(self, items: list[Any]) -> Any:
+        head = items[0] if items else None
+        if type(head) is not tuple or len(head) != 2 or type(head[0]) is not Form:
+            return items
+        self._unused -= 1
+        form, name = head
+        if form.plain is None:
+            return form.build(*items[1:])
+        if not self._plain:
+            return form.build(name.decode(), *items[1:])
+        shown = form.plain(*items[1:])
+        return _Fields(shown) if type(shown) is dict else shown

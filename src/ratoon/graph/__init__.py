@@ -1,0 +1,1 @@
+"""Edges, their checks, and what runs next. Nothing here does I/O."""

@@ -1,0 +1,93 @@
+"""What state crosses into a workflow, and what comes back out."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from ratoon.core.errors import GraphError, near_misses
+from ratoon.core.schema import ANYTHING, Schema
+from ratoon.core.state import EMPTY, Cells, Given, Write, applied, is_private, laid_over
+from ratoon.core.values import decode
+
+
+class Boundary:
+    def __init__(
+        self,
+        schema: Schema | None,
+        inputs: Mapping[str, str] | None = None,
+        outputs: Mapping[str, str] | None = None,
+        isolated: bool = False,
+    ) -> None:
+        self.schema, self._isolated = schema, isolated
+        self._inputs, self._outputs = _checked("inputs", inputs), _checked("outputs", outputs)
+        if not isinstance(isolated, bool):
+            raise GraphError(f"isolated is True or False, not {isolated!r}.")
+        for key in (*self._inputs.values(), *self._outputs):
+            if schema and key not in schema.fields:
+                raise GraphError(f"{schema.name} does not declare the key {key!r}. {near_misses(key, schema.fields)}")
+        self._source = {inner: outer for outer, inner in self._inputs.items()}
+        self._is_open = not (isolated or self._inputs or self._outputs)
+
+    def outer_keys(self, keys: Iterable[str]) -> tuple[str, ...]:
+        """The parent's keys that these are read from."""
+        return tuple(outer for key in keys if (outer := self._read_from(key)) is not None)
+
+    def enter(self, cells: Cells, outer: Schema) -> tuple[Cells, Schema]:
+        if self._is_open and self.schema in (None, outer):
+            return cells, outer
+        inside = EMPTY if self._isolated else cells
+        for key, source in self._source.items():
+            inside = inside.insert(key, Given(cells[source].value)) if source in cells else inside.discard(key)
+        fields = dict(self.schema.fields) if self.schema else {}
+        # A key that is read from the parent and written back to it is one key, with the parent's reducer.
+        for key in list(fields) if self.schema else [*outer.fields, *self._source]:
+            origin = self._read_from(key)
+            if origin is not None and origin in outer.fields and origin == self._written_to(key):
+                shared, own = outer.fields[origin], fields.get(key)
+                fields[key] = replace(own, reducer=own.reducer or shared.reducer) if own else shared
+        schema = Schema(fields, self.schema.name if self.schema else None)
+        return (laid_over(inside, schema.defaults(inside)) if self.schema else inside), schema
+
+    def leave(
+        self,
+        writes: Sequence[Write],
+        inside: Cells,
+        inner: Schema,
+        cells: Cells,
+        outer: Schema,
+        encode: Callable[..., bytes],
+    ) -> Sequence[Write]:
+        """The workflow's writes as its parent's. `inside` is its state at the end, `cells` the parent's."""
+        if inner is outer:
+            return writes
+        handed: dict[object, Write] = {}
+        for write in writes:
+            if (key := self._written_to(write.key)) is None:
+                continue
+            field, own = outer.field(key, write.by), inner.fields.get(write.key, ANYTHING)
+            adds = field.reducer is not None
+            fits = field.convert.annotation == own.convert.annotation and field.reducer == own.reducer
+            if key == write.key and adds == write.adds and (fits or field is ANYTHING or is_private(key)):
+                handed[write if adds else key] = write
+            elif adds:
+                handed[write] = made = outer.write(key, decode(write.blob), write.by, encode, cells.get)
+                cells = applied(cells, [made], outer)
+            elif key not in handed:
+                # The parent has no reducer here, so it gets the sum.
+                handed[key] = outer.write(key, inside[write.key].value, write.by, encode, cells.get)
+        return list(handed.values())
+
+    def _read_from(self, key: str) -> str | None:
+        return self._source.get(key, None if self._isolated else key)
+
+    def _written_to(self, key: str) -> str | None:
+        return self._outputs.get(key, None if self._isolated else key)
+
+
+def _checked(option: str, keys: Mapping[str, str] | None) -> dict[str, str]:
+    if keys is None:
+        return {}
+    if not isinstance(keys, Mapping) or not all(isinstance(key, str) for pair in keys.items() for key in pair):
+        raise GraphError(f'{option} maps state keys to state keys, as in `{{"document": "text"}}`, not {keys!r}.')
+    if len(set(keys.values())) < len(keys):
+        raise GraphError(f"{option} maps two keys to one: {keys!r}.")
+    return dict(keys)

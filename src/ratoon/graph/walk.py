@@ -1,0 +1,213 @@
+"""One pass through a graph: given each result, what starts next. It runs nothing itself.
+
+Nothing here depends on the order in which results arrive. Each step carries its own state, and its place
+in declared order, by which branches are sorted wherever they meet.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ratoon.core.errors import LimitExceeded, UnknownRouteTarget
+from ratoon.core.records import Steering, Via
+from ratoon.core.schema import Schema
+from ratoon.core.state import Cells, Write
+from ratoon.core.values import NONE, Encoder, decode, pack
+from ratoon.graph.edges import START
+from ratoon.graph.graph import Graph
+from ratoon.graph.versions import Version, merged
+
+_LONGEST_LABEL = 100
+
+
+class Lane:
+    """One branch of a fan-out."""
+
+    __slots__ = ("depth", "label", "others", "parent")
+
+    def __init__(self, parent: "Lane | None", others: int = 0) -> None:
+        self.parent, self.others = parent, others
+        """`others` has the bits of the joins that several of the fan-out's branches lead to."""
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.label: str | None = None
+        """Its branch, once its first call has a run id."""
+
+    def within(self) -> str | None:
+        """The branch that its label extends. A cycle that fans out every time would extend it for ever."""
+        assert self.parent is not None
+        label = self.parent.label
+        return label.rpartition(".")[0] if label and self.depth > _LONGEST_LABEL else label
+
+
+class Step:
+    """A node that is due to run."""
+
+    __slots__ = ("input", "lane", "node", "order", "reach", "version", "via")
+
+    def __init__(self, node: str, blob: bytes, via: Via, version: Version, lane: Lane, order: str, reach: int) -> None:
+        self.node, self.input, self.via, self.version = node, blob, via, version
+        self.lane, self.order, self.reach = lane, order, reach
+
+
+class Arrival(NamedTuple):
+    """A result that waits at a join or at the end."""
+
+    order: str
+    call: int
+    node: str
+    output: bytes
+    version: Version
+    lane: Lane
+    steering: Steering | None
+
+
+class Walk:
+    def __init__(self, graph: Graph, schema: Schema, max_steps: int, encoder: Encoder, owner: object) -> None:
+        self._graph, self._schema, self._encoder, self._owner = graph, schema, encoder, owner
+        self._max_steps, self._steps = max_steps, 0
+        self.running: dict[Step, None] = {}
+        self._reaching: Counter[int] = Counter()  # How many running steps can reach each set of joins.
+        self._joining: dict[str, list[Arrival]] = {}
+        self._ended: list[Arrival] = []
+        self._stopped: list[Step] = []
+        self.leaving = False
+        """Whether a goto_parent has ended the graph."""
+
+    def start(self, blob: bytes, cells: Cells, branch: str | None) -> list[Step]:
+        lane = Lane(None)
+        lane.label = branch
+        start = Step(START, blob, 0, Version(cells), lane, "", 0)
+        self.running[start] = None
+        return self.advance(start, 0, blob, (), None, self._graph.successors(START, None))
+
+    def successors(self, node: str, output: bytes, steering: Steering | None) -> Sequence[str]:
+        """Raises `UnknownRouteTarget` for a result that leads nowhere."""
+        if steering and steering.goto_parent is not None:
+            return ()
+        targets = self._graph.successors(node, steering)
+        if not targets and steering is None and output in map(pack, self._graph.routes(node)):
+            raise UnknownRouteTarget(
+                f"{node!r} returned {decode(output)!r} as its output and chose no route. "
+                f"Write `return Event(route={decode(output)!r})`."
+            )
+        return targets
+
+    def advance(
+        self,
+        step: Step,
+        call: int,
+        output: bytes,
+        writes: Sequence[Write],
+        steering: Steering | None,
+        targets: Sequence[str],
+    ) -> list[Step]:
+        """The steps that can start now that this one has finished."""
+        graph = self._graph
+        self._remove(step)
+        version = step.version.after(writes, self._schema) if writes else step.version
+        if not targets or self.leaving:
+            self.leaving = self.leaving or bool(steering and steering.goto_parent is not None)
+            self._ended.append(Arrival(step.order, call, step.node, output, version, step.lane, steering))
+            return self._ready_joins() if self._joining and not self.leaving else []
+        steps, lane, order = [], step.lane, step.order
+        others = self._met_again(targets) if len(targets) > 1 else None
+        for index, target in enumerate(targets):
+            if others is not None:
+                lane, order = Lane(step.lane, others), step.order + chr(index)
+            if target in graph.joins:
+                arrival = Arrival(order, call, step.node, output, version, lane, None)
+                self._joining.setdefault(target, []).append(arrival)
+                continue
+            # A detour by goto may come back, so joins go on waiting for it.
+            reach = graph.reach[target] | (0 if target in graph.declared else step.reach)
+            steps.append(self._add(Step(target, output, call, version, lane, order, reach)))
+        return steps + self._ready_joins() if self._joining else steps
+
+    def withdraw(self, step: Step) -> None:
+        """The step will not finish, because the graph has ended."""
+        self._remove(step)
+        self._stopped.append(step)
+
+    def version(self, *, strict: bool) -> Version:
+        """The state of all branches together."""
+        waiting = [arrival for arrivals in self._joining.values() for arrival in arrivals]
+        tips: list[Step | Arrival] = [*self._ended, *waiting, *self._stopped, *self.running]
+        tips.sort(key=lambda tip: tip.order)
+        return merged([tip.version for tip in tips], self._schema, strict=strict)
+
+    def result(self) -> tuple[bytes, Steering | None]:
+        """The workflow's output, and where it sends its parent."""
+        ended = sorted(self._ended, key=lambda arrival: arrival.order)
+        steering = None
+        if self.leaving:
+            ended = [each for each in ended if each.steering and each.steering.goto_parent is not None]
+            goto = [name for each in ended if each.steering for name in each.steering.goto_parent or ()]
+            steering = Steering(goto=tuple(goto))
+        elif routes := [route for each in ended for route in self._passed_on(each)]:
+            steering = Steering(routes=tuple(dict.fromkeys(routes)))
+        ended = [arrival for arrival in ended if arrival.output != NONE]
+        if len(ended) > 1:
+            return self._by_node(ended, "The output"), steering
+        return ended[0].output if ended else NONE, steering
+
+    def _passed_on(self, end: Arrival) -> Iterable[Any]:
+        stays = end.steering is None or end.steering.goto is not None or not self._graph.is_last(end.node)
+        return () if stays or end.steering is None else end.steering.routes or ()
+
+    def _add(self, step: Step) -> Step:
+        self._steps += 1
+        if self._steps > self._max_steps:
+            raise LimitExceeded(
+                f"{self._owner} would run more than max_steps={self._max_steps:,} nodes; the next is "
+                f"{step.node!r}. If that is no endless cycle, raise Workflow(max_steps=) and resume."
+            )
+        self.running[step] = None
+        if step.reach:
+            self._reaching[step.reach] += 1
+        return step
+
+    def _remove(self, step: Step) -> None:
+        del self.running[step]
+        if step.reach:
+            self._reaching[step.reach] -= 1
+            if not self._reaching[step.reach]:
+                del self._reaching[step.reach]
+
+    def _met_again(self, targets: Sequence[str]) -> int:
+        once = twice = 0
+        for target in targets:
+            bits = self._graph.reach[target] | self._graph.joins.get(target, 0)
+            once, twice = once | bits, twice | (once & bits)
+        return twice
+
+    def _ready_joins(self) -> list[Step]:
+        graph, steps = self._graph, []
+        for join in sorted(self._joining, key=graph.rank.__getitem__):
+            bit = graph.joins[join]
+            if any(reach & bit for reach in self._reaching):
+                continue
+            # Joins on a cycle can reach each other. Of those, the earlier goes first.
+            if any(graph.reach[other] & bit and graph.rank[other] < graph.rank[join] for other in self._joining):
+                continue
+            steps.append(self._join(join, sorted(self._joining.pop(join), key=lambda arrival: arrival.order)))
+        return steps
+
+    def _join(self, join: str, arrivals: list[Arrival]) -> Step:
+        lane = arrivals[0].lane
+        for arrival in arrivals[1:]:
+            other = arrival.lane
+            while lane is not other and lane.parent:
+                lane, other = (lane.parent, other) if lane.depth >= other.depth else (lane, other.parent or other)
+        while lane.parent and (lane.label is None or lane.others & self._graph.joins[join]):
+            lane = lane.parent
+        version = merged([arrival.version for arrival in arrivals], self._schema)
+        via = tuple(arrival.call for arrival in arrivals)
+        blob = self._by_node(arrivals, f"The input for {join!r}")
+        return self._add(Step(join, blob, via, version, lane, arrivals[0].order, self._graph.reach[join]))
+
+    def _by_node(self, arrivals: list[Arrival], part: str) -> bytes:
+        outputs: dict[str, list[Any]] = {}
+        for arrival in arrivals:
+            outputs.setdefault(arrival.node, []).append(decode(arrival.output))
+        by_node = {node: values[0] if len(values) == 1 else values for node, values in outputs.items()}
+        return self._encoder.encode(by_node, part, self._owner)

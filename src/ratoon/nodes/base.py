@@ -1,0 +1,75 @@
+"""The class of all nodes."""
+
+from collections.abc import AsyncIterator, Awaitable
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+from ratoon.core.errors import UsageError
+from ratoon.core.values import decode
+from ratoon.runtime.call import Body, Call, Runnable
+from ratoon.runtime.context import Context
+from ratoon.runtime.retry import RetryConfig
+
+T_co = TypeVar("T_co", covariant=True, default=Any)
+
+
+class BaseNode(Runnable, Generic[T_co]):
+    """Subclass it for a node that has settings of its own, and write `run`::
+
+        class Scale(BaseNode[float]):
+            def __init__(self, name: str, factor: float) -> None:
+                super().__init__(name)
+                self.factor = factor
+
+            async def run(self, ctx: Context, node_input: float) -> float:
+                return node_input * self.factor
+
+    One node object serves every call and every thread, so keep what changes in `ctx.state`.
+    """
+
+    description: str | None = None
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        description: str | None = None,
+        rerun_on_resume: bool = False,
+        retry_config: RetryConfig | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self.name, self.description = name, description
+        self.rerun_on_resume, self.retry_config, self.timeout = rerun_on_resume, retry_config, timeout
+        self.check_options()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    @property
+    def input_type(self) -> Any:
+        """The annotation that its input must fit. The CLI reads text by it."""
+        return Any
+
+    def run(self, ctx: Context, node_input: Any) -> Awaitable[Any] | AsyncIterator[Any]:
+        """The body: an `async def` that returns or yields whatever a function node may."""
+        raise UsageError(f"{type(self).__name__} has no body. Write `async def run(self, ctx, node_input)`.")
+
+    def start(self, call: Call) -> Body:
+        body = self.run(Context(call), decode(call.input))
+        if not isinstance(body, Awaitable | AsyncIterator):
+            raise UsageError(f"{type(self).__name__}.run is not async. Write `async def run(self, ctx, node_input)`.")
+        return body
+
+    def check_options(self) -> None:
+        name = self.name
+        if not (isinstance(name, str) and name.isprintable() and name.strip()) or name in ("START", "END"):
+            raise UsageError(f"{name!r} cannot be a node's name. Use printable text other than START and END.")
+        if "/" in name or "@" in name or name[0] == "$":
+            raise UsageError(f"A node's name has no '/' or '@' and does not start with '$', but {name!r} does.")
+        if not isinstance(self.rerun_on_resume, bool):
+            raise UsageError(f"rerun_on_resume of {name!r} is True or False, not {self.rerun_on_resume!r}.")
+        if not isinstance(self.retry_config, RetryConfig | None):
+            raise UsageError(f"retry_config of {name!r} is a RetryConfig, not {self.retry_config!r}.")
+        if self.timeout is not None and not (type(self.timeout) in (int, float) and self.timeout > 0):
+            raise UsageError(f"timeout of {name!r} is a number of seconds above 0, not {self.timeout!r}.")

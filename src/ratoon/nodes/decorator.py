@@ -1,0 +1,88 @@
+"""`node`, which makes a node of a function or gives a node other options."""
+
+from collections.abc import Awaitable, Callable
+from copy import copy
+from typing import Any, Protocol, TypedDict, TypeVar, Unpack, overload
+
+from ratoon.core.errors import UsageError, near_misses
+from ratoon.nodes.base import BaseNode
+from ratoon.nodes.function import FunctionNode
+from ratoon.nodes.parallel import ParallelWorker
+from ratoon.nodes.parameters import Binding
+from ratoon.runtime.context import Untyped
+from ratoon.runtime.retry import RetryConfig
+
+T = TypeVar("T")
+
+
+class Options(TypedDict, total=False):
+    name: str | None
+    rerun_on_resume: bool
+    retry_config: RetryConfig | None
+    timeout: float | None
+    parameter_binding: Binding
+
+
+class ParallelOptions(Options, total=False):
+    max_parallel_workers: int | None
+
+
+class Decorator(Protocol):
+    @overload
+    def __call__(self, func: BaseNode[T], /) -> BaseNode[T]: ...
+    @overload
+    def __call__(self, func: Untyped, /) -> FunctionNode[Any]: ...
+    @overload
+    def __call__(self, func: Callable[..., Awaitable[T]] | Callable[..., T], /) -> FunctionNode[T]: ...
+
+
+@overload
+def node(func: None = None, **options: Unpack[Options]) -> Decorator: ...
+@overload
+def node(func: BaseNode[T], **options: Unpack[Options]) -> BaseNode[T]: ...
+@overload
+def node(func: Untyped, **options: Unpack[Options]) -> FunctionNode[Any]: ...
+@overload
+def node(func: Callable[..., Awaitable[T]] | Callable[..., T], **options: Unpack[Options]) -> FunctionNode[T]: ...
+@overload
+def node(
+    func: None = None, *, parallel_worker: bool, **options: Unpack[ParallelOptions]
+) -> Callable[[Any], BaseNode[Any]]: ...
+@overload
+def node(func: Any, *, parallel_worker: bool, **options: Unpack[ParallelOptions]) -> BaseNode[Any]: ...
+def node(func: Any = None, **options: Any) -> Any:
+    """Makes a node of a function, as a decorator or a call. Given a node, it makes a copy with these options.
+
+    - `name`: the name in paths and edges, if not the function's.
+    - `rerun_on_resume`: after a pause, run again from the top. Needed for `ctx.run_node` and `ctx.ask`.
+    - `retry_config`, and `timeout` in seconds for each attempt.
+    - `parallel_worker`: take a list and run once per item, `max_parallel_workers` at a time.
+    - `parameter_binding="node_input"`: take parameters from a mapping input instead of from state.
+    """
+    known = [*ParallelOptions.__annotations__, "parallel_worker"]
+    if unknown := [option for option in options if option not in known]:
+        raise UsageError(f"node() has no option {unknown[0]!r}. {near_misses(unknown[0], known)}")
+    if func is None:
+        return lambda func: node(func, **options)
+    if not isinstance(func, BaseNode):
+        return FunctionNode(func, **options)
+    options = {option: value for option, value in options.items() if value is not None}
+    parallel, limit = options.pop("parallel_worker", False), options.pop("max_parallel_workers", None)
+    changed = _changed(func, options)
+    return ParallelWorker.checked(changed, parallel, limit) if parallel or limit is not None else changed
+
+
+def _changed(original: BaseNode[Any], options: dict[str, Any]) -> BaseNode[Any]:
+    if "parameter_binding" in options:
+        if not isinstance(original, FunctionNode):
+            raise UsageError(f"parameter_binding is for functions, and {original.name!r} is none.")
+        kept = {option: getattr(original, option) for option in Options.__annotations__}
+        return FunctionNode(original.func, **(kept | options))
+    changed = copy(original)
+    vars(changed).update(options)
+    changed.check_options()
+    return changed
+
+
+def as_node(given: Any) -> BaseNode[Any]:
+    return given if isinstance(given, BaseNode) else FunctionNode(given)

@@ -1,0 +1,125 @@
+"""A function as a node."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Callable, Generator
+from contextlib import aclosing, closing
+from contextvars import copy_context
+from copy import copy
+from functools import cached_property, partial
+from typing import Any
+
+from ratoon.core.errors import UsageError
+from ratoon.core.outputs import name_of
+from ratoon.nodes.base import BaseNode, T_co
+from ratoon.nodes.parallel import ParallelWorker
+from ratoon.nodes.parameters import Binding, Parameter, arguments_for, parameters_of
+from ratoon.runtime.call import Body, Call
+from ratoon.runtime.outputs import absorb
+from ratoon.runtime.retry import RetryConfig
+from ratoon.runtime.threads import pool
+
+
+class FunctionNode(BaseNode[T_co]):
+    """What `node` makes of a function; see there for the options. The function itself is `func`."""
+
+    _workers: ParallelWorker | None = None
+
+    def __init__(
+        self,
+        func: Callable[..., Any],
+        *,
+        name: str | None = None,
+        rerun_on_resume: bool = False,
+        retry_config: RetryConfig | None = None,
+        timeout: float | None = None,
+        parallel_worker: bool = False,
+        max_parallel_workers: int | None = None,
+        parameter_binding: Binding = "state",
+    ) -> None:
+        if not callable(func) or isinstance(func, type):
+            hint = " Make an instance of it." if isinstance(func, type) else ""
+            raise UsageError(f"A node is a function or a BaseNode, not {func!r}.{hint}")
+        if parameter_binding not in ("state", "node_input"):
+            raise UsageError(f"parameter_binding is 'state' or 'node_input', not {parameter_binding!r}.")
+        super().__init__(
+            name_of(func) if name is None else name,
+            description=inspect.getdoc(func) if inspect.isroutine(func) else None,
+            rerun_on_resume=rerun_on_resume,
+            retry_config=retry_config,
+            timeout=timeout,
+        )
+        self.func, self.parameter_binding = func, parameter_binding
+        self._is_async = any(
+            test(each)
+            for test in (inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+            for each in (func, type(func).__call__)
+        )
+        # Annotations may name what the module defines further down, so only names are read for now.
+        sources = {each.name: each.source for each in parameters_of(func, parameter_binding)}
+        self.binds = tuple(key for key, source in sources.items() if source == "state")
+        self.has_context = "context" in sources.values()
+        self.takes_input = "input" in sources.values() or parameter_binding == "node_input"
+        if parallel_worker or max_parallel_workers is not None:
+            self._workers = ParallelWorker.checked(copy(self), parallel_worker, max_parallel_workers)
+            self.rerun_on_resume = self.has_context = self.takes_input = True
+            self.retry_config = self.timeout = None
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
+        return parameters_of(self.func, self.parameter_binding)
+
+    @property
+    def input_type(self) -> Any:
+        if self._workers:
+            return self._workers.input_type
+        if self.parameter_binding == "node_input":
+            return dict[str, Any]
+        return next((p.convert.annotation for p in self.parameters if p.source == "input" and p.convert), Any)
+
+    def start(self, call: Call) -> Body:
+        if self._workers:
+            return self._workers.start(call)
+        parameters = self.parameters
+        named = arguments_for(call, parameters)
+        ordered = [named.pop(p.name) for p in parameters if p.positional] if named and parameters[0].positional else ()
+        if self._is_async:
+            return self.func(*ordered, **named)  # type: ignore[no-any-return]
+        return _on_thread(call, partial(self.func, *ordered, **named))
+
+
+async def _on_thread(call: Call, body: Callable[[], Any]) -> Any:
+    job = pool().submit(copy_context().run, _run_sync, call, body)
+    call.let_finish = lambda: not job.cancel()
+    try:
+        result, error = await asyncio.wrap_future(job)
+    finally:
+        call.let_finish = None
+    if error is not None:
+        raise error
+    # A lambda, or a decorator's sync wrapper, may hand back an async body.
+    if isinstance(result, AsyncIterator) and inspect.isasyncgen(result):
+        async with aclosing(result):
+            async for item in result:
+                absorb(call, item)
+        return None
+    return await result if inspect.iscoroutine(result) else result
+
+
+def _run_sync(call: Call, body: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+    """Returns the error, because a future drops the traceback of a TimeoutError and cannot hold StopIteration."""
+    try:
+        result = body()
+        return _drained(call, result) if isinstance(result, Generator) else result, None
+    except BaseException as error:
+        return None, error
+
+
+def _drained(call: Call, items: Generator[Any, None, Any]) -> Any:
+    with closing(items):
+        try:
+            while not call.stopped:
+                absorb(call, next(items))
+        except StopIteration as end:
+            return end.value
+    return None

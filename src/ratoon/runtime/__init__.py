@@ -1,0 +1,1 @@
+"""Running calls: recording, replaying, pausing and retrying them."""

@@ -1,0 +1,146 @@
+"""One attempt at one call: who it is, what it was given, and what it has produced so far."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import cached_property
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from ratoon.core.errors import RatoonError
+from ratoon.core.history import Recorded
+from ratoon.core.matching import Identity, identity
+from ratoon.core.records import Bound, Request, Steering, Via
+from ratoon.core.schema import Schema
+from ratoon.core.scope import Scope
+from ratoon.core.state import Cells, Write
+from ratoon.core.values import pack
+from ratoon.runtime.retry import RetryConfig
+
+if TYPE_CHECKING:
+    from ratoon.runtime.children import Children
+    from ratoon.runtime.execution import Execution
+    from ratoon.runtime.outputs import Echoes
+
+Body: TypeAlias = Awaitable[Any] | AsyncIterator[Any]
+Stop: TypeAlias = Literal["halted", "failed", "cancelled", "finished"]
+"""Why a call may do no more: the whole run stopped, it or a parent failed, it was withdrawn, or it is done."""
+
+
+class Runnable:
+    """What the runtime needs of a node."""
+
+    name: str
+    rerun_on_resume = False
+    retry_config: RetryConfig | None = None
+    timeout: float | None = None
+    binds: tuple[str, ...] = ()
+    """The state keys that it takes. What its caller wrote to them is part of a call's identity."""
+    has_context = True
+    """Whether it can see its idempotency key, and more of the state than it binds."""
+    takes_input = True
+    shares_state = True
+    """Whether its children use the same state keys as its parent."""
+
+    def start(self, call: "Call") -> Body:
+        """The body. What it returns or yields is the call's result."""
+        raise NotImplementedError
+
+    def find(self, name: str) -> "Runnable | None":
+        """The node of that name in its graph. None if it is no graph."""
+        return None
+
+
+class Call:
+    """Most of a call's fields keep these defaults, so that the plainest call is cheap to make."""
+
+    # Who it is. `id`, an automatic `run_id` and a sub-branch are filled in when it is matched or recorded.
+    id = 0
+    run_id: int | str = 0
+    via: Via | None = None
+    bound: Bound | None = None
+    occurrence = after = seen = began = 0
+    sub_branch = False
+    past: Recorded | None = None
+    attempt = 1
+    not_before = 0.0
+    """When its backoff ends."""
+    needs_past = False
+
+    # While it runs.
+    lane: "asyncio.Task[Any]"
+    """The task that made the call."""
+    task: "asyncio.Task[Any]"
+    """The task that runs its body, which is nearly always the same."""
+    children: "Children | None" = None
+    scope: Scope | None = None
+    echoes: "Echoes | None" = None
+    stopped: Stop | None = None
+    waiting = False
+    """Whether nothing in it can go on until something comes from outside."""
+    queued = has_slot = False
+    on_waiting: Callable[[bool], None] | None = None
+    let_finish: Callable[[], bool] | None = None
+    """Says whether its body runs on a thread by now, where it cannot be cancelled."""
+    progress: Callable[[], Sequence[Write]] | None = None
+    """For a node that keeps state outside `scope`: its writes so far."""
+
+    # What it produced.
+    output: bytes | None = None
+    updates: dict[str, Any] | None = None
+    steering: Steering | None = None
+    delegate: "Call | None" = None
+    requests: Sequence[Request] = ()
+    writes: Sequence[Write] = ()
+    error: RatoonError | None = None
+    end = 0
+
+    def __init__(
+        self,
+        execution: "Execution",
+        parent: "Call | None",
+        node: Runnable,
+        blob: bytes,
+        cells: Cells,
+        schema: Schema,
+        branch: str | None,
+    ) -> None:
+        self.execution, self.parent, self.node, self.input = execution, parent, node, blob
+        self.cells, self.schema, self.branch = cells, schema, branch
+        self.depth: int = parent.depth + 1 if parent else 0
+
+    def __str__(self) -> str:
+        return self.path
+
+    @property
+    def path(self) -> str:
+        if (parent := self.parent) is None:
+            return ""
+        above = parent.children.prefix if parent.children else ""
+        return f"{above}{self.node.name}@{self.run_id}" if self.run_id else f"{above}{self.node.name}"
+
+    @cached_property
+    def key(self) -> str:
+        """The idempotency key. It follows the call's identity, because a path is not known until it is stored."""
+        if self.parent is None:
+            return self.execution.turn.salt
+        origin = self.past or self
+        what = identity(self.node.name, self.run_id, origin.input, origin.via, origin.bound)
+        return sha256(pack((self.parent.key, what, origin.occurrence))).hexdigest()[:32]
+
+    def identity(self) -> Identity:
+        return identity(self.node.name, self.run_id, self.input, self.via, self.bound)
+
+    def state(self) -> Scope:
+        if self.scope is None:
+            self.scope = Scope(self.cells, self.schema, self.execution.encoder, self.path)
+        return self.scope
+
+    def again(self, attempt: int, not_before: float) -> "Call":
+        """The same call, with nothing done. What is left of this attempt cannot reach the new one."""
+        call = Call(self.execution, self.parent, self.node, self.input, self.cells, self.schema, self.branch)
+        for field in ("id", "run_id", "via", "bound", "occurrence", "began", "lane", "has_slot"):
+            setattr(call, field, getattr(self, field))
+        call.task, call.attempt, call.not_before = self.lane, attempt, not_before
+        # Finished children are not kept in memory. An attempt replays them from the ledger, as a resume does.
+        call.needs_past = bool(self.children or self.past)
+        return call

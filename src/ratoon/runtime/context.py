@@ -1,0 +1,230 @@
+"""`ctx`: all that a node can do besides return."""
+
+import datetime as dt
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, MutableMapping
+from time import time
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from ratoon.core import records as r
+from ratoon.core.answers import converter
+from ratoon.core.conversion import Unfit
+from ratoon.core.errors import UsageError
+from ratoon.core.outputs import Event, NodeOutput, RequestInput, Routes
+from ratoon.core.results import Usage
+from ratoon.core.values import NONE, decode
+from ratoon.runtime.call import Call, Runnable
+from ratoon.runtime.dynamic import check_may_call, checked_run_id, child_of, named, run_child
+from ratoon.runtime.lifecycle import run_call
+from ratoon.runtime.outputs import emit, request, set_route
+from ratoon.runtime.questions import Ask, ask, resume_inputs
+from ratoon.runtime.replay import ASK, children_of
+
+if TYPE_CHECKING:
+    from ratoon.nodes.base import BaseNode
+
+T = TypeVar("T")
+Wrapped = Event | NodeOutput | RequestInput
+Untyped = Callable[..., Wrapped | Awaitable[Wrapped] | Iterator[Any] | AsyncIterator[Any]]
+"""Functions whose annotation does not say what their output is."""
+
+
+class Drawn(Runnable):
+    """A built-in child that records a value which would differ each time."""
+
+    has_context = False
+
+    def __init__(self, name: str, draw: Callable[[], Any]) -> None:
+        self.name, self._draw = name, draw
+
+    async def start(self, call: Call) -> Any:
+        return self._draw()
+
+
+_NOW = Drawn("$now", lambda: dt.datetime.now(dt.UTC))
+_UUID = Drawn("$uuid", uuid.uuid4)
+
+
+class Context:
+    """A node gets one through a parameter that is named `ctx` or annotated `Context`."""
+
+    __slots__ = ("_call", "_resume_inputs")
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._resume_inputs: dict[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"<Context of {self._call}>"
+
+    @property
+    def state(self) -> MutableMapping[str, Any]:
+        """The state, as a mapping. Assigning to a key is a write, which counts once the node finishes."""
+        return self._call.state()
+
+    @property
+    def node_path(self) -> str:
+        """Such as `review@1/supervise@1/reviewer@2`."""
+        return self._call.path
+
+    @property
+    def run_id(self) -> str:
+        """What follows the last `@` of the path."""
+        return str(self._call.run_id)
+
+    @property
+    def branch(self) -> str | None:
+        """The label that says whose events these are. None at the root."""
+        return self._call.branch
+
+    @property
+    def thread_id(self) -> str:
+        return self._call.execution.journal.lease.thread.thread_id
+
+    @property
+    def attempt_count(self) -> int:
+        """1 at first, and one more for each retry."""
+        return self._call.attempt
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every attempt at this call, crashes included, and different for every other call."""
+        return self._call.key
+
+    @property
+    def resume_inputs(self) -> dict[str, Any]:
+        """The answers to this node's `RequestInput`s, by interrupt id."""
+        if self._resume_inputs is None:
+            self._resume_inputs = resume_inputs(self._call.past)
+        return self._resume_inputs
+
+    @property
+    def route(self) -> Routes | None:
+        """The route that the node takes when it finishes. Assign to it, or return `Event(route=...)`."""
+        routes = self._call.steering and self._call.steering.routes
+        return None if not routes else routes[0] if len(routes) == 1 else list(routes)
+
+    @route.setter
+    def route(self, route: Routes | None) -> None:
+        set_route(self._call, route)
+
+    @property
+    def model(self) -> Any:
+        """The runner's `model=`."""
+        return self._call.execution.model
+
+    def emit(self, name: str, data: Any = None) -> None:
+        """Records a custom event. Listeners get it while the node is still running."""
+        emit(self._call, "custom", name, data)
+
+    def emit_token(self, text: str) -> None:
+        """Passes a piece of text to whoever listens now. It is not stored."""
+        if listener := self._call.execution.listener:
+            self._call.execution.on_loop(listener.token, self._call, text)
+
+    def record_usage(self, usage: Usage) -> None:
+        """Adds to `RunResult.usage`."""
+        call = self._call
+        record = (r.USAGE, time(), call.id, usage.requests, usage.input_tokens, usage.output_tokens)
+        call.execution.on_loop(call.execution.spend, record, usage)
+
+    @overload
+    async def run_node(
+        self,
+        node: "BaseNode[T]",
+        node_input: Any = None,
+        *,
+        use_as_output: bool = False,
+        run_id: str | None = None,
+        use_sub_branch: bool = False,
+        override_branch: str | None = None,
+    ) -> T: ...
+    @overload
+    async def run_node(
+        self,
+        node: str | Untyped,
+        node_input: Any = None,
+        *,
+        use_as_output: bool = False,
+        run_id: str | None = None,
+        use_sub_branch: bool = False,
+        override_branch: str | None = None,
+    ) -> Any: ...
+    @overload
+    async def run_node(
+        self,
+        node: Callable[..., Awaitable[T]] | Callable[..., T],
+        node_input: Any = None,
+        *,
+        use_as_output: bool = False,
+        run_id: str | None = None,
+        use_sub_branch: bool = False,
+        override_branch: str | None = None,
+    ) -> T: ...
+    async def run_node(
+        self,
+        node: Any,
+        node_input: Any = None,
+        *,
+        use_as_output: bool = False,
+        run_id: str | None = None,
+        use_sub_branch: bool = False,
+        override_branch: str | None = None,
+    ) -> Any:
+        """Calls a node, a function, or the node of that name in this graph, and returns its output.
+
+        A call that has finished before returns its recorded output without running. `use_as_output` makes
+        the child's output, route and gotos this node's own. `run_id` names the call in its path::
+
+            notes = await asyncio.gather(*(ctx.run_node(review, clause) for clause in clauses))
+        """
+        parent = self._call
+        if not parent.node.rerun_on_resume or parent.requests:
+            check_may_call(parent, "run_node")
+        if not isinstance(node, Runnable):
+            node = named(parent, node) if isinstance(node, str) else parent.execution.as_node(node)
+        call = child_of(parent, node, node_input)
+        if run_id is not None:
+            call.run_id = checked_run_id(parent, run_id)
+        if override_branch is not None:
+            if not isinstance(override_branch, str):
+                raise UsageError(f"override_branch is text, but {parent} gives {override_branch!r}.")
+            call.branch = override_branch
+        if use_sub_branch:
+            call.sub_branch = True
+        return decode((await run_child(call, use_as_output)).output or NONE)
+
+    @overload
+    async def ask(self, message: str, *, payload: Any = None, response_schema: type[T]) -> T: ...
+    @overload
+    async def ask(self, message: str, *, payload: Any = None, response_schema: Any = None) -> Any: ...
+    async def ask(self, message: str, *, payload: Any = None, response_schema: Any = None) -> Any:
+        """Pauses until the question is answered, and returns the answer.
+
+        `response_schema` is a type or a JSON Schema that the answer must fit::
+
+            if await ctx.ask("Refund this order?", payload=order, response_schema=bool): ...
+        """
+        check_may_call(self._call, "ask")
+        question = Ask(ASK, request(self._call, [message, payload], response_schema))
+        while True:
+            answer = decode(await ask(self._call, question))
+            if response_schema is None or isinstance(response_schema, dict):
+                return answer
+            try:
+                return converter(response_schema)(answer)
+            except Unfit as error:  # The type has changed, or was not loaded when the answer was checked.
+                question = Ask(ASK, question.request, f"The last answer does not fit: {error}.")
+
+    async def now(self) -> dt.datetime:
+        """The time in UTC. It is recorded, so a replay gets the same."""
+        return await self._draw(_NOW)  # type: ignore[no-any-return]
+
+    async def uuid(self) -> uuid.UUID:
+        """A random UUID. It is recorded, so a replay gets the same."""
+        return await self._draw(_UUID)  # type: ignore[no-any-return]
+
+    async def _draw(self, node: Drawn) -> Any:
+        parent = self._call
+        call = Call(parent.execution, parent, node, NONE, parent.cells, parent.schema, parent.branch)
+        return decode((await run_call(call, children_of(parent))).output or NONE)

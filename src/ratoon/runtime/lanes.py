@@ -1,0 +1,67 @@
+"""What a node's own tasks, its lanes, are doing between calls.
+
+asyncio has no public way to ask what a task waits for, or whether its exception was ever read. This is the
+one file that looks inside. Were those attributes to go, a pause would come sooner and nothing would break.
+"""
+
+import asyncio
+from collections.abc import Container, Iterable
+from typing import Any
+
+# A task in one of these waits for other tasks, which the named local variable leads to.
+_WAITS_FOR = {
+    "TaskGroup.__aexit__": "self",
+    "TaskGroup._aexit": "self",
+    "_wait": "fs",
+    "wait_for": "fut",
+    "Lock.acquire": None,
+    "Semaphore.acquire": None,
+    "Queue.get": None,
+    "Queue.put": None,
+    "Queue.join": None,
+}
+
+
+def has_busy_lane(body: "asyncio.Task[Any]", in_calls: Container["asyncio.Task[Any]"]) -> bool:
+    """Whether the body, or a task that it waits for, is doing something other than a call: a sleep, or I/O."""
+    queue: list[Any] = [body]
+    seen: set[int] = set()
+    for future in queue:
+        if id(future) in seen or future.done() or future in in_calls:
+            continue
+        seen.add(id(future))
+        if isinstance(future, asyncio.Task):
+            if (awaited := _awaited(future)) is None:
+                return True
+            queue += awaited
+        elif gathered := getattr(future, "_children", None):
+            queue += gathered
+        else:
+            return True
+    return False
+
+
+def _awaited(task: "asyncio.Task[Any]") -> Iterable[Any] | None:
+    waiter: Any = getattr(task, "_fut_waiter", ())
+    if waiter == ():
+        return ()
+    if waiter is None or waiter.done():
+        return None
+    inner: Any = task.get_coro()
+    while hasattr(getattr(inner, "cr_await", None), "cr_code"):
+        inner = inner.cr_await
+    if (frame := getattr(inner, "cr_frame", None)) is None:
+        return ()
+    module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_qualname
+    if module.startswith("ratoon."):
+        # The runtime's own waits are for calls. A generator's frames cannot be seen from here.
+        return [waiter] if isinstance(waiter, asyncio.Task) or hasattr(waiter, "_children") else ()
+    if not module.startswith("asyncio.") or name not in _WAITS_FOR:
+        return [waiter]
+    held = frame.f_locals.get(_WAITS_FOR[name], ())
+    return [held] if asyncio.isfuture(held) else getattr(held, "_tasks", held)
+
+
+def nobody_read(task: "asyncio.Task[Any]") -> bool:
+    """Whether the task ended with an exception that has not been retrieved."""
+    return task.done() and getattr(task, "_log_traceback", False)

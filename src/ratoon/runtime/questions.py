@@ -1,0 +1,148 @@
+"""Questions. Each is a built-in child whose input is what is shown and whose output is the answer."""
+
+import asyncio
+from hashlib import sha256
+from time import time
+from typing import TYPE_CHECKING, Any
+
+from ratoon.core import records as r
+from ratoon.core.fingerprint import brief, difference, fingerprint
+from ratoon.core.history import Recorded
+from ratoon.core.records import Request, literal
+from ratoon.core.results import Question
+from ratoon.core.values import NONE, decode, encode
+from ratoon.runtime.call import Call, Runnable
+from ratoon.runtime.children import set_waiting
+from ratoon.runtime.lifecycle import RunAgain, run_call
+from ratoon.runtime.replay import ASK, REQUEST, children_of
+
+if TYPE_CHECKING:
+    from ratoon.runtime.execution import Execution
+
+
+class Ask(Runnable):
+    has_context = False
+
+    def __init__(self, name: str, request: Request, changed: str | None = None) -> None:
+        self.name, self.request, self.changed = name, request, changed
+
+    def start(self, call: Call) -> Any:
+        return call.execution.questions.wait(call, self)
+
+
+async def ask(parent: Call, node: Ask) -> bytes:
+    """The encoded answer."""
+    call = Call(parent.execution, parent, node, node.request.shown, parent.cells, parent.schema, parent.branch)
+    return (await run_call(call, children_of(parent))).output or NONE
+
+
+def resume_inputs(past: Recorded | None) -> dict[str, Any]:
+    """The latest answer to each RequestInput of a call."""
+    answered = [each for each in past.children if each.name == REQUEST and each.asked and each.output] if past else []
+    return {_interrupt_id(each): decode(each.output or NONE) for each in answered}
+
+
+def _interrupt_id(record: Recorded) -> Any:
+    assert record.asked and record.input
+    given = decode(record.input)[2]
+    return record.asked.id if given is None else given
+
+
+class Questions:
+    """The open questions of one execution."""
+
+    def __init__(self, execution: "Execution") -> None:
+        self._execution = execution
+        self.open = set(execution.turn.open)
+        self.waiting: dict[int, tuple[Call, Ask, str, str | None]] = {}
+
+    async def wait(self, call: Call, node: Ask) -> None:
+        assert call.parent is not None
+        asked, (_, schema, described) = call.past and call.past.asked, node.request
+        question_id, changed = asked[:2] if asked else (self._new_id(call), node.changed or _changed(call))
+        if call.id not in self.open or not asked or asked[2:] != (schema, described):
+            call.execution.journal.append((r.ASK, time(), call.id, question_id, changed, schema, described))
+            self.open.add(call.id)
+            self._execution.summarise()
+        self.waiting[call.id] = call, node, question_id, changed
+        set_waiting(call, True)
+        try:
+            await call.execution.loop.create_future()
+        finally:
+            del self.waiting[call.id]
+
+    def close(self, call_id: int) -> None:
+        if call_id in self.open:
+            self.open.remove(call_id)
+            self._execution.summarise()
+
+    def listed(self) -> list[Question]:
+        return [
+            Question(question_id, str(call.parent), message, payload, decode(node.request.schema), changed)
+            for _, (call, node, question_id, changed) in sorted(self.waiting.items())
+            for message, payload, *_ in [decode(call.input)]
+        ]
+
+    def reruns(self, call: Call) -> bool:
+        """Whether the body is to run. If it ended by asking and is to stay ended, its result is put back instead."""
+        if call.past is None or (hold := call.past.hold) is None:
+            return True
+        if call.node.rerun_on_resume:
+            if any(each.name == REQUEST and each.end > hold.seq for each in call.past.children):
+                return True
+            replay = children_of(call).replay
+            for record in call.past.children:
+                if replay and record.name != REQUEST and record.id in replay.matcher.unclaimed:
+                    replay.matcher.take(record)
+        call.requests, call.writes, call.steering = hold.requests, hold.writes, hold.steering
+        return False
+
+    async def hold(self, call: Call) -> None:
+        """Asks a body's RequestInputs, and makes the answer its output or has it run again."""
+        hold = call.past and call.past.hold
+        if not hold or call.requests is not hold.requests:
+            record = (r.HOLD, time(), call.id, tuple(call.requests), literal(call.writes), call.steering)
+            call.execution.journal.append(record)
+        call.progress = lambda: call.writes
+        lanes = [asyncio.create_task(ask(call, Ask(REQUEST, request))) for request in call.requests]
+        try:
+            until = asyncio.FIRST_COMPLETED if call.node.rerun_on_resume else asyncio.ALL_COMPLETED
+            await asyncio.wait(lanes, return_when=until)
+        finally:
+            if call.node.rerun_on_resume or not all(lane.done() for lane in lanes):
+                await children_of(call).stop(call.stopped or "failed")
+        if call.node.rerun_on_resume:
+            raise RunAgain
+        if len(lanes) == 1:
+            call.output = lanes[0].result()
+        else:
+            call.output = encode(resume_inputs(await self._execution.recorded(call.id)))
+
+    def _new_id(self, call: Call) -> str:
+        """The seq makes it unique. The letters keep an answer from fitting another thread by accident."""
+        digest = sha256(f"{self._execution.turn.salt}{call.id}".encode()).digest()
+        return f"q{call.id}" + "".join("abcdefghjkmnpqrstuvwxyz"[byte % 23] for byte in digest[:3])
+
+
+def _changed(call: Call) -> str | None:
+    """How a question differs from the one that it replaces, if it does replace one."""
+    if (old := _replaced(call)) is None or old.input is None:
+        return None
+    before, after = decode(old.input, plain=True), decode(call.input, plain=True)
+    changes = [f"The message was {brief(before[0])}"] if before[0] != after[0] else []
+    if fingerprint(old_payload := encode(decode(old.input)[1])) != fingerprint(new := encode(decode(call.input)[1])):
+        changes.append(difference("The payload", old_payload, new))
+    return ". ".join(changes) + "." if changes else None
+
+
+def _replaced(call: Call) -> Recorded | None:
+    asker = call.parent
+    assert asker and asker.children and asker.parent and asker.parent.children
+    if replay := asker.children.replay:
+        return replay.replaced.pop(call, None)
+    # The asker may itself be new, in place of one that had another input and got no further than its question.
+    siblings = asker.parent.children
+    if siblings.replay is None or siblings.has_lanes:
+        return None
+    earlier = [each for each in siblings.replay.matcher.unclaimed.values() if each.name == asker.node.name]
+    return next((q for each in earlier[-1:] for q in reversed(each.children) if q.name in (ASK, REQUEST)), None)

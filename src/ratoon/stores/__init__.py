@@ -1,0 +1,27 @@
+"""Where ledgers are kept."""
+
+import os
+from pathlib import Path
+
+from ratoon.core.errors import UsageError
+from ratoon.stores.memory import MemoryStore
+from ratoon.stores.protocol import Durability, Store
+from ratoon.stores.sqlite import SqliteStore
+
+DEFAULT = ".ratoon/ratoon.db"
+
+
+def store_at(location: str | os.PathLike[str] | None, durability: Durability = "power") -> Store:
+    """The store that a `store=` argument names. Nothing is opened or made until it is used."""
+    if durability not in ("power", "process"):
+        raise UsageError(f"durability is 'power' or 'process', not {durability!r}.")
+    if location is None:
+        location = os.environ.get("RATOON_STORE") or DEFAULT
+    if location in ("memory", ":memory:"):
+        return MemoryStore()
+    if not isinstance(location, str | os.PathLike) or not os.fspath(location):
+        raise UsageError(f"store is 'memory' or the path of a SQLite file, not {location!r}.")
+    scheme, is_url, _ = os.fspath(location).partition("://")
+    if is_url:
+        raise UsageError(f"ratoon has no store for {scheme}:// addresses. For SQLite, give the file's path.")
+    return SqliteStore(Path(location).expanduser().resolve(), durability)

@@ -1,0 +1,143 @@
+"""A store, as an event loop uses it: one commit for all that is ready, and no waiting on the loop for a lock."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from ratoon.core.errors import RatoonError, StoreError, ThreadBusy
+from ratoon.stores.protocol import Batch, Job, Lease, Locked, Store
+
+T = TypeVar("T")
+LINGER = 0.025
+"""How long a record that nobody waits for, such as a call's start, may wait for a commit to ride on."""
+PATIENCE = 30.0
+"""How long to wait for a store that another process keeps locked."""
+
+
+class Writer(Protocol):
+    def batch(self) -> Batch: ...
+    def written(self, batch: Batch) -> None: ...
+    def failed(self, error: RatoonError) -> None: ...
+
+
+Work = tuple[list[Writer], list[Batch], list[Job], list["asyncio.Future[Any]"]]
+
+
+class Committer:
+    """It runs on callbacks, not in a task, so that a loop that is shutting down cannot cut a commit in half."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.loop = store, asyncio.get_running_loop()
+        self._writers: list[Writer] = []
+        self._jobs: list[Job] = []
+        self._results: list[asyncio.Future[Any]] = []
+        self._committing = self._lingering = self._wanted = False
+
+    async def read(self, look: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        """Calls one of the store's reading methods."""
+        began, call = time.monotonic(), partial(look, *arguments, **options)
+        while True:
+            try:
+                return await asyncio.to_thread(call) if self.store.remote else call()
+            except Locked:
+                await asyncio.sleep(self._pause(began))
+
+    def submit(self, job: Callable[[], T]) -> "asyncio.Future[T]":
+        """Runs a job in the next commit."""
+        if not self._jobs:
+            self.loop.call_soon(self.flush)
+        self._jobs.append(job)
+        self._results.append(result := self.loop.create_future())
+        return result
+
+    def enlist(self, writer: Writer) -> None:
+        """The writer has something for the next commit."""
+        self._writers.append(writer)
+        if not self._lingering:
+            self._lingering = True
+            self.loop.call_later(LINGER, self._lingered)
+
+    def flush(self) -> None:
+        """Commits now or, if a commit is under way, right after it."""
+        if self._committing:
+            self._wanted = True
+        elif self._writers or self._jobs:
+            writers, jobs, results = self._writers, self._jobs, self._results
+            self._writers, self._jobs, self._results, self._committing = [], [], [], True
+            self._commit((writers, [writer.batch() for writer in writers], jobs, results), 0.0)
+
+    def _lingered(self) -> None:
+        self._lingering = False
+        self.flush()
+
+    def _commit(self, work: Work, locked_since: float) -> None:
+        if not self.store.quick:
+            committing = self.loop.run_in_executor(None, self._try, work)
+            committing.add_done_callback(lambda done: self._conclude(work, done.result(), locked_since))
+        else:
+            self._conclude(work, self._try(work), locked_since)
+
+    def _try(self, work: Work) -> tuple[list[Lease], list[Any]] | BaseException:
+        try:
+            return self.store.commit(work[1], work[2])
+        except BaseException as error:
+            return error
+
+    def _conclude(
+        self, work: Work, outcome: tuple[list[Lease], list[Any]] | BaseException, locked_since: float
+    ) -> None:
+        writers, batches, _, results = work
+        if isinstance(outcome, Locked):
+            began = locked_since or time.monotonic()
+            try:
+                self.loop.call_later(self._pause(began), self._commit, work, began)
+                return
+            except StoreError as error:
+                outcome = error
+        self._committing = False
+        if isinstance(outcome, BaseException):
+            failure = outcome if isinstance(outcome, RatoonError) else self._unexpected(outcome)
+            for writer in writers:
+                writer.failed(failure)
+            values = [failure] * len(results)
+        else:
+            fenced, values = outcome
+            for writer, batch in zip(writers, batches, strict=True):
+                if fenced and batch.lease in fenced:
+                    writer.failed(_taken_over(batch.lease))
+                else:
+                    writer.written(batch)
+        if results:
+            self._deliver(results, values)
+        if self._wanted:
+            self._wanted = False
+            self.loop.call_soon(self.flush)
+        if isinstance(outcome, KeyboardInterrupt | SystemExit):
+            raise outcome
+
+    def _deliver(self, results: "list[asyncio.Future[Any]]", values: list[Any]) -> None:
+        for result, value in zip(results, values, strict=True):
+            if result.cancelled():
+                if isinstance(value, Lease):
+                    self.submit(partial(self.store.abandon, value))
+            elif isinstance(value, RatoonError):
+                result.set_exception(value)
+            else:
+                result.set_result(value)
+
+    def _pause(self, began: float) -> float:
+        waited = time.monotonic() - began
+        if waited > PATIENCE:
+            raise StoreError(f"The store {self.store} has been locked by another process for {waited:.0f} seconds.")
+        return min(0.001 + waited / 10, 0.02)
+
+    def _unexpected(self, cause: BaseException) -> StoreError:
+        error = StoreError(f"A commit to {self.store} was cut short by {type(cause).__name__}: {cause}")
+        error.__cause__ = cause
+        return error
+
+
+def _taken_over(lease: Lease) -> ThreadBusy:
+    return ThreadBusy(f"Another executor has taken over the thread {lease.thread.thread_id!r}. This one stopped.")

@@ -1,0 +1,106 @@
+"""The owner's end of one thread's ledger."""
+
+import asyncio
+from collections.abc import Callable, Generator
+from types import coroutine
+from typing import Any
+
+from ratoon.core.errors import RatoonError
+from ratoon.core.records import Record
+from ratoon.stores.committer import Committer
+from ratoon.stores.protocol import Batch, Head, Lease, Snapshot
+
+
+class Journal:
+    """Appending is instant and gives the record's seq. Whoever depends on a record awaits `commit`."""
+
+    error: RatoonError | None = None
+    """Once a commit has failed, nothing more is written: a ledger has no gaps."""
+    on_commit: Callable[[list[Record]], None] | None = None
+    on_error: Callable[[RatoonError], None] | None = None
+
+    def __init__(self, committer: Committer, lease: Lease, seq: int = 0) -> None:
+        self.committer, self.lease, self.head = committer, lease, lease.thread.head
+        self.seq = self.committed = seq
+        self._records: list[Record] = []
+        self._snapshot: Snapshot | None = None
+        self._enlisted = self._new_head = self._releasing = self._released = False
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def append(self, record: Record) -> int:
+        if not self._enlisted:
+            self._enlist()
+        self._records.append(record)
+        self.seq += 1
+        return self.seq
+
+    def summarise(self, head: Head) -> None:
+        if head != self.head:
+            self.head, self._new_head = head, True
+            self._enlist()
+
+    def save(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._enlist()
+
+    @coroutine
+    def commit(self) -> Generator[Any, None, None]:
+        """Returns once all that was appended so far is durable.
+
+        It first lets the loop go round once, so that calls that finish together can join. The first of them
+        to wake commits for all, with no future or task in between.
+        """
+        seq = self.seq
+        yield
+        if self.committed < seq:
+            self.committer.flush()
+            while self.committed < seq:
+                yield from self._next_commit()
+
+    async def release(self) -> None:
+        """Commits what is left and lets the thread go."""
+        self._releasing = True
+        self._enlist()
+        self.committer.loop.call_soon(self.committer.flush)
+        try:
+            while not self._released:
+                await self._next_commit()
+        except RatoonError:
+            self.committer.store.abandon(self.lease)
+            raise
+
+    def batch(self) -> Batch:
+        head = self.head if self._new_head else None
+        batch = Batch(self.lease, self.seq, self._records, head, self._snapshot, self._releasing)
+        self._records, self._snapshot, self._enlisted, self._new_head = [], None, False, False
+        return Batch(self.lease, self.committed, []) if self.error else batch
+
+    def written(self, batch: Batch) -> None:
+        if self.on_commit:
+            self.on_commit(batch.records)
+        self.committed, self._released = batch.seq, batch.release
+        if self._waiters:
+            self._wake()
+
+    def failed(self, error: RatoonError) -> None:
+        self.error = self.error or error
+        if self.on_error:
+            self.on_error(error)
+        self._wake()
+
+    def _enlist(self) -> None:
+        if not self._enlisted and not self.error and not self._released:
+            self._enlisted = True
+            self.committer.enlist(self)
+
+    def _next_commit(self) -> "asyncio.Future[None]":
+        if self.error:
+            raise self.error
+        self._waiters.append(waiter := self.committer.loop.create_future())
+        return waiter
+
+    def _wake(self) -> None:
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)

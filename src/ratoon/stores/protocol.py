@@ -1,0 +1,138 @@
+"""What every store does. Its methods are plain and never wait for a lock; `Committer` does the waiting."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from ratoon.core.errors import RatoonError, ThreadBusy, ThreadNotFound
+from ratoon.core.records import Record, Status
+
+Durability: TypeAlias = Literal["power", "process"]
+Job: TypeAlias = Callable[[], Any]
+
+
+class Locked(Exception):
+    """The store cannot be used this instant, and nothing was changed. Try again soon."""
+
+
+class Head(NamedTuple):
+    """A summary of a thread's ledger, for lists."""
+
+    status: Status = "running"
+    turn: int = 0
+    """The seq of the latest TURN record. 0 means that the thread does not exist yet."""
+    questions: int = 0
+    tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadInfo:
+    """A thread, as lists show it. Times are seconds since the epoch."""
+
+    thread_id: str
+    key: int
+    """Its number in this store. Later threads have higher ones."""
+    workflow: str
+    created_at: float
+    updated_at: float
+    head: Head
+
+    @property
+    def status(self) -> Status:
+        return self.head.status
+
+
+class Lease(NamedTuple):
+    """Ownership of a thread. Each new owner has a higher epoch, and only the latest can write."""
+
+    thread: ThreadInfo
+    epoch: int
+
+
+class Snapshot(NamedTuple):
+    """The state after the turn that ended at `seq`. It only saves reading the ledger up to there."""
+
+    seq: int
+    state: bytes
+
+
+class Batch(NamedTuple):
+    """What one thread adds to a commit."""
+
+    lease: Lease
+    seq: int
+    """That of the last record."""
+    records: list[Record]
+    head: Head | None = None
+    snapshot: Snapshot | None = None
+    release: bool = False
+
+
+class Store(ABC):
+    """The threads of any number of workflows. Pass `runner.store` to another runner to share it."""
+
+    quick = True
+    """Whether a commit is short enough to make on the event loop, which saves the hop to a thread."""
+    remote = False
+    """Whether even a read waits for a network."""
+
+    @abstractmethod
+    def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> tuple[list[Lease], list[Any]]:
+        """Writes the batches and then runs the jobs, all or nothing.
+
+        Returns the leases that are no longer the latest, whose batches were left out, and the jobs' results.
+        """
+
+    @abstractmethod
+    def claim(self, thread_id: str, workflow: str | None) -> Lease:
+        """A job: takes ownership of a thread. If a workflow is named, makes the thread where there is none."""
+
+    @abstractmethod
+    def abandon(self, lease: Lease) -> None:
+        """Gives up a thread without writing, after a commit has failed."""
+
+    @abstractmethod
+    def find(self, thread_id: str) -> ThreadInfo | None: ...
+
+    @abstractmethod
+    def read(self, key: int, after: int) -> list[Record]:
+        """A thread's records with a seq above `after`."""
+
+    @abstractmethod
+    def snapshot(self, key: int) -> Snapshot | None: ...
+
+    @abstractmethod
+    def threads(
+        self,
+        *,
+        status: Status | None = None,
+        workflow: str | None = None,
+        asking: bool = False,
+        before: int | None = None,
+        limit: int = 50,
+    ) -> list[ThreadInfo]:
+        """The newest threads whose key is below `before`. With `asking`, those that have open questions."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Frees what the store holds open. Using it again opens it again."""
+
+
+def attempt(job: Job) -> Any:
+    """A job's result or, if it refuses, its error. A job refuses before it writes, so the commit goes on."""
+    try:
+        return job()
+    except RatoonError as refusal:
+        return refusal
+
+
+def busy(thread_id: str) -> ThreadBusy:
+    return ThreadBusy(
+        f"The thread {thread_id!r} is being run by another executor. Wait for it to pause or end. "
+        "If that process dies, resume works at once."
+    )
+
+
+def not_found(thread_id: str, store: Store) -> ThreadNotFound:
+    return ThreadNotFound(f"There is no thread {thread_id!r} in {store}. `ratoon ls` lists the threads.")

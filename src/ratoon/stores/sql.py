@@ -1,0 +1,170 @@
+"""All that SQL stores share: the rows, and what is done with them. A subclass brings the connection."""
+
+import re
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+from zlib import crc32
+
+from ratoon.core.errors import StoreError
+from ratoon.core.records import Record, Status
+from ratoon.core.values import pack, unpack
+from ratoon.stores.protocol import Batch, Head, Job, Lease, Snapshot, Store, ThreadInfo, attempt, busy, not_found
+
+T = TypeVar("T")
+_ROW_RECORDS, _ROW_BYTES = 4096, 16 * 2**20
+
+
+def named_statements(file: str) -> dict[str, str]:
+    _, *parts = re.split(r"^-- name: (\w+)\n", (Path(__file__).parent / file).read_text("utf-8"), flags=re.M)
+    return dict(zip(parts[::2], map(str.strip, parts[1::2]), strict=True))
+
+
+class Cursor(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+    def fetchall(self) -> list[Any]: ...
+
+
+class SqlStore(Store):
+    queries = named_statements("queries.sql")
+
+    @abstractmethod
+    def execute(self, sql: str, arguments: Sequence[Any] = ()) -> Cursor:
+        """Works only inside `reading` or `writing`."""
+
+    @abstractmethod
+    def reading(self, work: Callable[[], T], if_missing: T) -> T:
+        """Does the work with a connection. It does not make a store that is not there."""
+
+    @abstractmethod
+    def writing(self, work: Callable[[], T], statements: int) -> T:
+        """Does the work in a transaction. One statement is a transaction by itself, and quicker so."""
+
+    @abstractmethod
+    def owner(self) -> str:
+        """The name under which this store object owns threads."""
+
+    @abstractmethod
+    def is_alive(self, owner: str, key: int, epoch: int) -> bool: ...
+
+    @abstractmethod
+    def hold(self, lease: Lease, held: bool) -> None:
+        """Notes that this object has taken a thread, or has let it go."""
+
+    def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> tuple[list[Lease], list[Any]]:
+        rows = [list(_rows(batch.records, batch.seq)) for batch in batches]
+
+        def work() -> tuple[list[Lease], list[Any]]:
+            fenced = [b.lease for b, its in zip(batches, rows, strict=True) if not self._write(b, its)]
+            return fenced, list(map(attempt, jobs))
+
+        alone = len(batches) == 1 and not jobs and batches[0][3:] == (None, None, False)
+        outcome = self.writing(work, len(rows[0]) if alone else 2)
+        for batch in batches:
+            if batch.release:
+                self.hold(batch.lease, False)
+        return outcome
+
+    def _write(self, batch: Batch, rows: list[tuple[int, bytes]]) -> bool:
+        key, epoch, queries = batch.lease.thread.key, batch.lease.epoch, self.queries
+        for seq, row in rows:
+            if not self.execute(queries["append"], (key << 32 | seq, row, key, epoch)).rowcount:
+                return False
+        if not rows and not self.execute(queries["owns"], (key, epoch)).fetchall():
+            return False
+        if batch.head:
+            self.execute(queries["head"], (*batch.head, time.time(), key))
+        if batch.snapshot:
+            self.execute(queries["save_snapshot"], (key, batch.snapshot.seq, _sealed(batch.snapshot.state)))
+        if batch.release:
+            self.execute(queries["release"], (key,))
+        return True
+
+    def claim(self, thread_id: str, workflow: str | None) -> Lease:
+        found = self.execute(self.queries["find"], (_name(thread_id),)).fetchall()
+        if found:
+            *columns, owner, epoch = found[0]
+            if owner is not None and self.is_alive(owner, columns[1], epoch):
+                raise busy(thread_id)
+            if not columns[6]:
+                if workflow is None:
+                    raise not_found(thread_id, self)
+                columns[2] = workflow
+            lease = Lease(_info(columns), epoch + 1)
+            self.execute(self.queries["claim"], (self.owner(), lease.thread.workflow, lease.thread.key))
+        elif workflow is None:
+            raise not_found(thread_id, self)
+        else:
+            now = time.time()
+            made = self.execute(self.queries["create"], (_name(thread_id), workflow, now, now, self.owner()))
+            lease = Lease(ThreadInfo(thread_id, made.fetchall()[0][0], workflow, now, now, Head()), 1)
+        self.hold(lease, True)
+        return lease
+
+    def find(self, thread_id: str) -> ThreadInfo | None:
+        found = [_info(row) for row in self._select(self.queries["find"], _name(thread_id))]
+        return found[0] if found and found[0].head.turn else None
+
+    def read(self, key: int, after: int) -> list[Record]:
+        records: list[Record] = []
+        for place, row in self._select(self.queries["read"], key << 32 | after, key + 1 << 32):
+            some = unpack(self._opened(row), use_list=False)
+            skip = after + len(records) - (place - (key << 32) - len(some))
+            if skip < 0 or (skip and records):
+                raise StoreError(f"{self} is damaged: a thread lacks the records after {after + len(records)}.")
+            records += some[skip:]
+        return records
+
+    def snapshot(self, key: int) -> Snapshot | None:
+        found = self._select(self.queries["snapshot"], key)
+        return Snapshot(found[0][0], bytes(self._opened(found[0][1]))) if found else None
+
+    def threads(
+        self,
+        *,
+        status: Status | None = None,
+        workflow: str | None = None,
+        asking: bool = False,
+        before: int | None = None,
+        limit: int = 50,
+    ) -> list[ThreadInfo]:
+        given = {"status = ?": status, "workflow = ?": workflow, "id < ?": before}
+        filters = {test: value for test, value in given.items() if value is not None}
+        tests = [*filters, "questions > 0"] if asking else filters
+        sql = self.queries["threads"].format(filters="".join(f" AND {test}" for test in tests))
+        return [_info(row) for row in self._select(sql, *filters.values(), limit)]
+
+    def _select(self, sql: str, *arguments: Any) -> list[Any]:
+        return self.reading(lambda: self.execute(sql, arguments).fetchall(), [])
+
+    def _opened(self, sealed: bytes) -> memoryview:
+        if type(sealed) is not bytes or crc32(data := memoryview(sealed)[4:]).to_bytes(4) != sealed[:4]:
+            raise StoreError(f"{self} is damaged: a row of a thread does not match its checksum.")
+        return data
+
+
+def _sealed(data: bytes) -> bytes:
+    return crc32(data).to_bytes(4) + data
+
+
+def _rows(records: list[Record], last: int) -> Iterator[tuple[int, bytes]]:
+    """Each row with the seq of its last record. A database limits the size of a row, so big ones are halved."""
+    if len(records) <= _ROW_RECORDS and (len(data := pack(records)) <= _ROW_BYTES or len(records) == 1):
+        if records:
+            yield last, _sealed(data)
+        return
+    data, half = b"", len(records) // 2
+    yield from _rows(records[:-half], last - half)
+    yield from _rows(records[-half:], last)
+
+
+def _name(thread_id: str) -> bytes:
+    return thread_id.encode("utf-8", "surrogatepass")
+
+
+def _info(row: Sequence[Any]) -> ThreadInfo:
+    name, key, workflow, created_at, updated_at = row[:5]
+    return ThreadInfo(name.decode("utf-8", "surrogatepass"), key, workflow, created_at, updated_at, Head(*row[5:9]))

@@ -1,0 +1,165 @@
+"""A store in one SQLite file, which several processes on one machine can share."""
+
+import sqlite3
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from time import perf_counter
+from typing import Any, TypeVar
+
+from ratoon.core.errors import StoreError
+from ratoon.stores.presence import Presence, is_present
+from ratoon.stores.protocol import Durability, Lease, Locked
+from ratoon.stores.sql import Cursor, SqlStore, named_statements
+
+T = TypeVar("T")
+APPLICATION_ID = int.from_bytes(b"RTOO")
+_VERSIONS = list(named_statements("sqlite.sql").values())
+_SLOW = 0.002
+"""A disk whose commits take longer than this is waited for on a thread."""
+
+
+class SqliteStore(SqlStore):
+    def __init__(self, path: Path, durability: Durability) -> None:
+        self.path, self._durability = path, durability
+        self._owners = path.with_name(path.name + "-owners")
+        self._db: sqlite3.Connection | None = None
+        self._lock = threading.RLock()
+        self._presence: Presence | None = None
+        self._held: dict[int, int] = {}
+        self._commit_time = 0.0
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def execute(self, sql: str, arguments: Sequence[Any] = ()) -> Cursor:
+        assert self._db is not None
+        return self._db.execute(sql, arguments)
+
+    def reading(self, work: Callable[[], T], if_missing: T) -> T:
+        if self._db is None and not self.path.exists():
+            return if_missing
+        return self._connected(work, False)
+
+    def writing(self, work: Callable[[], T], statements: int) -> T:
+        began = perf_counter()
+        outcome = self._connected(work, statements > 1)
+        self._commit_time += (perf_counter() - began - self._commit_time) / 16
+        self.quick = self._commit_time < _SLOW
+        return outcome
+
+    def owner(self) -> str:
+        self._presence = self._presence or Presence(self._owners)
+        return self._presence.name
+
+    def is_alive(self, owner: str, key: int, epoch: int) -> bool:
+        if self._presence and owner == self._presence.name:
+            return self._held.get(key) == epoch
+        return is_present(self._owners, owner)
+
+    def hold(self, lease: Lease, held: bool) -> None:
+        with self._lock:
+            if held:
+                self._held[lease.thread.key] = lease.epoch
+            elif self._held.get(lease.thread.key) == lease.epoch:
+                del self._held[lease.thread.key]
+
+    def abandon(self, lease: Lease) -> None:
+        # The row still names this owner. Leaving lets other processes take the thread too.
+        with self._lock:
+            self.hold(lease, False)
+            if not self._held:
+                self._leave()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._db is not None and not self._held:
+                self._leave()
+                self._close()
+                self._db = None
+
+    def _leave(self) -> None:
+        if self._presence:
+            self._presence.leave()
+            self._presence = None
+
+    def _connected(self, work: Callable[[], T], in_transaction: bool) -> T:
+        if not self._lock.acquire(blocking=False):
+            raise Locked
+        try:
+            db = self._db or self._open()
+            if not in_transaction:
+                return work()
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                return work()
+        except (sqlite3.Error, OSError) as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL):
+                raise Locked from None
+            raise StoreError(f"The store {self} failed: {error}. What it had committed is kept.") from error
+        finally:
+            self._lock.release()
+
+    def _open(self) -> sqlite3.Connection:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            self.path.touch(0o600, exist_ok=False)
+        self._refuse_other_files()
+        db = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
+        try:
+            db.execute(f"PRAGMA synchronous = {'FULL' if self._durability == 'power' else 'NORMAL'}")
+            db.execute(f"PRAGMA fullfsync = {self._durability == 'power'}")  # macOS's plain fsync is not enough.
+            if self._version(db) < len(_VERSIONS):
+                self._migrate(db)
+            db.execute("PRAGMA journal_mode = WAL")
+        except BaseException:
+            db.close()
+            raise
+        self._db, self._close = db, weakref.finalize(self, db.close)
+        return db
+
+    def _refuse_other_files(self) -> None:
+        """Looks without locks or a journal: an ordinary connection can recover or checkpoint what it opens."""
+        if self.path.is_dir():
+            raise StoreError(f"The store {self} is a folder. Name a file, such as {self.path / 'ratoon.db'}.")
+        if not self.path.stat().st_size:
+            return
+        with closing(sqlite3.connect(f"{self.path.as_uri()}?immutable=1", uri=True)) as db:
+            try:
+                ours = db.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID
+            except sqlite3.DatabaseError as error:
+                if error.sqlite_errorcode == sqlite3.SQLITE_CORRUPT:
+                    return  # Without locks, a file in the middle of a write looks so too.
+                if error.sqlite_errorcode != sqlite3.SQLITE_NOTADB:
+                    raise
+                ours = False
+            if not ours:
+                raise self._not_ours()
+            self._version(db)
+
+    def _not_ours(self) -> StoreError:
+        return StoreError(f"{self} is not a ratoon store, and was left as it is. Choose another path.")
+
+    def _version(self, db: sqlite3.Connection) -> int:
+        version: int = db.execute("PRAGMA user_version").fetchone()[0]
+        if version > len(_VERSIONS):
+            raise StoreError(
+                f"{self} has format version {version}, from a newer ratoon; this one reads up to "
+                f"{len(_VERSIONS)}. The file was left as it is. Upgrade ratoon."
+            )
+        return version
+
+    def _migrate(self, db: sqlite3.Connection) -> None:
+        db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            version = self._version(db)
+            if not version and db.execute("SELECT 1 FROM sqlite_master").fetchall():
+                raise self._not_ours()
+            for script in _VERSIONS[version:]:
+                for statement in script.split(";"):
+                    db.execute(statement)
+            db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            db.execute(f"PRAGMA user_version = {len(_VERSIONS)}")

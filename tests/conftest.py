@@ -1,0 +1,69 @@
+import asyncio
+import uuid
+
+import pytest
+
+from ratoon import Runner, Workflow
+from ratoon.stores.memory import MemoryStore
+
+
+class Thread:
+    """One thread. Every step gets a new runner and a new event loop, so only the store carries anything over."""
+
+    def __init__(self, workflow, store, **options):
+        self.workflow, self.store, self.options, self.id = workflow, store, options, uuid.uuid4().hex
+
+    def with_runner(self, step):
+        async def main():
+            async with Runner(self.workflow, store=self.store, **self.options) as runner, asyncio.timeout(60):
+                return await step(runner)
+
+        return asyncio.run(main())
+
+    def run(self, node_input=None, **options):
+        return self.with_runner(lambda runner: runner.run(node_input, thread_id=self.id, **options))
+
+    def resume(self, answers=None, **options):
+        return self.with_runner(lambda runner: runner.resume(self.id, answers, **options))
+
+    def get(self):
+        return self.with_runner(lambda runner: runner.get(self.id))
+
+    def answer(self, value, **options):
+        """Answers the one open question."""
+        (question,) = self.get().questions
+        return self.resume({question.id: value}, **options)
+
+    def events(self, node_input=None, *, answers=None):
+        """The events of a run or, given answers, of a resume."""
+
+        async def collect(runner):
+            if answers is None:
+                return [event async for event in runner.stream(node_input, thread_id=self.id)]
+            return [event async for event in runner.stream_resume(self.id, answers)]
+
+        return self.with_runner(collect)
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def store(request, tmp_path):
+    """A `store=` argument for each kind of store."""
+    return MemoryStore() if request.param == "memory" else str(tmp_path / "ledger.db")
+
+
+@pytest.fixture
+def thread_of(store):
+    """thread_of(node, **runner_options): a new thread."""
+    return lambda workflow, **options: Thread(workflow, store, **options)
+
+
+@pytest.fixture
+def graph(thread_of):
+    """graph(*edges, **workflow_options): a new thread of a workflow named w."""
+    return lambda *edges, **options: thread_of(Workflow("w", list(edges), **options))
+
+
+@pytest.fixture
+def chain(graph):
+    """chain(*nodes, **workflow_options): the same, for START and then these nodes."""
+    return lambda *nodes, **options: graph(("START", *nodes), **options)
