@@ -93,6 +93,7 @@ class Call:
     writes: Sequence[Write] = ()
     error: RatoonError | None = None
     end = 0
+    handled = False
 
     def __init__(
         self,

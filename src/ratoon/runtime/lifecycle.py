@@ -81,12 +81,14 @@ async def _refuse(call: Call, parent: Call) -> NoReturn:
 
 async def _record_handled(siblings: Children) -> None:
     """The parent goes on from a failure. That must be durable first, or a crash could send it down both paths."""
-    journal, failed = siblings.parent.execution.journal, siblings.failed[siblings.handled :]
-    siblings.handled += len(failed)
-    if fresh := [call for call in failed if not (call.past and call.past.end == call.end and call.past.handled)]:
-        for call in fresh:
+    journal, count = siblings.parent.execution.journal, len(siblings.failed)
+    for call in siblings.failed[siblings.handled :]:
+        if not call.handled:
+            call.handled = True
             journal.append((r.HANDLED, time(), call.id))
+    if journal.committed < journal.seq:
         await journal.commit()
+    siblings.handled = max(siblings.handled, count)
 
 
 async def _recall(call: Call, replay: Replay, siblings: Children) -> bool:
@@ -103,7 +105,7 @@ async def _recall(call: Call, replay: Replay, siblings: Children) -> bool:
     if not replay.script.passes(past.end):
         await replay.script.reach(past.end)
     if past.failure:
-        call.error, call.end = error_of(past.failure), past.end
+        call.error, call.end, call.handled = error_of(past.failure), past.end, True
         siblings.failed.append(call)
         raise call.error
     call.output, call.writes, call.steering = past.output, past.writes, past.steering
@@ -151,11 +153,11 @@ async def _attempt(call: Call) -> None:
     node = call.node
     if call.past is None or call.execution.questions.reruns(call):
         try:
-            body = node.start(call)
+            body: Any = node.start(call)
             if type(body) is CoroutineType or not hasattr(body, "__anext__"):
-                absorb(call, await body)  # type: ignore[misc]
+                absorb(call, await body)
             else:
-                async with aclosing(body) as items:  # type: ignore[type-var]
+                async with aclosing(body) as items:
                     async for item in items:
                         absorb(call, item)
         except Asked:

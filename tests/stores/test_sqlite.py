@@ -1,0 +1,87 @@
+import asyncio
+import os
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from ratoon import Runner, StoreError, ThreadNotFound
+
+
+async def work():
+    return "done"
+
+
+def used(path):
+    async def main():
+        async with Runner(work, store=path) as runner:
+            await runner.run(thread_id="t")
+
+    asyncio.run(main())
+    return path
+
+
+def execute(path, *statements):
+    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        return [db.execute(statement).fetchall() for statement in statements]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+def test_the_default_store_is_made_on_first_use_for_its_owner_only(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("RATOON_STORE", raising=False)
+    runner = Runner(work)
+    with pytest.raises(ThreadNotFound):
+        runner.resume_sync("t")
+    assert not list(tmp_path.iterdir())
+    runner.run_sync()
+    assert (tmp_path / ".ratoon/ratoon.db-wal").exists()
+    assert [path for path in tmp_path.rglob("*") if path.stat().st_mode & 0o077] == []
+
+
+@pytest.mark.parametrize(("durability", "synchronous"), [("power", 2), ("process", 1)])
+def test_durability_sets_how_far_a_commit_is_synced(tmp_path, durability, synchronous):
+    runner = Runner(work, store=tmp_path / "a b é?#%.db", durability=durability)
+    runner.run_sync()
+    assert runner.store.execute("PRAGMA synchronous").fetchall() == [(synchronous,)]
+    assert runner.store.execute("PRAGMA journal_mode").fetchall() == [("wal",)]
+
+
+@pytest.mark.parametrize(
+    ("make", "says"),
+    [
+        (lambda path: path.write_text("notes " * 500), "not a ratoon store"),
+        (lambda path: path.write_text("\n"), "not a ratoon store"),
+        (lambda path: execute(path, "CREATE TABLE threads (x)"), "not a ratoon store"),
+        (lambda path: execute(path, "PRAGMA journal_mode = WAL", "CREATE TABLE t (x)"), "not a ratoon store"),
+        (lambda path: execute(used(path), "PRAGMA user_version = 99"), "version 99, from a newer ratoon"),
+    ],
+)
+def test_another_file_is_refused_and_left_untouched(tmp_path, make, says):
+    make(path := tmp_path / "file.db")
+    before = path.read_bytes(), sorted(tmp_path.iterdir())
+    with pytest.raises(StoreError, match=says):
+        used(path)
+    assert (path.read_bytes(), sorted(tmp_path.iterdir())) == before
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE ledger SET records = CAST(replace(records, 'done', 'gone') AS BLOB)",
+        "DELETE FROM ledger WHERE id % 2 = 1",
+    ],
+)
+def test_a_damaged_ledger_is_an_error_and_never_another_value(tmp_path, damage):
+    execute(path := used(tmp_path / "ledger.db"), damage)
+    with pytest.raises(StoreError, match="damaged"):
+        Runner(work, store=path).resume_sync("t")
+
+
+def test_many_processes_make_and_use_one_store_at_once(tmp_path):
+    program = "import sys, ratoon\nfor n in range(30): ratoon.Runner(lambda: 1, store=sys.argv[1]).run_sync()"
+    processes = [subprocess.Popen([sys.executable, "-c", program, tmp_path / "ledger.db"]) for _ in range(5)]
+    assert [process.wait(60) for process in processes] == [0] * 5
+    assert execute(tmp_path / "ledger.db", "SELECT count(*) FROM threads WHERE status = 'completed'") == [[(150,)]]
