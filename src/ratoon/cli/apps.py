@@ -1,0 +1,109 @@
+"""From an APP argument, `file.py[:name]` or `module[:name]`, to the node that it names."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import ratoon
+from ratoon.core.errors import UsageError, near_misses
+from ratoon.nodes.base import BaseNode
+from ratoon.nodes.decorator import as_node
+from ratoon.nodes.workflow import Workflow
+
+_NOT_THE_USERS = (str(Path(ratoon.__file__).parent), str(Path(importlib.__file__).parent), "<frozen importlib")
+
+
+def load_app(app: str) -> BaseNode[Any]:
+    source, colon, name = app.rpartition(":")
+    if not colon or not name.isidentifier():
+        source, name = app, ""
+    is_module = not source.endswith(".py") and all(part.isidentifier() for part in source.split("."))
+    if not is_module and not os.path.isfile(source):
+        raise UsageError(f"There is no file {source!r}. APP is file.py, file.py:name or module:name.")
+    try:
+        module = _import(source) if is_module else _run_file(Path(source).resolve())
+    except (Exception, SystemExit) as error:
+        raise UsageError(_why_not(source, error)) from None
+    return _named(module, source, name) if name else _only_workflow(module, source)
+
+
+def nodes_within(root: BaseNode[Any]) -> Iterator[BaseNode[Any]]:
+    """The declared nodes below this one, at any depth."""
+    for each in root.nodes.values() if isinstance(root, Workflow) else ():
+        yield each
+        yield from nodes_within(each)
+
+
+def _import(name: str) -> ModuleType:
+    sys.path.insert(0, os.getcwd())
+    return importlib.import_module(name)
+
+
+def _run_file(path: Path) -> ModuleType:
+    """The module is named after the file, as stored classes are. `json.py` must not displace json, though."""
+    taken = _is_taken(path)
+    name = f"ratoon_app.{path.stem}" if taken else path.stem
+    sys.path.insert(len(sys.path) if taken else 0, str(path.parent))
+    loader = SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def _is_taken(path: Path) -> bool:
+    if path.stem in sys.modules:
+        return True
+    other = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+    return other is not None and other.origin is not None and Path(other.origin).resolve() != path
+
+
+def _why_not(source: str, error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+        return f"There is no module {source!r} here or installed. APP is file.py, file.py:name or module:name."
+    shown = traceback.TracebackException.from_exception(error)
+    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(_NOT_THE_USERS)]
+    hint = ""
+    if isinstance(error, SystemExit):
+        hint = '\nPut what it does as a script under `if __name__ == "__main__":`.'
+    elif isinstance(error, ImportError) and "relative import" in str(error):
+        hint = "\nName a file of a package as a module: package.module:name."
+    return f"{source} could not be loaded.\n{''.join(shown.format()).rstrip()}{hint}"
+
+
+def _named(module: ModuleType, source: str, name: str) -> BaseNode[Any]:
+    if not hasattr(module, name):
+        raise UsageError(f"{source} has no {name!r}. {near_misses(name, _nodes_of(module))}")
+    try:
+        return as_node(getattr(module, name))
+    except UsageError as error:
+        raise UsageError(f"{source}:{name} cannot be run. {error}") from None
+
+
+def _only_workflow(module: ModuleType, source: str) -> BaseNode[Any]:
+    if hasattr(module, "root_agent"):
+        return _named(module, source, "root_agent")
+    nodes = _nodes_of(module)
+    workflows = {each: name for name, each in nodes.items() if isinstance(each, Workflow)}
+    # A SubgraphNode is another object than the workflow that it wraps, but has the same graph.
+    inner = {each.graph for workflow in workflows for each in nodes_within(workflow) if isinstance(each, Workflow)}
+    tops = [workflow for workflow in workflows if workflow.graph not in inner]
+    if len(tops) == 1:
+        return tops[0]
+    choices = ", ".join(f"{source}:{name}" for name in [workflows[top] for top in tops] or nodes)
+    raise UsageError(
+        f"{source} has {'several workflows' if tops else 'no workflow'} and no `root_agent`. "
+        f"Name what to run: {choices or f'{source}:NAME'}"
+    )
+
+
+def _nodes_of(module: ModuleType) -> dict[str, BaseNode[Any]]:
+    return {name: value for name, value in vars(module).items() if isinstance(value, BaseNode)}

@@ -1,0 +1,149 @@
+"""The commands and their options. The work is done in the other files."""
+
+import os
+from typing import Annotated, Literal
+
+import typer
+
+from ratoon.cli.apps import load_app
+from ratoon.cli.ledgers import with_ledgers
+from ratoon.cli.listing import Page, list_questions, list_threads
+from ratoon.cli.output import reserve_stdout, say
+from ratoon.cli.reading import file_text, pairs
+from ratoon.cli.running import Sitting
+from ratoon.cli.showing import show_thread
+from ratoon.cli.text import safe
+from ratoon.core.errors import UsageError
+from ratoon.core.records import Status
+from ratoon.nodes.workflow import Workflow
+
+cli = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Exit codes: 0 completed, 1 failed, 2 wrong usage, 3 paused.",
+)
+
+App = Annotated[str, typer.Argument(metavar="APP", help="file.py, file.py:name or module:name.")]
+Thread = Annotated[str, typer.Argument(metavar="THREAD", help="The thread's id.")]
+Store = Annotated[
+    str | None,
+    typer.Option("--store", metavar="STORE", help="Where threads are kept. Else RATOON_STORE, or .ratoon/ratoon.db."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
+NoAsk = Annotated[bool, typer.Option("--no-ask", help="On a terminal too, print questions and exit.")]
+Limit = Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="How many threads.")]
+Before = Annotated[str | None, typer.Option(metavar="THREAD", help="Only threads older than this one.")]
+OfStatus = Annotated[Status | None, typer.Option(help="Only threads with this status.")]
+OfWorkflow = Annotated[str | None, typer.Option(metavar="NAME", help="Only threads of this workflow.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        say(f"ratoon {version('ratoon')}")
+        raise typer.Exit
+
+
+@cli.callback()
+def ratoon(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Run workflows that pause for people and survive being killed."""
+
+
+@cli.command()
+def run(
+    app: App,
+    text: Annotated[
+        str | None, typer.Argument(metavar="INPUT", help="Text, unless the first node asks for another type.")
+    ] = None,
+    input_file: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Read INPUT from a file, or - for stdin.")
+    ] = None,
+    thread: Annotated[str | None, typer.Option(metavar="ID", help="The thread's id. Else one is made.")] = None,
+    state: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Set a state key. Repeatable.")] = None,
+    store: Store = None,
+    as_json: Json = False,
+    no_ask: NoAsk = False,
+) -> None:
+    """Start a thread, or its next turn."""
+    if input_file is not None:
+        if text is not None:
+            raise UsageError("Give INPUT or --input-file, not both.")
+        text = file_text(input_file)
+    values = pairs("--state", "KEY=VALUE", state or ())
+    thread_id = os.urandom(6).hex() if thread is None else thread
+    raise typer.Exit(Sitting(app, thread_id, store, as_json=as_json, ask=not no_ask).run(text, values))
+
+
+@cli.command()
+def resume(
+    app: App,
+    thread: Thread,
+    answer: Annotated[list[str] | None, typer.Option(metavar="ID=VALUE", help="Answer a question. Repeatable.")] = None,
+    on_divergence: Annotated[
+        Literal["fail", "reuse", "rerun"], typer.Option(help="What to do when a call's input differs from its record.")
+    ] = "fail",
+    store: Store = None,
+    as_json: Json = False,
+    no_ask: NoAsk = False,
+) -> None:
+    """Go on after a pause, a failure or a crash."""
+    answers = pairs("--answer", "ID=VALUE", answer or ())
+    raise typer.Exit(Sitting(app, thread, store, as_json=as_json, ask=not no_ask).resume(answers, on_divergence))
+
+
+@cli.command()
+def ls(
+    status: OfStatus = None,
+    workflow: OfWorkflow = None,
+    limit: Limit = 50,
+    before: Before = None,
+    store: Store = None,
+    as_json: Json = False,
+) -> None:
+    """List threads, newest first."""
+    page = Page(store, limit, before, {"status": status, "workflow": workflow})
+    with_ledgers(store, lambda ledgers: list_threads(ledgers, page, as_json))
+
+
+@cli.command()
+def inbox(
+    status: OfStatus = None,
+    workflow: OfWorkflow = None,
+    limit: Limit = 20,
+    before: Before = None,
+    store: Store = None,
+    as_json: Json = False,
+) -> None:
+    """List the open questions of all threads."""
+    page = Page(store, limit, before, {"status": status, "workflow": workflow})
+    with_ledgers(store, lambda ledgers: list_questions(ledgers, page, as_json))
+
+
+@cli.command()
+def show(
+    thread: Thread,
+    call: Annotated[str | None, typer.Option(metavar="PATH", help="One call in full. The path's end will do.")] = None,
+    whole: Annotated[bool, typer.Option("--all", help="Fold no calls and cut no values.")] = False,
+    turn: Annotated[int | None, typer.Option(min=1, metavar="N", help="An earlier turn.")] = None,
+    store: Store = None,
+    as_json: Json = False,
+) -> None:
+    """Show a thread's calls, with their inputs, outputs and errors."""
+    with_ledgers(
+        store, lambda ledgers: show_thread(ledgers, thread, store, number=turn, path=call, whole=whole, as_json=as_json)
+    )
+
+
+@cli.command()
+def graph(app: App) -> None:
+    """Print a workflow as a Mermaid flowchart."""
+    reserve_stdout()
+    root = load_app(app)
+    workflow = root if isinstance(root, Workflow) else Workflow(root.name, [("START", root)])
+    say(safe(workflow.to_mermaid().rstrip()))

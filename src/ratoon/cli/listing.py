@@ -1,0 +1,84 @@
+"""`ls` and `inbox`: a store's threads, a page at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ratoon.cli.ledgers import Ledgers, open_questions
+from ratoon.cli.output import bold, coloured, dim, remark, say, say_json
+from ratoon.cli.questions import listed
+from ratoon.cli.shell import command
+from ratoon.cli.text import line, moment
+from ratoon.core.plain import jsonable
+from ratoon.stores.protocol import ThreadInfo
+
+
+@dataclass(frozen=True)
+class Page:
+    store: str | None
+    limit: int
+    before: str | None
+    filters: dict[str, str | None]
+
+    def point_to_next(self, name: str, last: ThreadInfo) -> None:
+        given = {**self.filters, "limit": str(self.limit), "before": last.thread_id}
+        options = [word for key, value in given.items() if value is not None for word in (f"--{key}", value)]
+        remark(f"There are more: {command(name, [], options, store=self.store)}")
+
+
+def summary(thread: ThreadInfo) -> dict[str, Any]:
+    return {
+        "thread_id": thread.thread_id,
+        "workflow": thread.workflow,
+        "status": thread.status,
+        "created_at": thread.created_at,
+        "updated_at": thread.updated_at,
+        "open_questions": thread.head.questions,
+        "tokens": thread.head.tokens,
+    }
+
+
+async def list_threads(ledgers: Ledgers, page: Page, as_json: bool) -> None:
+    threads, more = await ledgers.page(page.limit, page.before, **page.filters)
+    if as_json:
+        say_json([summary(thread) for thread in threads])
+    elif threads:
+        say(_table(threads))
+    else:
+        remark(f"No {'such ' if any(page.filters.values()) else ''}threads in {line(str(ledgers.store))}.")
+    if more:
+        page.point_to_next("ls", threads[-1])
+
+
+async def list_questions(ledgers: Ledgers, page: Page, as_json: bool) -> None:
+    threads, more = await ledgers.page(page.limit, page.before, asking=True, **page.filters)
+    asking = [(thread, open_questions(await ledgers.history(thread))) for thread in threads]
+    if as_json:
+        say_json([{"thread_id": t.thread_id, "workflow": t.workflow, **jsonable(q)} for t, qs in asking for q in qs])
+    elif asking:
+        say(
+            "\n\n".join(
+                f"{bold(line(thread.thread_id))}  {line(thread.workflow)}  {dim(moment(thread.updated_at))}\n"
+                + listed(questions, "APP", thread.thread_id, page.store)
+                for thread, questions in asking
+            )
+        )
+    else:
+        remark(f"No open questions in {line(str(ledgers.store))}.")
+    if more:
+        page.point_to_next("inbox", threads[-1])
+
+
+def _table(threads: Sequence[ThreadInfo]) -> str:
+    """Ids are never cut or folded, whatever the terminal's width: they are there to be copied."""
+    from rich.cells import cell_len
+
+    rows = [["THREAD", "WORKFLOW", "STATUS", "UPDATED", "QUESTIONS"]] + [
+        [line(t.thread_id), line(t.workflow), t.status, moment(t.updated_at), str(t.head.questions or "")]
+        for t in threads
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    head, *body = [[cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=True)] for row in rows]
+    for cells, thread in zip(body, threads, strict=True):
+        cells[2] = coloured(cells[2], thread.status)
+    return "\n".join([dim("  ".join(head)), *("  ".join(cells).rstrip() for cells in body)])

@@ -1,0 +1,173 @@
+"""Command-line text as values. It stays text (`007`, `no`) unless an annotation or a schema asks for more."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+from ratoon.cli.apps import nodes_within
+from ratoon.core.conversion import Converter, Unfit
+from ratoon.core.errors import InvalidAnswer, UnsupportedValue, UsageError
+from ratoon.core.fingerprint import brief
+from ratoon.core.results import Question
+from ratoon.core.values import encode
+from ratoon.graph.edges import START
+from ratoon.nodes.base import BaseNode
+from ratoon.nodes.function import FunctionNode
+from ratoon.nodes.workflow import Workflow
+
+_KINDS: dict[str, tuple[type, str]] = {
+    "integer": (int, "a whole number"),
+    "number": (float, "a number"),
+    "boolean": (bool, "yes or no"),
+    "object": (dict, "a JSON object"),
+    "array": (list, "a JSON array"),
+    "null": (type(None), "null"),
+    "string": (str, "text"),
+}
+
+
+def file_text(path: str) -> str:
+    try:
+        with open(0 if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
+            return file.read()
+    except OSError as error:
+        raise UsageError(f"--input-file {path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"--input-file {path} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
+
+
+def pairs(option: str, form: str, given: Sequence[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for each in given:
+        key, equals, value = each.partition("=")
+        if not key or not equals:
+            raise UsageError(f"{option} takes {form}, not {brief(each)}.")
+        if found.setdefault(key, value) != value:
+            raise UsageError(f"{option} gives {key!r} two values. Keep one.")
+    return found
+
+
+def input_value(root: BaseNode[Any], text: str | None) -> Any:
+    if text is not None:
+        return _typed(text, root.input_type, f"The input of {root.name!r}")
+    if _needs_input(root):
+        raise UsageError(f"{root.name!r} needs an input ({Converter(root.input_type)}). Give INPUT or --input-file.")
+    return None
+
+
+def state_value(root: BaseNode[Any], key: str, text: str) -> Any:
+    return _typed(text, next(_annotations_of(root, key), Any), f"--state {key}")
+
+
+def answer_value(question: Question, text: str) -> Any:
+    """The value that the text stands for. The runner checks it against the rest of the schema."""
+    options = list(_options(question.schema))
+    for spelt in (str, lambda word: word.strip().casefold()):
+        if len(same := [choice for choice in _choices(options) if spelt(_word(choice)) == spelt(text)]) == 1:
+            return same[0]
+    kinds = _kinds(options)
+    if not question.schema or "string" in kinds:
+        return text
+    with suppress(ValueError, RecursionError):
+        value = json.loads(text)
+        if not options or any(type(value) is _KINDS[kind][0] for kind in kinds):
+            return value
+    for kind in kinds:
+        with suppress(Unfit):
+            return Converter(_KINDS[kind][0])(text.strip())
+    if not options:
+        return text
+    raise InvalidAnswer(f"The answer to {question.id} is {expected(question)}, not {brief(text)}.")
+
+
+def expected(question: Question) -> str:
+    """What to type, in words."""
+    options = list(_options(question.schema))
+    words = [*map(_word, _choices(options)), *(_KINDS[kind][1] for kind in _kinds(options))]
+    fields = [name for option in options for name in option.get("properties", ())]
+    return (" or ".join(words) or "text") + (f" with {', '.join(fields)}" if fields else "")
+
+
+def _typed(text: str, hint: Any, whose: str) -> Any:
+    if _takes_text(hint):
+        return text
+    convert = Converter(hint)
+    with suppress(ValueError):
+        value = convert.adapter.validate_json(text)
+        if not isinstance(value, Decimal):  # As a JSON number it has been through a float.
+            return _storable(value, json.loads(text))
+    try:
+        if text.lstrip().startswith(("{", "[")):
+            with suppress(Unfit):
+                return _storable(convert(text.strip()), text.strip())
+            return convert(json.loads(text))  # For its error, which names the field.
+        return _storable(convert(text.strip()), text.strip())
+    except Unfit as error:
+        raise UsageError(f"{whose} does not fit: {error}. Write lists and objects as JSON.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{whose} is read as {convert}, but is not valid JSON: {error}.") from None
+
+
+def _storable(converted: Any, plain: Any) -> Any:
+    """A type that cannot be stored, such as a URL, is left for the node's own annotation to make."""
+    try:
+        encode(converted)
+    except UnsupportedValue:
+        return plain
+    return converted
+
+
+def _takes_text(hint: Any) -> bool:
+    if get_origin(hint) in (Union, UnionType):
+        return any(map(_takes_text, get_args(hint)))
+    return _takes_text(get_args(hint)[0]) if get_origin(hint) is Annotated else hint in (Any, object, str)
+
+
+def _needs_input(first: BaseNode[Any]) -> bool:
+    if isinstance(first, Workflow):
+        return any(_needs_input(first.nodes[name]) for name in first.graph.successors(START, None))
+    try:
+        for each in first.parameters if isinstance(first, FunctionNode) else ():
+            if each.source == "input" and each.required and each.convert:
+                each.convert(None)
+    except Unfit:
+        return True
+    return False
+
+
+def _annotations_of(root: BaseNode[Any], key: str) -> Iterator[Any]:
+    nodes = [root, *nodes_within(root)]
+    for each in nodes:
+        if isinstance(each, Workflow) and (schema := each.boundary.schema) and key in schema.fields:
+            yield schema.fields[key].convert.annotation
+        elif isinstance(each, FunctionNode) and key in each.binds:
+            yield from (p.convert.annotation for p in each.parameters if p.name == key and p.convert)
+
+
+def _options(whole: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """The parts of a schema that each describe one form of answer."""
+    queue: list[Any] = [whole]
+    for part in queue:
+        if isinstance(part, dict):
+            if part.keys() & {"type", "enum", "const"}:
+                yield part
+                continue
+            named = (whole or {}).get("$defs", {}).get(str(part.get("$ref")).removeprefix("#/$defs/"))
+            inner = [named, *part.get("anyOf", ()), *part.get("oneOf", ()), *part.get("allOf", ())]
+            queue += [each for each in inner if each not in queue]
+
+
+def _choices(options: list[dict[str, Any]]) -> list[Any]:
+    return [choice for each in options for choice in ([each["const"]] if "const" in each else each.get("enum", ()))]
+
+
+def _kinds(options: list[dict[str, Any]]) -> list[str]:
+    named = [each["type"] for each in options if not each.keys() & {"enum", "const"}]
+    return [kind for kind in _KINDS if any(kind == each or (type(each) is list and kind in each) for each in named)]
+
+
+def _word(choice: Any) -> str:
+    return choice if isinstance(choice, str) else json.dumps(choice)
