@@ -46,6 +46,8 @@ def find_class(name: str) -> type:
         return found
     alike = [cls for cls in _loaded() if cls.__qualname__ == qualname and same_class(name, class_name(cls))]
     alike = [cls for cls in alike if class_name(cls) == name] or alike
+    if not alike and "[" in qualname:
+        return find_class(name.partition("[")[0])  # pydantic makes `Page[int]` only when some code spells it.
     if len({class_name(cls) for cls in alike}) != 1:
         raise UnsupportedValue(
             f"A stored value is a {qualname} from the module {module!r}, and no such class is loaded. "

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args, get_origin
 
 import typing_extensions
 
+from ratoon.core.errors import UsageError
 from ratoon.core.fingerprint import brief
 
 if TYPE_CHECKING:
@@ -34,6 +35,10 @@ class Converter:
             problems = error.errors(include_url=False)[:3] if hasattr(error, "errors") else []
             reasons = [": ".join(filter(None, (".".join(map(str, p["loc"])), p["msg"]))) for p in problems]
             raise Unfit(f"{brief(value)} is no {self} ({'; '.join(reasons) or error})") from None
+        except (TypeError, RuntimeError) as error:
+            if type(error).__name__ != "PydanticUserError":
+                raise
+            raise UsageError(f"pydantic cannot check values against {self}: {error}") from None
 
     def __str__(self) -> str:
         hint = self.annotation
@@ -60,9 +65,7 @@ def _portable(hint: Any, within: tuple[Any, ...]) -> Any:
         if hint in within:
             return dict[str, Any]
         fields = {
-            key: (typing.Required if key in hint.__required_keys__ else typing.NotRequired)[
-                _portable(without_required(field), (*within, hint))
-            ]
+            key: _presence(hint, key, field)[_portable(without_required(field), (*within, hint))]
             for key, field in typing.get_type_hints(hint, include_extras=True).items()
         }
         return typing_extensions.TypedDict(hint.__name__, fields)  # type: ignore[operator]
@@ -71,6 +74,13 @@ def _portable(hint: Any, within: tuple[Any, ...]) -> Any:
     if all(new is old for new, old in zip(rebuilt, arguments, strict=True)):
         return hint
     return reduce(or_, rebuilt) if origin is UnionType else origin[rebuilt]
+
+
+def _presence(typed_dict: Any, key: str, field: Any) -> Any:
+    # `__required_keys__` misses a `NotRequired` that was written as a string.
+    if (origin := get_origin(field)) in (typing.Required, typing.NotRequired):
+        return origin
+    return typing.Required if key in typed_dict.__required_keys__ else typing.NotRequired
 
 
 def without_required(hint: Any) -> Any:

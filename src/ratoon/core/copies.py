@@ -7,6 +7,7 @@ with the state and pays only for the containers.
 from operator import is_
 from typing import Any
 
+from ratoon.core.errors import LimitExceeded, UnsupportedValue
 from ratoon.core.fingerprint import fingerprint
 from ratoon.core.values import SCALARS, decode, encode
 
@@ -37,7 +38,10 @@ def unchanged(copy: Any, original: Any) -> bool:
         return list(copy) == list(original) and all(map(unchanged, copy.values(), original.values()))
     if kind is str:
         return bool(copy == original)
-    first, second = encode(copy), encode(original)
+    try:
+        first, second = encode(copy), encode(original)
+    except (UnsupportedValue, LimitExceeded):
+        return False  # The write that follows fails too, and can say whose value it is.
     if first == second or len(first) != len(second):
         return first == second
     # Two equal sets may list their items in different orders.

@@ -45,7 +45,13 @@ def _sort_array(items: list[Any]) -> list[Any]:
     return items
 
 
-_brief = reprlib.Repr()
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        # Python refuses to print the decimals of a very long one.
+        return super().repr_int(x, level) if x.bit_length() < 2000 else f"<an int of {x.bit_length():,} bits>"
+
+
+_brief = _Brief()
 _brief.maxstring = _brief.maxother = 80
 brief = _brief.repr
 """A value's repr, cut to fit in a message."""

@@ -55,6 +55,11 @@ def _is_url(cls: type) -> bool:
     return _pydantic(cls, "pydantic.networks", "AnyUrl")
 
 
+def _is_dataclass(cls: type) -> bool:
+    # One that extends a dict or an exception holds more than its attributes.
+    return dataclasses.is_dataclass(cls) and not issubclass(cls, dict | list | set | tuple | str | BaseException)
+
+
 def _is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
@@ -74,7 +79,7 @@ def _split_dataclass(value: Any) -> tuple[Any, ...]:
 
 
 def _build_dataclass(name: str, stored: dict[str, Any]) -> Any:
-    cls = _class(name, dataclasses.is_dataclass, "dataclass")
+    cls = _class(name, _is_dataclass, "dataclass")
     value = object.__new__(cls)
     for field in dataclasses.fields(cls):
         if field.name in stored:
@@ -186,7 +191,13 @@ def _build_registered(name: str, data: Any) -> Any:
     decode = _decoders.get(name) or next((d for n, d in _decoders.items() if same_class(n, name)), None)
     if decode is None:
         raise UnsupportedValue(f"A stored value is a {name}. Call register_type for it before it is read.")
-    return decode(data)
+    try:
+        return decode(data)
+    except Exception as error:
+        raise UnsupportedValue(
+            f"The decoder that register_type was given for {name} raised {type(error).__name__}: {error}. "
+            "It must accept all that the encoder returns, and once returned."
+        ) from error
 
 
 BIG_INT = 0
@@ -227,7 +238,7 @@ _BY_KIND: list[tuple[Callable[[type], bool], Form]] = [
         lambda cls: issubclass(cls, Enum),
         Form(34, _split_enum, _build_enum, lambda member, value: member if value is None else value),
     ),
-    (dataclasses.is_dataclass, Form(35, _split_dataclass, _build_dataclass, _itself)),
+    (_is_dataclass, Form(35, _split_dataclass, _build_dataclass, _itself)),
     (_is_named_tuple, Form(36, lambda value: (value._asdict(),), _build_named_tuple, _itself)),
     (_is_url, Form(37, _as_text, lambda name, text: _class(name, _is_url, "URL")(text), _itself)),
 ]
@@ -247,6 +258,8 @@ def form_of(cls: type) -> tuple[Form, str]:
         return _OFFSET, ""
     if cls.__name__ == "coroutine":
         raise UnsupportedValue("a coroutine, which cannot be stored. Is an `await` missing?")
+    if cls.__name__ == "generator":
+        raise UnsupportedValue("a generator, which cannot be stored. Put `list(...)` around it.")
     raise UnsupportedValue(
         f"a {cls.__module__}.{cls.__qualname__}, which cannot be stored. Use plain data, a dataclass or a "
         f"pydantic model, or call ratoon.register_type({cls.__name__}, encode, decode)."

@@ -4,6 +4,7 @@ import dataclasses
 import operator
 from collections import abc
 from collections.abc import Callable
+from inspect import signature
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from typing_extensions import is_typeddict
@@ -45,7 +46,10 @@ class Field:
             pass  # An increment need not be of the key's type, as long as the sum is.
         cell = current(key)
         total = self.empty() if cell is None else copy_of(cell.value)
-        self.convert(reduced(self.reducer, total, copy_of(value), key, by))
+        try:
+            self.convert(reduced(self.reducer, total, copy_of(value), key, by))
+        except Unfit as error:
+            raise Unfit(f"its reducer must return the key's new value, and {error}") from None
         return value
 
 
@@ -104,7 +108,7 @@ def schema_of(cls: Any) -> Schema:
     """Reads a TypedDict, a dataclass or a pydantic model."""
     try:
         if isinstance(cls, type) and hasattr(cls, "model_fields"):
-            fields = {key: _model_field(info) for key, info in cls.model_fields.items()}
+            fields = {key: _model_field(info, _validators(cls, key)) for key, info in cls.model_fields.items()}
         elif is_typeddict(cls):
             fields = {key: _field(hint) for key, hint in get_type_hints(cls, include_extras=True).items()}
         elif isinstance(cls, type) and dataclasses.is_dataclass(cls):
@@ -113,7 +117,10 @@ def schema_of(cls: Any) -> Schema:
         else:
             raise GraphError(f"state_schema is a TypedDict, a dataclass or a pydantic model, not {cls!r}.")
     except NameError as error:
-        raise GraphError(f"The annotations of the state_schema {cls.__name__} cannot be read: {error}.") from None
+        raise GraphError(
+            f"The annotations of the state_schema {cls.__name__} cannot be read: {error}. "
+            "Define or import that name at the top level of its module."
+        ) from None
     return Schema(fields, cls.__name__)
 
 
@@ -123,8 +130,21 @@ def _default(field: "dataclasses.Field[Any]") -> Callable[[], Any] | None:
     return None if field.default is dataclasses.MISSING else lambda: field.default
 
 
-def _model_field(info: Any) -> Field:
-    hint = Annotated[(info.annotation, *info.metadata)] if info.metadata else info.annotation
+def _validators(model: Any, key: str) -> list[Any]:
+    """A key is checked alone, so this leaves out the field validators that take `info` to see other keys."""
+    from pydantic import AfterValidator, BeforeValidator, PlainValidator, WrapValidator
+
+    kinds = {"after": AfterValidator, "before": BeforeValidator, "plain": PlainValidator, "wrap": WrapValidator}
+    return [
+        kinds[each.info.mode](each.func)
+        for each in model.__pydantic_decorators__.field_validators.values()
+        if {key, "*"} & {*each.info.fields} and len(signature(each.func).parameters) == 1 + (each.info.mode == "wrap")
+    ]
+
+
+def _model_field(info: Any, validators: list[Any]) -> Field:
+    notes = [*info.metadata, *validators]
+    hint = Annotated[(info.annotation, *notes)] if notes else info.annotation
     if info.is_required() or info.default_factory_takes_validated_data:
         return _field(hint)
     return _field(hint, lambda: info.get_default(call_default_factory=True))

@@ -17,7 +17,7 @@ from ratoon.core.errors import UnsupportedValue, UsageError
 from ratoon.core.fingerprint import fingerprint
 from ratoon.core.records import Bound
 from ratoon.core.schema import Schema
-from ratoon.core.state import Cell, Cells, Given, Write, applied, public_keys
+from ratoon.core.state import Argument, Cell, Cells, Write, applied, public_keys
 from ratoon.core.values import SCALARS, Encoder, pack
 
 _SHOWN = 256
@@ -40,6 +40,7 @@ class Scope(MutableMapping[str, Any]):
         self._settled: dict[object, Write] = {}
         self._latest: dict[str, tuple[int, Write]] = {}
         self._lent: dict[str, tuple[Any, Any, Cell]] = {}  # The copy, what it was at first, and its cell.
+        self._outdated: dict[str, tuple[Any, Any, Cell]] = {}  # The same, for a key that a child has written since.
         self._touched: set[str] = set()
         self._own: dict[str, bytes] = {}
         self._unsigned: list[Write] = []
@@ -48,7 +49,8 @@ class Scope(MutableMapping[str, Any]):
         return self.read(key, None)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        lent = self._lent.pop(key, None)
+        outdated = self._outdated.pop(key, None)
+        lent = self._lent.pop(key, outdated)
         write = self._schema.write(key, value, self._path, self._encoder.encode, self.cell)
         if write.adds:
             if lent and (value is lent[0] or not unchanged(lent[0], lent[1])):
@@ -125,7 +127,9 @@ class Scope(MutableMapping[str, Any]):
         self.clock += 1
         for write in writes:
             if write.key in self._lent:
+                lent = self._lent[write.key]
                 self._keep_change(write.key)
+                self._outdated[write.key] = self._lent.pop(write.key, lent)
             latest = self._latest.get(write.key)
             if latest and latest[0] > began and not write.adds:
                 latest[1].check_agrees(write)
@@ -138,6 +142,12 @@ class Scope(MutableMapping[str, Any]):
         """Ends the scope. All that was written, in order, without values that were overwritten."""
         for key in list(self._lent):
             self._keep_change(key)
+        for key, (value, original, cell) in self._outdated.items():
+            if type(cell) is not Argument and not unchanged(value, original):
+                raise UsageError(
+                    f"{self._path} changed its copy of the state key {key!r} after a child wrote to that key, so "
+                    f"the change would be lost. Read `ctx.state[{key!r}]` again after the call, or assign to it."
+                )
         self._settle()
         return list(self._settled.values())
 
@@ -154,7 +164,7 @@ class Scope(MutableMapping[str, Any]):
         if not self._latest and not self._lent:
             return None, 0
         for key in {*binds, *self._touched} if reads_more else binds:
-            if (lent := self._lent.get(key)) and lent[0] != lent[1]:
+            if (lent := self._lent.get(key)) and not unchanged(lent[0], lent[1]):
                 self._keep_change(key)
         if reads_more:
             self._touched.clear()
@@ -183,7 +193,7 @@ class Scope(MutableMapping[str, Any]):
 
     def _keep_change(self, key: str) -> None:
         value, original, cell = self._lent.pop(key)
-        if type(cell) is Given or unchanged(value, original):
+        if type(cell) is Argument or unchanged(value, original):
             return
         if self._schema.field(key, self._path).reducer:
             raise self._changed_in_place(key)

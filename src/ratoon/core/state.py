@@ -54,12 +54,18 @@ class Write:
 
 
 class Given:
-    """A value that one call sees as state, though nobody wrote it: part of its input, or a default."""
+    """A value that is seen as state, though nobody wrote it there: a default, or a parent's under another key."""
 
     __slots__ = ("value",)
 
     def __init__(self, value: Any) -> None:
         self.value = value
+
+
+class Argument(Given):
+    """An entry of a child's mapping input. It is the child's own, so changing it in place writes nothing."""
+
+    __slots__ = ()
 
 
 class Sum:
@@ -116,8 +122,8 @@ def applied(cells: Cells, writes: Iterable[Write], schema: "Schema") -> Cells:
     return cells
 
 
-def laid_over(cells: Cells, values: dict[Any, Any]) -> Cells:
-    return cells.update({key: Given(value) for key, value in values.items() if type(key) is str})
+def laid_over(cells: Cells, values: dict[Any, Any], kind: type[Given] = Argument) -> Cells:
+    return cells.update({key: kind(value) for key, value in values.items() if type(key) is str})
 
 
 def is_private(key: str) -> bool:

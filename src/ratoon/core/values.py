@@ -87,6 +87,7 @@ class _Lowering:
         self._done: dict[int, tuple[Any, int, int, object]] = {}
 
     def lower(self, value: Any, levels: int) -> Any:
+        """The value itself if nothing in it needs lowering. Only this recurses, so a level costs one frame."""
         kind = type(value)
         if kind in _TEXTS:
             self._spend(len(value))
@@ -94,37 +95,39 @@ class _Lowering:
         if (done := self._done.get(id(value))) and done[2] <= levels:
             self._spend(done[1])
             return done[0]
-        if levels <= 0 and (kind is list or kind is dict or levels < -2):
-            raise self._limits.too_deep()
-        room = self._room
-        lowered: Any
+        room, tag, inside = self._room, None, levels - 1
         if kind is list:
-            lowered = self._items(value, levels - 1)
+            items = value
         elif kind is dict and SCALARS.issuperset(map(type, value)):
-            lowered = self._mapping(value, levels - 1)
+            self._nested(list(value))
+            items = list(value.values())
         else:
             if kind not in self._tags:
                 form, name = form_of(kind)
                 self._tags[kind] = ExtType(form.code, name.encode()), form.split
             tag, split = self._tags[kind]
-            parts = list(split(value))
-            if levels <= 0 and isinstance(value, tuple | set | frozenset):
-                raise self._limits.too_deep()
-            # The dict of an object's fields is not a level of its own.
-            fields = tag.code > 32 and type(parts[0]) is dict
-            lowered = [tag, *self._items(parts, levels if fields else levels - 1)]
+            items = list(split(value))
+            if tag.code > 32 and type(items[0]) is dict:
+                inside = levels  # The dict of an object's fields is not a level of its own.
+        # A date is no level, though it has parts, and so has its zone.
+        if levels <= 0 and (levels < -2 or isinstance(value, list | dict | tuple | set | frozenset)):
+            raise self._limits.too_deep()
+        lowered: Any = items
+        for index in self._nested(items):
+            if (low := self.lower(items[index], inside)) is not items[index]:
+                if lowered is items:
+                    lowered = items.copy()
+                lowered[index] = low
+        if tag is not None:
+            lowered = [tag, *lowered]
+        elif kind is dict:
+            lowered = value if lowered is items else dict(zip(value, lowered, strict=True))
         self._done[id(value)] = lowered, room - self._room, levels, value
         return lowered
 
-    def _mapping(self, value: dict[Any, Any], levels: int) -> dict[Any, Any]:
-        self._items(list(value), levels)
-        items = list(value.values())
-        lowered = self._items(items, levels)
-        return value if lowered is items else dict(zip(value, lowered, strict=True))
-
-    def _items(self, items: list[Any], levels: int) -> list[Any]:
-        """The same list if none of its items needs lowering."""
-        size, lowered = len(items), items
+    def _nested(self, items: list[Any]) -> list[int]:
+        """Counts the bytes of the scalars, and returns the places of the other items."""
+        size, places = len(items), []
         kinds = set(map(type, items)) if 16 < size <= self._room else None
         if size > self._room or (kinds and kinds <= _NUMBERS):
             pass
@@ -135,12 +138,10 @@ class _Lowering:
                 kind = type(item)
                 if kind in _TEXTS:
                     size += len(item)
-                elif kind not in _NUMBERS and (low := self.lower(item, levels)) is not item:
-                    if lowered is items:
-                        lowered = items.copy()
-                    lowered[index] = low
+                elif kind not in _NUMBERS:
+                    places.append(index)
         self._spend(size)
-        return lowered
+        return places
 
     def _spend(self, size: int) -> None:
         self._room -= size

@@ -86,6 +86,8 @@ class Graph:
         """A rank that grows along the edges, cycles aside, and the bits of the joins that each node can reach.
 
         A way round a cycle that the join itself lies on does not count: what comes that way is the next round.
+        Gotos cannot be seen in advance. If a way to a join begins at a node that only a goto reaches, then any
+        node without edges may be the one that goes there.
         """
         order = self._depth_first()
         rank = {node: index for index, node in enumerate(order)}
@@ -98,7 +100,11 @@ class Graph:
         for join, bit in self.joins.items():
             later = _reachable([join], onward)
             ways = {to: [n for n in sources if rank[to] > rank[n] or n not in later] for to, sources in before.items()}
-            for node in _reachable(ways[join], ways):
+            leading = _reachable(ways[join], ways)
+            if leading - self.declared:
+                jumpers = [n for n in order if not self._out[n] and n not in later and n not in self.joins]
+                leading |= _reachable(jumpers, ways)
+            for node in leading:
                 reach[node] |= bit
         return rank, reach
 

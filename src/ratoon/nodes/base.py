@@ -44,7 +44,7 @@ class BaseNode(Runnable, Generic[T_co]):
         self.check_options()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name}>"
+        return f"<{type(self).__name__} {getattr(self, 'name', '')}>"
 
     @property
     def input_type(self) -> Any:
@@ -62,6 +62,8 @@ class BaseNode(Runnable, Generic[T_co]):
         return body
 
     def check_options(self) -> None:
+        if not hasattr(self, "name"):
+            raise UsageError(f"{type(self).__name__} has no name. Call `super().__init__(name)` in its `__init__`.")
         name = self.name
         if not (isinstance(name, str) and name.isprintable() and name.strip()) or name in ("START", "END"):
             raise UsageError(f"{name!r} cannot be a node's name. Use printable text other than START and END.")

@@ -33,7 +33,9 @@ class Decorator(Protocol):
     @overload
     def __call__(self, func: Untyped, /) -> FunctionNode[Any]: ...
     @overload
-    def __call__(self, func: Callable[..., Awaitable[T]] | Callable[..., T], /) -> FunctionNode[T]: ...
+    def __call__(self, func: Callable[..., Awaitable[T]], /) -> FunctionNode[T]: ...
+    @overload
+    def __call__(self, func: Callable[..., T], /) -> FunctionNode[T]: ...
 
 
 @overload
@@ -43,7 +45,9 @@ def node(func: BaseNode[T], **options: Unpack[Options]) -> BaseNode[T]: ...
 @overload
 def node(func: Untyped, **options: Unpack[Options]) -> FunctionNode[Any]: ...
 @overload
-def node(func: Callable[..., Awaitable[T]] | Callable[..., T], **options: Unpack[Options]) -> FunctionNode[T]: ...
+def node(func: Callable[..., Awaitable[T]], **options: Unpack[Options]) -> FunctionNode[T]: ...
+@overload
+def node(func: Callable[..., T], **options: Unpack[Options]) -> FunctionNode[T]: ...
 @overload
 def node(
     func: None = None, *, parallel_worker: bool, **options: Unpack[ParallelOptions]
@@ -73,6 +77,8 @@ def node(func: Any = None, **options: Any) -> Any:
 
 
 def _changed(original: BaseNode[Any], options: dict[str, Any]) -> BaseNode[Any]:
+    if isinstance(workers := original.workers if isinstance(original, FunctionNode) else original, ParallelWorker):
+        return ParallelWorker(_changed(workers.worker, options), workers.limit)  # Options are for each item.
     if "parameter_binding" in options:
         if not isinstance(original, FunctionNode):
             raise UsageError(f"parameter_binding is for functions, and {original.name!r} is none.")
@@ -85,4 +91,7 @@ def _changed(original: BaseNode[Any], options: dict[str, Any]) -> BaseNode[Any]:
 
 
 def as_node(given: Any) -> BaseNode[Any]:
-    return given if isinstance(given, BaseNode) else FunctionNode(given)
+    if not isinstance(given, BaseNode):
+        return FunctionNode(given)
+    given.check_options()  # A subclass may have skipped the base's initialiser, or set options after it.
+    return given

@@ -23,7 +23,7 @@ from ratoon.runtime.threads import pool
 class FunctionNode(BaseNode[T_co]):
     """What `node` makes of a function; see there for the options. The function itself is `func`."""
 
-    _workers: ParallelWorker | None = None
+    workers: ParallelWorker | None = None
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class FunctionNode(BaseNode[T_co]):
         self.has_context = "context" in sources.values()
         self.takes_input = "input" in sources.values() or parameter_binding == "node_input"
         if parallel_worker or max_parallel_workers is not None:
-            self._workers = ParallelWorker.checked(copy(self), parallel_worker, max_parallel_workers)
+            self.workers = ParallelWorker.checked(copy(self), parallel_worker, max_parallel_workers)
             self.rerun_on_resume = self.has_context = self.takes_input = True
             self.retry_config = self.timeout = None
 
@@ -71,15 +71,15 @@ class FunctionNode(BaseNode[T_co]):
 
     @property
     def input_type(self) -> Any:
-        if self._workers:
-            return self._workers.input_type
+        if self.workers:
+            return self.workers.input_type
         if self.parameter_binding == "node_input":
             return dict[str, Any]
         return next((p.convert.annotation for p in self.parameters if p.source == "input" and p.convert), Any)
 
     def start(self, call: Call) -> Body:
-        if self._workers:
-            return self._workers.start(call)
+        if self.workers:
+            return self.workers.start(call)
         parameters = self.parameters
         named = arguments_for(call, parameters)
         ordered = [named.pop(p.name) for p in parameters if p.positional] if named and parameters[0].positional else ()

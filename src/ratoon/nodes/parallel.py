@@ -18,7 +18,7 @@ class ParallelWorker(BaseNode[list[Any]]):
 
     def __init__(self, worker: BaseNode[Any], limit: int | None) -> None:
         super().__init__(worker.name, description=worker.description, rerun_on_resume=True)
-        self._worker, self._limit, self.binds = worker, limit, worker.binds
+        self.worker, self.limit, self.binds = worker, limit, worker.binds
 
     @classmethod
     def checked(cls, worker: BaseNode[Any], parallel_worker: Any, limit: int | None) -> "ParallelWorker":
@@ -29,12 +29,12 @@ class ParallelWorker(BaseNode[list[Any]]):
 
     @property
     def input_type(self) -> Any:
-        return list[self._worker.input_type]  # type: ignore[name-defined]
+        return list[self.worker.input_type]  # type: ignore[name-defined]
 
     async def start(self, call: Call) -> list[Any]:
         items, ctx = decode(call.input), Context(call)
         if not isinstance(items, list | tuple):
             raise UsageError(f"{call} is a parallel worker, so its input is a list, not {brief(items)}.")
-        if self._limit:
-            children_of(call).slots = asyncio.Semaphore(self._limit)
-        return await asyncio.gather(*(ctx.run_node(self._worker, item, use_sub_branch=True) for item in items))
+        if self.limit:
+            children_of(call).slots = asyncio.Semaphore(self.limit)
+        return await asyncio.gather(*(ctx.run_node(self.worker, item, use_sub_branch=True) for item in items))

@@ -37,7 +37,11 @@ class Parameter:
 def parameters_of(function: Callable[..., Any], binding: Binding) -> list[Parameter]:
     parameters = []
     fixed = function.keywords if isinstance(function, partial) else {}
-    for each in inspect.signature(function).parameters.values():
+    try:
+        signature = inspect.signature(function)
+    except ValueError as error:
+        raise UsageError(f"{error}. Wrap it in a function of your own that takes `node_input`.") from None
+    for each in signature.parameters.values():
         if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) or each.name in fixed:
             continue
         hint = _resolved(each.annotation, function)
@@ -55,7 +59,7 @@ def _resolved(annotation: Any, function: Any) -> Any:
         return Any
     if type(annotation) is type:
         return annotation
-    while isinstance(function, partial):
+    while isinstance(function := inspect.unwrap(function), partial):
         function = function.func
     function = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
     names = {"Context": Context} | getattr(function, "__globals__", {})
@@ -107,8 +111,9 @@ def _default(call: Call, parameter: Parameter, fields: Mapping[str, Any] | None)
     if not parameter.required:
         return parameter.default
     where, known = ("the state", public_keys(call.cells)) if fields is None else ("its input", list(fields))
+    hint = f"{near_misses(parameter.name, known)} " if known else ""
     raise UsageError(
         f"{call} needs its parameter {parameter.name!r}, and {where} has no such key. "
-        f"{near_misses(parameter.name, known)} Set the key, give the parameter a default, or name it "
+        f"{hint}Set the key, give the parameter a default, or name it "
         "`node_input` to take the node's input."
     )
