@@ -70,10 +70,10 @@ class LiveTree:
                 row.status, row.note, row.began, row.took = "running", "", time(), None
                 row.siblings.failed.pop(event.path, None)
                 row.siblings.running[event.path] = row
-            elif event.kind == "result":
-                for question in event.data.questions:
-                    if asking := self._open.get(question.path):
-                        asking.status = "paused"
+            elif event.kind == "result" and event.data.questions:
+                for waiting in self._open.values():
+                    if waiting.status == "running":
+                        waiting.status = "paused"
             elif row is not None:
                 self._update(row, event)
 

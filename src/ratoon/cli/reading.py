@@ -112,7 +112,7 @@ def _typed(text: str, hint: Any, whose: str) -> Any:
 
 
 def _storable(converted: Any, plain: Any) -> Any:
-    """A type that cannot be stored, such as a URL, is left for the node's own annotation to make."""
+    """A type that cannot be stored, such as a compiled pattern, is left for the node's own annotation to make."""
     try:
         encode(converted)
     except UnsupportedValue:

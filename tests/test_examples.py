@@ -1,0 +1,101 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+AUDIT = str(EXAMPLES / "audit.py")
+RATOON = [sys.executable, "-m", "ratoon"]
+SECRET = "AKIA" + "Z" * 16
+
+# The audit, with a scan that notes each file, and hangs on some of them while the file "hold" exists.
+WATCHED = f"""
+import os, sys, time
+sys.path.insert(0, {str(EXAMPLES)!r})
+import audit
+real, root_agent = audit.scan, audit.audit
+
+def scan(node_input, root):
+    with open("scanned", "a") as log:
+        log.write(node_input + "\\n")
+    while node_input.startswith("slow") and os.path.exists("hold"):
+        time.sleep(0.05)
+    return real(node_input, root)
+
+audit.scan = scan
+"""
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("RATOON_STORE", raising=False)
+
+
+def ratoon(*arguments):
+    done = subprocess.run([*RATOON, *arguments, "--json"], capture_output=True, text=True)
+    return json.loads(done.stdout or "null")
+
+
+def plant(files):
+    for name, content in files.items():
+        (path := Path("tree", name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+
+
+def audited(answer):
+    (question,) = ratoon("run", AUDIT, "tree", "--thread", "t")["questions"]
+    return ratoon("resume", AUDIT, "t", "--answer", f"{question['id']}={answer}")
+
+
+def test_the_audit_escalates_a_secret_without_leaking_it_or_replacing_a_file():
+    loose_end = b"# " + b"TODO\n"
+    plant({".env": f"\r\nKEY={SECRET}".encode(), "a/b.py": b"\xff\n" + loose_end, "big.txt": b"x" * 2**21})
+    plant({"image.png": b"\0" + loose_end, ".git/x": loose_end, "env/pyvenv.cfg": b"", "env/x.py": loose_end})
+    os.mkfifo("tree/pipe")
+    os.symlink("..", "tree/loop")
+    Path("audit-report.md").write_text("mine")
+    assert audited("yes")["output"] == "Wrote audit-report-2.md"
+    assert Path("audit-report.md").read_text() == "mine"
+    assert Path("audit-report-2.md").read_text().splitlines()[2:] == [
+        "4 file(s), 3 finding(s). Possible secrets in 1 file(s): rotate them.",
+        "",
+        "- access token: `.env:2`",
+        "- not read: over 1 MiB: `big.txt:1`",
+        "- unfinished work: `a/b.py:2`",
+    ]
+    assert not any(SECRET.encode() in file.read_bytes() for file in Path(".ratoon").iterdir() if file.is_file())
+
+
+def test_a_declined_audit_writes_nothing():
+    plant({"a.py": b""})
+    result = audited("no")
+    assert (result["status"], result["state"]["verdict"]) == ("completed", "No secrets found.")
+    assert not list(Path().glob("*.md"))
+
+
+def test_a_killed_audit_repeats_no_finished_child():
+    quick, slow = [f"quick{n}" for n in range(20)], ["slow1", "slow2"]
+    plant(dict.fromkeys(quick + slow, b"text"))
+    Path("watched.py").write_text(WATCHED)
+    Path("hold").touch()
+
+    def finished():
+        shown = ratoon("show", "t", "--call", "supervise@1")
+        return sum(call["status"] == "completed" for call in shown["root"]["children"]) if shown else 0
+
+    with subprocess.Popen([*RATOON, "run", "watched.py", "tree", "--thread", "t"]) as process:
+        try:
+            while finished() < len(quick) or len(Path("scanned").read_text().split()) < len(quick + slow):
+                assert process.poll() is None
+                time.sleep(0.05)
+        finally:
+            process.kill()
+    Path("hold").unlink()
+    assert ratoon("resume", "watched.py", "t")["status"] == "paused"
+    assert Counter(Path("scanned").read_text().split()) == dict.fromkeys(quick, 1) | dict.fromkeys(slow, 2)
