@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 from ratoon.core.history import History, Recorded, Turn
 from ratoon.core.records import Status
 from ratoon.core.results import Question, Usage
-from ratoon.core.state import is_private
+from ratoon.core.state import MESSAGES
 from ratoon.core.values import decode
 
 CallStatus: TypeAlias = Status | Literal["interrupted"]
@@ -65,7 +65,7 @@ def _tree(history: History, turn: Turn, call: Recorded, prefix: str) -> CallTree
     path = f"{prefix}{call.name}@{call.run_id}"
     children = [_tree(history, turn, child, path + "/") for child in call.children]
     failure = call.failure or (call.retries[-1][1] if call.retries and call.output is None else None)
-    own = [write for write in call.writes if write.by == path and not is_private(write.key)]
+    own = [write for write in call.writes if write.by == path and write.key != MESSAGES]
     return CallTree(
         path=path,
         name=call.name,
