@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import itertools
 import operator
+from functools import partial
 from typing import Annotated, TypedDict
 
 import pytest
@@ -417,3 +418,24 @@ def test_a_route_that_leads_nowhere_can_be_mended_either_way(graph, calls, mend)
     else:
         thread.workflow = Workflow("w", [("START", pick, {"refnud": END})])
     assert (thread.resume().status, len(calls)) == ("completed", 2 if mend == "the node" else 1)
+
+
+@pytest.mark.parametrize("hidden_in", ["closure", "partial"])
+def test_reordered_calls_that_hide_their_input_keep_their_results(chain, hidden_in):
+    urls = ["a", "b"]
+
+    def fetch(url):
+        return url
+
+    @parent
+    async def p(ctx: Context):
+        pages = {}
+        for url in urls:
+            pages[url] = await ctx.run_node(partial(fetch, url) if hidden_in == "partial" else lambda: url)  # noqa: B023
+        await ctx.ask("OK?")
+        return pages
+
+    thread = chain(p)
+    thread.run()
+    urls.reverse()
+    assert thread.answer("yes").output == {"a": "a", "b": "b"}

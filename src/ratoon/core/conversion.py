@@ -42,6 +42,7 @@ class Converter:
 
     def __str__(self) -> str:
         hint = self.annotation
+        hint = hint.__origin__ if get_origin(hint) is typing.Annotated else hint
         return hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
 
     @cached_property

@@ -8,7 +8,7 @@ from ratoon.core import records as r
 from ratoon.core.history import Recorded
 from ratoon.core.records import Failure, Record
 from ratoon.core.results import Question
-from ratoon.core.state import is_private
+from ratoon.core.state import MESSAGES
 from ratoon.core.values import decode
 
 Kind: TypeAlias = Literal[
@@ -90,7 +90,7 @@ class Narrator:
     def _updates(self, stored: tuple[Any, ...]) -> dict[str, Any]:
         """The call's own writes. Several increments to one key are shown joined where they are lists."""
         updates: dict[str, Any] = {}
-        for key, blob, adds in (entry for entry in stored if len(entry) == 3 and not is_private(entry[0])):
+        for key, blob, adds in (entry for entry in stored if len(entry) == 3 and entry[0] != MESSAGES):
             value = self._decode(blob)
             joins = adds and type(value) is type(updates.get(key)) is list
             updates[key] = updates[key] + value if joins else value

@@ -12,7 +12,7 @@ from typing_extensions import is_typeddict
 from ratoon.core.conversion import Converter, Unfit, without_required
 from ratoon.core.copies import copy_of
 from ratoon.core.errors import GraphError, UsageError, near_misses
-from ratoon.core.state import UNSET, Cell, Cells, Write, is_private, reduced
+from ratoon.core.state import MESSAGES, UNSET, Cell, Cells, Write, reduced
 
 _EMPTY: dict[Any, Callable[[], Any]] = {
     **{kind: kind for kind in (list, dict, set, frozenset, tuple)},
@@ -68,7 +68,7 @@ class Schema:
             return field
         if type(key) is not str:
             raise UsageError(f"{by} wrote to the state key {key!r}. State keys are strings.")
-        if is_private(key):
+        if key == MESSAGES:
             return _PRIVATE
         if self.name is None:
             return ANYTHING
@@ -77,7 +77,7 @@ class Schema:
         )
 
     def adder(self, write: Write) -> Field:
-        field = _PRIVATE if is_private(write.key) else self.fields.get(write.key)
+        field = _PRIVATE if write.key == MESSAGES else self.fields.get(write.key)
         if field is None or field.reducer is None:
             raise UsageError(
                 f"{write.by} added to the state key {write.key!r} through a reducer that the state_schema "

@@ -126,9 +126,8 @@ def laid_over(cells: Cells, values: dict[Any, Any], kind: type[Given] = Argument
     return cells.update({key: kind(value) for key, value in values.items() if type(key) is str})
 
 
-def is_private(key: str) -> bool:
-    """Keys that start with `$` belong to ratoon's own nodes. They append, fit every schema and are not listed."""
-    return key.startswith("$")
+MESSAGES = "$messages"
+"""The key under which agents keep the conversation. It appends, fits every schema and is not listed."""
 
 
 def values_of(cells: Cells) -> dict[str, Any]:
@@ -137,4 +136,4 @@ def values_of(cells: Cells) -> dict[str, Any]:
 
 
 def public_keys(cells: Cells) -> list[str]:
-    return sorted(key for key in cells if not is_private(key))
+    return sorted(key for key in cells if key != MESSAGES)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ratoon.core.errors import GraphError, near_misses
 from ratoon.core.schema import ANYTHING, Schema
-from ratoon.core.state import EMPTY, Argument, Cells, Given, Write, applied, is_private, laid_over
+from ratoon.core.state import EMPTY, MESSAGES, Argument, Cells, Given, Write, applied, laid_over
 from ratoon.core.values import decode
 
 
@@ -26,6 +26,7 @@ class Boundary:
                 raise GraphError(f"{schema.name} does not declare the key {key!r}. {near_misses(key, schema.fields)}")
         self._source = {inner: outer for outer, inner in self._inputs.items()}
         self._is_open = not (isolated or self._inputs or self._outputs)
+        self._outputs[MESSAGES] = MESSAGES  # Branches decide who sees the conversation, so it crosses every boundary.
 
     def outer_keys(self, keys: Iterable[str]) -> tuple[str, ...]:
         """The parent's keys that these are read from."""
@@ -36,7 +37,9 @@ class Boundary:
             cells = laid_over(cells, {key: cell.value for key, cell in cells.items() if type(cell) is Argument}, Given)
         if self._is_open and self.schema in (None, outer):
             return cells, outer
-        inside = EMPTY if self._isolated else cells
+        inside = cells
+        if self._isolated:
+            inside = EMPTY.insert(MESSAGES, cells[MESSAGES]) if MESSAGES in cells else EMPTY
         for key, source in self._source.items():
             inside = inside.insert(key, Given(cells[source].value)) if source in cells else inside.discard(key)
         fields = dict(self.schema.fields) if self.schema else {}
@@ -68,7 +71,7 @@ class Boundary:
             field, own = outer.field(key, write.by), inner.fields.get(write.key, ANYTHING)
             adds = field.reducer is not None
             fits = field.convert.annotation == own.convert.annotation and field.reducer == own.reducer
-            if key == write.key and adds == write.adds and (fits or field is ANYTHING or is_private(key)):
+            if key == write.key and adds == write.adds and (fits or field is ANYTHING or key == MESSAGES):
                 handed[write if adds else key] = write
             elif adds:
                 handed[write] = made = outer.write(key, decode(write.blob), write.by, encode, cells.get)

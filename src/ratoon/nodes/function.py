@@ -12,6 +12,7 @@ from typing import Any
 from ratoon.core.errors import UsageError
 from ratoon.core.outputs import name_of
 from ratoon.nodes.base import BaseNode, T_co
+from ratoon.nodes.closures import captured_by
 from ratoon.nodes.parallel import ParallelWorker
 from ratoon.nodes.parameters import Binding, Parameter, arguments_for, parameters_of
 from ratoon.runtime.call import Body, Call
@@ -60,6 +61,8 @@ class FunctionNode(BaseNode[T_co]):
         self.binds = tuple(key for key, source in sources.items() if source == "state")
         self.has_context = "context" in sources.values()
         self.takes_input = "input" in sources.values() or parameter_binding == "node_input"
+        if isinstance(func, partial) or "<locals>" in getattr(func, "__qualname__", ""):
+            self.captured = partial(captured_by, func)
         if parallel_worker or max_parallel_workers is not None:
             self.workers = ParallelWorker.checked(copy(self), parallel_worker, max_parallel_workers)
             self.rerun_on_resume = self.has_context = self.takes_input = True

@@ -41,6 +41,9 @@ class Runnable:
     shares_state = True
     """Whether its children use the same state keys as its parent."""
 
+    captured: Callable[["Runnable"], int] | None = None
+    """Given its caller, a checksum of values that it holds besides its input. It tells identical calls apart."""
+
     def start(self, call: "Call") -> Body:
         """The body. What it returns or yields is the call's result."""
         raise NotImplementedError

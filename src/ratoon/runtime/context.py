@@ -153,7 +153,18 @@ class Context:
     @overload
     async def run_node(
         self,
-        node: Callable[..., Awaitable[T]] | Callable[..., T],
+        node: Callable[..., Awaitable[T]],
+        node_input: Any = None,
+        *,
+        use_as_output: bool = False,
+        run_id: str | None = None,
+        use_sub_branch: bool = False,
+        override_branch: str | None = None,
+    ) -> T: ...
+    @overload
+    async def run_node(
+        self,
+        node: Callable[..., T],
         node_input: Any = None,
         *,
         use_as_output: bool = False,
