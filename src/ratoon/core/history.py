@@ -42,6 +42,8 @@ class Recorded:
     events: Sequence[tuple[int, str, str | None, bytes]] = ()
     retries: Sequence[tuple[float, Failure]] = ()
     """The failed attempts since it last began afresh, each with the time of the next."""
+    retried = 0
+    """How many attempts failed and were followed by another, in all."""
     asked: Asked | None = None
     hold: Hold | None = None
     usage: Usage | None = None
@@ -164,6 +166,7 @@ class History:
             parent.children = [call]
 
     def _restart(self, call: Recorded, record: Record) -> None:
+        call.retried += call.failure is not None
         call.output = call.steering = call.failure = call.ended_at = None
         call.handled = call.refused = call.cancelled = False
         call.writes = ()
@@ -190,6 +193,7 @@ class History:
         self._forget_last_events(call)
 
     def _retry(self, call: Recorded, record: Record) -> None:
+        call.retried += 1
         call.retries = [*call.retries, (record[3], Failure(*record[4:9]))]
         self._forget_last_events(call)
 

@@ -78,7 +78,7 @@ def _tree(history: History, turn: Turn, call: Recorded, prefix: str) -> CallTree
         output=None if call.output is None else decode(call.output, plain=True),
         writes=[StateWrite(write.key, decode(write.blob, plain=True), write.adds) for write in own],
         error=failure and CallError(failure.path, failure.error_type, failure.message, failure.traceback),
-        attempts=len(call.retries) + 1,
+        attempts=call.retried + 1,
         question=call.question(plain=True) if call.asked else None,
         usage=call.usage,
         children=children,
