@@ -1,5 +1,9 @@
 """Durable agent workflows: they pause for people, survive being killed, and repeat no finished work."""
 
+from ratoon.agents.adopted import PydanticAgent
+from ratoon.agents.agent import Agent
+from ratoon.agents.mcp import MCPServer
+from ratoon.agents.tools import BaseTool, FunctionTool
 from ratoon.core.errors import (
     GraphError,
     InvalidAnswer,
@@ -34,19 +38,24 @@ __all__ = [
     "DEFAULT_ROUTE",
     "END",
     "START",
+    "Agent",
     "BaseNode",
+    "BaseTool",
     "Context",
     "Edge",
     "Event",
     "FunctionNode",
+    "FunctionTool",
     "GraphError",
     "InvalidAnswer",
     "JoinNode",
     "LimitExceeded",
+    "MCPServer",
     "NodeFailed",
     "NodeNotFound",
     "NodeOutput",
     "NodeTimeoutError",
+    "PydanticAgent",
     "Question",
     "RatoonError",
     "ReplayDivergence",

@@ -56,12 +56,12 @@ def checked(value: Any, schema: bytes, described: bytes) -> Any:
     except UnsupportedValue:
         hint = None
     if hint is None:
-        _check_json(jsonable(value), decode(schema))
+        check_json(jsonable(value), decode(schema))
         return value
     convert = converter(hint)
     value = convert(value)
     if _has_lost_detail(tree):
-        _check_json(convert.adapter.dump_python(value, mode="json", by_alias=True), decode(schema))
+        check_json(convert.adapter.dump_python(value, mode="json", by_alias=True), decode(schema))
     return value
 
 
@@ -71,7 +71,7 @@ def _validator_class(schema: dict[str, Any]) -> Any:
     return validators.validator_for(schema, default=Draft202012Validator)
 
 
-def _check_json(value: Any, schema: dict[str, Any]) -> None:
+def check_json(value: Any, schema: dict[str, Any]) -> None:
     from jsonschema.exceptions import best_match
     from referencing import Registry
     from referencing.exceptions import Unresolvable

@@ -58,7 +58,7 @@ CLAIM = 14
 REFUSE = 15
 """The call's route or goto leads nowhere. It runs again if that is still so at replay."""
 USAGE = 16
-"""`requests, input_tokens, output_tokens`: what the call cost."""
+"""`requests, input_tokens, output_tokens, model`: what the call cost."""
 STATUS = 17
 """`status, questions, progress, failure`: the turn stopped, or goes on.
 

@@ -13,6 +13,8 @@ from ratoon.runtime.context import Untyped
 from ratoon.runtime.retry import RetryConfig
 
 T = TypeVar("T")
+adapters: list[Callable[[Any], BaseNode[Any] | None]] = []
+"""Each makes a node of another library's object, if it knows the kind."""
 
 
 class Options(TypedDict, total=False):
@@ -68,6 +70,7 @@ def node(func: Any = None, **options: Any) -> Any:
         raise UsageError(f"node() has no option {unknown[0]!r}. {near_misses(unknown[0], known)}")
     if func is None:
         return lambda func: node(func, **options)
+    func = _adapted(func) or func
     if not isinstance(func, BaseNode):
         return FunctionNode(func, **options)
     options = {option: value for option, value in options.items() if value is not None}
@@ -90,8 +93,12 @@ def _changed(original: BaseNode[Any], options: dict[str, Any]) -> BaseNode[Any]:
     return changed
 
 
+def _adapted(given: Any) -> BaseNode[Any] | None:
+    return next(filter(None, (adapt(given) for adapt in adapters)), None)
+
+
 def as_node(given: Any) -> BaseNode[Any]:
     if not isinstance(given, BaseNode):
-        return FunctionNode(given)
+        return _adapted(given) or FunctionNode(given)
     given.check_options()  # A subclass may have skipped the base's initialiser, or set options after it.
     return given

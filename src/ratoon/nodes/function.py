@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable, Generator
-from contextlib import aclosing, closing
+from contextlib import closing
 from contextvars import copy_context
 from copy import copy
 from functools import cached_property, partial
@@ -16,7 +16,8 @@ from ratoon.nodes.closures import captured_by
 from ratoon.nodes.parallel import ParallelWorker
 from ratoon.nodes.parameters import Binding, Parameter, arguments_for, parameters_of
 from ratoon.runtime.call import Body, Call
-from ratoon.runtime.outputs import absorb
+from ratoon.runtime.context import Context, call_of
+from ratoon.runtime.outputs import absorb, absorb_all
 from ratoon.runtime.retry import RetryConfig
 from ratoon.runtime.threads import pool
 
@@ -83,8 +84,15 @@ class FunctionNode(BaseNode[T_co]):
     def start(self, call: Call) -> Body:
         if self.workers:
             return self.workers.start(call)
+        return self._body(call, arguments_for(call, self.parameters))
+
+    async def inline(self, ctx: Context, arguments: dict[str, Any]) -> Any:
+        """Runs the function with these arguments as the body of the caller's own call."""
+        body: Any = self._body(call := call_of(ctx), arguments)
+        return await (absorb_all(call, body) if isinstance(body, AsyncIterator) else body)
+
+    def _body(self, call: Call, named: dict[str, Any]) -> Body:
         parameters = self.parameters
-        named = arguments_for(call, parameters)
         ordered = [named.pop(p.name) for p in parameters if p.positional] if named and parameters[0].positional else ()
         if self._is_async:
             return self.func(*ordered, **named)  # type: ignore[no-any-return]
@@ -101,11 +109,8 @@ async def _on_thread(call: Call, body: Callable[[], Any]) -> Any:
     if error is not None:
         raise error
     # A lambda, or a decorator's sync wrapper, may hand back an async body.
-    if isinstance(result, AsyncIterator) and inspect.isasyncgen(result):
-        async with aclosing(result):
-            async for item in result:
-                absorb(call, item)
-        return None
+    if inspect.isasyncgen(result):
+        return await absorb_all(call, result)
     return await result if inspect.iscoroutine(result) else result
 
 

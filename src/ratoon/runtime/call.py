@@ -38,6 +38,8 @@ class Runnable:
     has_context = True
     """Whether it can see its idempotency key, and more of the state than it binds."""
     takes_input = True
+    waits_for_lanes = True
+    """Whether a pause waits for what its body does between calls. A library's task groups would look busy for ever."""
     shares_state = True
     """Whether its children use the same state keys as its parent."""
 
@@ -133,6 +135,20 @@ class Call:
 
     def identity(self) -> Identity:
         return identity(self.node.name, self.run_id, self.input, self.via, self.bound)
+
+    def is_within(self, branch: str | None) -> bool:
+        if branch is None or branch == self.branch:
+            return True
+        if self.branch is None or not self.branch.startswith(branch + "."):
+            return False
+        # The dot may be part of a run id: `fetch@example` is no ancestor of `fetch@example.com`.
+        call: Call | None = self
+        while call is not None:
+            own, run_id = call.branch or "", str(call.run_id)
+            if own.endswith(f"@{run_id}") and self.branch.startswith(own) and 0 < len(own) - len(branch) <= len(run_id):
+                return False
+            call = call.parent
+        return True
 
     def state(self) -> Scope:
         if self.scope is None:

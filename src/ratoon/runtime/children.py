@@ -142,7 +142,9 @@ class Children:
         return 0 < self.waiting == len(self.open) and not self.parent.stopped
 
     def _has_busy_lane(self) -> bool:
-        return self.parent.parent is not None and has_busy_lane(self.parent.task, {c.lane for c in self.open})
+        parent = self.parent
+        is_watched = parent.parent is not None and parent.node.waits_for_lanes
+        return is_watched and has_busy_lane(parent.task, {call.lane for call in self.open})
 
     def _expects_calls(self) -> bool:
         is_code = self.check is None and not self.parent.requests

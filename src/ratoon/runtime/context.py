@@ -113,6 +113,15 @@ class Context:
         """The runner's `model=`."""
         return self._call.execution.model
 
+    @property
+    def has_listener(self) -> bool:
+        """Whether somebody streams this run, so that tokens are worth emitting."""
+        return self._call.execution.listener is not None
+
+    def is_within(self, branch: str | None) -> bool:
+        """Whether that branch is this call's own, or one of its ancestors."""
+        return self._call.is_within(branch)
+
     def emit(self, name: str, data: Any = None) -> None:
         """Records a custom event. Listeners get it while the node is still running."""
         emit(self._call, "custom", name, data)
@@ -122,10 +131,10 @@ class Context:
         if listener := self._call.execution.listener:
             self._call.execution.on_loop(listener.token, self._call, text)
 
-    def record_usage(self, usage: Usage) -> None:
+    def record_usage(self, usage: Usage, model: str | None = None) -> None:
         """Adds to `RunResult.usage`."""
         call = self._call
-        record = (r.USAGE, time(), call.id, usage.requests, usage.input_tokens, usage.output_tokens)
+        record = (r.USAGE, time(), call.id, usage.requests, usage.input_tokens, usage.output_tokens, model)
         call.execution.on_loop(call.execution.spend, record, usage)
 
     @overload
@@ -239,3 +248,8 @@ class Context:
         parent = self._call
         call = Call(parent.execution, parent, node, NONE, parent.cells, parent.schema, parent.branch)
         return decode((await run_call(call, children_of(parent))).output or NONE)
+
+
+def call_of(ctx: Context) -> Call:
+    """For ratoon's own nodes."""
+    return ctx._call

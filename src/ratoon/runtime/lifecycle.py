@@ -8,7 +8,7 @@ record the start ─> run the body ─> record the result ─> commit ─> hand 
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from time import time
 from types import CoroutineType
 from typing import Any, NoReturn
@@ -21,7 +21,7 @@ from ratoon.core.records import Steering, placed
 from ratoon.core.values import NONE
 from ratoon.runtime.call import Call
 from ratoon.runtime.children import Children, stop
-from ratoon.runtime.outputs import absorb
+from ratoon.runtime.outputs import absorb, absorb_all
 from ratoon.runtime.replay import Replay, stored_input
 
 _LEVELS_PER_TASK = 16
@@ -154,12 +154,8 @@ async def _attempt(call: Call) -> None:
     if call.past is None or call.execution.questions.reruns(call):
         try:
             body: Any = node.start(call)
-            if type(body) is CoroutineType or not hasattr(body, "__anext__"):
-                absorb(call, await body)
-            else:
-                async with aclosing(body) as items:
-                    async for item in items:
-                        absorb(call, item)
+            is_generator = type(body) is not CoroutineType and hasattr(body, "__anext__")
+            absorb(call, await (absorb_all(call, body) if is_generator else body))
         except Asked:
             pass
         if node.rerun_on_resume and not (call.children and call.children.check):

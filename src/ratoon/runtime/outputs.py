@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
+from contextlib import aclosing
 from time import time
 from typing import Any
 
@@ -40,6 +41,13 @@ def absorb(call: Call, item: Any) -> None:
         emit(call, item.kind, item.name, item.data)
     else:
         raise UsageError(f"{call} gave a {item.kind!r} event. A node makes its own with `StreamEvent.custom`.")
+
+
+async def absorb_all(call: Call, items: Any) -> Any:
+    """The same for an async generator."""
+    async with aclosing(items):
+        async for item in items:
+            absorb(call, item)
 
 
 def request(call: Call, shown: list[Any], response_schema: Any) -> Request:

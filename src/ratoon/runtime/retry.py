@@ -35,7 +35,7 @@ class RetryConfig:
 
     def delay_after(self, attempt: int, error: RatoonError) -> float | None:
         """Seconds until the next attempt, or None if there is to be none."""
-        if attempt >= self.max_attempts or not self._covers(error):
+        if attempt >= self.max_attempts or not self.covers(error):
             return None
         try:
             delay = min(self.initial_delay * float(self.backoff_factor) ** (attempt - 1), self.max_delay)
@@ -43,7 +43,7 @@ class RetryConfig:
             delay = self.max_delay if self.initial_delay else 0
         return random.uniform(max(0, delay * (1 - self.jitter)), min(self.max_delay, delay * (1 + self.jitter)))
 
-    def _covers(self, error: RatoonError) -> bool:
+    def covers(self, error: RatoonError) -> bool:
         if not isinstance(error, NodeFailed | NodeTimeoutError):
             return False
         if self.exceptions is None:

@@ -1,0 +1,1 @@
+"""Agents and their tools. pydantic-ai talks to the models, and is imported when an agent first runs."""

@@ -1,0 +1,47 @@
+"""A pydantic-ai agent as a node."""
+
+import sys
+from typing import Any
+
+from ratoon.agents.agent import ModelNode
+from ratoon.core.errors import UsageError
+from ratoon.nodes.decorator import adapters
+from ratoon.runtime.context import Context
+from ratoon.runtime.retry import RetryConfig
+
+
+class PydanticAgent(ModelNode[Any]):
+    """Runs a pydantic-ai `Agent` with its model requests and tool calls as children in the ledger.
+
+    Such an agent can stand wherever a node does; wrap it yourself only to give it `deps` or options. If its
+    `deps_type` is ratoon's `Context`, each tool finds its own in `ctx.deps`.
+    """
+
+    def __init__(
+        self,
+        agent: Any,
+        *,
+        name: str | None = None,
+        deps: Any = None,
+        retry_config: RetryConfig | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if not _is_theirs(agent):
+            raise UsageError(f"PydanticAgent takes a pydantic-ai Agent, not {agent!r}.")
+        description = getattr(agent, "description", None)
+        super().__init__(
+            name or agent.name or "agent", description=description, retry_config=retry_config, timeout=timeout
+        )
+        self.agent, self.deps = agent, deps
+
+    async def run(self, ctx: Context, node_input: Any) -> Any:
+        from ratoon.agents.capability import run_recorded
+
+        return await run_recorded(self, ctx, node_input)
+
+
+def _is_theirs(given: object) -> bool:
+    return isinstance(given, getattr(sys.modules.get("pydantic_ai.agent"), "AbstractAgent", ()))
+
+
+adapters.append(lambda given: PydanticAgent(given) if _is_theirs(given) else None)

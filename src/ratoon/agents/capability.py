@@ -1,0 +1,141 @@
+"""How a pydantic-ai agent's own loop is recorded: its model and its toolset are wrapped for the run.
+
+pydantic-ai's `durable_exec` hook must be given when an agent is built, and these can be added to any agent.
+A tool that waits for a person simply stays suspended, so pydantic-ai sees no error and cancels no sibling.
+"""
+
+import asyncio
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import pydantic_ai
+from pydantic import TypeAdapter
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, ToolReturn
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, ModelRetry, ToolFailed
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
+from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestParameters, StreamedResponse
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.toolsets import AbstractToolset, WrapperToolset
+
+from ratoon.agents.conversation import add_exchange
+from ratoon.agents.models import model_for
+from ratoon.agents.prompts import as_text
+from ratoon.agents.requests import Requests
+from ratoon.agents.tools import confirmed
+from ratoon.nodes.base import BaseNode
+from ratoon.runtime.context import Context
+
+if TYPE_CHECKING:
+    from ratoon.agents.adopted import PydanticAgent
+
+_RETURN = TypeAdapter(ToolReturn)
+_SIGNALS: dict[str, type[Exception]] = {
+    cls.__name__: cls for cls in (ModelRetry, ToolFailed, ApprovalRequired, CallDeferred)
+}
+"""Exceptions that are a tool's way of answering. They are recorded as its result, and raised again from that."""
+
+
+async def run_recorded(node: "PydanticAgent", ctx: Context, node_input: Any) -> Any:
+    pydantic_ai.BANNER_ENABLED = False  # The banner also starts a version check over the network.
+    agent, prompt = node.agent, None if node_input is None else as_text(node_input)
+    result = await agent.run(
+        prompt,
+        model=model_for(agent.model, ctx),
+        deps=ctx if agent.deps_type is Context else node.deps,
+        capabilities=[_Recording(Requests(ctx, node.retry_config))],
+        infer_name=False,
+    )
+    if prompt:
+        add_exchange(ctx, node.name, prompt, as_text(result.output), [])
+    return result.output
+
+
+@dataclass
+class _Recording(AbstractCapability[Any]):
+    requests: Requests
+
+    def get_wrapper_model(self, model: Model) -> Model:
+        return _RecordedModel(model, self.requests)
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return _RecordedTools(toolset, self.requests.ctx)
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[Any], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults:
+        agent, results = self.requests.ctx, DeferredToolResults()
+
+        async def approve(call: ToolCallPart) -> None:
+            results.approvals[call.tool_call_id] = await confirmed(agent, call.tool_name, call.args_as_dict())
+
+        async def supply(call: ToolCallPart) -> None:
+            message = f"What is the result of the tool {call.tool_name}?"
+            results.calls[call.tool_call_id] = await agent.ask(message, payload=call.args_as_dict())
+
+        await asyncio.gather(*map(approve, requests.approvals), *map(supply, requests.calls))
+        return results
+
+
+class _RecordedModel(WrapperModel):
+    def __init__(self, wrapped: Model, requests: Requests) -> None:
+        super().__init__(wrapped)
+        self._requests = requests
+
+    async def request(
+        self, messages: list[ModelMessage], model_settings: Any, model_request_parameters: ModelRequestParameters
+    ) -> ModelResponse:
+        return await self._requests.send(self.wrapped, messages, model_settings, model_request_parameters)
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ModelMessage],
+        model_settings: Any,
+        model_request_parameters: ModelRequestParameters,
+        run_context: RunContext[Any] | None = None,
+    ) -> AsyncGenerator[StreamedResponse]:
+        reply = await self.request(messages, model_settings, model_request_parameters)
+        yield CompletedStreamedResponse(reply, model_request_parameters=model_request_parameters, replay_events=True)
+
+
+@dataclass
+class _RecordedTools(WrapperToolset[Any]):
+    agent: Context
+
+    async def call_tool(self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: Any) -> Any:
+        def call(own: Context) -> Awaitable[Any]:
+            return self.wrapped.call_tool(
+                name, tool_args, replace(ctx, deps=own) if ctx.deps is self.agent else ctx, tool
+            )
+
+        # As the model sent them: validation may add defaults that differ each time, such as a new id.
+        sent = [part for part in ctx.messages[-1].parts if isinstance(part, ToolCallPart)] if ctx.messages else []
+        arguments = next((part.args_as_dict() for part in sent if part.tool_call_id == ctx.tool_call_id), tool_args)
+        given = [arguments, ctx.tool_call_id, ctx.tool_call_approved]
+        recorded = await self.agent.run_node(_ToolCall(name, call), given, use_sub_branch=True)
+        if "raised" in recorded:
+            raise _SIGNALS[recorded["raised"]](recorded["with"])
+        returned = _RETURN.validate_python(recorded["returned"])
+        return returned if recorded["whole"] else returned.return_value
+
+
+class _ToolCall(BaseNode[dict[str, Any]]):
+    waits_for_lanes = False
+
+    def __init__(self, name: str, call: Callable[[Context], Awaitable[Any]]) -> None:
+        super().__init__(re.sub(r"[^\w.-]", "_", name), rerun_on_resume=True)
+        self._call = call
+
+    async def run(self, ctx: Context, node_input: Any) -> dict[str, Any]:
+        try:
+            result = await self._call(ctx)
+        except tuple(_SIGNALS.values()) as signal:
+            kind = next(name for name, cls in _SIGNALS.items() if isinstance(signal, cls))
+            return {"raised": kind, "with": getattr(signal, "message", None) or getattr(signal, "metadata", None)}
+        whole = isinstance(result, ToolReturn)
+        returned = _RETURN.dump_python(result if whole else ToolReturn(result), mode="json", exclude_defaults=False)
+        return {"returned": returned, "whole": whole}

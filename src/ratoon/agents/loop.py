@@ -1,0 +1,146 @@
+"""An agent's body: ask the model, run the tools that it calls, and ask again until it has an answer."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from pydantic_ai.exceptions import ModelRetry, ToolFailed, UnexpectedModelBehavior
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelRequest,
+    ModelRequestPart,
+    ModelResponse,
+    ToolCallPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
+from pydantic_ai.models import Model
+from pydantic_ai.tools import ToolDefinition
+
+from ratoon.agents.conversation import add_exchange, earlier_messages
+from ratoon.agents.models import model_for
+from ratoon.agents.prompts import as_text, filled
+from ratoon.agents.replies import Expected
+from ratoon.agents.requests import Requests
+from ratoon.agents.tools import BaseTool
+from ratoon.core.conversion import Unfit
+from ratoon.core.errors import LimitExceeded, NodeFailed, near_misses
+from ratoon.runtime.context import Context
+
+if TYPE_CHECKING:
+    from ratoon.agents.agent import Agent
+
+REPAIRS = 2
+"""How often a reply that does not fit is sent back."""
+
+
+async def converse(agent: "Agent[Any]", ctx: Context, node_input: Any) -> Any:
+    instruction = filled(agent.instruction, ctx.state, ctx.node_path)
+    prompt = "" if node_input is None else as_text(node_input)
+    if not prompt:
+        prompt, instruction = instruction, ""
+    async with AsyncExitStack() as stack:
+        model = await stack.enter_async_context(model_for(agent.model, ctx))
+        served = [tool for server in agent.servers for tool in await stack.enter_async_context(server.tools())]
+        tools = agent.by_name([*agent.tools.values(), *served])
+        return await _Exchange(agent, ctx, model, tools, instruction or None).run(prompt)
+
+
+class _Exchange:
+    def __init__(
+        self, agent: "Agent[Any]", ctx: Context, model: Model, tools: dict[str, BaseTool], instruction: str | None
+    ) -> None:
+        self._agent, self._ctx, self._model, self._tools, self._instruction = agent, ctx, model, tools, instruction
+        self._expected = Expected(agent.output_schema, ctx.node_path)
+        self._requests = Requests(ctx, agent.retry_config)
+        self._parameters = self._expected.parameters(model, [_definition(tool) for tool in tools.values()])
+        self._repairs = 0
+
+    async def run(self, prompt: str) -> Any:
+        agent, is_chat = self._agent, self._agent.mode == "chat"
+        messages = earlier_messages(self._ctx, agent.name if self._tools else None) if is_chat else []
+        begin = len(messages)
+        parts: Sequence[ModelRequestPart] = [UserPromptPart(prompt)]
+        while True:
+            reply = await self._ask(messages, parts)
+            if self._calls_tools(reply):
+                parts = await self._run_tools(reply.tool_calls)
+                continue
+            try:
+                output, text = self._expected.output(reply)
+            except Unfit as error:
+                self._repairs += 1
+                complaint = f"Your reply cannot be used: {error}. Reply again, with that mended."
+                parts = [_told(call, complaint) for call in reply.tool_calls] or [UserPromptPart(complaint)]
+            else:
+                add_exchange(self._ctx, agent.name, prompt, text, messages[begin + 1 : -1] if is_chat else [])
+                return output
+
+    async def _ask(self, messages: list[ModelMessage], parts: Sequence[ModelRequestPart]) -> ModelResponse:
+        agent = self._agent
+        if self._requests.count >= agent.max_requests:
+            raise LimitExceeded(
+                f"{self._ctx.node_path} has no answer after max_requests={agent.max_requests} requests. "
+                "If the model is not going round in circles, raise Agent(max_requests=) and resume."
+            )
+        messages.append(request := ModelRequest(parts=parts))
+        sent = [*messages[:-1], replace(request, instructions=self._instruction)]
+        check = self._insist if self._repairs >= REPAIRS else None
+        messages.append(
+            reply := await self._requests.send(self._model, sent, agent.model_settings, self._parameters, check)
+        )
+        return reply
+
+    def _calls_tools(self, reply: ModelResponse) -> bool:
+        return not all(map(self._expected.is_final, reply.tool_calls))
+
+    def _insist(self, reply: ModelResponse) -> None:
+        try:
+            if not self._calls_tools(reply):
+                self._expected.output(reply)
+        except Unfit as error:
+            raise UnexpectedModelBehavior(
+                f"The reply to {self._agent.name!r} still cannot be used after {REPAIRS} repairs: {error}."
+            ) from None
+
+    async def _run_tools(self, calls: Sequence[ToolCallPart]) -> list[ModelRequestPart]:
+        """All at once. If one fails the others still finish, since they may have acted already."""
+        if len(calls) == 1:
+            return [await self._run_tool(calls[0])]
+        parts = []
+        for result in await asyncio.gather(*map(self._run_tool, calls), return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+            parts.append(result)
+        return parts
+
+    async def _run_tool(self, call: ToolCallPart) -> ModelRequestPart:
+        if self._expected.is_final(call):
+            return _told(call, "Give the final answer by itself, once you have the other tools' results.")
+        if (tool := self._tools.get(call.tool_name)) is None:
+            return _told(call, f"There is no such tool. {near_misses(call.tool_name, self._tools)}")
+        try:
+            arguments = json.loads(call.args) if isinstance(call.args, str) and call.args.strip() else call.args or {}
+            if not isinstance(arguments, dict):
+                raise Unfit("they are no JSON object")
+            arguments = tool.arguments.as_meant(arguments)
+        except (ValueError, RecursionError, Unfit) as error:
+            return _told(call, f"The arguments cannot be used: {error}.")
+        try:
+            output = await self._ctx.run_node(tool, arguments, use_sub_branch=True)
+        except NodeFailed as error:
+            if not error.caused_by((ModelRetry, ToolFailed)):
+                raise
+            return _told(call, error.message)
+        return ToolReturnPart(call.tool_name, as_text(output), call.tool_call_id)
+
+
+def _definition(tool: BaseTool) -> ToolDefinition:
+    return ToolDefinition(name=tool.name, description=tool.explained(), parameters_json_schema=tool.arguments.schema)
+
+
+def _told(call: ToolCallPart, what: str) -> ToolReturnPart:
+    return ToolReturnPart(call.tool_name, what, call.tool_call_id, outcome="failed")

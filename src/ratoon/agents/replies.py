@@ -1,0 +1,86 @@
+"""Getting an `output_schema` out of a model, whatever that model can do."""
+
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_ai.messages import ModelResponse, ToolCallPart
+from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.output import OutputObjectDefinition
+from pydantic_ai.tools import ToolDefinition
+
+from ratoon.core.answers import converter
+from ratoon.core.conversion import Unfit
+from ratoon.core.errors import UsageError
+
+FINAL = "final_result"
+_FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.S)
+
+
+class Expected:
+    """A reply that is text, or JSON that fits a type."""
+
+    def __init__(self, output_schema: Any, path: str) -> None:
+        self._adapter, self._schema, self._is_wrapped = None, {}, False
+        if output_schema is None:
+            return
+        try:
+            self._adapter = converter(output_schema).adapter
+            self._schema = self._adapter.json_schema()
+        except Exception as error:
+            raise UsageError(f"The output_schema of {path} has no JSON Schema: {error}") from None
+        if self._schema.get("type") != "object":  # Providers take only objects.
+            shared = {"$defs": self._schema.pop("$defs")} if "$defs" in self._schema else {}
+            self._schema = {"type": "object", "properties": {"response": self._schema}, "required": ["response"]}
+            self._schema, self._is_wrapped = self._schema | shared, True
+
+    def parameters(self, model: Model, tools: list[ToolDefinition]) -> ModelRequestParameters:
+        plain = ModelRequestParameters(function_tools=tools)
+        if self._adapter is None:
+            return plain
+        is_native = _supports(model, "supports_json_schema_output", False)
+        # Few providers let a model call tools once its reply is held to a schema, so then the output is a tool too.
+        if tools or (not is_native and _supports(model, "supports_tools", True)):
+            final = ToolDefinition(
+                name=FINAL, description="Gives the final answer.", parameters_json_schema=self._schema, kind="output"
+            )
+            return replace(plain, output_mode="tool", output_tools=[final], allow_text_output=False)
+        described = OutputObjectDefinition(self._schema, re.sub(r"\W", "_", self._schema.get("title", FINAL)))
+        return replace(plain, output_mode="native" if is_native else "prompted", output_object=described)
+
+    def is_final(self, call: ToolCallPart) -> bool:
+        return self._adapter is not None and call.tool_name == FINAL
+
+    def output(self, reply: ModelResponse) -> tuple[Any, str]:
+        """The output of a reply that calls no other tool, and the same as text. Raises `Unfit`."""
+        text = reply.tool_calls[0].args_as_json_str() if reply.tool_calls else reply.text or ""
+        if reply.finish_reason == "content_filter":
+            raise Unfit("the provider's content filter stopped it")
+        if self._adapter is None:
+            if not text and not reply.parts:
+                raise Unfit("it is empty")
+            return text, text
+        if not text.lstrip().startswith(("{", "[")) and (fenced := _FENCED.search(text)):
+            text = fenced[1]
+        try:
+            return self._adapter.validate_json(self._unwrapped(text)), text
+        except ValidationError as error:
+            problems = error.errors(include_url=False)[:10]
+            raise Unfit(
+                "; ".join(f"{'.'.join(map(str, p['loc']))}: {p['msg']}".lstrip(": ") for p in problems)
+            ) from None
+
+    def _unwrapped(self, text: str) -> str:
+        try:
+            data = json.loads(text) if self._is_wrapped else None
+        except (ValueError, RecursionError):
+            return text
+        return json.dumps(data["response"]) if isinstance(data, dict) and list(data) == ["response"] else text
+
+
+def _supports(model: Any, ability: str, default: bool) -> bool:
+    if models := getattr(model, "models", None):
+        return all(_supports(each, ability, default) for each in models)
+    return bool(model.profile.get(ability, default))

@@ -1,0 +1,156 @@
+"""One request to a model, as a child of its agent.
+
+Its input is only its number. The agent's own identity covers the prompt, and all that follows comes from
+recorded replies and tool results. So no timestamp or id can make a replay diverge, an edited instruction
+does not strand a paused thread, and a record holds the reply without the conversation before it.
+"""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic_ai import direct
+from pydantic_ai.exceptions import ModelAPIError, ModelConnectionError
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelMessagesTypeAdapter,
+    ModelRequest,
+    ModelResponse,
+    PartDeltaEvent,
+    PartStartEvent,
+    SystemPromptPart,
+    TextPart,
+    TextPartDelta,
+    UserPromptPart,
+)
+from pydantic_ai.models import Model, ModelRequestParameters
+
+from ratoon.agents.models import secrets
+from ratoon.agents.retries import REQUEST, RequestRetries, is_passing
+from ratoon.core.results import Usage
+from ratoon.nodes.base import BaseNode
+from ratoon.runtime.context import Context
+from ratoon.runtime.retry import RetryConfig
+
+
+class Requests:
+    """The requests of one call of an agent."""
+
+    def __init__(self, ctx: Context, retry_config: RetryConfig | None) -> None:
+        self.ctx, self.retries, self.count = ctx, RequestRetries.like(retry_config), 0
+        self.may_stream = True
+
+    async def send(
+        self,
+        model: Model,
+        messages: list[ModelMessage],
+        settings: Any,
+        parameters: ModelRequestParameters,
+        check: Callable[[ModelResponse], None] | None = None,
+    ) -> ModelResponse:
+        """`check` may refuse a reply before it is recorded, so that a resume asks again."""
+        self.count += 1
+        options = {"model_settings": {"max_retries": 0, **(settings or {})}, "model_request_parameters": parameters}
+        recorded = await self.ctx.run_node(_Request(self, model, messages, options, check), self.count)
+        (reply,) = ModelMessagesTypeAdapter.validate_python([recorded["reply"]])
+        assert isinstance(reply, ModelResponse)
+        return reply
+
+
+class _Request(BaseNode[dict[str, Any]]):
+    def __init__(
+        self,
+        requests: Requests,
+        model: Model,
+        messages: list[ModelMessage],
+        options: dict[str, Any],
+        check: Callable[[ModelResponse], None] | None,
+    ) -> None:
+        super().__init__(REQUEST, retry_config=requests.retries)
+        self._requests, self._model, self._messages = requests, model, messages
+        self._options, self._check = options, check
+
+    async def run(self, ctx: Context, node_input: int) -> dict[str, Any]:
+        try:
+            reply = await self._reply()
+        except Exception as error:
+            if (clean := _without_secrets(error, self._model)) is error:
+                raise
+            raise clean from None
+        ctx.record_usage(Usage(1, reply.usage.input_tokens, reply.usage.output_tokens), reply.model_name)
+        if self._check:
+            self._check(reply)
+        stored = replace(reply, provider_url=None, failed_attempts=None)  # Either could hold a key.
+        return {
+            "reply": ModelMessagesTypeAdapter.dump_python([stored], mode="json", exclude_none=True)[0],
+            "sent": _new_text(self._messages[-1], node_input == 1),
+        }
+
+    async def _reply(self) -> ModelResponse:
+        agent = self._requests.ctx
+        if agent.has_listener and self._requests.may_stream and _can_stream(self._model):
+            return await self._streamed(agent)
+        reply = await direct.model_request(self._model, self._messages, instrument=False, **self._options)
+        if reply.text:
+            agent.emit_token(reply.text)
+        return reply
+
+    async def _streamed(self, agent: Context) -> ModelResponse:
+        async with direct.model_request_stream(
+            self._model, self._messages, instrument=False, **self._options
+        ) as stream:
+            async for event in stream:
+                match event:
+                    case (
+                        PartStartEvent(part=TextPart(content=text))
+                        | PartDeltaEvent(delta=TextPartDelta(content_delta=text))
+                    ) if text:
+                        agent.emit_token(text)
+            reply = stream.get()
+        # A stream that is closed early can look like a short reply. Some servers never say that they have
+        # finished, though, so the next attempt does not stream.
+        said_done = {"finish_reason", "refusal"} & (reply.provider_details or {}).keys()
+        is_checked = type(stream).__module__.startswith(_SAY_WHEN_DONE)
+        if (reply.state != "complete" and reply.state != "suspended") or (is_checked and not said_done):
+            self._requests.may_stream = False
+            raise ModelConnectionError(self._model.model_name, "The stream ended before the reply was complete.")
+        return reply
+
+
+_SAY_WHEN_DONE = tuple(
+    f"pydantic_ai.models.{name}" for name in ("openai", "anthropic", "google", "ollama", "openrouter")
+)
+
+
+def _can_stream(model: Any) -> bool:
+    while hasattr(model, "wrapped"):
+        model = model.wrapped
+    if models := getattr(model, "models", None):
+        return all(map(_can_stream, models))
+    return type(model).request_stream is not Model.request_stream and getattr(model, "stream_function", ...) is not None
+
+
+def _new_text(message: ModelMessage, is_first: bool) -> list[str]:
+    """For people: what this request added, other than the results of tools, which have their own records."""
+    if not isinstance(message, ModelRequest):
+        return []
+    said = [part.content for part in message.parts if isinstance(part, SystemPromptPart | UserPromptPart)]
+    return [text for text in [message.instructions if is_first else None, *said] if isinstance(text, str)]
+
+
+def _without_secrets(error: Exception, model: Any) -> Exception:
+    """A provider may quote the key that it refuses, and errors are stored."""
+    client = getattr(model, "client", None)
+    own = [getattr(client, "api_key", None), urlsplit(str(getattr(client, "base_url", ""))).password]
+    shown = "".join(traceback.format_exception(error))
+    leaked = [each for each in (*secrets(), *own) if isinstance(each, str) and len(each) > 4 and each in shown]
+    if not leaked:
+        return error
+    text = f"{type(error).__name__}: {error}"
+    for secret in leaked:
+        text = text.replace(secret, "<key>")
+    clean = (ModelConnectionError if is_passing(error) else ModelAPIError)(model.model_name, text)
+    clean.retry_after = getattr(error, "retry_after", None)
+    return clean
