@@ -20,6 +20,7 @@ from pydantic_ai.usage import RequestUsage
 
 from ratoon.agents.prompts import as_text
 from ratoon.core.errors import UsageError
+from ratoon.core.plain import jsonable
 from ratoon.testing.calls import ToolCall
 
 
@@ -79,6 +80,6 @@ def _parts(reply: Any, info: AgentInfo) -> list[TextPart | ToolCallPart]:
     calls = reply if isinstance(reply, list) else [reply]
     if calls and all(isinstance(call, ToolCall) for call in calls):
         return [ToolCallPart(call.name, as_text(call.args), f"call_{os.urandom(6).hex()}") for call in calls]
-    if info.output_tools and not isinstance(reply, str):
+    if info.output_tools and isinstance(jsonable(reply), dict):
         return [ToolCallPart(info.output_tools[0].name, as_text(reply))]
     return [TextPart(as_text(reply))]
