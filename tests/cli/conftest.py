@@ -14,7 +14,9 @@ class Shell:
 
     def __init__(self, folder):
         self.folder = folder
-        self.env = {key: value for key, value in os.environ.items() if key != "RATOON_STORE"} | {"TERM": "xterm"}
+        self.env = {key: value for key, value in os.environ.items() if not key.startswith("RATOON_")} | {
+            "TERM": "xterm"
+        }
         self.started = []
 
     def app(self, source, name="app.py"):

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import ratoon
+from ratoon.agents.agent import Agent, ModelNode
 from ratoon.core.errors import UsageError, near_misses
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import as_node
@@ -31,7 +32,7 @@ def load_app(app: str) -> BaseNode[Any]:
         module = _import(source) if is_module else _run_file(Path(source).resolve())
     except (Exception, SystemExit) as error:
         raise UsageError(_why_not(source, error)) from None
-    return _named(module, source, name) if name else _only_workflow(module, source)
+    return _named(module, source, name) if name else _only_top(module, source)
 
 
 def nodes_within(root: BaseNode[Any]) -> Iterator[BaseNode[Any]]:
@@ -88,21 +89,22 @@ def _named(module: ModuleType, source: str, name: str) -> BaseNode[Any]:
         raise UsageError(f"{source}:{name} cannot be run. {error}") from None
 
 
-def _only_workflow(module: ModuleType, source: str) -> BaseNode[Any]:
+def _only_top(module: ModuleType, source: str) -> BaseNode[Any]:
     if hasattr(module, "root_agent"):
         return _named(module, source, "root_agent")
     nodes = _nodes_of(module)
-    workflows = {each: name for name, each in nodes.items() if isinstance(each, Workflow)}
+    workflows = dict.fromkeys(each for each in nodes.values() if isinstance(each, Workflow))
     # A SubgraphNode is another object than the workflow that it wraps, but has the same graph.
     inner = {each.graph for workflow in workflows for each in nodes_within(workflow) if isinstance(each, Workflow)}
-    tops = [workflow for workflow in workflows if workflow.graph not in inner]
+    tools = {name for each in nodes.values() if isinstance(each, Agent) for name in each.tools}
+    tops: list[BaseNode[Any]] = [each for each in workflows if each.graph not in inner]
+    agents = [each for each in dict.fromkeys(nodes.values()) if isinstance(each, ModelNode)]
+    tops = [each for each in tops if each.name not in tools] or [each for each in agents if each.name not in tools]
     if len(tops) == 1:
         return tops[0]
-    choices = ", ".join(f"{source}:{name}" for name in [workflows[top] for top in tops] or nodes)
-    raise UsageError(
-        f"{source} has {'several workflows' if tops else 'no workflow'} and no `root_agent`. "
-        f"Name what to run: {choices or f'{source}:NAME'}"
-    )
+    choices = ", ".join(f"{source}:{name}" for name, each in nodes.items() if each in tops or not tops)
+    found = f"several {'workflows' if tops[0] in workflows else 'agents'}" if tops else "no workflow"
+    raise UsageError(f"{source} has {found} and no `root_agent`. Name what to run: {choices or f'{source}:NAME'}")
 
 
 def _nodes_of(module: ModuleType) -> dict[str, BaseNode[Any]]:

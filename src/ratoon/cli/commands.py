@@ -32,6 +32,12 @@ Store = Annotated[
     str | None,
     typer.Option("--store", metavar="STORE", help="Where threads are kept. Else RATOON_STORE, or .ratoon/ratoon.db."),
 ]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        "--model", metavar="MODEL", help="For agents that name none: provider:name or a URL. Else RATOON_MODEL."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 NoAsk = Annotated[bool, typer.Option("--no-ask", help="On a terminal too, print questions and exit.")]
 Limit = Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="How many threads.")]
@@ -66,6 +72,7 @@ def run(
     ] = None,
     thread: Annotated[str | None, typer.Option(metavar="ID", help="The thread's id. Else one is made.")] = None,
     state: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Set a state key. Repeatable.")] = None,
+    model: Model = None,
     store: Store = None,
     as_json: Json = False,
     no_ask: NoAsk = False,
@@ -77,7 +84,7 @@ def run(
         text = file_text(input_file)
     values = pairs("--state", "KEY=VALUE", state or ())
     thread_id = os.urandom(6).hex() if thread is None else thread
-    raise typer.Exit(Sitting(app, thread_id, store, as_json=as_json, ask=not no_ask).run(text, values))
+    raise typer.Exit(Sitting(app, thread_id, store, model, as_json=as_json, ask=not no_ask).run(text, values))
 
 
 @cli.command()
@@ -88,13 +95,14 @@ def resume(
     on_divergence: Annotated[
         Literal["fail", "reuse", "rerun"], typer.Option(help="What to do when a call's input differs from its record.")
     ] = "fail",
+    model: Model = None,
     store: Store = None,
     as_json: Json = False,
     no_ask: NoAsk = False,
 ) -> None:
     """Go on after a pause, a failure or a crash."""
     answers = pairs("--answer", "ID=VALUE", answer or ())
-    raise typer.Exit(Sitting(app, thread, store, as_json=as_json, ask=not no_ask).resume(answers, on_divergence))
+    raise typer.Exit(Sitting(app, thread, store, model, as_json=as_json, ask=not no_ask).resume(answers, on_divergence))
 
 
 @cli.command()

@@ -69,12 +69,22 @@ async def list_questions(ledgers: Ledgers, page: Page, as_json: bool) -> None:
         page.point_to_next("inbox", threads[-1])
 
 
+def _count(number: int) -> str:
+    return f"{number:,}" if number else ""
+
+
 def _table(threads: Sequence[ThreadInfo]) -> str:
     """Ids are never cut or folded, whatever the terminal's width: they are there to be copied."""
     from rich.cells import cell_len
 
-    rows = [["THREAD", "WORKFLOW", "STATUS", "UPDATED", "QUESTIONS"]] + [
-        [line(t.thread_id), line(t.workflow), t.status, moment(t.updated_at), str(t.head.questions or "")]
+    rows = [["THREAD", "WORKFLOW", "STATUS", "UPDATED", "QUESTIONS", "TOKENS"]] + [
+        [
+            line(t.thread_id),
+            line(t.workflow),
+            t.status,
+            moment(t.updated_at),
+            *map(_count, (t.head.questions, t.head.tokens)),
+        ]
         for t in threads
     ]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]

@@ -1,5 +1,6 @@
 """The tree of calls on a terminal while a run goes on. It keeps unfinished calls and counts the rest."""
 
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from ratoon.core.events import StreamEvent
 from ratoon.core.history import Recorded
 
 _FEW, _BAR = 4, 20
+_TOKENS = 48
+"""How much of a reply is shown: its end, which must fit beside a name on 80 columns."""
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 
 
@@ -118,7 +121,7 @@ class LiveTree:
             case "question":
                 row.status = "paused"
             case "token":
-                row.note = (row.note + event.data)[-60:]
+                row.note = re.sub(r"\s+", " ", row.note + event.data)[-_TOKENS:]
             case "message" if isinstance(event.data, str):
                 row.note = event.data
             case "custom":

@@ -15,13 +15,23 @@ from ratoon.core.results import Question
 _LISTED, _PAYLOAD_LINES, _PAYLOAD_WIDTH = 20, 40, 500
 
 
-def listed(questions: Sequence[Question], app: str, thread_id: str, store: str | None, *, whole: bool = False) -> str:
+def listed(
+    questions: Sequence[Question],
+    app: str,
+    thread_id: str,
+    store: str | None,
+    *,
+    whole: bool = False,
+    kept: Sequence[str] = (),
+) -> str:
+    """`kept` are options that the resume command needs besides the answers."""
     shown = questions if whole else questions[:_LISTED]
     everything = command("show", [thread_id], ["--all"], store=store)
     blocks = [described(question, None if whole else everything) for question in shown]
     if len(shown) < len(questions):
         blocks.append(f"… and {counted(len(questions) - len(shown), 'more question')}: {everything}")
     options = [word for question in shown for word in ("--answer", f"{question.id}={_example(question)}")]
+    options += kept
     blocks.append(f"To answer, put in your own values:\n  {command('resume', [app, thread_id], options, store=store)}")
     return "\n\n".join(blocks)
 

@@ -15,9 +15,9 @@ from ratoon.cli.ledgers import Ledgers
 from ratoon.cli.output import dim, mark, remark, reserve_stdout, say, say_json
 from ratoon.cli.questions import described, listed, prompt
 from ratoon.cli.reading import answer_value, input_value, state_value
-from ratoon.cli.shell import command
+from ratoon.cli.shell import command, model_options
 from ratoon.cli.text import line, safe, value_block
-from ratoon.core.errors import InvalidAnswer, RatoonError, ReplayDivergence, ThreadBusy
+from ratoon.core.errors import InvalidAnswer, RatoonError, ReplayDivergence, ThreadBusy, UsageError
 from ratoon.core.events import StreamEvent
 from ratoon.core.results import RunResult
 from ratoon.runner import Runner
@@ -30,11 +30,16 @@ _CODES = {"completed": exits.COMPLETED, "paused": exits.PAUSED}
 class Sitting:
     """It keeps one event loop across the questions that it asks, since an app's clients may be bound to it."""
 
-    def __init__(self, app: str, thread_id: str, store: str | None, *, as_json: bool, ask: bool) -> None:
+    def __init__(
+        self, app: str, thread_id: str, store: str | None, model: str | None, *, as_json: bool, ask: bool
+    ) -> None:
+        if model is not None and not model.strip():
+            raise UsageError("--model is empty. Give one such as openai:gpt-5, or leave it out.")
         if as_json:
             reserve_stdout()
         self._app, self._thread_id, self._store, self._as_json = app, thread_id, store, as_json
-        self._runner = Runner(load_app(app), store=store)
+        self._runner = Runner(load_app(app), store=store, model=model)
+        self._kept = model_options(model)
         self._loop = asyncio.Runner()
         self._began = False
         """Whether the run has begun. An error before that is wrong usage."""
@@ -97,6 +102,8 @@ class Sitting:
             return self._failed(error)
         finally:
             self._runner.store.close()
+            # Left to the collector, it may outlive its sockets. Closing the asyncio.Runner would wait for stuck nodes.
+            self._loop.get_loop().close()
         return self._ended(result)
 
     def _ask_first(self, paused: RunResult) -> RunResult:
@@ -172,7 +179,7 @@ class Sitting:
             if result.questions and isinstance(self._runner.store, MemoryStore):
                 say("\n\n".join([*map(described, result.questions), self._how_to("Go on with")]))
             elif result.questions:
-                say(listed(result.questions, self._app, self._thread_id, self._store))
+                say(listed(result.questions, self._app, self._thread_id, self._store, kept=self._kept))
             elif result.output is not None:
                 say(value_block(result.output))
             remark(f"{mark(result.status)} Thread {line(self._thread_id)} {result.status}.")
@@ -197,4 +204,4 @@ class Sitting:
         return f"{lead}:\n  {self._resume_command(*options)}"
 
     def _resume_command(self, *options: str) -> str:
-        return command("resume", [self._app, self._thread_id], options, store=self._store)
+        return command("resume", [self._app, self._thread_id], [*options, *self._kept], store=self._store)

@@ -18,6 +18,14 @@ def command(name: str, arguments: Sequence[str], options: Sequence[str] = (), *,
     return " ".join(map(_quoted, [*_program(), name, *words]))
 
 
+def model_options(model: str | None) -> list[str]:
+    """`--model` as it was given. An address with a user or a query may hold a key, so a reminder stands in for it."""
+    named = model or os.environ.get("RATOON_MODEL", "")
+    if "://" in named and any(sign in named for sign in "@?"):
+        return ["--model", "MODEL"] if model else []
+    return ["--model", named] if named else []
+
+
 def _program() -> list[str]:
     started = sys.argv[0]
     if Path(started).name == "__main__.py":

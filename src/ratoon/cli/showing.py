@@ -7,11 +7,13 @@ from textwrap import indent
 
 from ratoon.cli.ledgers import Ledgers, open_questions
 from ratoon.cli.listing import summary
+from ratoon.cli.models import exchanged, is_request, spent
 from ratoon.cli.output import bold, coloured, dim, mark, remark, say, say_json
 from ratoon.cli.questions import listed
 from ratoon.cli.shell import command
 from ratoon.cli.text import counted, duration, line, moment, safe, value_block, value_line
 from ratoon.core.errors import UsageError
+from ratoon.core.results import Usage
 from ratoon.core.tree import CallTree, call_tree
 
 _CALLS, _ALIKE = 60, 6
@@ -39,9 +41,11 @@ async def show_thread(
         root = _at(root, path)
     questions = open_questions(history) if turn is latest and path is None else []
     if as_json:
-        return say_json({**summary(thread), "turn": turn.number, "questions": questions, "root": root})
+        return say_json(
+            {**summary(thread), "turn": turn.number, "usage": turn.total, "questions": questions, "root": root}
+        )
     status = coloured(turn.status, turn.status)
-    tokens = f"  {counted(turn.total.total_tokens, 'token')}" if turn.total.total_tokens else ""
+    tokens = f", {counted(turn.total.requests, 'request')}, {spent(turn.total)}" if turn.total != Usage() else ""
     when = dim(f"turn {turn.number}, begun {moment(turn.started_at)}{tokens}")
     say(f"{bold(line(thread_id))}  {line(thread.workflow)}  {status}  {when}\n")
     if root:
@@ -84,13 +88,13 @@ class _Outline:
             "" if call.status == "completed" else call.status,
             "" if call.ended_at is None else duration(call.ended_at - call.started_at),
             counted(call.attempts, "attempt") if call.attempts > 1 else "",
-            counted(call.usage.total_tokens, "token") if call.usage else "",
+            spent(call.usage) if call.usage else "",
         ]
         label = line(call.path if in_full else f"{call.name}@{call.run_id}")
         yield f"{margin}{mark(call.status)} {bold(label)}  {dim(', '.join(filter(None, facts)))}"
         margin += "  "
         width = self._columns and max(self._columns - len(margin) - 8, 20)
-        for name, value in _details(call):
+        for name, value in exchanged(call, in_full) if is_request(call) else _details(call):
             if in_full:
                 yield f"{margin}{dim(name)}\n{indent(value_block(value), margin + '  ')}"
             else:

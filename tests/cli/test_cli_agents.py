@@ -1,0 +1,76 @@
+import os
+import pty
+import select
+
+import pytest
+
+ASKS = """
+@node(rerun_on_resume=True)
+async def root_agent(ctx):
+    await ctx.ask("Go on?", response_schema=bool)
+    return ctx.model
+"""
+DESK = """
+from ratoon.testing import ScriptedModel, ToolCall
+def find(order: int):
+    return "in transit"
+lookup = Workflow("lookup", [("START", find)])
+expert = Agent("expert", "Advise.")
+model = ScriptedModel([ToolCall("lookup", {"order": 7}), "It ships \\x1b[2Jtoday."])
+desk = Agent("desk", "Be brief.", model=model, tools=[lookup, expert])
+"""
+
+
+def test_the_model_reaches_the_run_and_the_printed_command_keeps_it(ratoon):
+    ratoon.app(ASKS)
+    paused = ratoon("run", "app.py", "--model", "http://127.0.0.1:1/v1#small", code=3)
+    assert ratoon.paste(paused.stdout).stdout == "http://127.0.0.1:1/v1#small\n"
+
+
+@pytest.mark.parametrize("address", ["http://me:hunter2@127.0.0.1:1/v1", "http://127.0.0.1:1/v1?key=hunter2"])
+def test_an_address_with_credentials_is_not_printed(ratoon, address):
+    ratoon.app(ASKS)
+    paused = ratoon("run", "app.py", "--model", address, code=3)
+    assert "--model MODEL" in paused.stdout and "hunter2" not in paused.stdout + paused.stderr
+
+
+def test_a_files_only_top_agent_runs_and_its_requests_are_shown_readably(ratoon):
+    ratoon.app(DESK)
+    usage = ratoon.json("run", "app.py", "Where is 7?", "--thread", "t")["usage"]
+    total = usage["input_tokens"] + usage["output_tokens"]
+    shown = ratoon("show", "t").stdout
+    assert f"2 requests, {total} tokens ({usage['input_tokens']} in, " in shown and shown.count(" out)") == 3
+    assert 'calls  {"lookup": {"order": 7}}' in shown and 'reply  "It ships \\u001b[2Jtoday."' in shown
+    assert not any(noise in shown for noise in ("timestamp", "part_kind", "Be brief.", "\x1b"))
+    one = ratoon("show", "t", "--call", "model_request@1").stdout
+    assert "Be brief." in one and "Where is 7?" in one and "timestamp" not in one
+    assert ratoon.json("show", "t")["usage"] == usage
+    assert [row.split()[-1] for row in ratoon("ls").stdout.splitlines()] == ["TOKENS", str(total)]
+
+
+def test_several_top_agents_must_be_told_apart(ratoon):
+    ratoon.app('a, b = Agent("a", "A."), Agent("b", "B.")')
+    assert "app.py:a, app.py:b" in ratoon("run", "app.py", code=2).stderr
+
+
+def test_a_terminal_shows_tokens_before_the_reply_is_complete(ratoon):
+    ratoon.app("""
+        from pydantic_ai.models.function import FunctionModel
+        async def pieces(messages, info):
+            yield "Once\\n"
+            yield "upon"
+            while not os.path.exists("seen"):
+                await asyncio.sleep(0.02)
+            yield " a time"
+        teller = Agent("teller", "Tell.", model=FunctionModel(stream_function=pieces))
+    """)
+    ours, theirs = pty.openpty()
+    process = ratoon.start("run", "app.py", stderr=theirs)
+    os.close(theirs)
+    seen = b""
+    while b"Once upon" not in seen:
+        assert select.select([ours], [], [], 60)[0]
+        seen += os.read(ours, 4096)
+    (ratoon.folder / "seen").touch()
+    assert process.communicate()[0] == "Once\nupon a time\n"
+    os.close(ours)
