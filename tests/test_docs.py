@@ -48,7 +48,7 @@ def each_of(pages):
 def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text(script_of(page), encoding="utf-8")
-    environment = {key: value for key, value in os.environ.items() if key not in ("RATOON_STORE", "PYTHONOPTIMIZE")}
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(("RATOON_", "PYTHONOPTIMIZE"))}
     done = subprocess.run(
         [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=60
     )

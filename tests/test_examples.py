@@ -1,5 +1,6 @@
 import json
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -7,6 +8,9 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+
+from ratoon import Runner
+from ratoon.testing import ScriptedModel, ToolCall
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 AUDIT = str(EXAMPLES / "audit.py")
@@ -99,3 +103,42 @@ def test_a_killed_audit_repeats_no_finished_child():
     Path("hold").unlink()
     assert ratoon("resume", "watched.py", "t")["status"] == "paused"
     assert Counter(Path("scanned").read_text().split()) == dict.fromkeys(quick, 1) | dict.fromkeys(slow, 2)
+
+
+def scripted(example, name, replies):
+    model = ScriptedModel(replies)
+    return Runner(runpy.run_path(str(EXAMPLES / example))[name], store="memory", model=model), model
+
+
+def test_the_essay_is_rewritten_with_the_feedback_until_it_passes():
+    replies = ["First.", {"passed": False, "feedback": "Name the root."}, "Second.", {"passed": True, "feedback": ""}]
+    runner, model = scripted("essay.py", "essay", replies)
+    result = runner.run_sync("cane")
+    assert (result.output, result.state["grade"].passed, result.usage.requests) == ("Second.", True, 4)
+    assert "topic: cane" in model.requests[0].prompt and "topic: cane" in model.requests[1].instruction
+    assert json.loads(model.requests[2].prompt) == {"draft": "First.", "feedback": "Name the root."}
+
+
+def test_the_essay_stops_after_its_rounds_and_says_that_it_did_not_pass():
+    runner, model = scripted("essay.py", "essay", ["Draft.", {"passed": False, "feedback": "Dull."}] * 5)
+    assert "No draft of 2 passed" in runner.run_sync("cane", state={"rounds": 2}).output
+    assert len(model.requests) == 4
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_the_desk_remembers_the_chat_and_refunds_only_with_approval(allowed):
+    replies = [ToolCall("lookup", {"order": 1001}), "Delivered.", ToolCall("refund", {"order": 1001}), "Done."]
+    runner, model = scripted("support.py", "desk", replies)
+    assert runner.run_sync("Where is 1001?", thread_id="t", state={"customer": "c-1"}).output == "Delivered."
+    paused = runner.run_sync("Refund it.", thread_id="t")
+    assert paused.questions[0].payload == {"order": 1001} and "refund_1001" not in paused.state
+    assert "kettle" in str(model.requests[2].messages)
+    done = runner.resume_sync("t", {paused.questions[0].id: allowed})
+    assert done.state.get("refund_1001") == ("39.00" if allowed else None)
+    assert ("Refunded 39.00" if allowed else "refused") in model.requests[3].prompt
+
+
+def test_the_desk_does_not_show_another_customers_order():
+    runner, model = scripted("support.py", "desk", [ToolCall("lookup", {"order": 2001}), "I cannot find it."])
+    runner.run_sync("Where is 2001?", state={"customer": "c-1"})
+    assert "no order 2001" in model.requests[1].prompt
