@@ -4,10 +4,10 @@ import os
 import re
 import sys
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
-from ratoon.agents.models import needs_extra, per_loop
+from ratoon.agents.models import hiding, keys_in, needs_extra, per_loop
 from ratoon.agents.tools import BaseTool
 from ratoon.core.errors import UsageError, near_misses
 from ratoon.runtime.context import Context
@@ -42,18 +42,21 @@ class MCPServer:
             raise UsageError(f"require_confirmation is a bool or a list of names: [{require_confirmation!r}].")
         self._server, self._headers, self._env = server, headers, env
         self._prefix, self._confirmed = prefix, require_confirmation
+        self._keys = list(keys_in(server if is_url else "", headers, env))
 
     @asynccontextmanager
     async def tools(self) -> AsyncIterator[Sequence[BaseTool]]:
         """Agents that run at the same time share one connection, and the last to leave closes it."""
         toolset = per_loop(self, self._toolset)
-        async with toolset:
-            listed = await toolset.list_tools()
+        async with AsyncExitStack() as stack:
+            with hiding(self._keys):
+                await stack.enter_async_context(toolset)
+                listed = await toolset.list_tools()
             names = [each.name for each in listed]
             confirmed = (names if self._confirmed else ()) if isinstance(self._confirmed, bool) else self._confirmed
             if unknown := [name for name in confirmed if name not in names]:
                 raise UsageError(f"The MCP server has no tool {unknown[0]!r}. {near_misses(unknown[0], names)}")
-            yield [_MCPTool(toolset, each, self._prefix, each.name in confirmed) for each in listed]
+            yield [_MCPTool(toolset, each, self._prefix, each.name in confirmed, self._keys) for each in listed]
 
     def _toolset(self) -> Any:
         if is_mcp(self._server):
@@ -68,14 +71,35 @@ class MCPServer:
 
 
 class _MCPTool(BaseTool):
-    def __init__(self, toolset: Any, listed: Any, prefix: str, confirmed: bool) -> None:
+    def __init__(self, toolset: Any, listed: Any, prefix: str, confirmed: bool, keys: list[str]) -> None:
         name = re.sub(r"[^A-Za-z0-9_-]", "_", prefix + listed.name)[:64]
         schema = listed.model_dump(by_alias=True)["inputSchema"]
         super().__init__(name, listed.description, parameters=schema, require_confirmation=confirmed)
-        self._toolset, self._remote_name = toolset, listed.name
+        self._toolset, self._remote_name, self._keys = toolset, listed.name, keys
 
     async def call(self, ctx: Context, arguments: dict[str, Any]) -> Any:
-        return await self._toolset.direct_call_tool(self._remote_name, arguments)
+        from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
+        from pydantic_ai.exceptions import ModelRetry
+
+        with hiding(self._keys):
+            try:
+                return _for_model(await self._toolset.direct_call_tool(self._remote_name, arguments))
+            except ModelRetry as error:
+                # The tool may have acted. A model that is told it failed would call it again, or go on without it.
+                if isinstance(error.__cause__, ConnectionClosedError | RequestTimeoutError):
+                    raise ConnectionError(f"The MCP server did not answer: {error}") from error.__cause__
+                raise
+
+
+def _for_model(result: Any) -> Any:
+    """A tool's result is sent as text, where a file's bytes would cost many tokens and say nothing."""
+    from pydantic_ai.messages import BinaryContent, ToolReturn
+
+    if isinstance(result, ToolReturn):  # The rest is metadata that the server keeps from models.
+        return _for_model(result.return_value)
+    if isinstance(result, BinaryContent):
+        return f"({result.media_type}, {len(result.data)} bytes, not shown)"
+    return list(map(_for_model, result)) if isinstance(result, list) else result
 
 
 def is_mcp(given: object) -> bool:

@@ -2,10 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Hashable, Iterator
+import re
+import traceback
+from base64 import b64encode
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
-from urllib.parse import urldefrag
+from urllib.parse import parse_qsl, quote_plus, unquote, urlsplit
 
 from ratoon.core.errors import UsageError
 from ratoon.runtime.context import Context
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _EXTRAS = {"openai": "openai", "ollama": "openai", "anthropic": "anthropic", "google": "google"}
+_SECRET_NAME = re.compile("key|token|secret|auth|pass|sig|cookie", re.I)
 _made: dict[asyncio.AbstractEventLoop, dict[Hashable, Any]] = {}
 
 
@@ -34,7 +38,8 @@ def model_for(given: Any, ctx: Context) -> "Model":
         return chosen
     if not isinstance(chosen, str):
         raise UsageError(f"A model is a string or a pydantic-ai Model, but {ctx.node_path} has a {type(chosen)}.")
-    return per_loop((chosen, *secrets()), lambda: _named(chosen.strip(), ctx.node_path))
+    # Providers read their keys and addresses from the environment, so a change there needs a new client.
+    return per_loop((chosen, *os.environ.items()), lambda: _named(chosen.strip(), ctx.node_path))
 
 
 def per_loop(key: Hashable, make: Callable[[], T]) -> T:
@@ -48,10 +53,49 @@ def per_loop(key: Hashable, make: Callable[[], T]) -> T:
     return made[key]  # type: ignore[no-any-return]
 
 
-def secrets() -> list[str]:
-    """The values of environment variables that hold keys."""
-    names = [name for name in os.environ if name.upper().endswith(("_KEY", "_TOKEN", "_SECRET"))]
-    return [value for name in names if len(value := os.environ[name].strip()) >= 8]
+def keys_in(url: str = "", *named: Mapping[str, Any] | None) -> Iterator[str]:
+    """The keys in an address, and in mappings such as headers, in each form in which they may be sent."""
+    parts = urlsplit(url)
+    if parts.username is not None:
+        yield from (given := parts.password or parts.username, unquote(given))
+        yield b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
+    for name, value in (*parse_qsl(parts.query), *(pair for each in named if each for pair in each.items())):
+        if isinstance(value, str) and _SECRET_NAME.search(name):
+            key = value.strip().rpartition(" ")[2]  # After "Bearer".
+            yield from (key, quote_plus(key))
+
+
+@contextmanager
+def hiding(keys: Iterable[str]) -> Iterator[None]:
+    """Takes these keys and the environment's out of an error: a server may quote them, and errors are stored."""
+    try:
+        yield
+    except Exception as error:
+        ambient = [
+            value.strip() for name, value in os.environ.items() if name.upper().endswith(("_KEY", "_TOKEN", "_SECRET"))
+        ]
+        known = {each for each in keys if len(each) > 4} | {each for each in ambient if len(each) >= 8}
+        pattern = re.compile("|".join(map(re.escape, sorted(known, key=len, reverse=True))))
+        if not known or not pattern.search("".join(traceback.format_exception(error))):
+            raise
+        _masked(error, pattern)  # In place, so that `caused_by` and `RetryConfig(exceptions=)` still see its class.
+        if not pattern.search("".join(traceback.format_exception(error))):
+            raise
+        raise RuntimeError(pattern.sub("<key>", f"{type(error).__name__}: {error}")) from None
+
+
+def _masked(value: Any, pattern: re.Pattern[str]) -> Any:
+    if isinstance(value, str):
+        return pattern.sub("<key>", value)
+    if type(value) in (list, tuple):
+        return type(value)(_masked(each, pattern) for each in value)
+    if type(value) is dict:
+        return {name: _masked(each, pattern) for name, each in value.items()}
+    if isinstance(value, BaseException):
+        value.__cause__ = value.__context__ = None
+        value.args = _masked(value.args, pattern)
+        vars(value).update(_masked(vars(value), pattern))
+    return value
 
 
 @contextmanager
@@ -86,9 +130,22 @@ def _named(name: str, path: str) -> "Model":
 
 def _at_address(address: str, path: str) -> "Model":
     with needs_extra("openai", f"The OpenAI-compatible server of {path}"):
+        from openai import omit
         from pydantic_ai.models.openai import OpenAIChatModel
         from pydantic_ai.providers.openai import OpenAIProvider
-    url, name = urldefrag(address)
-    # Not OPENAI_API_KEY: that is for OpenAI, and this may be anyone's server.
-    provider = OpenAIProvider(base_url=url, api_key=os.environ.get("RATOON_MODEL_KEY") or "none")
-    return OpenAIChatModel(name or "default", provider=provider)
+    try:
+        parts = urlsplit(address)
+        is_whole = parts.hostname and parts.port != 0
+    except ValueError:
+        is_whole = False
+    if not is_whole:  # Not quoted, since it may hold a key.
+        raise UsageError(f"The model's address for {path} has a bad host or port. Write http://host:port/v1#name.")
+    # The OPENAI_ variables are for OpenAI, and this may be anyone's server.
+    key = os.environ.get("RATOON_MODEL_KEY") or "none"
+    provider = OpenAIProvider(base_url=parts._replace(query="", fragment="").geturl(), api_key=key)
+    # The provider has no options for these two, and it closes only a client that it made itself.
+    client: Any = provider.client
+    ambient = ("OpenAI-Organization", "OpenAI-Project", *client._custom_headers)
+    client._custom_headers = dict.fromkeys(ambient, omit) | {"Authorization": f"Bearer {key}"}
+    client._custom_query = dict(parse_qsl(parts.query))
+    return OpenAIChatModel(parts.fragment or "default", provider=provider)

@@ -5,14 +5,12 @@ recorded replies and tool results. So no timestamp or id can make a replay diver
 does not strand a paused thread, and a record holds the reply without the conversation before it.
 """
 
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
-from urllib.parse import urlsplit
 
 from pydantic_ai import direct
-from pydantic_ai.exceptions import ModelAPIError, ModelConnectionError
+from pydantic_ai.exceptions import ModelConnectionError
 from pydantic_ai.messages import (
     ModelMessage,
     ModelMessagesTypeAdapter,
@@ -27,8 +25,8 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.models import Model, ModelRequestParameters
 
-from ratoon.agents.models import secrets
-from ratoon.agents.retries import REQUEST, RequestRetries, is_passing
+from ratoon.agents.models import hiding, keys_in
+from ratoon.agents.retries import REQUEST, RequestRetries
 from ratoon.core.results import Usage
 from ratoon.nodes.base import BaseNode
 from ratoon.runtime.context import Context
@@ -73,12 +71,9 @@ class _Request(BaseNode[dict[str, Any]]):
         self._options, self._check = options, check
 
     async def run(self, ctx: Context, node_input: int) -> dict[str, Any]:
-        try:
-            reply = await self._reply()
-        except Exception as error:
-            if (clean := _without_secrets(error, self._model)) is error:
-                raise
-            raise clean from None
+        with hiding(_keys_of(self._model, self._options["model_settings"])):
+            async with self._model:  # Closes its connections, unless the agent holds it open.
+                reply = await self._reply()
         ctx.record_usage(Usage(1, reply.usage.input_tokens, reply.usage.output_tokens), reply.model_name)
         if self._check:
             self._check(reply)
@@ -140,17 +135,18 @@ def _new_text(message: ModelMessage, is_first: bool) -> list[str]:
     return [text for text in [message.instructions if is_first else None, *said] if isinstance(text, str)]
 
 
-def _without_secrets(error: Exception, model: Any) -> Exception:
-    """A provider may quote the key that it refuses, and errors are stored."""
+def _keys_of(model: Any, settings: dict[str, Any]) -> Iterator[str]:
+    while hasattr(model, "wrapped"):
+        model = model.wrapped
+    for each in getattr(model, "models", ()):
+        yield from _keys_of(each, settings)
     client = getattr(model, "client", None)
-    own = [getattr(client, "api_key", None), urlsplit(str(getattr(client, "base_url", ""))).password]
-    shown = "".join(traceback.format_exception(error))
-    leaked = [each for each in (*secrets(), *own) if isinstance(each, str) and len(each) > 4 and each in shown]
-    if not leaked:
-        return error
-    text = f"{type(error).__name__}: {error}"
-    for secret in leaked:
-        text = text.replace(secret, "<key>")
-    clean = (ModelConnectionError if is_passing(error) else ModelAPIError)(model.model_name, text)
-    clean.retry_after = getattr(error, "retry_after", None)
-    return clean
+    client = getattr(client, "_api_client", client)  # Google's
+    yield from keys_in(
+        str(getattr(client, "base_url", "")),
+        {name: getattr(client, name, None) for name in ("api_key", "auth_token")},
+        getattr(client, "default_query", None),
+        getattr(client, "_custom_headers", None),
+        (model.settings or {}).get("extra_headers"),
+        settings.get("extra_headers"),
+    )
