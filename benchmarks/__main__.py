@@ -1,0 +1,57 @@
+"""The command. A section is a module with `run(options)`, and one entry in `SECTIONS`."""
+
+import argparse
+import os
+import platform
+import shutil
+import sqlite3
+from importlib import import_module
+
+from benchmarks.compare import ENGINES
+from benchmarks.trial import STEPS_PER_RUN, WORKLOADS
+
+SECTIONS = {
+    "compare": "six workloads on ratoon and its peers (the default)",
+    "growth": "whether costs stay flat as work grows",
+    "width": "the paths that the six workloads miss",
+}
+STORES = ["memory", "sqlite"]
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Times ratoon, and checks every result.")
+    add = parser.add_argument
+    add("sections", nargs="*", help="; ".join(f"{name}: {about}" for name, about in SECTIONS.items()))
+    add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS), help="for compare and growth")
+    add("--stores", nargs="+", choices=STORES, default=STORES)
+    add("--engines", nargs="+", choices=list(ENGINES), default=list(ENGINES))
+    add("--calls", type=int, default=1000, help="the size of a workload; other sizes scale with it (default: 1000)")
+    add("--repeats", type=int, default=5, help="samples for a median; long runs get fewer (default: 5)")
+    add("--timeout", type=float, default=30, help="seconds for one sample in compare (default: 30)")
+    add("--peers-python", metavar="PATH", help="a Python with benchmarks/peers.txt installed (default: made with uv)")
+    # A store on a server gets an option that puts its URL here, under its kind.
+    parser.set_defaults(urls={})
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"the sections are {', '.join(SECTIONS)}, not {', '.join(sorted(unknown))}")
+    if options.calls < 1 or options.calls % STEPS_PER_RUN:
+        parser.error(f"--calls must be a positive multiple of {STEPS_PER_RUN}")
+    if options.repeats < 1 or options.timeout <= 0:
+        parser.error("--repeats and --timeout must be positive")
+    if options.peers_python:
+        if not (found := shutil.which(options.peers_python)):
+            parser.error(f"--peers-python: {options.peers_python} is not a program")
+        options.peers_python = os.path.abspath(found)
+    return options
+
+
+def main() -> None:
+    options = parse()
+    system = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
+    print(f"{system}, Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}\n", flush=True)
+    for section in options.sections or ["compare"]:
+        import_module(f"benchmarks.{section}").run(options)
+
+
+if __name__ == "__main__":
+    main()

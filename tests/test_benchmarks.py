@@ -1,0 +1,62 @@
+"""The benchmarks run and check their results. The sizes are tiny, and nothing here looks at a speed."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+WORKLOADS = ["loop", "children", "fanout", "resume", "runs", "chat"]
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=100)
+
+
+def rows_of(*arguments):
+    done = python("-m", "benchmarks", *arguments, "--calls", "10", "--repeats", "1")
+    assert done.returncode == 0, done.stderr
+    lines = [line for line in done.stdout.splitlines() if line.startswith("|")]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+
+
+def is_figure(cell):
+    return float(cell.replace(",", "")) > 0
+
+
+def test_every_workload_is_right_on_both_stores_and_a_missing_peer_is_named():
+    rows = rows_of("--engines", "ratoon", "burr", "--peers-python", sys.executable)[2:14]
+    assert [row[:2] for row in rows] == [[name, store] for store in ("memory", "sqlite") for name in WORKLOADS]
+    assert all(is_figure(row[2]) and row[3] == "not installed" for row in rows)
+
+
+def test_the_growth_section_measures_sizes_shapes_and_commands():
+    rows = rows_of("growth", "--engines", "ratoon", "--stores", "sqlite", "--workloads", "fanout")
+    measured = {row[0]: row[2] for row in rows}
+    names = ["fanout", "a join of 10 branches, against 1", "the start of turn 20, against turn 10", "inbox"]
+    assert all(is_figure(measured[name]) for name in names)
+
+
+def test_every_path_of_the_width_section_is_right():
+    rows = rows_of("width", "--stores", "memory")[2:]
+    assert len(rows) == 12
+    assert all(is_figure(row[2]) for row in rows)
+
+
+@pytest.mark.parametrize(("result", "complaint"), [(9, "The result of loop is 9"), (10, "calls in loop is 0")])
+def test_a_workload_that_is_wrong_or_skips_its_work_gets_no_time(result, complaint):
+    script = f"from benchmarks.trial import *\nasync def loop(trial): return {result}\nchecked(loop, 'memory', 10)"
+    done = python("-c", script)
+    assert done.returncode == 1
+    assert complaint in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [(["depth"], "not depth"), (["--calls", "7"], "multiple of 10"), (["--peers-python", "no/such"], "not a program")],
+)
+def test_a_bad_option_is_refused_with_its_reason(arguments, complaint):
+    done = python("-m", "benchmarks", *arguments)
+    assert done.returncode == 2
+    assert complaint in done.stderr
