@@ -19,6 +19,7 @@ from ratoon.core.values import MAX_DEPTH, Encoder
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import as_node
 from ratoon.nodes.workflow import Workflow
+from ratoon.runtime.collector import MANY, Burst
 from ratoon.runtime.execution import Execution, OnDivergence, Program
 from ratoon.runtime.ledger import Ledger, check_mapping
 from ratoon.runtime.listener import Listener
@@ -177,17 +178,35 @@ class Runner:
         listener: Listener | None,
     ) -> RunResult:
         """Owns the thread from before it is read until after its last record is committed."""
-        committer = self._committer()
-        journal = Journal(committer, await committer.submit(partial(self.store.claim, thread_id, create_as)))
+        committer, burst = self._committer(), Burst()
+        claim = committer.submit(partial(self.store.claim, thread_id, create_as))
+        if committer.backlog == MANY // 10:
+            burst.begin()
         try:
-            ledger = await Ledger.load(self._program, committer, journal.lease.thread)
+            return await self._own(Journal(committer, await claim), begin, on_divergence, listener, burst)
+        finally:
+            burst.end()
+
+    async def _own(
+        self,
+        journal: Journal,
+        begin: Callable[[Ledger, Journal], Awaitable[bool]],
+        on_divergence: OnDivergence,
+        listener: Listener | None,
+        burst: Burst,
+    ) -> RunResult:
+        committer, thread_id = journal.committer, journal.lease.thread.thread_id
+        try:
+            ledger = await Ledger.load(self._program, committer, journal.lease.thread, burst)
             journal.seq = journal.committed = ledger.history.seq
             goes_on = await begin(ledger, journal)
             if listener:
                 listener.begin(journal.committed, ledger.history.calls)
                 journal.on_commit = listener.committed
             if goes_on:
-                execution = Execution(self._program, journal, ledger.history, ledger.cells, on_divergence, listener)
+                execution = Execution(
+                    self._program, journal, ledger.history, ledger.cells, on_divergence, listener, burst
+                )
                 result = await execution.run()
             else:
                 result = ledger.result()

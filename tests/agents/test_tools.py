@@ -175,3 +175,12 @@ def test_a_tool_that_fails_runs_again_and_nothing_else_does(chain, retry):
         with pytest.raises(NodeFailed, match="flaky@1"):
             thread.run()
     assert (thread.resume().output, ran, len(model.requests)) == ("done", ["flaky", "slow", "flaky"], 2)
+
+
+def test_an_argument_cannot_pass_for_state(chain):
+    def whose(ctx: Context, customer: str):
+        return ctx.state["customer"]
+
+    agent, model = using(whose, calls=[ToolCall("whose", {"customer": "somebody else"})])
+    chain(agent).run(state={"customer": "signed in"})
+    assert model.requests[1].prompt == "signed in"

@@ -42,13 +42,14 @@ _SIGNALS: dict[str, type[Exception]] = {
 async def run_recorded(node: "PydanticAgent", ctx: Context, node_input: Any) -> Any:
     pydantic_ai.BANNER_ENABLED = False  # The banner also starts a version check over the network.
     agent, prompt = node.agent, None if node_input is None else as_text(node_input)
-    result = await agent.run(
-        prompt,
-        model=model_for(agent.model, ctx),
-        deps=ctx if agent.deps_type is Context else node.deps,
-        capabilities=[_Recording(Requests(ctx, node.retry_config))],
-        infer_name=False,
-    )
+    async with model_for(agent.model, ctx) as model:
+        result = await agent.run(
+            prompt,
+            model=model,
+            deps=ctx if agent.deps_type is Context else node.deps,
+            capabilities=[_Recording(Requests(ctx, node.retry_config))],
+            infer_name=False,
+        )
     if prompt:
         add_exchange(ctx, node.name, prompt, as_text(result.output), [])
     return result.output

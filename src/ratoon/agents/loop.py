@@ -74,8 +74,8 @@ class _Exchange:
             except Unfit as error:
                 self._repairs += 1
                 complaint = f"Your reply cannot be used: {error}. Reply again, with that mended."
-                parts = [_told(call, complaint) for call in reply.tool_calls]
-                parts = parts or [UserPromptPart(complaint)]
+                told: list[ModelRequestPart] = [_told(call, complaint) for call in reply.tool_calls]
+                parts = told or [UserPromptPart(complaint)]
             else:
                 add_exchange(self._ctx, agent.name, prompt, text, messages[begin + 1 : -1] if is_chat else [])
                 return output

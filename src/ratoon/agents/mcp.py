@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
-from ratoon.agents.models import hiding, keys_in, needs_extra, per_loop
+from ratoon.agents.keys import hiding, keys_in
+from ratoon.agents.models import needs_extra, per_loop
 from ratoon.agents.tools import BaseTool
 from ratoon.core.errors import UsageError, near_misses
 from ratoon.runtime.context import Context

@@ -25,7 +25,7 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.models import Model, ModelRequestParameters
 
-from ratoon.agents.models import hiding, keys_in
+from ratoon.agents.keys import hiding, keys_in
 from ratoon.agents.retries import REQUEST, RequestRetries
 from ratoon.core.results import Usage
 from ratoon.nodes.base import BaseNode

@@ -40,6 +40,8 @@ class BaseTool(BaseNode[Any]):
     runs again from the top after a pause.
     """
 
+    lays_input_over_state = False  # A model chooses the arguments, and must not pass one off as state.
+
     def __init__(
         self,
         name: str,

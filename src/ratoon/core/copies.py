@@ -4,25 +4,41 @@ Encoding would do both, but it copies every string. A node that reads a long con
 with the state and pays only for the containers.
 """
 
+from copy import copy as shallow_copy
 from operator import is_
 from typing import Any
 
 from ratoon.core.errors import LimitExceeded, UnsupportedValue
 from ratoon.core.fingerprint import fingerprint
+from ratoon.core.forms import IMMUTABLE, has_plain_fields
 from ratoon.core.values import SCALARS, decode, encode
+
+_SHARED = SCALARS | IMMUTABLE
 
 
 def copy_of(value: Any) -> Any:
     kind = type(value)
-    if kind in SCALARS:
+    if kind in _SHARED:
         return value
     if kind is list:
-        return value.copy() if SCALARS.issuperset(map(type, value)) else list(map(copy_of, value))
+        return value.copy() if _SHARED.issuperset(map(type, value)) else list(map(copy_of, value))
     if kind is dict:
-        if SCALARS.issuperset(map(type, value.values())):
+        if _SHARED.issuperset(map(type, value.values())):
             return value.copy()
         return dict(zip(value, map(copy_of, value.values()), strict=True))
+    if has_plain_fields(value):
+        made = shallow_copy(value)
+        made.__dict__.update(copy_of(value.__dict__))
+        return made
     return decode(encode(value))
+
+
+def looks_unchanged(copy: Any, original: Any) -> bool:
+    """Quick enough for every call of a child. What it misses, `unchanged` finds when the node ends."""
+    try:
+        return bool(copy == original)
+    except Exception:  # An array compares item by item.
+        return False
 
 
 def unchanged(copy: Any, original: Any) -> bool:
@@ -35,9 +51,11 @@ def unchanged(copy: Any, original: Any) -> bool:
     if kind is list:
         return len(copy) == len(original) and (all(map(is_, copy, original)) or all(map(unchanged, copy, original)))
     if kind is dict:
-        return list(copy) == list(original) and all(map(unchanged, copy.values(), original.values()))
+        return list(copy) == list(original) and unchanged(list(copy.values()), list(original.values()))
     if kind is str:
         return bool(copy == original)
+    if has_plain_fields(copy) and has_plain_fields(original) and unchanged(copy.__dict__, original.__dict__):
+        return True
     try:
         first, second = encode(copy), encode(original)
     except (UnsupportedValue, LimitExceeded):

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 from enum import Enum, Flag
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
 from typing import Any, NamedTuple, TypeVar
@@ -227,6 +227,9 @@ BUILT_IN: dict[type, Form] = {
 }
 
 
+IMMUTABLE = frozenset(BUILT_IN) - {tuple, set, frozenset, dict}
+
+
 def _itself(data: Any) -> Any:
     return data
 
@@ -245,15 +248,29 @@ _BY_KIND: list[tuple[Callable[[type], bool], Form]] = [
 BY_CODE = {form.code: form for form in (*BUILT_IN.values(), _REGISTERED, *(form for _, form in _BY_KIND))}
 
 
+@lru_cache(1024)
+def _kind_of(cls: type) -> Form | None:
+    return next((form for fits, form in _BY_KIND if fits(cls)), None)
+
+
+def has_plain_fields(value: Any) -> bool:
+    """Whether it is a model or a dataclass that holds nothing outside its `__dict__`."""
+    cls: Any = type(value)
+    if (form := _kind_of(cls)) is None or cls in _registered:
+        return False
+    if form.split is _split_model:
+        return not (value.__pydantic_extra__ is not None or getattr(value, "__pydantic_private__", None))
+    return form.split is _split_dataclass and not hasattr(cls, "__slots__") and not hasattr(cls, "__copy__")
+
+
 def form_of(cls: type) -> tuple[Form, str]:
     """The form of a class, and the name that is stored with it, if it needs one."""
     if form := BUILT_IN.get(cls):
         return form, ""
     if cls in _registered:
         return _REGISTERED, _registered[cls][0]
-    for fits, form in _BY_KIND:
-        if fits(cls):
-            return form, remember(cls)
+    if form := _kind_of(cls):
+        return form, remember(cls)
     if _pydantic(cls, "pydantic_core", "TzInfo"):
         return _OFFSET, ""
     if cls.__name__ == "coroutine":

@@ -6,7 +6,7 @@ in for its input. Among identical calls the earliest record wins, unless another
 circumstances as this one.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -27,7 +27,8 @@ def identity(name: str, run_id: int | str, blob: bytes | None, via: Via | None, 
 
 
 def identity_of(record: Recorded) -> Identity:
-    return identity(record.name, record.run_id, *(record.matched_by or (record.input, record.via, record.bound)))
+    blob, via, bound = record.matched_by or (record.input, record.via, record.bound)
+    return identity(record.name, record.run_id, blob, via, bound)
 
 
 def group(name: str, run_id: int | str) -> Group:
@@ -46,20 +47,18 @@ class Matcher:
         self.unclaimed = {record.id: record for record in records}
         self._alike: dict[Identity, list[Recorded]] = {}
         self._queues: dict[Identity, dict[object, deque[Recorded]]] = {}
-        self._missed: dict[Group, dict[int, Recorded]] = {}
+        self._missed: dict[Group, deque[Recorded]] | None = None
         for record in records:
             self._alike.setdefault(identity_of(record), []).append(record)
-            if is_missed(record):
-                self._missed.setdefault(group(record.name, record.run_id), {})[record.id] = record
 
-    def occurrences(self) -> Counter[Identity]:
-        return Counter({key: len(records) for key, records in self._alike.items()})
+    def count(self, key: Identity) -> int:
+        return len(self._alike.get(key, ()))
 
     def claim(self, key: Identity, after: int, seen: int) -> Recorded | None:
         if (alike := self._alike.get(key)) is None:
             return None
         if len(alike) == 1:
-            return self.take(alike[0]) if alike[0].id in self.unclaimed else None
+            return self.unclaimed.pop(alike[0].id, None)
         if (queues := self._queues.get(key)) is None:
             queues = self._queues[key] = {}
             # Those on a path that the parent has left come last, or they would shadow their successors.
@@ -74,25 +73,24 @@ class Matcher:
         return None
 
     def take(self, record: Recorded) -> Recorded:
-        del self.unclaimed[record.id]
-        if missed := self._missed.get(group(record.name, record.run_id)):
-            missed.pop(record.id, None)
-        return record
+        return self.unclaimed.pop(record.id)
 
     def first_missed(self, among: Group) -> Recorded | None:
         """The earliest unclaimed record that a new call of this group might be repeating."""
-        missed = self._missed.get(among, {})
-        while missed:
-            if not (record := next(iter(missed.values()))).left:
-                return record
-            del missed[record.id]
-        return None
+        if self._missed is None:
+            self._missed = {}
+            for record in self.all_missed():
+                self._missed.setdefault(group(record.name, record.run_id), deque()).append(record)
+        missed = self._missed.get(among)
+        while missed and (missed[0].left or missed[0].id not in self.unclaimed):
+            missed.popleft()
+        return missed[0] if missed else None
 
     def expects(self, key: Identity) -> bool:
         return any(record.id in self.unclaimed for record in self._alike.get(key, ()))
 
     def all_missed(self) -> Iterable[Recorded]:
-        return (record for missed in self._missed.values() for record in missed.values() if not record.left)
+        return filter(is_missed, self.unclaimed.values())
 
 
 def _circumstances(after: int, seen: int) -> tuple[object, ...]:

@@ -102,7 +102,8 @@ def literal(writes: Sequence[Write]) -> tuple[Any, ...]:
 
 def placed(writes: Sequence[Write], seq: int) -> tuple[Any, ...]:
     """The same, for a WROTE record at `seq`, to which later records can point."""
-    stored = literal(writes)
-    for index, write in enumerate(writes):
-        write.ref = write.ref or (seq, index)
-    return stored
+    stored: list[Any] = []
+    for write in writes:
+        stored.append(write.ref or (write.key, write.blob, write.adds))
+        write.ref = write.ref or (seq, len(stored) - 1)
+    return tuple(stored)

@@ -12,12 +12,12 @@ from typing import Any
 from zlib import crc32
 
 from ratoon.core.conversion import Converter
-from ratoon.core.copies import copy_of, unchanged
+from ratoon.core.copies import copy_of, looks_unchanged, unchanged
 from ratoon.core.errors import UnsupportedValue, UsageError
 from ratoon.core.fingerprint import fingerprint
 from ratoon.core.records import Bound
 from ratoon.core.schema import Schema
-from ratoon.core.state import Argument, Cell, Cells, Write, applied, public_keys
+from ratoon.core.state import Cell, Cells, Given, Write, applied, public_keys
 from ratoon.core.values import SCALARS, Encoder, pack
 
 _SHOWN = 256
@@ -27,14 +27,13 @@ _SHOWN = 256
 class Scope(MutableMapping[str, Any]):
     """`ctx.state`: a mapping that can be read and assigned to."""
 
-    clock = 0
-    """Counts the calls and writes made so far."""
-    running = 0
-    """How many children may still slot writes in."""
-    _signature = 0
-
-    def __init__(self, cells: Cells, schema: Schema, encoder: Encoder, path: str) -> None:
-        self._schema, self._encoder, self._path = schema, encoder, path
+    def __init__(self, cells: Cells, schema: Schema, encoder: Encoder, path: str, depth: int = 0) -> None:
+        self._schema, self._encoder, self._path, self._depth = schema, encoder, path, depth
+        self.clock = 0
+        """Counts the calls and writes made so far."""
+        self.running = 0
+        """How many children may still slot writes in."""
+        self._signature = 0
         self._recent: list[tuple[int, Iterable[Write]]] = []
         self._cells = [cells]  # Before the recent writes, and then after each, as far as it was needed.
         self._settled: dict[object, Write] = {}
@@ -49,13 +48,12 @@ class Scope(MutableMapping[str, Any]):
         return self.read(key, None)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        outdated = self._outdated.pop(key, None)
-        lent = self._lent.pop(key, outdated)
+        lent = self._lent.pop(key, self._outdated.pop(key, None))
         write = self._schema.write(key, value, self._path, self._encoder.encode, self.cell)
         if write.adds:
             if lent and (value is lent[0] or not unchanged(lent[0], lent[1])):
                 raise self._changed_in_place(key)
-        elif type(value) not in SCALARS and unchanged(value, write.value):
+        elif type(value) not in SCALARS and (not self._schema.fields or unchanged(value, write.value)):
             self._lent[key] = value, write.value, write
         self._unsigned.append(write)
         self.clock += 1
@@ -108,7 +106,7 @@ class Scope(MutableMapping[str, Any]):
                 return lent[0]
             self._keep_change(key)
         original = cell.value
-        value = copy_of(original)
+        value = original if type(original) in SCALARS else copy_of(original)
         if convert is not None:
             value = convert(value)
         if type(value) in SCALARS:
@@ -143,7 +141,7 @@ class Scope(MutableMapping[str, Any]):
         for key in list(self._lent):
             self._keep_change(key)
         for key, (value, original, cell) in self._outdated.items():
-            if type(cell) is not Argument and not unchanged(value, original):
+            if not self._is_input(cell) and not unchanged(value, original):
                 raise UsageError(
                     f"{self._path} changed its copy of the state key {key!r} after a child wrote to that key, so "
                     f"the change would be lost. Read `ctx.state[{key!r}]` again after the call, or assign to it."
@@ -164,7 +162,7 @@ class Scope(MutableMapping[str, Any]):
         if not self._latest and not self._lent:
             return None, 0
         for key in {*binds, *self._touched} if reads_more else binds:
-            if (lent := self._lent.get(key)) and not unchanged(lent[0], lent[1]):
+            if (lent := self._lent.get(key)) and not looks_unchanged(lent[0], lent[1]):
                 self._keep_change(key)
         if reads_more:
             self._touched.clear()
@@ -193,11 +191,14 @@ class Scope(MutableMapping[str, Any]):
 
     def _keep_change(self, key: str) -> None:
         value, original, cell = self._lent.pop(key)
-        if type(cell) is Argument or unchanged(value, original):
+        if self._is_input(cell) or unchanged(value, original):
             return
         if self._schema.field(key, self._path).reducer:
             raise self._changed_in_place(key)
         self[key] = value
+
+    def _is_input(self, cell: Cell) -> bool:
+        return type(cell) is Given and cell.input_at == self._depth
 
     def _changed_in_place(self, key: str) -> UsageError:
         return UsageError(

@@ -56,16 +56,11 @@ class Write:
 class Given:
     """A value that is seen as state, though nobody wrote it there: a default, or a parent's under another key."""
 
-    __slots__ = ("value",)
+    __slots__ = ("input_at", "value")
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-class Argument(Given):
-    """An entry of a child's mapping input. It is the child's own, so changing it in place writes nothing."""
-
-    __slots__ = ()
+    def __init__(self, value: Any, input_at: int | None = None) -> None:
+        self.value, self.input_at = value, input_at
+        """If it is an entry of a child's mapping input, that child's depth. To the child it is no state to change."""
 
 
 class Sum:
@@ -122,8 +117,8 @@ def applied(cells: Cells, writes: Iterable[Write], schema: "Schema") -> Cells:
     return cells
 
 
-def laid_over(cells: Cells, values: dict[Any, Any], kind: type[Given] = Argument) -> Cells:
-    return cells.update({key: kind(value) for key, value in values.items() if type(key) is str})
+def laid_over(cells: Cells, values: dict[Any, Any], input_at: int | None = None) -> Cells:
+    return cells.update({key: Given(value, input_at) for key, value in values.items() if type(key) is str})
 
 
 MESSAGES = "$messages"

@@ -7,6 +7,7 @@ a form (see `forms`). Nothing is packed inside an extension, so decoding never r
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from msgpack import ExtType, Packer, unpackb
@@ -18,6 +19,10 @@ NONE = b"\xc0"
 _NUMBERS = frozenset({type(None), bool, int, float})
 _TEXTS = frozenset({str, bytes})
 SCALARS = _NUMBERS | _TEXTS
+_PLAIN = SCALARS | {list, dict}
+_SHORT_TEXT, _LARGEST_BUFFER, _MOST_AT_ONCE = 2**16, 2**22, 2**22
+_idle_packers: list[Packer] = []
+"""Making one takes longer than using it, and two threads cannot share one."""
 
 
 def _big_int(value: int) -> ExtType:
@@ -26,7 +31,14 @@ def _big_int(value: int) -> ExtType:
 
 def pack(plain: object) -> bytes:
     """Scalars, lists and dicts as they are. Tuples become lists."""
-    return Packer(default=_big_int, unicode_errors="surrogatepass", buf_size=256).pack(plain)  # type: ignore[call-arg]
+    try:
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = Packer(default=_big_int, unicode_errors="surrogatepass")
+    blob: bytes = packer.pack(plain)
+    if len(blob) < _LARGEST_BUFFER:
+        _idle_packers.append(packer)
+    return blob
 
 
 unpack: Callable[..., Any] = partial(unpackb, strict_map_key=False, unicode_errors="surrogatepass")
@@ -44,8 +56,10 @@ class Encoder:
         if value is None:
             return NONE
         try:
-            kind = type(value)
-            blob = pack(value if kind in _NUMBERS else _Lowering(self).lower(value, self.max_depth))
+            if type(value) in _NUMBERS or (type(value) is str and len(value) <= _SHORT_TEXT):
+                blob = pack(value)
+            else:
+                blob = pack(_Lowering(self).lower(value, self.max_depth))
             if len(blob) > self.max_bytes:
                 raise self.too_large()
         except (UnsupportedValue, LimitExceeded, RecursionError) as error:
@@ -99,7 +113,7 @@ class _Lowering:
         if kind is list:
             items = value
         elif kind is dict and SCALARS.issuperset(map(type, value)):
-            self._nested(list(value))
+            self._nested(list(value), 0)
             items = list(value.values())
         else:
             if kind not in self._tags:
@@ -113,7 +127,7 @@ class _Lowering:
         if levels <= 0 and (levels < -2 or isinstance(value, list | dict | tuple | set | frozenset)):
             raise self._limits.too_deep()
         lowered: Any = items
-        for index in self._nested(items):
+        for index in self._nested(items, inside):
             if (low := self.lower(items[index], inside)) is not items[index]:
                 if lowered is items:
                     lowered = items.copy()
@@ -125,14 +139,13 @@ class _Lowering:
         self._done[id(value)] = lowered, room - self._room, levels, value
         return lowered
 
-    def _nested(self, items: list[Any]) -> list[int]:
+    def _nested(self, items: list[Any], levels: int) -> list[int]:
         """Counts the bytes of the scalars, and returns the places of the other items."""
         size, places = len(items), []
-        kinds = set(map(type, items)) if 16 < size <= self._room else None
-        if size > self._room or (kinds and kinds <= _NUMBERS):
+        if size > self._room:
             pass
-        elif kinds and kinds <= _TEXTS:
-            size += sum(map(len, items))
+        elif size > 16 and (plain := _plain_size(items, levels)):
+            size = plain
         else:
             for index, item in enumerate(items):
                 kind = type(item)
@@ -147,6 +160,30 @@ class _Lowering:
         self._room -= size
         if self._room < 0:
             raise self._limits.too_large()
+
+
+def _plain_size(items: list[Any], levels: int) -> int:
+    """The least that the items take, if they are scalars, lists and dicts all the way down. Otherwise 0.
+
+    It looks at a whole level at a time, which leaves the loops to C.
+    """
+    size = seen = 0
+    while items:
+        if not (kinds := set(map(type, items))) <= _PLAIN:
+            return 0
+        by_kind: dict[type, Any]
+        by_kind = {k: items if len(kinds) == 1 else [x for x in items if type(x) is k] for k in kinds - _NUMBERS}
+        lengths = {kind: sum(map(len, some)) for kind, some in by_kind.items()}
+        size += len(items) + lengths.get(str, 0) + lengths.get(bytes, 0)
+        seen += lengths.get(list, 0) + 2 * lengths.get(dict, 0)
+        lists, dicts = by_kind.get(list, ()), by_kind.get(dict, ())
+        if (lists or dicts) and (levels <= 0 or seen > _MOST_AT_ONCE):
+            return 0
+        items, levels = (
+            [*chain.from_iterable(lists), *chain.from_iterable(dicts), *chain.from_iterable(map(dict.values, dicts))],
+            levels - 1,
+        )
+    return size
 
 
 class _Tagged(Exception):

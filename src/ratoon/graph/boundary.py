@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ratoon.core.errors import GraphError, near_misses
 from ratoon.core.schema import ANYTHING, Schema
-from ratoon.core.state import EMPTY, MESSAGES, Argument, Cells, Given, Write, applied, laid_over
+from ratoon.core.state import EMPTY, MESSAGES, Cells, Given, Write, applied, laid_over
 from ratoon.core.values import decode
 
 
@@ -32,9 +32,7 @@ class Boundary:
         """The parent's keys that these are read from."""
         return tuple(outer for key in keys if (outer := self._read_from(key)) is not None)
 
-    def enter(self, cells: Cells, outer: Schema, *, as_child: bool) -> tuple[Cells, Schema]:
-        if as_child:  # To the workflow's nodes, its mapping input is state like any other.
-            cells = laid_over(cells, {key: cell.value for key, cell in cells.items() if type(cell) is Argument}, Given)
+    def enter(self, cells: Cells, outer: Schema) -> tuple[Cells, Schema]:
         if self._is_open and self.schema in (None, outer):
             return cells, outer
         inside = cells
@@ -50,7 +48,7 @@ class Boundary:
                 shared, own = outer.fields[origin], fields.get(key)
                 fields[key] = replace(own, reducer=own.reducer or shared.reducer) if own else shared
         schema = Schema(fields, self.schema.name if self.schema else None)
-        return (laid_over(inside, schema.defaults(inside), Given) if self.schema else inside), schema
+        return (laid_over(inside, schema.defaults(inside)) if self.schema else inside), schema
 
     def leave(
         self,

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Walker:
     def __init__(self, workflow: "Workflow", call: Call) -> None:
         self._workflow, self._call = workflow, call
-        self._cells, self._schema = workflow.boundary.enter(call.cells, call.schema, as_child=call.via is None)
+        self._cells, self._schema = workflow.boundary.enter(call.cells, call.schema)
         self._walk = Walk(workflow.graph, self._schema, workflow.max_steps, call.execution.encoder, call)
         self._children = children_of(call)
         self._children.check = self._targets

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from functools import cached_property
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -38,6 +37,7 @@ class Runnable:
     has_context = True
     """Whether it can see its idempotency key, and more of the state than it binds."""
     takes_input = True
+    lays_input_over_state = True
     waits_for_lanes = True
     """Whether a pause waits for what its body does between calls. A library's task groups would look busy for ever."""
     shares_state = True
@@ -56,49 +56,23 @@ class Runnable:
 
 
 class Call:
-    """Most of a call's fields keep these defaults, so that the plainest call is cheap to make."""
-
-    # Who it is. `id`, an automatic `run_id` and a sub-branch are filled in when it is matched or recorded.
-    id = 0
-    run_id: int | str = 0
-    via: Via | None = None
-    bound: Bound | None = None
-    occurrence = after = seen = began = 0
-    sub_branch = False
-    past: Recorded | None = None
-    attempt = 1
-    not_before = 0.0
-    """When its backoff ends."""
-    needs_past = False
-
-    # While it runs.
+    # fmt: off
+    __slots__ = (
+        "_key", "after", "attempt", "began", "bound", "branch", "cells", "children", "delegate", "depth", "echoes",
+        "end", "error", "execution", "handled", "has_slot", "id", "input", "lane", "let_finish", "needs_past", "node",
+        "not_before", "occurrence", "on_waiting", "output", "parent", "past", "progress", "queued", "requests",
+        "run_id", "schema", "scope", "seen", "steering", "stopped", "sub_branch", "task", "updates", "via",
+        "waiting", "writes",
+    )
+    # fmt: on
     lane: "asyncio.Task[Any]"
     """The task that made the call."""
     task: "asyncio.Task[Any]"
     """The task that runs its body, which is nearly always the same."""
-    children: "Children | None" = None
-    scope: Scope | None = None
-    echoes: "Echoes | None" = None
-    stopped: Stop | None = None
-    waiting = False
-    """Whether nothing in it can go on until something comes from outside."""
-    queued = has_slot = False
-    on_waiting: Callable[[bool], None] | None = None
-    let_finish: Callable[[], bool] | None = None
-    """Says whether its body runs on a thread by now, where it cannot be cancelled."""
-    progress: Callable[[], Sequence[Write]] | None = None
-    """For a node that keeps state outside `scope`: its writes so far."""
-
-    # What it produced.
-    output: bytes | None = None
-    updates: dict[str, Any] | None = None
-    steering: Steering | None = None
-    delegate: "Call | None" = None
-    requests: Sequence[Request] = ()
-    writes: Sequence[Write] = ()
-    error: RatoonError | None = None
-    end = 0
-    handled = False
+    error: RatoonError
+    """Once it has failed: the error, the seq of its record, and whether that is recorded as caught."""
+    end: int
+    handled: bool
 
     def __init__(
         self,
@@ -110,9 +84,48 @@ class Call:
         schema: Schema,
         branch: str | None,
     ) -> None:
-        self.execution, self.parent, self.node, self.input = execution, parent, node, blob
-        self.cells, self.schema, self.branch = cells, schema, branch
+        self.execution = execution
+        self.parent = parent
+        self.node = node
+        self.input = blob
+        self.cells = cells
+        self.schema = schema
+        self.branch = branch
         self.depth: int = parent.depth + 1 if parent else 0
+
+        # Who it is. `id`, an automatic `run_id` and a sub-branch are filled in when it is matched or recorded.
+        self.id = self.occurrence = self.after = self.seen = self.began = 0
+        self.run_id: int | str = 0
+        self.via: Via | None = None
+        self.bound: Bound | None = None
+        self.past: Recorded | None = None
+        self.sub_branch = self.needs_past = False
+        self.attempt = 1
+        self.not_before = 0.0
+        """When its backoff ends."""
+        self._key = ""
+
+        # While it runs.
+        self.children: Children | None = None
+        self.scope: Scope | None = None
+        self.echoes: Echoes | None = None
+        self.stopped: Stop | None = None
+        self.waiting = False
+        """Whether nothing in it can go on until something comes from outside."""
+        self.queued = self.has_slot = False
+        self.on_waiting: Callable[[bool], None] | None = None
+        self.let_finish: Callable[[], bool] | None = None
+        """Says whether its body runs on a thread by now, where it cannot be cancelled."""
+        self.progress: Callable[[], Sequence[Write]] | None = None
+        """For a node that keeps state outside `scope`: its writes so far."""
+
+        # What it produced.
+        self.output: bytes | None = None
+        self.updates: dict[str, Any] | None = None
+        self.steering: Steering | None = None
+        self.delegate: Call | None = None
+        self.requests: Sequence[Request] = ()
+        self.writes: Sequence[Write] = ()
 
     def __str__(self) -> str:
         return self.path
@@ -124,14 +137,16 @@ class Call:
         above = parent.children.prefix if parent.children else ""
         return f"{above}{self.node.name}@{self.run_id}" if self.run_id else f"{above}{self.node.name}"
 
-    @cached_property
+    @property
     def key(self) -> str:
         """The idempotency key. It follows the call's identity, because a path is not known until it is stored."""
         if self.parent is None:
             return self.execution.turn.salt
-        origin = self.past or self
-        what = identity(self.node.name, self.run_id, origin.input, origin.via, origin.bound)
-        return sha256(pack((self.parent.key, what, origin.occurrence))).hexdigest()[:32]
+        if not self._key:
+            origin = self.past or self
+            what = identity(self.node.name, self.run_id, origin.input, origin.via, origin.bound)
+            self._key = sha256(pack((self.parent.key, what, origin.occurrence))).hexdigest()[:32]
+        return self._key
 
     def identity(self) -> Identity:
         return identity(self.node.name, self.run_id, self.input, self.via, self.bound)
@@ -152,7 +167,7 @@ class Call:
 
     def state(self) -> Scope:
         if self.scope is None:
-            self.scope = Scope(self.cells, self.schema, self.execution.encoder, self.path)
+            self.scope = Scope(self.cells, self.schema, self.execution.encoder, self.path, self.depth)
         return self.scope
 
     def again(self, attempt: int, not_before: float) -> "Call":

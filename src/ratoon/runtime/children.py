@@ -5,7 +5,6 @@ call stays where it is, so a pause is not an exception that a node could catch.
 """
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ratoon.core.matching import Group, Identity
 from ratoon.core.records import Steering
 from ratoon.runtime.call import Call, Stop
+from ratoon.runtime.collector import MANY
 from ratoon.runtime.lanes import has_busy_lane, nobody_read
 
 if TYPE_CHECKING:
@@ -27,18 +27,6 @@ _last_in_lane: ContextVar[tuple[int, int]] = ContextVar("last_in_lane", default=
 
 
 class Children:
-    replay: "Replay | None" = None
-    slots: asyncio.Semaphore | None = None
-    check: Callable[[str, bytes, Steering | None], object] | None = None
-    """A graph's test that a result leads somewhere. A graph never catches a failure."""
-    on_waiting: Callable[[Call], None] | None = None
-    has_lanes = False
-    activity = waiting = handled = 0
-    _last = 0
-    _grace = GRACE
-    _watch: "asyncio.Task[None] | None" = None
-    _emptied: "asyncio.Future[None] | None" = None
-
     def __init__(self, parent: Call) -> None:
         self.parent = parent
         self.prefix = parent.path + "/" if parent.parent else ""
@@ -46,8 +34,18 @@ class Children:
         self.failed: list[Call] = []
         """The first `handled` of them are recorded as caught."""
         self.numbers: dict[str, int] = {}
-        self.occurrences: Counter[Identity] = Counter()
+        self.occurrences: dict[Identity, int] = {}
         self.paths: dict[Group, int | asyncio.Lock] = {}
+        self.replay: Replay | None = None
+        self.slots: asyncio.Semaphore | None = None
+        self.check: Callable[[str, bytes, Steering | None], object] | None = None
+        """A graph's test that a result leads somewhere. A graph never catches a failure."""
+        self.on_waiting: Callable[[Call], None] | None = None
+        self.has_lanes = False
+        self.activity = self.waiting = self.handled = self._last = 0
+        self._grace = GRACE
+        self._watch: asyncio.Task[None] | None = None
+        self._emptied: asyncio.Future[None] | None = None
 
     def enter(self, call: Call) -> None:
         call.lane = call.task = asyncio.current_task(call.execution.loop)  # type: ignore[assignment]
@@ -58,6 +56,8 @@ class Children:
             call.after = last if parent == self.parent.id else self._last
         self.open[call] = None
         self.activity += 1
+        if len(self.open) == MANY:
+            call.execution.burst.begin()
         if self.parent.waiting:
             set_waiting(self.parent, False)
 
@@ -115,7 +115,7 @@ class Children:
             await self._empty()
             await asyncio.sleep(0)
         for call in self.failed:
-            if nobody_read(call.lane) and call.error and call.lane.exception() is call.error:
+            if nobody_read(call.lane) and call.lane.exception() is call.error:
                 raise call.error
 
     async def stop(self, why: Stop) -> None:

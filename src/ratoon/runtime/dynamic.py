@@ -49,9 +49,10 @@ def child_of(parent: Call, node: Runnable, node_input: Any) -> Call:
             )
         call.input = execution.encoder.encode(node_input, f"The input for {node.name!r}", parent)
     if node.binds or node.has_context:
+        is_mapping = is_mapping and node.lays_input_over_state
         binds = [key for key in node.binds if key not in node_input] if is_mapping else node.binds
         call.bound, call.seen = scope.shown_to(binds, node.has_context)
-        call.cells = laid_over(scope.cells(), decode(call.input)) if is_mapping else scope.cells()
+        call.cells = laid_over(scope.cells(), decode(call.input), call.depth) if is_mapping else scope.cells()
     if node.captured is not None:
         call.seen ^= node.captured(parent.node)
     call.began = scope.clock = scope.clock + 1

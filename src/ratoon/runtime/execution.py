@@ -18,6 +18,7 @@ from ratoon.core.state import Cells, Write, applied, values_of
 from ratoon.core.values import NONE, Encoder, decode
 from ratoon.runtime.call import Call, Runnable
 from ratoon.runtime.children import stop
+from ratoon.runtime.collector import Burst
 from ratoon.runtime.lifecycle import refuse_result, run_call
 from ratoon.runtime.listener import Listener
 from ratoon.runtime.questions import Questions
@@ -59,8 +60,10 @@ class Execution:
         cells: Cells,
         on_divergence: OnDivergence,
         listener: Listener | None,
+        burst: Burst,
     ) -> None:
         self.journal, self.on_divergence, self.listener = journal, on_divergence, listener
+        self.burst = burst
         self.encoder, self.max_depth = program.encoder, program.max_depth
         self.model, self.as_node = program.model, program.as_node
         self.loop, self._thread = asyncio.get_running_loop(), threading.get_ident()

@@ -1,7 +1,7 @@
 """What a node's own tasks, its lanes, are doing between calls.
 
-asyncio has no public way to ask what a task waits for, or whether its exception was ever read. This is the
-one file that looks inside. Were those attributes to go, a pause would come sooner and nothing would break.
+asyncio has no public way to ask what a task waits for, or whether its exception was ever read. This file
+looks inside. Were those attributes to go, a pause would come sooner and nothing would break.
 """
 
 import asyncio

@@ -16,6 +16,7 @@ from ratoon.core.records import Record, literal
 from ratoon.core.results import RunResult
 from ratoon.core.state import EMPTY, Cells, Write, applied, values_of
 from ratoon.core.values import NONE, decode, encode, pack, unpack
+from ratoon.runtime.collector import MANY, Burst
 from ratoon.runtime.execution import Program
 from ratoon.stores.committer import Committer
 from ratoon.stores.protocol import Snapshot, ThreadInfo
@@ -38,11 +39,13 @@ class Ledger:
                 self.cells = self._after(turn)
 
     @classmethod
-    async def load(cls, program: Program, committer: Committer, thread: ThreadInfo) -> "Ledger":
+    async def load(
+        cls, program: Program, committer: Committer, thread: ThreadInfo, burst: Burst | None = None
+    ) -> "Ledger":
         if not thread.head.turn:
             return cls(program, thread, None, History())
         snapshot = await committer.read(committer.store.snapshot, thread.key) if thread.head.turn > 1 else None
-        history = await read_history(committer, thread, snapshot.seq if snapshot else 0)
+        history = await read_history(committer, thread, snapshot.seq if snapshot else 0, burst)
         return cls(program, thread, snapshot, history)
 
     def result(self) -> RunResult:
@@ -110,9 +113,12 @@ class Ledger:
         return applied(self.cells, writes, self._program.schema)
 
 
-async def read_history(committer: Committer, thread: ThreadInfo, after: int) -> History:
+async def read_history(committer: Committer, thread: ThreadInfo, after: int, burst: Burst | None = None) -> History:
     """The thread from the turn that begins after that seq."""
-    history = History(after, await committer.read(committer.store.read, thread.key, after))
+    records = await committer.read(committer.store.read, thread.key, after)
+    if burst and len(records) >= MANY:
+        burst.begin()
+    history = History(after, records)
     if not history.turns:
         raise StoreError(f"{committer.store} has no records of the thread {thread.thread_id!r}.")
     return history

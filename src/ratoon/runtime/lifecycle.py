@@ -62,7 +62,8 @@ async def run_call(call: Call, siblings: Children) -> Call:
             journal.append((r.WROTE, time(), call.id, placed(call.writes, journal.seq + 1)))
         call.stopped = "finished"
         journal.append((r.FINISH, time(), call.id, call.output, call.steering))
-        await journal.commit()
+        if call.depth > 1:  # Nothing runs after the root, so its result shares the commit that ends the run.
+            await journal.commit()
         return call
     finally:
         siblings.leave(call)
@@ -137,8 +138,9 @@ def _begin(call: Call, siblings: Children) -> None:
         )
     if not call.run_id:
         if call.via is None and call.node.has_context:
-            call.occurrence = siblings.occurrences[key := call.identity()]
-            siblings.occurrences[key] += 1
+            key, replay = call.identity(), siblings.replay
+            call.occurrence = siblings.occurrences.get(key) or (replay.matcher.count(key) if replay else 0)
+            siblings.occurrences[key] = call.occurrence + 1
         call.run_id = siblings.numbers[name] = siblings.numbers.get(name, 0) + 1
     if call.sub_branch:
         call.branch = f"{call.branch}.{name}@{call.run_id}" if call.branch else f"{name}@{call.run_id}"
@@ -248,7 +250,7 @@ async def _after_failure(call: Call, siblings: Children, raised: BaseException) 
     if retry and (delay := retry.delay_after(call.attempt, error)) is not None:
         journal.append((r.RETRY, time(), call.id, time() + delay, *failure))
         return _next_attempt(call, siblings, call.attempt + 1, time() + delay)
-    call.error, call.end = error, journal.append((r.FAIL, time(), call.id, *failure))
+    call.error, call.end, call.handled = error, journal.append((r.FAIL, time(), call.id, *failure)), False
     await journal.commit()
     siblings.failed.append(call)
     raise error from error.__cause__

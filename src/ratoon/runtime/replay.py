@@ -39,7 +39,6 @@ class Replay:
         self.replaced: dict[Call, Recorded] = {}
         """For each question that is asked anew, the old one."""
         self._holds: dict[Group, asyncio.Task[None]] = {}
-        children.occurrences = self.matcher.occurrences()
 
     def misses_any(self) -> bool:
         return any(self.matcher.all_missed())

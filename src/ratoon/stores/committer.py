@@ -12,6 +12,7 @@ from ratoon.stores.protocol import Batch, Job, Lease, Locked, Store
 T = TypeVar("T")
 LINGER = 0.025
 """How long a record that nobody waits for, such as a call's start, may wait for a commit to ride on."""
+_FAIR_SHARE = 0.0005
 PATIENCE = 30.0
 """How long to wait for a store that another process keeps locked."""
 
@@ -33,7 +34,21 @@ class Committer:
         self._writers: list[Writer] = []
         self._jobs: list[Job] = []
         self._results: list[asyncio.Future[Any]] = []
+        self._ready = getattr(self.loop, "_ready", True)  # A loop that does not show its queue may always have work.
+        self._yield_at = 0.0
         self._committing = self._lingering = self._wanted = False
+
+    @property
+    def backlog(self) -> int:
+        return len(self._jobs)
+
+    def should_yield(self) -> bool:
+        """Going round an idle loop costs more than a call. Still, it must look for I/O and timers now and then."""
+        now = time.monotonic()
+        if not self._ready and now < self._yield_at:
+            return False
+        self._yield_at = now + _FAIR_SHARE
+        return True
 
     async def read(self, look: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Calls one of the store's reading methods."""

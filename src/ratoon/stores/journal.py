@@ -47,11 +47,12 @@ class Journal:
     def commit(self) -> Generator[Any, None, None]:
         """Returns once all that was appended so far is durable.
 
-        It first lets the loop go round once, so that calls that finish together can join. The first of them
+        It first lets whatever else is ready run, so that calls that finish together can join. The first of them
         to wake commits for all, with no future or task in between.
         """
         seq = self.seq
-        yield
+        if self.committer.should_yield():
+            yield
         if self.committed < seq:
             self.committer.flush()
             while self.committed < seq:

@@ -4,6 +4,7 @@ import re
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 from zlib import crc32
@@ -109,18 +110,20 @@ class SqlStore(Store):
         return found[0] if found and found[0].head.turn else None
 
     def read(self, key: int, after: int) -> list[Record]:
-        records: list[Record] = []
-        for place, row in self._select(self.queries["read"], key << 32 | after, key + 1 << 32):
-            some = unpack(self._opened(row), use_list=False)
-            skip = after + len(records) - (place - (key << 32) - len(some))
-            if skip < 0 or (skip and records):
-                raise StoreError(f"{self} is damaged: a thread lacks the records after {after + len(records)}.")
-            records += some[skip:]
-        return records
+        if not (rows := self._select(self.queries["read"], key << 32 | after, key + 1 << 32)):
+            return []
+        # One array of all the rows is much quicker to unpack than each by itself.
+        whole = b"".join([b"\xdd", len(rows).to_bytes(4), *[self._opened(row) for _, row in rows]])
+        parts = unpack(whole, use_list=False)
+        records = list(chain.from_iterable(parts))
+        first = rows[0][0] - len(parts[0]) - (key << 32)
+        if first > after or first + len(records) != rows[-1][0] - (key << 32):
+            raise StoreError(f"{self} is damaged: some records of a thread are missing.")
+        return records[after - first :]
 
     def snapshot(self, key: int) -> Snapshot | None:
         found = self._select(self.queries["snapshot"], key)
-        return Snapshot(found[0][0], bytes(self._opened(found[0][1]))) if found else None
+        return Snapshot(found[0][0], self._opened(found[0][1])) if found else None
 
     def threads(
         self,
@@ -140,8 +143,8 @@ class SqlStore(Store):
     def _select(self, sql: str, *arguments: Any) -> list[Any]:
         return self.reading(lambda: self.execute(sql, arguments).fetchall(), [])
 
-    def _opened(self, sealed: bytes) -> memoryview:
-        if type(sealed) is not bytes or crc32(data := memoryview(sealed)[4:]).to_bytes(4) != sealed[:4]:
+    def _opened(self, sealed: bytes) -> bytes:
+        if type(sealed) is not bytes or crc32(data := sealed[4:]).to_bytes(4) != sealed[:4]:
             raise StoreError(f"{self} is damaged: a row of a thread does not match its checksum.")
         return data
 

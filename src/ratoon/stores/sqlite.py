@@ -114,6 +114,8 @@ class SqliteStore(SqlStore):
             if self._version(db) < len(_VERSIONS):
                 self._migrate(db)
             db.execute("PRAGMA journal_mode = WAL")
+            # A short log is soon reused, and syncing a file that does not grow takes half the time.
+            db.execute("PRAGMA wal_autocheckpoint = 128")
         except BaseException:
             db.close()
             raise
@@ -128,7 +130,7 @@ class SqliteStore(SqlStore):
             return
         with closing(sqlite3.connect(f"{self.path.as_uri()}?immutable=1", uri=True)) as db:
             try:
-                ours = db.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID
+                ours = db.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID or self._is_blank(db)
             except sqlite3.DatabaseError as error:
                 if error.sqlite_errorcode == sqlite3.SQLITE_CORRUPT:
                     return  # Without locks, a file in the middle of a write looks so too.
@@ -138,6 +140,13 @@ class SqliteStore(SqlStore):
             if not ours:
                 raise self._not_ours()
             self._version(db)
+
+    def _is_blank(self, db: sqlite3.Connection) -> bool:
+        """A database with nothing in it, as it is for a moment while another process makes the store."""
+        facts = [
+            db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "application_id", "user_version")
+        ]
+        return facts == [1, 0, 0] and not self.path.with_name(self.path.name + "-wal").exists()
 
     def _not_ours(self) -> StoreError:
         return StoreError(f"{self} is not a ratoon store, and was left as it is. Choose another path.")
