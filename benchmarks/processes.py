@@ -14,7 +14,8 @@ ROOT = Path(__file__).parent.parent
 # These variables turn tracing on, or point an engine at a hosted service. Without them none sends anything.
 _HOSTED = ("LANGSMITH_", "LANGCHAIN_", "LANGGRAPH_", "OTEL_", "DBOS", "GOOGLE_", "ADK_", "BURR_", "LOGFIRE_", "RATOON_")
 ENVIRONMENT = {key: value for key, value in os.environ.items() if not key.startswith(_HOSTED)} | {
-    "LANGSMITH_TRACING": "false"
+    "LANGSMITH_TRACING": "false",
+    "PYTHONDONTWRITEBYTECODE": "",  # Or else an import's time is the compiler's.
 }
 
 
@@ -32,8 +33,11 @@ def peers_python(given: str | None) -> str:
 
 
 def output_of(python: str, *arguments: str) -> str:
-    command = [python, *arguments]
-    return subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True, check=True).stdout
+    done = subprocess.run([python, *arguments], cwd=ROOT, env=ENVIRONMENT, capture_output=True, text=True)
+    if done.returncode:
+        print(done.stderr, file=sys.stderr)
+    done.check_returncode()
+    return done.stdout
 
 
 class Worker:
