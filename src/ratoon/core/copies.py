@@ -28,7 +28,7 @@ def copy_of(value: Any) -> Any:
         return dict(zip(value, map(copy_of, value.values()), strict=True))
     if has_plain_fields(value):
         made = shallow_copy(value)
-        made.__dict__.update(copy_of(value.__dict__))
+        made.__dict__.update(zip(value.__dict__, map(copy_of, value.__dict__.values()), strict=True))
         return made
     return decode(encode(value))
 
@@ -50,12 +50,13 @@ def unchanged(copy: Any, original: Any) -> bool:
         return False
     if kind is list:
         return len(copy) == len(original) and (all(map(is_, copy, original)) or all(map(unchanged, copy, original)))
-    if kind is dict:
-        return list(copy) == list(original) and unchanged(list(copy.values()), list(original.values()))
+    if kind is dict or (kind not in _SHARED and has_plain_fields(copy) and has_plain_fields(original)):
+        mine, theirs = (copy, original) if kind is dict else (copy.__dict__, original.__dict__)
+        same = list(mine) == list(theirs) and all(map(unchanged, mine.values(), theirs.values()))
+        if same or kind is dict:  # An object may only have gained a cached property, which its encoding leaves out.
+            return same
     if kind is str:
         return bool(copy == original)
-    if has_plain_fields(copy) and has_plain_fields(original) and unchanged(copy.__dict__, original.__dict__):
-        return True
     try:
         first, second = encode(copy), encode(original)
     except (UnsupportedValue, LimitExceeded):

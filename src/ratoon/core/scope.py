@@ -162,7 +162,7 @@ class Scope(MutableMapping[str, Any]):
         if not self._latest and not self._lent:
             return None, 0
         for key in {*binds, *self._touched} if reads_more else binds:
-            if (lent := self._lent.get(key)) and not looks_unchanged(lent[0], lent[1]):
+            if (lent := self._lent.get(key)) and not (looks_unchanged(*lent[:2]) or unchanged(*lent[:2])):
                 self._keep_change(key)
         if reads_more:
             self._touched.clear()
