@@ -18,7 +18,7 @@ from ratoon import (
     Workflow,
     node,
 )
-from ratoon.runtime import replay
+from ratoon.nodes import programs
 
 parent = node(rerun_on_resume=True)
 
@@ -30,7 +30,7 @@ class Log(TypedDict, total=False):
 
 @pytest.fixture(autouse=True)
 def short_hold(monkeypatch):
-    monkeypatch.setattr(replay, "GRACE", 0.25)
+    monkeypatch.setattr(programs, "Program", partial(programs.Program, hold=0.25))
 
 
 @pytest.fixture

@@ -29,10 +29,13 @@ from ratoon.graph.edges import DEFAULT_ROUTE, END, START, Edge
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import node
 from ratoon.nodes.function import FunctionNode
-from ratoon.nodes.workflow import JoinNode, SubgraphNode, Workflow
+from ratoon.nodes.joins import JoinNode
+from ratoon.nodes.workflow import SubgraphNode, Workflow
 from ratoon.runner import Runner
+from ratoon.runtime.cache import CachePolicy
 from ratoon.runtime.context import Context
 from ratoon.runtime.retry import RetryConfig
+from ratoon.threads import Threads
 
 __all__ = [
     "DEFAULT_ROUTE",
@@ -41,6 +44,7 @@ __all__ = [
     "Agent",
     "BaseNode",
     "BaseTool",
+    "CachePolicy",
     "Context",
     "Edge",
     "Event",
@@ -69,6 +73,7 @@ __all__ = [
     "SubgraphNode",
     "ThreadBusy",
     "ThreadNotFound",
+    "Threads",
     "UnknownRouteTarget",
     "UnsupportedValue",
     "Usage",

@@ -1,38 +1,44 @@
-"""The runner: where a program starts, resumes and looks at threads."""
+"""The runner: where a program starts and resumes threads."""
 
 import asyncio
 import os
-import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Mapping
-from contextlib import aclosing, suppress
-from functools import lru_cache, partial
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import aclosing, closing
+from functools import partial
+from hashlib import sha256
 from time import time
-from typing import Any, Self
+from typing import Any
 
 from ratoon.blocking import block_on
 from ratoon.core import records as r
-from ratoon.core.errors import RatoonError, ThreadBusy, UsageError
+from ratoon.core.errors import ThreadBusy, UsageError
 from ratoon.core.events import StreamEvent
+from ratoon.core.failures import error_of
+from ratoon.core.history import History, Recorded
 from ratoon.core.results import RunResult
-from ratoon.core.schema import OPEN
-from ratoon.core.values import MAX_DEPTH, Encoder
+from ratoon.core.schema import Schema
+from ratoon.core.values import pack
 from ratoon.nodes.base import BaseNode
-from ratoon.nodes.decorator import as_node
-from ratoon.nodes.workflow import Workflow
+from ratoon.nodes.programs import program_of, schema_at
+from ratoon.runtime.answering import Answers
+from ratoon.runtime.clock import Clock
 from ratoon.runtime.collector import MANY, Burst
-from ratoon.runtime.execution import Execution, OnDivergence, Program
-from ratoon.runtime.ledger import Ledger, check_mapping
+from ratoon.runtime.execution import Execution
+from ratoon.runtime.fork import forked
+from ratoon.runtime.ledger import Ledger
 from ratoon.runtime.listener import Listener
-from ratoon.runtime.retry import check_count
-from ratoon.stores import store_at
-from ratoon.stores.committer import Committer
+from ratoon.runtime.owner import owning
+from ratoon.runtime.program import OnDivergence
+from ratoon.runtime.reading import Reading
+from ratoon.stores.committer import POLL
 from ratoon.stores.journal import Journal
-from ratoon.stores.protocol import Durability, Store, ThreadInfo, not_found
+from ratoon.stores.protocol import Durability, Head, Store, ThreadInfo
+from ratoon.threads import Threads, checked_id, checked_mapping
 
-_LONGEST_THREAD_ID = 500
+State = Mapping[str, Any] | None
 
 
-class Runner:
+class Runner(Threads):
     """Runs a workflow, or any node, on the threads of a store::
 
         runner = Runner(workflow)
@@ -41,9 +47,11 @@ class Runner:
 
     `store` is `"memory"`, the path of a SQLite file, or another runner's `store`. The default is
     `RATOON_STORE`, else `.ratoon/ratoon.db`. With `durability="process"` a commit survives the death of the
-    process but not a power cut, and is faster. `model` is for agents that name none. The other options
-    limit how deep calls nest, and the size and depth of one value.
+    process but not a power cut, and is faster. `model` is for agents that name none, and `clock` for tests.
+    The other options limit how deep calls nest, and the size and depth of one value.
     """
+
+    _plain = False
 
     def __init__(
         self,
@@ -52,27 +60,17 @@ class Runner:
         store: str | os.PathLike[str] | Store | None = None,
         model: Any = None,
         durability: Durability = "power",
+        clock: Clock | None = None,
         max_depth: int = 100,
         max_value_bytes: int = 64 * 2**20,
         max_value_depth: int = 200,
     ) -> None:
-        check_count("max_depth", max_depth)
-        check_count("max_value_bytes", max_value_bytes)
-        check_count("max_value_depth", max_value_depth)
-        if max_value_depth > MAX_DEPTH:
-            raise UsageError(f"max_value_depth is at most {MAX_DEPTH}, not {max_value_depth}.")
-        self.workflow = root = as_node(workflow)
-        self.store = store if isinstance(store, Store) else store_at(store, durability)
-        schema = root.boundary.schema if isinstance(root, Workflow) and root.shares_state else None
-        encoder = Encoder(max_value_bytes, max_value_depth)
-        self._program = Program(root, schema or OPEN, encoder, max_depth, model, _remembering(as_node))
-        self._local = threading.local()
+        super().__init__(store, durability=durability)
+        self.workflow, self.program = program_of(workflow, model, clock, max_depth, max_value_bytes, max_value_depth)
+        self._encoder, self._clock = self.program.encoder, self.program.clock
         self._streamed: set[asyncio.Task[RunResult]] = set()
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    async def __aexit__(self, kind: object = None, *_: object) -> None:
         if kind is not None:
             for run in self._own_runs():
                 run.cancel()
@@ -83,141 +81,246 @@ class Runner:
         try:
             await asyncio.gather(*self._own_runs(), return_exceptions=True)
         finally:
-            self.store.close()
+            await super().close()
 
     async def run(
-        self, node_input: Any = None, *, thread_id: str | None = None, state: Mapping[str, Any] | None = None
+        self,
+        node_input: Any = None,
+        *,
+        thread_id: str | None = None,
+        state: State = None,
+        request_id: str | None = None,
     ) -> RunResult:
-        """Starts a thread, or its next turn, and returns when that pauses or completes. A failure is raised."""
-        return await self._run(node_input, thread_id, state, None)
+        """Starts a thread, or its next turn, and returns when that pauses or ends. A failure is raised.
+
+        A `request_id` that the thread has had before starts nothing, and gets the result of that first request.
+        """
+        return await self._run(node_input, thread_id, state, request_id, None)
 
     async def resume(
-        self, thread_id: str, answers: Mapping[str, Any] | None = None, *, on_divergence: OnDivergence = "fail"
+        self, thread_id: str, answers: State = None, *, state: State = None, on_divergence: OnDivergence = "fail"
     ) -> RunResult:
-        """Goes on after a pause, a failure or a crash. `answers` maps question ids to values."""
-        return await self._resume(thread_id, answers, on_divergence, None)
+        """Goes on after a pause, a failure or a crash. `answers` maps question ids to values.
+
+        `state` goes with one answer, and counts as a write of the node that asked.
+        """
+        return await self._resume(thread_id, answers, state, on_divergence, None)
 
     async def get(self, thread_id: str) -> RunResult:
         """Where the thread stands. Nothing runs."""
-        return (await Ledger.load(self._program, self._committer(), await self._find(thread_id))).result()
+        return (await Ledger.load(self.program, self.committer, await self.info(thread_id))).result()
 
     def stream(
-        self, node_input: Any = None, *, thread_id: str | None = None, state: Mapping[str, Any] | None = None
+        self,
+        node_input: Any = None,
+        *,
+        thread_id: str | None = None,
+        state: State = None,
+        request_id: str | None = None,
     ) -> AsyncIterator[StreamEvent]:
         """`run`, with its events as they happen. The last is the `result`. If you stop listening, it runs on."""
-        return self._stream(partial(self._run, node_input, thread_id, state))
+        return self._stream(partial(self._run, node_input, thread_id, state, request_id))
 
     def stream_resume(
-        self, thread_id: str, answers: Mapping[str, Any] | None = None, *, on_divergence: OnDivergence = "fail"
+        self, thread_id: str, answers: State = None, *, state: State = None, on_divergence: OnDivergence = "fail"
     ) -> AsyncIterator[StreamEvent]:
         """`resume`, with its events as they happen."""
-        return self._stream(partial(self._resume, thread_id, answers, on_divergence))
+        return self._stream(partial(self._resume, thread_id, answers, state, on_divergence))
 
     def run_sync(
-        self, node_input: Any = None, *, thread_id: str | None = None, state: Mapping[str, Any] | None = None
+        self,
+        node_input: Any = None,
+        *,
+        thread_id: str | None = None,
+        state: State = None,
+        request_id: str | None = None,
     ) -> RunResult:
         """`run` for code that is not async. It also works where a loop is running, as in a notebook."""
-        return block_on(self.run(node_input, thread_id=thread_id, state=state))
+        return block_on(self.run(node_input, thread_id=thread_id, state=state, request_id=request_id))
 
     def resume_sync(
-        self, thread_id: str, answers: Mapping[str, Any] | None = None, *, on_divergence: OnDivergence = "fail"
+        self, thread_id: str, answers: State = None, *, state: State = None, on_divergence: OnDivergence = "fail"
     ) -> RunResult:
         """`resume` for code that is not async."""
-        return block_on(self.resume(thread_id, answers, on_divergence=on_divergence))
+        return block_on(self.resume(thread_id, answers, state=state, on_divergence=on_divergence))
+
+    async def submit(
+        self,
+        node_input: Any = None,
+        *,
+        thread_id: str | None = None,
+        state: State = None,
+        request_id: str | None = None,
+    ) -> str:
+        """Records a turn for a worker or a server to run, and returns the thread's id."""
+        return (await self._run(node_input, thread_id, state, request_id, None, later=True)).thread_id
+
+    async def wait(self, thread_id: str) -> RunResult:
+        """The thread's result at its next pause or end, whoever runs it. It waits through a sleep."""
+        with self.store.audience.follow(thread_id) as follower:
+            while not await self._rests(thread_id) or (result := await self.get(thread_id)).status == "running":
+                await follower.wait(POLL)
+        return result
+
+    async def cancel(self, thread_id: str) -> RunResult:
+        """Ends the unfinished turn, wherever it runs, and returns once it has stopped. A finished one stays."""
+        await super().cancel(thread_id)
+        return await self.get(thread_id)
+
+    async def fork(
+        self, thread_id: str, *, at: str, new_thread_id: str | None = None, state: State = None
+    ) -> RunResult:
+        """Makes a paused thread that has what finished before the call at that path began.
+
+        Resuming it runs that call and the rest anew, with `state` as the call's first writes.
+        """
+        self._check_workflow(thread := await self.info(thread_id))
+        records = await self.committer.read(self.store.read, thread.key, 0)
+        records = forked(records, at, checked_mapping("state", state), self._encoder, self._schema_at)
+        new_id = os.urandom(8).hex() if new_thread_id is None else checked_id("thread id", new_thread_id)
+        turns = History(0, records).turns
+        async with owning(self.committer, new_id, thread.workflow) as journal:
+            if journal.head.turn:
+                raise UsageError(f"There is a thread {new_id!r} already. A fork needs a new id.")
+            for record in records:
+                journal.append(record)
+            tokens = sum(turn.total.total_tokens for turn in turns)
+            journal.summarise(Head("paused", turns[-1].id, len(turns[-1].open), tokens))
+        return await self.get(new_id)
 
     async def _run(
-        self, node_input: Any, thread_id: str | None, state: Mapping[str, Any] | None, listener: Listener | None
+        self,
+        node_input: Any,
+        thread_id: str | None,
+        state: State,
+        request_id: str | None,
+        listener: Listener | None,
+        later: bool = False,
     ) -> RunResult:
-        blob, given = self._program.encoder.encode(node_input, "The run's input"), check_mapping("state", state)
-        if thread_id is None:
-            thread_id = os.urandom(8).hex()
-        elif thread := await self._committer().read(self.store.find, _checked(thread_id)):
-            self._check_may_start(thread)
+        blob, given = self._encoder.encode(node_input, "The run's input"), checked_mapping("state", state)
+        if request_id is None:
+            if thread_id is None:
+                thread_id = os.urandom(8).hex()
+            elif thread := await self.committer.read(self.store.find, checked_id("thread id", thread_id)):
+                self._check_may_start(thread)
+            return await self._start(thread_id, blob, given, None, listener, later)
+        named = sha256(pack([self.workflow.name, checked_id("request id", request_id)])).hexdigest()[:24]
+        thread_id = named if thread_id is None else checked_id("thread id", thread_id)
+        for patience in range(40, -1, -1):
+            thread = await self.committer.read(self.store.find, thread_id)
+            if thread and (turn := await self._turn_of(thread, request_id)):
+                return await self._repeated(thread, turn, listener, later)
+            try:
+                return await self._start(thread_id, blob, given, request_id, listener, later)
+            except _Repeated:
+                continue
+            except ThreadBusy:  # The owner may be the same request, about to record its turn.
+                if not patience or (thread and not thread.has_ended):
+                    raise
+                await asyncio.sleep(POLL)
+        raise AssertionError
 
-        async def begin(ledger: Ledger, journal: Journal) -> bool:
-            if ledger.thread.head.turn:
-                self._check_may_start(ledger.thread)
-            record, snapshot = ledger.begin_turn(blob, given)
-            journal.append(record)
-            if snapshot:
-                journal.save(snapshot)
-            return True
-
-        return await self._execute(thread_id, self.workflow.name, begin, "fail", listener)
+    async def _start(
+        self,
+        thread_id: str,
+        blob: bytes,
+        state: Mapping[str, Any],
+        request_id: str | None,
+        listener: Listener | None,
+        later: bool,
+    ) -> RunResult:
+        with closing(self._burst()) as burst:
+            async with owning(self.committer, thread_id, self.workflow.name) as journal:
+                if (thread := journal.lease.thread).head.turn:
+                    if request_id is not None and await self._turn_of(thread, request_id):
+                        raise _Repeated
+                    self._check_may_start(thread)
+                ledger = await self._load(journal, burst)
+                record, snapshot = ledger.begin_turn(blob, state, request_id)
+                turn = journal.append(record)
+                journal.save(snapshot, None if request_id is None else (request_id, turn))
+                if later:
+                    journal.summarise(thread.head._replace(status="running", turn=turn, wake_at=0.0))
+                    return RunResult(thread_id, "running")
+                execution = Execution(self.program, journal, ledger, "fail", listener, burst)
+                result = await execution.run()
+        return await self._caught_up(result, execution, listener)
 
     async def _resume(
-        self, thread_id: str, answers: Mapping[str, Any] | None, on_divergence: OnDivergence, listener: Listener | None
+        self, thread_id: str, answers: State, state: State, on_divergence: OnDivergence, listener: Listener | None
     ) -> RunResult:
         if on_divergence not in ("fail", "reuse", "rerun"):
             raise UsageError(f"on_divergence is 'fail', 'reuse' or 'rerun', not {on_divergence!r}.")
-        given, committer, thread = check_mapping("answers", answers), self._committer(), await self._find(thread_id)
-        self._check_workflow(thread)
-        if _has_ended(thread):
-            ledger = await Ledger.load(self._program, committer, thread)
-            await ledger.answer_records(committer, given)
+        given = self._answers(answers, state)
+        self._check_workflow(thread := await self.info(thread_id))
+        if thread.has_ended:
+            ledger = await Ledger.load(self.program, self.committer, thread)
+            await given.post(self.committer, ledger.reading)
             return ledger.result()
+        return await self._go_on(thread_id, given, on_divergence, listener)
 
-        async def begin(ledger: Ledger, journal: Journal) -> bool:
-            records = await ledger.answer_records(committer, given)
-            if _has_ended(ledger.thread):
-                return False
-            records.append((r.STATUS, time(), ledger.thread.head.turn, "running", None, None, None))
-            for record in records:
-                journal.append(record)
-            ledger.history.extend(records)
-            return True
-
-        return await self._execute(thread_id, None, begin, on_divergence, listener)
-
-    async def _execute(
-        self,
-        thread_id: str,
-        create_as: str | None,
-        begin: Callable[[Ledger, Journal], Awaitable[bool]],
-        on_divergence: OnDivergence,
-        listener: Listener | None,
+    async def _go_on(
+        self, thread_id: str, given: Answers, on_divergence: OnDivergence, listener: Listener | None
     ) -> RunResult:
-        """Owns the thread from before it is read until after its last record is committed."""
-        committer, burst = self._committer(), Burst()
-        claim = committer.submit(partial(self.store.claim, thread_id, create_as))
-        if committer.backlog == MANY // 10:
-            burst.begin()
-        try:
-            return await self._own(Journal(committer, await claim), begin, on_divergence, listener, burst)
-        finally:
-            burst.end()
-
-    async def _own(
-        self,
-        journal: Journal,
-        begin: Callable[[Ledger, Journal], Awaitable[bool]],
-        on_divergence: OnDivergence,
-        listener: Listener | None,
-        burst: Burst,
-    ) -> RunResult:
-        committer, thread_id = journal.committer, journal.lease.thread.thread_id
-        try:
-            ledger = await Ledger.load(self._program, committer, journal.lease.thread, burst)
-            journal.seq = journal.committed = ledger.history.seq
-            goes_on = await begin(ledger, journal)
-            if listener:
-                listener.begin(journal.committed, ledger.history.calls)
-                journal.on_commit = listener.committed
-            if goes_on:
-                execution = Execution(
-                    self._program, journal, ledger.history, ledger.cells, on_divergence, listener, burst
-                )
+        with closing(self._burst()) as burst:
+            async with owning(self.committer, thread_id) as journal:
+                ledger = await self._load(journal, burst)
+                while not await given.post(self.committer, ledger.reading):
+                    ledger.reading = await Reading.of(self.committer, await self.info(thread_id), journal.head.turn - 1)
+                if journal.lease.thread.has_ended:
+                    return ledger.result()
+                journal.append((r.STATUS, time(), journal.head.turn, "running", None, None, None, None))
+                execution = Execution(self.program, journal, ledger, on_divergence, listener, burst)
                 result = await execution.run()
-            else:
-                result = ledger.result()
-        except BaseException as error:
-            if isinstance(error, RatoonError):
-                error.thread_id = thread_id
-            with suppress(RatoonError):
-                await journal.release()
-            raise
-        await journal.release()
+        return await self._caught_up(result, execution, listener)
+
+    async def _caught_up(self, result: RunResult, execution: Execution, listener: Listener | None) -> RunResult:
+        """Mail that came just as the run paused was meant for this executor, so it goes on."""
+        if result.status == "cancelled":
+            return await self.get(result.thread_id)
+        if result.status == "paused" and not self.program.rehearsal:
+            thread = await self.committer.read(self.store.find, result.thread_id)
+            if thread and thread.status == "paused" and thread.posted > thread.head.seen:
+                try:
+                    return await self._go_on(
+                        result.thread_id, self._answers(None, None), execution.on_divergence, listener
+                    )
+                except ThreadBusy:
+                    pass  # Somebody else has seen to it.
         return result
+
+    async def _repeated(self, thread: ThreadInfo, turn: int, listener: Listener | None, later: bool) -> RunResult:
+        self._check_workflow(thread)
+        if later:
+            return RunResult(thread.thread_id, thread.status)
+        while thread.head.turn == turn and thread.status == "running":
+            try:  # The first request may have died with its process.
+                return await self._resume(thread.thread_id, None, None, "fail", listener)
+            except ThreadBusy:
+                await asyncio.sleep(POLL)
+                thread = await self.info(thread.thread_id)
+        ledger = await Ledger.load(self.program, self.committer, thread)
+        if ledger.reading.history.turns[-1].id != turn:
+            reading = await Reading.of(self.committer, thread, 0)
+            reading.history.turns = [each for each in reading.history.turns if each.id <= turn]
+            ledger = Ledger(self.program, reading)
+        if failure := ledger.reading.history.turns[-1].failure:
+            raise error_of(failure)
+        return ledger.result()
+
+    async def _turn_of(self, thread: ThreadInfo, request_id: str) -> int:
+        return await self.committer.read(self.store.request, thread.key, request_id)
+
+    async def _load(self, journal: Journal, burst: Burst) -> Ledger:
+        ledger = await Ledger.load(self.program, self.committer, journal.lease.thread, burst)
+        journal.seq = journal.committed = ledger.reading.history.seq
+        return ledger
+
+    def _burst(self) -> Burst:
+        burst = Burst()
+        if self.committer.backlog == MANY // 10:
+            burst.begin()
+        return burst
 
     async def _stream(self, start: Callable[[Listener], Coroutine[Any, Any, RunResult]]) -> AsyncIterator[StreamEvent]:
         listener = Listener()
@@ -237,16 +340,11 @@ class Runner:
     def _own_runs(self) -> "list[asyncio.Task[RunResult]]":
         return [run for run in self._streamed.copy() if run.get_loop() is asyncio.get_running_loop()]
 
-    def _committer(self) -> Committer:
-        committer: Committer | None = getattr(self._local, "committer", None)
-        if committer is None or committer.loop is not asyncio.get_running_loop():
-            committer = self._local.committer = Committer(self.store)
-        return committer
+    def _schema_at(self, call: Recorded) -> Schema:
+        return schema_at(self.workflow, self.program.schema, call)
 
-    async def _find(self, thread_id: str) -> ThreadInfo:
-        if (thread := await self._committer().read(self.store.find, _checked(thread_id))) is None:
-            raise not_found(thread_id, self.store)
-        return thread
+    async def _last_event(self, thread_id: str, seq: int) -> StreamEvent | None:
+        return StreamEvent("result", data=await self.get(thread_id), name=self.workflow.name, seq=seq)
 
     def _check_workflow(self, thread: ThreadInfo) -> None:
         if thread.workflow != self.workflow.name:
@@ -256,26 +354,15 @@ class Runner:
             )
 
     def _check_may_start(self, thread: ThreadInfo) -> None:
-        if not _has_ended(thread):
+        if not thread.has_ended:
             answers = ", answers" if thread.head.questions else ""
             raise ThreadBusy(
                 f"The thread {thread.thread_id!r} is unfinished ({thread.status}), so it cannot take a new input. "
-                f"Go on with `runner.resume({thread.thread_id!r}{answers})` or `ratoon resume`, or use another id."
+                f"Go on with `runner.resume({thread.thread_id!r}{answers})`, end it with `runner.cancel`, "
+                "or use another id."
             )
         self._check_workflow(thread)
 
 
-def _has_ended(thread: ThreadInfo) -> bool:
-    return thread.status in ("completed", "cancelled")
-
-
-def _checked(thread_id: Any) -> str:
-    if not isinstance(thread_id, str) or not 0 < len(thread_id) <= _LONGEST_THREAD_ID:
-        raise UsageError(f"A thread id is text of 1 to {_LONGEST_THREAD_ID} characters, not {thread_id!r:.80}.")
-    return thread_id
-
-
-def _remembering(convert: Callable[[Any], BaseNode[Any]]) -> Callable[[Any], BaseNode[Any]]:
-    """Reading a function's signature takes longer than calling it as a child, so it is done once."""
-    cached = lru_cache(256)(convert)
-    return lambda function: cached(function) if isinstance(function, Hashable) else convert(function)
+class _Repeated(Exception):
+    """The same request got its turn while this one waited for the thread."""

@@ -41,7 +41,7 @@ def test_a_thread_exists_from_its_first_turn_on(opened):
     assert (opened.find("t"), opened.threads()) == (None, [])
     assert isinstance(claim(opened, "t", None), ThreadNotFound)
     finished(opened, "t", Head("paused", 1, 2, 3))
-    assert (opened.find("t").workflow, opened.find("t").head) == ("w", ("paused", 1, 2, 3))
+    assert (opened.find("t").workflow, opened.find("t").head) == ("w", Head("paused", 1, 2, 3))
 
 
 def test_one_owner_at_a_time_and_an_earlier_one_writes_nothing(opened):

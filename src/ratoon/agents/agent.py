@@ -27,6 +27,9 @@ class ModelNode(BaseNode[T]):
 
     waits_for_lanes = False
 
+    def traced_as(self) -> tuple[str, dict[str, Any]]:
+        return f"invoke_agent {self.name}", {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": self.name}
+
     def check_options(self) -> None:
         super().check_options()
         self.rerun_on_resume = True

@@ -25,7 +25,7 @@ from ratoon.agents.conversation import add_exchange
 from ratoon.agents.models import model_for
 from ratoon.agents.prompts import as_text
 from ratoon.agents.requests import Requests
-from ratoon.agents.tools import confirmed
+from ratoon.agents.tools import confirmed, traced_as_tool
 from ratoon.nodes.base import BaseNode
 from ratoon.runtime.context import Context
 
@@ -130,6 +130,9 @@ class _ToolCall(BaseNode[dict[str, Any]]):
     def __init__(self, name: str, call: Callable[[Context], Awaitable[Any]]) -> None:
         super().__init__(re.sub(r"[^\w.-]", "_", name), rerun_on_resume=True)
         self._call = call
+
+    def traced_as(self) -> tuple[str, dict[str, Any]]:
+        return traced_as_tool(self.name)
 
     async def run(self, ctx: Context, node_input: Any) -> dict[str, Any]:
         try:

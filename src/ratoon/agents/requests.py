@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from opentelemetry.trace import get_current_span
 from pydantic_ai import direct
 from pydantic_ai.exceptions import ModelConnectionError
 from pydantic_ai.messages import (
@@ -70,11 +71,21 @@ class _Request(BaseNode[dict[str, Any]]):
         self._requests, self._model, self._messages = requests, model, messages
         self._options, self._check = options, check
 
+    def traced_as(self) -> tuple[str, dict[str, Any]]:
+        name, provider = self._model.model_name, self._model.system
+        return f"chat {name}", {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": provider,
+            "gen_ai.request.model": name,
+        }
+
     async def run(self, ctx: Context, node_input: int) -> dict[str, Any]:
         with hiding(_keys_of(self._model, self._options["model_settings"])):
             async with self._model:  # Closes its connections, unless the agent holds it open.
                 reply = await self._reply()
         ctx.record_usage(Usage(1, reply.usage.input_tokens, reply.usage.output_tokens), reply.model_name)
+        if ctx.is_traced:
+            get_current_span().set_attributes(_traced(reply))
         if self._check:
             self._check(reply)
         stored = replace(reply, provider_url=None, failed_attempts=None)  # Either could hold a key.
@@ -125,6 +136,17 @@ def _can_stream(model: Any) -> bool:
     if models := getattr(model, "models", None):
         return all(map(_can_stream, models))
     return type(model).request_stream is not Model.request_stream and getattr(model, "stream_function", ...) is not None
+
+
+def _traced(reply: ModelResponse) -> dict[str, Any]:
+    attributes = {
+        "gen_ai.usage.input_tokens": reply.usage.input_tokens,
+        "gen_ai.usage.output_tokens": reply.usage.output_tokens,
+        "gen_ai.response.model": reply.model_name,
+        "gen_ai.response.id": reply.provider_response_id,
+        "gen_ai.response.finish_reasons": reply.finish_reason and [reply.finish_reason],
+    }
+    return {key: value for key, value in attributes.items() if value is not None}
 
 
 def _new_text(message: ModelMessage, is_first: bool) -> list[str]:

@@ -72,6 +72,9 @@ class BaseTool(BaseNode[Any]):
     def input_type(self) -> Any:
         return dict[str, Any]
 
+    def traced_as(self) -> tuple[str, dict[str, Any]]:
+        return traced_as_tool(self.name)
+
     def explained(self) -> str | None:
         """What a model is told about it."""
         return self.description
@@ -169,6 +172,10 @@ class NodeTool(BaseTool):
         return await ctx.run_node(self._node, arguments[self._key] if self._key else arguments)
 
 
+def traced_as_tool(name: str) -> tuple[str, dict[str, Any]]:
+    return f"execute_tool {name}", {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name}
+
+
 async def confirmed(ctx: Context, tool: str, arguments: Any) -> bool:
     return await ctx.ask(f"Allow the tool {tool}?", payload=arguments, response_schema=bool)
 
@@ -178,6 +185,8 @@ def as_tool(given: Any) -> BaseTool:
     if isinstance(node, FunctionNode) and not node.workers:
         options = {"retry_config": node.retry_config, "timeout": node.timeout}
         tool: BaseTool = FunctionTool(node.func, name=node.name, **options)  # type: ignore[arg-type]
+        tool.throttle = node.throttle  # One limit, whether an agent calls the node or anything else does.
+        tool.set_policy({"on_error": node.policy.get("on_error"), "cache": node.policy.get("cache")})
     else:
         tool = node if isinstance(node, BaseTool) else NodeTool(node)
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool.name):

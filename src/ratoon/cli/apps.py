@@ -5,7 +5,6 @@ import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -16,7 +15,7 @@ from ratoon.agents.agent import Agent, ModelNode
 from ratoon.core.errors import UsageError, near_misses
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import as_node
-from ratoon.nodes.workflow import Workflow
+from ratoon.nodes.workflow import Workflow, nodes_within
 
 _NOT_THE_USERS = (str(Path(ratoon.__file__).parent), str(Path(importlib.__file__).parent), "<frozen importlib")
 
@@ -33,13 +32,6 @@ def load_app(app: str) -> BaseNode[Any]:
     except (Exception, SystemExit) as error:
         raise UsageError(_why_not(source, error)) from None
     return _named(module, source, name) if name else _only_top(module, source)
-
-
-def nodes_within(root: BaseNode[Any]) -> Iterator[BaseNode[Any]]:
-    """The declared nodes below this one, at any depth."""
-    for each in root.nodes.values() if isinstance(root, Workflow) else ():
-        yield each
-        yield from nodes_within(each)
 
 
 def _import(name: str) -> ModuleType:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from ratoon.core.history import History
 from ratoon.core.results import Question
-from ratoon.runtime.ledger import read_history
+from ratoon.runtime.reading import Reading
 from ratoon.stores import store_at
 from ratoon.stores.committer import Committer
 from ratoon.stores.protocol import Store, ThreadInfo, not_found
@@ -33,7 +33,7 @@ class Ledgers:
         return threads[:limit], len(threads) > limit
 
     async def history(self, thread: ThreadInfo, *, all_turns: bool = False) -> History:
-        return await read_history(self._committer, thread, 0 if all_turns else thread.head.turn - 1)
+        return (await Reading.of(self._committer, thread, 0 if all_turns else thread.head.turn - 1)).history
 
     async def questions(self, thread: ThreadInfo, ids: Collection[str]) -> dict[str, Question]:
         """Those of the questions that the thread has ever asked. Answered ones count: an answer may be repeated."""

@@ -7,7 +7,6 @@ from decimal import Decimal
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from ratoon.cli.apps import nodes_within
 from ratoon.core.conversion import Converter, Unfit
 from ratoon.core.errors import InvalidAnswer, UnsupportedValue, UsageError
 from ratoon.core.fingerprint import brief
@@ -16,7 +15,7 @@ from ratoon.core.values import encode
 from ratoon.graph.edges import START
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.function import FunctionNode
-from ratoon.nodes.workflow import Workflow
+from ratoon.nodes.workflow import Workflow, nodes_within
 
 _KINDS: dict[str, tuple[type, str]] = {
     "integer": (int, "a whole number"),

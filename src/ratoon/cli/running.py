@@ -21,7 +21,7 @@ from ratoon.core.errors import InvalidAnswer, RatoonError, ReplayDivergence, Thr
 from ratoon.core.events import StreamEvent
 from ratoon.core.results import RunResult
 from ratoon.runner import Runner
-from ratoon.runtime.execution import OnDivergence
+from ratoon.runtime.program import OnDivergence
 from ratoon.stores.memory import MemoryStore
 
 _CODES = {"completed": exits.COMPLETED, "paused": exits.PAUSED}

@@ -30,7 +30,7 @@ class Converter:
         if type(value) is self.annotation or self.annotation is Any:
             return value
         try:
-            return self.adapter.validate_python(value)
+            return self.adapter.validator.validate_python(value)
         except ValueError as error:
             problems = error.errors(include_url=False)[:3] if hasattr(error, "errors") else []
             reasons = [": ".join(filter(None, (".".join(map(str, p["loc"])), p["msg"]))) for p in problems]

@@ -7,13 +7,16 @@ from typing import Any, Literal, TypeAlias
 from ratoon.core import records as r
 from ratoon.core.history import Recorded
 from ratoon.core.records import Failure, Record
-from ratoon.core.results import Question
+from ratoon.core.results import Question, moment
 from ratoon.core.state import MESSAGES
 from ratoon.core.values import decode
 
 Kind: TypeAlias = Literal[
     "started", "output", "state", "message", "token", "custom", "question", "failed", "resumed", "result"
 ]
+
+
+_TOLD = frozenset({r.TURN, r.START, r.RESTART, r.WROTE, r.FINISH, r.FAIL, r.RETRY, r.EVENT, r.ASK})
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,14 +39,20 @@ class StreamEvent:
 
 
 class Narrator:
-    """Turns a thread's records into events, given in order. It remembers only calls that are unfinished."""
+    """Turns a thread's records into events, given in order. It remembers no values but questions."""
 
     def __init__(self, earlier: Mapping[int, Recorded], *, plain: bool = False) -> None:
         self._earlier, self._plain = earlier, plain
+        self._deadline: tuple[int, float | None] = 0, None
         self._open: dict[int, tuple[str, str | None, str, bytes | None]] = {}
 
-    def event(self, seq: int, record: Record) -> StreamEvent | None:
+    def event(self, seq: int, record: Record, *, heard: bool = False) -> StreamEvent | None:
+        """A record whose event has been `heard` before is only taken note of."""
         kind = record[0]
+        if kind == r.WAIT:
+            self._deadline = record[2], record[3]  # A question's comes right before it.
+        if kind not in _TOLD or (heard and kind > r.START):
+            return None
         if kind == r.TURN:
             self._open = {seq: ("", None, "$turn", None)}
             return None
@@ -55,13 +64,12 @@ class Narrator:
                 return None
             path = f"{path}/{name}@{record[4]}" if path else f"{name}@{record[4]}"
             self._open[seq] = path, branch, name, None
-            return StreamEvent("started", path, branch, None, name, seq)
+            return None if heard else StreamEvent("started", path, branch, None, name, seq)
         if kind == r.ASK:
             message, payload, *_ = self._decode(shown or b"")
-            question = Question(record[3], path, message, payload, decode(record[5]), record[4])
+            path, deadline = record[7] or path, moment(self._deadline[1]) if self._deadline[0] == record[2] else None
+            question = Question(record[3], path, message, payload, decode(record[5]), record[4], deadline)
             return StreamEvent("question", path, branch, question, None, seq)
-        if kind == r.FINISH and not record[4]:  # One that steers may yet be refused.
-            self._open.pop(record[2], None)
         if name[0] == "$":
             return None
         match kind:

@@ -1,6 +1,7 @@
 """Records read back as a tree of calls. Replay, `get`, events and the CLI all read the ledger through this."""
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,9 +9,11 @@ from ratoon.core import records as r
 from ratoon.core.errors import StoreError
 from ratoon.core.progress import Progress
 from ratoon.core.records import Bound, Failure, Record, Request, Status, Steering, Via
-from ratoon.core.results import Question, Usage
+from ratoon.core.results import Question, Usage, moment
 from ratoon.core.state import Write
 from ratoon.core.values import NONE, decode
+
+_NO_MESSAGES = b"\x90"
 
 
 class Asked(NamedTuple):
@@ -18,6 +21,7 @@ class Asked(NamedTuple):
     changed: str | None
     schema: bytes
     type: bytes
+    path: str | None
 
 
 class Hold(NamedTuple):
@@ -40,11 +44,14 @@ class Recorded:
     ended_at: float | None = None
     children: Sequence["Recorded"] = ()
     events: Sequence[tuple[int, str, str | None, bytes]] = ()
-    retries: Sequence[tuple[float, Failure]] = ()
+    retries: Sequence[tuple[float | None, Failure]] = ()
     """The failed attempts since it last began afresh, each with the time of the next."""
     retried = 0
     """How many attempts failed and were followed by another, in all."""
     asked: Asked | None = None
+    wait: tuple[float | None, str | None] | None = None
+    """Its deadline, and the topic that it waits for."""
+    given: Sequence[Write] = ()
     hold: Hold | None = None
     usage: Usage | None = None
     matched_by: tuple[bytes | None, Via | None, Bound | None] | None = None
@@ -81,17 +88,25 @@ class Recorded:
     def built_in(self) -> bool:
         return self.name.startswith("$")
 
+    @property
+    def asker(self) -> str:
+        """The path that a question is about."""
+        assert self.asked and self.parent
+        return self.asked.path or self.parent.path
+
     def question(self, *, plain: bool = False) -> Question:
         assert self.asked and self.input and self.parent
         message, payload, *_ = decode(self.input, plain=plain)
         schema = decode(self.asked.schema)
-        return Question(self.asked.id, self.parent.path, message, payload, schema, self.asked.changed)
+        deadline = moment(self.wait[0]) if self.wait else None
+        return Question(self.asked.id, self.asker, message, payload, schema, self.asked.changed, deadline)
 
 
 class Turn(Recorded):
     """One input to a thread, as the parent of the root call. Its `writes` are the state that came with it."""
 
     status: Status = "running"
+    wake_at: datetime | None = None
     progress = Progress([], {})
     """The writes up to the last pause."""
 
@@ -182,18 +197,20 @@ class History:
             call.steering = Steering(*record[4])
         if call.name[0] == "$":
             self.turns[-1].open.pop(call.id, None)
-            return
+            if call.name not in ("$receive", "$poll") or call.output == _NO_MESSAGES:
+                return
         worked: Recorded | None = call
         while worked is not None and not worked.has_work:
             worked.has_work, worked = True, worked.parent
 
     def _fail(self, call: Recorded, record: Record) -> None:
         call.ended_at, call.failure, call.end = record[1], Failure(*record[3:8]), self.seq
-        call.retries = ()
+        call.retries, call.wait, call.hold = (), None, None
+        self.turns[-1].open.pop(call.id, None)
         self._forget_last_events(call)
 
     def _retry(self, call: Recorded, record: Record) -> None:
-        call.retried += 1
+        call.retried, call.hold = call.retried + 1, None
         call.retries = [*call.retries, (record[3], Failure(*record[4:9]))]
         self._forget_last_events(call)
 
@@ -212,12 +229,18 @@ class History:
         call.events.append((self.seq, record[3], record[4], record[5]))
 
     def _ask(self, call: Recorded, record: Record) -> None:
-        call.asked, call.cancelled = Asked(*record[3:7]), False
+        call.asked, call.cancelled = Asked(*record[3:8]), False
         self.turns[-1].open[call.id] = call
 
     def _hold(self, call: Recorded, record: Record) -> None:
         requests, writes = [Request(*each) for each in record[3]], self._read_writes(record[4], call.path)
         call.hold = Hold(self.seq, requests, writes, Steering(*record[5]) if record[5] else None)
+
+    def _wait(self, call: Recorded, record: Record) -> None:
+        call.wait = record[3], record[4]
+
+    def _give(self, call: Recorded, record: Record) -> None:
+        call.given = self._read_writes(record[3], call.path)
 
     def _handled(self, call: Recorded, record: Record) -> None:
         call.handled = True
@@ -244,7 +267,7 @@ class History:
 
     def _status(self, turn: Turn, record: Record) -> None:
         turn.ended_at, turn.status = None if record[3] == "running" else record[1], record[3]
-        turn.failure = Failure(*record[6]) if record[6] else None
+        turn.failure, turn.wake_at = Failure(*record[6]) if record[6] else None, moment(record[7])
         if record[4] is not None:
             turn.open = {call: self.calls[call] for call in record[4]}
         if record[5] is not None:
@@ -270,4 +293,6 @@ _READERS: dict[int, Any] = {
     r.REFUSE: History._refuse,
     r.USAGE: History._usage,
     r.STATUS: History._status,
+    r.WAIT: History._wait,
+    r.GIVE: History._give,
 }

@@ -86,8 +86,9 @@ class Matcher:
             missed.popleft()
         return missed[0] if missed else None
 
-    def expects(self, key: Identity) -> bool:
-        return any(record.id in self.unclaimed for record in self._alike.get(key, ()))
+    def expects(self, key: Identity) -> Recorded | None:
+        """A record that such a call could claim."""
+        return next((record for record in self._alike.get(key, ()) if record.id in self.unclaimed), None)
 
     def all_missed(self) -> Iterable[Recorded]:
         return filter(is_missed, self.unclaimed.values())

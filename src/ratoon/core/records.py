@@ -6,12 +6,13 @@ and the order of fields never change; a later format may add kinds, and fields a
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from ratoon.core.state import Write
 
 Record: TypeAlias = tuple[Any, ...]
 Status: TypeAlias = Literal["running", "paused", "completed", "failed", "cancelled"]
+STATUSES: tuple[Status, ...] = get_args(Status)
 Bound: TypeAlias = tuple[tuple[str, bytes], ...]
 """The state keys that a child binds and its caller wrote, with their values."""
 Via: TypeAlias = int | tuple[int, ...]
@@ -19,7 +20,7 @@ Via: TypeAlias = int | tuple[int, ...]
 Route: TypeAlias = str | int | bool
 
 TURN = 0
-"""`number, salt, workflow, input, writes`: a turn begins. It is the parent of the root call."""
+"""`number, salt, workflow, input, writes, request_id`: a turn begins. It is the parent of the root call."""
 START = 1
 """`name, run_id, branch, input, via, bound, occurrence, after, seen`: a call begins; `call` is its parent.
 
@@ -31,17 +32,17 @@ RESTART = 2
 WROTE = 3
 """`writes`: what the call hands to its parent. The call's FINISH follows in the same commit."""
 FINISH = 4
-"""`output, steering`. A question's output is its answer."""
+"""`output, steering`. A question's output is its answer; one that closed with its default has the route "timeout"."""
 FAIL = 5
 """`*Failure`"""
 RETRY = 6
-"""`wake_at, *Failure`: an attempt failed, and another follows."""
+"""`wake_at, *Failure`: an attempt failed, and another follows. Without a time, that is the node's `on_error`."""
 CANCEL = 7
 """The caller stopped waiting. For a question, it is withdrawn."""
 EVENT = 8
 """`kind, name, data`: a message or a custom event."""
 ASK = 9
-"""`id, changed, schema, type`: the call is an open question."""
+"""`id, changed, schema, type, path`: the call is an open question. It is about its parent, or the given path."""
 HOLD = 10
 """`requests, writes, steering`: the node's body ended by asking. Each request is a `Request`."""
 HANDLED = 11
@@ -60,10 +61,14 @@ REFUSE = 15
 USAGE = 16
 """`requests, input_tokens, output_tokens, model`: what the call cost."""
 STATUS = 17
-"""`status, questions, progress, failure`: the turn stopped, or goes on.
+"""`status, questions, progress, failure, wake_at`: the turn stopped, or goes on.
 
 A pause lists the calls that are open questions, and how the writes so far differ from those at the last pause.
 """
+WAIT = 18
+"""`until, topic`: the deadline of a sleep, question or receive, and what a receive waits for."""
+GIVE = 19
+"""`writes`: state that a fork gave to the call, as its first writes."""
 
 
 class Steering(NamedTuple):

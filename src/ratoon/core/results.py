@@ -1,6 +1,7 @@
 """What a run gives back."""
 
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any
 
 from ratoon.core.records import Status
@@ -19,6 +20,7 @@ class Question:
     """The JSON Schema that an answer must fit, if there is one."""
     changed: str | None = None
     """If this replaces an earlier question, what is different now."""
+    deadline: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,3 +56,12 @@ class RunResult:
     """The sum over the turn, across its pauses."""
     error: str | None = None
     """Why it failed, if it did."""
+    wake_at: datetime | None = None
+    """For a paused thread, its next deadline. A resume from then on takes it further."""
+
+
+def moment(seconds: float | None) -> datetime | None:
+    return None if seconds is None else datetime.fromtimestamp(min(seconds, _LAST_MOMENT), UTC)
+
+
+_LAST_MOMENT = datetime(9999, 1, 1, tzinfo=UTC).timestamp()

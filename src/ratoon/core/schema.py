@@ -53,6 +53,7 @@ class Field:
         return value
 
 
+_SMALL = frozenset({int, bool, float})
 ANYTHING = Field(Converter(Any))
 _PRIVATE = Field(Converter(Any), operator.add)
 
@@ -94,7 +95,8 @@ class Schema:
                 value = field.checked(value, key, by, current)
             except Unfit as error:
                 raise UsageError(f"{by} wrote an unfit value to the state key {key!r}: {error}.") from None
-        return Write(key, encode(value, f"The state key {key!r}", by), field.reducer is not None, by)
+        blob = encode(value, "The state key {key!r}", by, key)
+        return Write(key, blob, field.reducer is not None, by, value if type(value) in _SMALL else UNSET)
 
     def defaults(self, cells: Cells) -> dict[str, Any]:
         """The default of each key that has one and is not set."""

@@ -17,7 +17,7 @@ from ratoon.core.errors import UnsupportedValue, UsageError
 from ratoon.core.fingerprint import fingerprint
 from ratoon.core.records import Bound
 from ratoon.core.schema import Schema
-from ratoon.core.state import Cell, Cells, Given, Write, applied, public_keys
+from ratoon.core.state import EVERY_KEY, Cell, Cells, Given, Write, applied, public_keys
 from ratoon.core.values import SCALARS, Encoder, pack
 
 _SHOWN = 256
@@ -27,8 +27,11 @@ _SHOWN = 256
 class Scope(MutableMapping[str, Any]):
     """`ctx.state`: a mapping that can be read and assigned to."""
 
-    def __init__(self, cells: Cells, schema: Schema, encoder: Encoder, path: str, depth: int = 0) -> None:
+    def __init__(
+        self, cells: Cells, schema: Schema, encoder: Encoder, path: str, depth: int = 0, reads: set[str] | None = None
+    ) -> None:
         self._schema, self._encoder, self._path, self._depth = schema, encoder, path, depth
+        self._reads = reads  # For a cache, the keys that the result may depend on.
         self.clock = 0
         """Counts the calls and writes made so far."""
         self.running = 0
@@ -48,7 +51,7 @@ class Scope(MutableMapping[str, Any]):
         return self.read(key, None)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        lent = self._lent.pop(key, self._outdated.pop(key, None))
+        lent = self._lent.pop(key, self._outdated.pop(key, None)) if self._lent or self._outdated else None
         write = self._schema.write(key, value, self._path, self._encoder.encode, self.cell)
         if write.adds:
             if lent and (value is lent[0] or not unchanged(lent[0], lent[1])):
@@ -64,13 +67,17 @@ class Scope(MutableMapping[str, Any]):
         raise UsageError(f"{self._path} cannot delete the state key {key!r}. Write `ctx.state[{key!r}] = None`.")
 
     def __contains__(self, key: object) -> bool:
+        if self._reads is not None and isinstance(key, str):
+            self._reads.add(key)
         return key in self.cells()
 
     def __iter__(self) -> Iterator[str]:
+        if self._reads is not None:
+            self._reads.add(EVERY_KEY)
         return iter(public_keys(self.cells()))
 
     def __len__(self) -> int:
-        return len(public_keys(self.cells()))
+        return sum(1 for _ in self)
 
     def __repr__(self) -> str:
         return repr(self.to_dict())
@@ -99,6 +106,8 @@ class Scope(MutableMapping[str, Any]):
 
     def read(self, key: str, convert: Converter | None) -> Any:
         """This call's own copy of a value. It stays the same object until the key is written."""
+        if self._reads is not None:
+            self._reads.add(key)
         cell = self.cells()[key]
         if (lent := self._lent.get(key)) is not None:
             if lent[2] is cell:
@@ -138,7 +147,7 @@ class Scope(MutableMapping[str, Any]):
 
     def writes(self) -> list[Write]:
         """Ends the scope. All that was written, in order, without values that were overwritten."""
-        for key in list(self._lent):
+        for key in list(self._lent) if self._lent else ():
             self._keep_change(key)
         for key, (value, original, cell) in self._outdated.items():
             if not self._is_input(cell) and not unchanged(value, original):

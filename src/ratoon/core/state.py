@@ -28,13 +28,13 @@ class Write:
 
     __slots__ = ("_value", "adds", "blob", "by", "key", "mark", "ref")
 
-    def __init__(self, key: str, blob: bytes, adds: bool = False, by: str = "") -> None:
+    def __init__(self, key: str, blob: bytes, adds: bool = False, by: str = "", value: Any = UNSET) -> None:
         self.key, self.blob, self.adds, self.by = key, blob, adds, by
         self.ref: tuple[int, int] | None = None
         """Where the ledger holds it, so that a parent's record points there instead of repeating it."""
         self.mark = next(_marks)
         """Stands for this write where its value need not be kept."""
-        self._value = UNSET
+        self._value = value
 
     @property
     def value(self) -> Any:
@@ -117,6 +117,11 @@ def applied(cells: Cells, writes: Iterable[Write], schema: "Schema") -> Cells:
     return cells
 
 
+def compacted(writes: Iterable[Write]) -> list[Write]:
+    """Without values that are overwritten."""
+    return list({write if write.adds else write.key: write for write in writes}.values())
+
+
 def laid_over(cells: Cells, values: dict[Any, Any], input_at: int | None = None) -> Cells:
     return cells.update({key: Given(value, input_at) for key, value in values.items() if type(key) is str})
 
@@ -128,6 +133,10 @@ MESSAGES = "$messages"
 def values_of(cells: Cells) -> dict[str, Any]:
     """The values themselves, for when the cells are of no more use."""
     return {key: cells[key].value for key in public_keys(cells)}
+
+
+EVERY_KEY = "$every"
+"""Among the keys that a call has read, this says that it listed them."""
 
 
 def public_keys(cells: Cells) -> list[str]:

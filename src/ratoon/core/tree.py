@@ -32,7 +32,7 @@ class CallError:
 
 @dataclass(frozen=True, slots=True)
 class CallTree:
-    """One call. Times are seconds since the epoch, and objects are dicts of their fields."""
+    """One call. Times are seconds since the epoch, and without the app's code objects are dicts of their fields."""
 
     path: str
     name: str
@@ -51,19 +51,21 @@ class CallTree:
     """Why it failed or, while it is being retried, why the last attempt did."""
     attempts: int
     question: Question | None
+    until: float | None
+    """The deadline of a sleep, a question or a wait for a message."""
     usage: Usage | None
     children: list["CallTree"]
 
 
-def call_tree(history: History, turn: Turn | None = None) -> CallTree | None:
+def call_tree(history: History, turn: Turn | None = None, *, plain: bool = True) -> CallTree | None:
     """The root call of a turn, by default the latest. None if that has not started."""
     turn = turn or history.turns[-1]
-    return _tree(history, turn, turn.root, "") if turn.root else None
+    return _tree(history, turn, turn.root, "", plain) if turn.root else None
 
 
-def _tree(history: History, turn: Turn, call: Recorded, prefix: str) -> CallTree:
+def _tree(history: History, turn: Turn, call: Recorded, prefix: str, plain: bool) -> CallTree:
     path = f"{prefix}{call.name}@{call.run_id}"
-    children = [_tree(history, turn, child, path + "/") for child in call.children]
+    children = [_tree(history, turn, child, path + "/", plain) for child in call.children]
     failure = call.failure or (call.retries[-1][1] if call.retries and call.output is None else None)
     own = [write for write in call.writes if write.by == path and write.key != MESSAGES]
     return CallTree(
@@ -74,12 +76,13 @@ def _tree(history: History, turn: Turn, call: Recorded, prefix: str) -> CallTree
         status=_status(turn, call, children),
         started_at=call.started_at,
         ended_at=call.ended_at,
-        input=decode(history.input_of(call), plain=True),
-        output=None if call.output is None else decode(call.output, plain=True),
-        writes=[StateWrite(write.key, decode(write.blob, plain=True), write.adds) for write in own],
+        input=decode(history.input_of(call), plain=plain),
+        output=None if call.output is None else decode(call.output, plain=plain),
+        writes=[StateWrite(write.key, decode(write.blob, plain=plain), write.adds) for write in own],
         error=failure and CallError(failure.path, failure.error_type, failure.message, failure.traceback),
         attempts=call.retried + 1,
-        question=call.question(plain=True) if call.asked else None,
+        question=call.question(plain=plain) if call.asked else None,
+        until=call.wait[0] if call.wait else None,
         usage=call.usage,
         children=children,
     )
@@ -92,8 +95,10 @@ def _status(turn: Turn, call: Recorded, children: list[CallTree]) -> CallStatus:
         return "failed"
     if call.id in turn.open:
         return "paused"
-    if call.cancelled or call.asked:
+    if call.cancelled or call.asked or turn.status == "cancelled":
         return "cancelled"
+    if call.wait and turn.status == "paused" and not call.left:
+        return "paused"
     below = {child.status for child in children}
     if "paused" in below and "running" not in below:
         return "paused"

@@ -51,8 +51,8 @@ class Encoder:
     max_bytes: int = 64 * 2**20
     max_depth: int = 200
 
-    def encode(self, value: object, part: str = "A value", owner: object = None) -> bytes:
-        """`part` and `owner` say in an error whose value it is: "The output", of some call."""
+    def encode(self, value: object, part: str = "A value", owner: object = None, key: str = "") -> bytes:
+        """`part` and `owner` say in an error whose value it is: "The output", of some call. `part` may name a `{key}`."""
         if value is None:
             return NONE
         try:
@@ -63,6 +63,7 @@ class Encoder:
             if len(blob) > self.max_bytes:
                 raise self.too_large()
         except (UnsupportedValue, LimitExceeded, RecursionError) as error:
+            part = part.format(key=key) if key else part
             whose = part if owner is None else f"{part} of {owner}"
             cause = self.too_deep() if isinstance(error, RecursionError) else error
             verb = "holds" if isinstance(cause, UnsupportedValue) else "is"

@@ -28,6 +28,9 @@ class Boundary:
         self._is_open = not (isolated or self._inputs or self._outputs)
         self._outputs[MESSAGES] = MESSAGES  # Branches decide who sees the conversation, so it crosses every boundary.
 
+    def described(self) -> list[object]:
+        return [self._inputs, self._outputs, self._isolated]
+
     def outer_keys(self, keys: Iterable[str]) -> tuple[str, ...]:
         """The parent's keys that these are read from."""
         return tuple(outer for key in keys if (outer := self._read_from(key)) is not None)

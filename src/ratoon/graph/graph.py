@@ -64,6 +64,11 @@ class Graph:
                 )
         return [name for name in names if name != END]
 
+    def leads_only_to(self, node: str, join: str) -> bool:
+        """Whether every node that can follow this one, short of the join, is on the way there."""
+        onward = {**self._next, join: []}
+        return all(each == join or self.reach[each] & self.joins[join] for each in _reachable([node], onward))
+
     def is_last(self, node: str) -> bool:
         return not self._out[node]
 

@@ -6,25 +6,31 @@ value keeps only its mark, so a long loop does not keep what it wrote.
 
 import heapq
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from ratoon.core.schema import Schema
-from ratoon.core.state import Cells, Write, applied
+from ratoon.core.state import Cells, Sum, Write, applied
 
 Link: TypeAlias = "tuple[Link | None, int, str, object, object, Write | None]"
 """The link before, the chain's length, the key, the write's mark, the mark it overwrote, and any increment."""
 
 
-class Version(NamedTuple):
+@dataclass(slots=True)
+class Version:
     cells: Cells
     last: "Link | None" = None
 
     def after(self, writes: Iterable[Write], schema: Schema) -> "Version":
-        cells, last = self
+        cells, last = self.cells, self.last
         for write in writes:
-            overwritten = getattr(cells.get(write.key), "mark", None)
-            last = last, last[1] + 1 if last else 1, write.key, write.mark, overwritten, write if write.adds else None
-            cells = applied(cells, (write,), schema)
+            before, length = cells.get(key := write.key), last[1] + 1 if last else 1
+            if write.adds:
+                last = last, length, key, write.mark, None, write
+                cells = cells.insert(key, Sum(before, write, schema.adder(write)))
+            else:
+                last = last, length, key, write.mark, before.mark if type(before) is Write else None, None
+                cells = cells.insert(key, write)
         return Version(cells, last)
 
     def writes(self) -> list[Write]:
@@ -44,7 +50,7 @@ def merged(versions: Sequence[Version], schema: Schema, *, strict: bool = True) 
     """The first version, then what each of the others adds to it. Unless `strict`, the later of two values wins."""
     if len(versions) == 1:
         return versions[0]
-    cells, last = versions[0]
+    cells, last = versions[0].cells, versions[0].last
     shared = _shared_length(versions)
     visited: set[int] = set()
     included = {link[3] for link in _unvisited(last, shared, visited)}

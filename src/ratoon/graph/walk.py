@@ -5,7 +5,7 @@ in declared order, by which branches are sorted wherever they meet.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ratoon.core.errors import LimitExceeded, UnknownRouteTarget
@@ -42,11 +42,13 @@ class Lane:
 class Step:
     """A node that is due to run."""
 
-    __slots__ = ("input", "lane", "node", "order", "reach", "version", "via")
+    __slots__ = ("input", "lane", "late", "node", "order", "reach", "version", "via")
 
     def __init__(self, node: str, blob: bytes, via: Via, version: Version, lane: Lane, order: str, reach: int) -> None:
         self.node, self.input, self.via, self.version = node, blob, via, version
         self.lane, self.order, self.reach = lane, order, reach
+        self.late = 0
+        """The bits of the joins that have gone on without this branch."""
 
 
 class Arrival(NamedTuple):
@@ -115,18 +117,48 @@ class Walk:
             if others is not None:
                 lane, order = Lane(step.lane, others), step.order + chr(index)
             if target in graph.joins:
+                if step.late & graph.joins[target]:
+                    self._ended.append(Arrival(order, call, step.node, NONE, version, lane, None))
+                    continue
                 arrival = Arrival(order, call, step.node, output, version, lane, None)
                 self._joining.setdefault(target, []).append(arrival)
                 continue
             # A detour by goto may come back, so joins go on waiting for it.
             reach = graph.reach[target] | (0 if target in graph.declared else step.reach)
-            steps.append(self._add(Step(target, output, call, version, lane, order, reach)))
+            steps.append(self._add(Step(target, output, call, version, lane, order, reach & ~step.late)))
+            steps[-1].late = step.late
         return steps + self._ready_joins() if self._joining else steps
 
     def withdraw(self, step: Step) -> None:
         """The step will not finish, because the graph has ended."""
         self._remove(step)
         self._stopped.append(step)
+
+    def arrived(self, join: str) -> list[int]:
+        """The calls whose results wait at the join."""
+        return [arrival.call for arrival in self._joining.get(join, ())]
+
+    def go_on_at(self, join: str, calls: Collection[int]) -> tuple[list[Step], list[Step]]:
+        """Runs a join with these arrivals alone. Returns what starts, and the steps that are of no use now."""
+        graph, bit = self._graph, self._graph.joins[join]
+        made_it = [arrival for arrival in self._joining.pop(join) if arrival.call in calls]
+        useless = []
+        for step in [each for each in self.running if each.reach & bit]:
+            self._remove(step)
+            if graph.leads_only_to(step.node, join):
+                useless.append(step)
+            else:
+                step.reach, step.late = step.reach & ~bit, step.late | bit
+                self._enter(step)
+        for other in [each for each in self._joining if graph.rank[each] < graph.rank[join]]:
+            if graph.reach[other] & bit and graph.leads_only_to(other, join):
+                del self._joining[other]
+        return [self._join(join, sorted(made_it, key=lambda arrival: arrival.order)), *self._ready_joins()], useless
+
+    def drop(self, step: Step) -> list[Step]:
+        """The step and its branch's writes are left out, as they were when a join went on without them."""
+        self._remove(step)
+        return self._ready_joins()
 
     def version(self, *, strict: bool) -> Version:
         """The state of all branches together."""
@@ -161,6 +193,9 @@ class Walk:
                 f"{self._owner} would run more than max_steps={self._max_steps:,} nodes; the next is "
                 f"{step.node!r}. If that is no endless cycle, raise Workflow(max_steps=) and resume."
             )
+        return self._enter(step)
+
+    def _enter(self, step: Step) -> Step:
         self.running[step] = None
         if step.reach:
             self._reaching[step.reach] += 1

@@ -1,17 +1,45 @@
 """The class of all nodes."""
 
-from collections.abc import AsyncIterator, Awaitable
-from typing import Any, Generic
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, Generic, TypedDict, Unpack
 
 from typing_extensions import TypeVar
 
-from ratoon.core.errors import UsageError
+from ratoon.core.errors import UsageError, near_misses
 from ratoon.core.values import decode
+from ratoon.runtime.cache import Cache, CachePolicy
 from ratoon.runtime.call import Body, Call, Runnable
 from ratoon.runtime.context import Context
 from ratoon.runtime.retry import RetryConfig
+from ratoon.runtime.throttle import Rate, Throttle
 
 T_co = TypeVar("T_co", covariant=True, default=Any)
+
+
+_NOT_SETTINGS = frozenset(
+    (
+        "policy",
+        "throttle",
+        "results",
+        "on_error",
+        "is_plain",
+        "retry_config",
+        "timeout",
+        "parameters",
+        "arguments",
+        "captured",
+        "_given",
+    )
+)
+
+
+class Policy(TypedDict, total=False):
+    """Options that any node can have. See `node`."""
+
+    on_error: Callable[..., Any] | None
+    max_concurrency: int | None
+    rate_limit: Rate | None
+    cache: CachePolicy | None
 
 
 class BaseNode(Runnable, Generic[T_co]):
@@ -29,6 +57,7 @@ class BaseNode(Runnable, Generic[T_co]):
     """
 
     description: str | None = None
+    policy: Policy = {}  # noqa: RUF012
 
     def __init__(
         self,
@@ -38,10 +67,11 @@ class BaseNode(Runnable, Generic[T_co]):
         rerun_on_resume: bool = False,
         retry_config: RetryConfig | None = None,
         timeout: float | None = None,
+        **policy: Unpack[Policy],
     ) -> None:
         self.name, self.description = name, description
         self.rerun_on_resume, self.retry_config, self.timeout = rerun_on_resume, retry_config, timeout
-        self.check_options()
+        self.set_policy(policy)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {getattr(self, 'name', '')}>"
@@ -61,6 +91,30 @@ class BaseNode(Runnable, Generic[T_co]):
             raise UsageError(f"{type(self).__name__}.run is not async. Write `async def run(self, ctx, node_input)`.")
         return body
 
+    def set_policy(self, policy: Policy) -> None:
+        if unknown := [option for option in policy if option not in Policy.__annotations__]:
+            raise UsageError(f"A node has no option {unknown[0]!r}. {near_misses(unknown[0], Policy.__annotations__)}")
+        self.policy = self.policy | policy
+        if policy.get("max_concurrency") is not None or policy.get("rate_limit") is not None:
+            self.throttle = Throttle(self.policy.get("max_concurrency"), self.policy.get("rate_limit"))
+        if (cache := self.policy.get("cache")) is not None:
+            if not isinstance(cache, CachePolicy):
+                raise UsageError(f"cache of {self.name!r} is a CachePolicy, not {cache!r}.")
+            self.results = Cache(cache)
+        if (handler := self.policy.get("on_error")) is not None:
+            from ratoon.nodes.function import error_handler  # A handler is a function node, and that is a BaseNode.
+
+            self.on_error = error_handler(handler, self.name)
+            self.binds = tuple(dict.fromkeys([*self.binds, *self.on_error.binds]))
+            self.has_context = self.has_context or self.on_error.has_context
+        self.check_options()
+
+    def cache_parts(self) -> list[Any]:
+        """What its results depend on, besides its input and state: its code and its settings."""
+        own = {key: value for key, value in vars(self).items() if key not in _NOT_SETTINGS}
+        bodies = [vars(cls).get(name) for cls in type(self).__mro__ for name in ("run", "call")]
+        return [own, *(body for body in bodies if body and not body.__module__.startswith("ratoon."))]
+
     def check_options(self) -> None:
         if not hasattr(self, "name"):
             raise UsageError(f"{type(self).__name__} has no name. Call `super().__init__(name)` in its `__init__`.")
@@ -75,3 +129,4 @@ class BaseNode(Runnable, Generic[T_co]):
             raise UsageError(f"retry_config of {name!r} is a RetryConfig, not {self.retry_config!r}.")
         if self.timeout is not None and not (type(self.timeout) in (int, float) and self.timeout > 0):
             raise UsageError(f"timeout of {name!r} is a number of seconds above 0, not {self.timeout!r}.")
+        self.is_plain = self.timeout is None and self.throttle is None and self.results is None

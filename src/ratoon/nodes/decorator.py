@@ -2,10 +2,10 @@
 
 from collections.abc import Awaitable, Callable
 from copy import copy
-from typing import Any, Protocol, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Protocol, TypeVar, Unpack, overload
 
 from ratoon.core.errors import UsageError, near_misses
-from ratoon.nodes.base import BaseNode
+from ratoon.nodes.base import BaseNode, Policy
 from ratoon.nodes.function import FunctionNode
 from ratoon.nodes.parallel import ParallelWorker
 from ratoon.nodes.parameters import Binding
@@ -17,7 +17,7 @@ adapters: list[Callable[[Any], BaseNode[Any] | None]] = []
 """Each makes a node of another library's object, if it knows the kind."""
 
 
-class Options(TypedDict, total=False):
+class Options(Policy, total=False):
     name: str | None
     rerun_on_resume: bool
     retry_config: RetryConfig | None
@@ -62,6 +62,9 @@ def node(func: Any = None, **options: Any) -> Any:
     - `name`: the name in paths and edges, if not the function's.
     - `rerun_on_resume`: after a pause, run again from the top. Needed for `ctx.run_node` and `ctx.ask`.
     - `retry_config`, and `timeout` in seconds for each attempt.
+    - `on_error`: a function that runs once the retries are spent. What it returns is the node's result.
+    - `max_concurrency`, and `rate_limit` in calls per second or as `(calls, seconds)`: across the process.
+    - `cache`: a `CachePolicy`, to reuse results across threads.
     - `parallel_worker`: take a list and run once per item, `max_parallel_workers` at a time.
     - `parameter_binding="node_input"`: take parameters from a mapping input instead of from state.
     """
@@ -85,11 +88,12 @@ def _changed(original: BaseNode[Any], options: dict[str, Any]) -> BaseNode[Any]:
     if "parameter_binding" in options:
         if not isinstance(original, FunctionNode):
             raise UsageError(f"parameter_binding is for functions, and {original.name!r} is none.")
-        kept = {option: getattr(original, option) for option in Options.__annotations__}
-        return FunctionNode(original.func, **(kept | options))
+        kept = {option: getattr(original, option) for option in Options.__annotations__.keys() - Policy.__annotations__}
+        return FunctionNode(original.func, **{**kept, **original.policy, **options})
     changed = copy(original)
+    policy: Any = {option: options.pop(option) for option in Policy.__annotations__ if option in options}
     vars(changed).update(options)
-    changed.check_options()
+    changed.set_policy(policy)
     return changed
 
 

@@ -6,12 +6,13 @@ from collections.abc import AsyncIterator, Callable, Generator
 from contextlib import closing
 from contextvars import copy_context
 from copy import copy
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Unpack
 
 from ratoon.core.errors import UsageError
 from ratoon.core.outputs import name_of
-from ratoon.nodes.base import BaseNode, T_co
+from ratoon.nodes.base import BaseNode, Policy, T_co
 from ratoon.nodes.closures import captured_by
 from ratoon.nodes.parallel import ParallelWorker
 from ratoon.nodes.parameters import Binding, Parameter, arguments_for, parameters_of
@@ -38,6 +39,7 @@ class FunctionNode(BaseNode[T_co]):
         parallel_worker: bool = False,
         max_parallel_workers: int | None = None,
         parameter_binding: Binding = "state",
+        **policy: Unpack[Policy],
     ) -> None:
         if not callable(func) or isinstance(func, type):
             hint = " Make an instance of it." if isinstance(func, type) else ""
@@ -64,10 +66,12 @@ class FunctionNode(BaseNode[T_co]):
         self.takes_input = "input" in sources.values() or parameter_binding == "node_input"
         if isinstance(func, partial) or "<locals>" in getattr(func, "__qualname__", ""):
             self.captured = partial(captured_by, func)
+        self.set_policy(policy)
         if parallel_worker or max_parallel_workers is not None:
             self.workers = ParallelWorker.checked(copy(self), parallel_worker, max_parallel_workers)
             self.rerun_on_resume = self.has_context = self.takes_input = True
-            self.retry_config = self.timeout = None
+            self.retry_config = self.timeout = self.on_error = self.throttle = self.results = None
+            self.is_plain = True
 
     @cached_property
     def parameters(self) -> list[Parameter]:
@@ -97,6 +101,18 @@ class FunctionNode(BaseNode[T_co]):
         if self._is_async:
             return self.func(*ordered, **named)  # type: ignore[no-any-return]
         return _on_thread(call, partial(self.func, *ordered, **named))
+
+
+def error_handler(function: Callable[..., Any], name: str) -> FunctionNode[Any]:
+    """It takes the failed node's place, name and input. The error goes to `error`, or else to its first parameter."""
+    if not callable(function):
+        raise UsageError(f"on_error of {name!r} is a function such as `def handle(error)`, not {function!r}.")
+    handler: FunctionNode[Any] = FunctionNode(function, name=name)
+    handler.rerun_on_resume = handler.has_context
+    takes = "error" if "error" in handler.binds else next(iter(handler.binds), None)
+    handler.parameters = [replace(p, source="error") if p.name == takes else p for p in handler.parameters]
+    handler.binds = tuple(key for key in handler.binds if key != takes)
+    return handler
 
 
 async def _on_thread(call: Call, body: Callable[[], Any]) -> Any:

@@ -23,7 +23,7 @@ _REQUIRED = inspect.Parameter.empty
 @dataclass(frozen=True, slots=True)
 class Parameter:
     name: str
-    source: Literal["context", "input", "state", "field"]
+    source: Literal["context", "input", "state", "field", "error"]
     """A field is one entry of a mapping input."""
     convert: Converter | None
     default: Any
@@ -85,8 +85,10 @@ def arguments_for(call: Call, parameters: list[Parameter]) -> dict[str, Any]:
                     value = convert(value)
             elif source == "context":
                 value = Context(call)
+            elif source == "error":
+                value = call.recovering
             elif source == "state":
-                found = name in call.cells
+                found = name in call.cells if call.reads is None else name in call.state()
                 value = call.state().read(name, convert) if found else _default(call, parameter, None)
             elif name in (fields := _fields(call) if fields is None else fields):
                 value = convert(fields[name]) if convert else fields[name]

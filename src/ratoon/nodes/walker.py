@@ -1,19 +1,23 @@
 """A workflow's body. It calls what the walk says is next, as any parent calls its children."""
 
 import asyncio
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Coroutine, Sequence
+from typing import TYPE_CHECKING, Any
 
 from ratoon.core.errors import UnknownRouteTarget
-from ratoon.core.records import Steering
+from ratoon.core.matching import identity
+from ratoon.core.records import Request, Steering
 from ratoon.core.state import Cells, Write, applied
-from ratoon.core.values import NONE
+from ratoon.core.values import NONE, decode
 from ratoon.graph.walk import Step, Walk
+from ratoon.nodes.removals import check_nodes_exist
+from ratoon.nodes.stragglers import Stragglers
 from ratoon.runtime.call import Call
 from ratoon.runtime.children import stop
 from ratoon.runtime.execution import open_writes
 from ratoon.runtime.lifecycle import refuse_result, run_call
-from ratoon.runtime.replay import children_of, end_run
+from ratoon.runtime.questions import Ask
+from ratoon.runtime.replay import children_of
 
 if TYPE_CHECKING:
     from ratoon.nodes.workflow import Workflow
@@ -29,63 +33,97 @@ class Walker:
         if workflow.max_concurrency:
             self._children.slots = asyncio.Semaphore(workflow.max_concurrency)
         self._branches: set[asyncio.Task[None]] = set()
+        self._stragglers = Stragglers(workflow.impatient, self._walk, call, self._spawn) if workflow.impatient else None
         call.progress = self._progress
 
     async def run(self) -> None:
         call, walk = self._call, self._walk
-        self._check_recorded_nodes_exist()
+        if call.past:
+            check_nodes_exist(self._workflow, call)
         steps = walk.start(call.input, self._cells, call.branch)
-        while len(steps) == 1:
+        while len(steps) == 1 and not self._stragglers:
             steps = await self._take(steps[0])
         if steps:
             self._ended: asyncio.Future[BaseException | None] = call.execution.loop.create_future()
-            self._spawn(steps)
+            for step in steps:
+                self._spawn(self._take(step))
             if error := await self._ended:
                 raise error
         call.output, call.steering = walk.result()
+        call.is_derived = call.via is not None and not walk.leaving and not self._stragglers
         version = walk.version(strict=True)
         call.writes = self._hand_back(version.writes(), version.cells)
 
     async def _take(self, step: Step) -> list[Step]:
-        parent, walk, lane = self._call, self._walk, step.lane
-        if walk.leaving:
-            walk.withdraw(step)
-            return []
-        node = self._workflow.nodes[step.node]
-        call = Call(parent.execution, parent, node, step.input, step.version.cells, self._schema, lane.label)
-        call.via = step.via
-        if lane.label is None and lane.parent:
-            call.branch, call.sub_branch = lane.within(), True
+        """Runs a step, and returns those that follow."""
+        parent, walk, lane, workflow = self._call, self._walk, step.lane, self._workflow
+        if self._stragglers and (instead := self._stragglers.begin(step)) is not None:
+            return instead
         try:
+            if step.node in workflow.interrupt_before and not walk.leaving:
+                step.version = step.version.after(await self._interrupt_before(step), self._schema)
+            if walk.leaving:
+                raise asyncio.CancelledError
+            node = parent.execution.stand_ins.get(step.node) or workflow.nodes[step.node]
+            call = Call(parent.execution, parent, node, step.input, step.version.cells, self._schema, lane.label)
+            call.via = step.via
+            if lane.label is None and lane.parent:
+                call.branch, call.sub_branch = lane.within(), True
             call = await run_call(call, self._children)
-        except asyncio.CancelledError:
-            if parent.stopped or not walk.leaving:
+            lane.label, output, writes = call.branch, call.output or NONE, call.writes
+            try:
+                targets = self._targets(step.node, output, call.steering)
+            except UnknownRouteTarget as error:
+                refuse_result(call, error)
                 raise
-            walk.withdraw(step)
+            if step.node in workflow.interrupt_after and not walk.leaving:
+                step.version, writes = step.version.after(writes, self._schema), ()
+                writes = await self._interrupt(step, "after", call.path, output, call.id)
+        except asyncio.CancelledError:
+            if parent.stopped or (step in walk.running and not walk.leaving):
+                raise
+            if step in walk.running:
+                walk.withdraw(step)
             return []
-        lane.label, output = call.branch, call.output or NONE
-        try:
-            targets = self._targets(step.node, output, call.steering)
-        except UnknownRouteTarget as error:
-            refuse_result(call, error)
-            raise
-        steps = walk.advance(step, call.id, output, call.writes, call.steering, targets)
+        if self._stragglers and step not in walk.running:
+            return []
+        steps = walk.advance(step, call.id, output, writes, call.steering, targets)
         if walk.leaving and self._children.on_waiting is None:
             self._children.on_waiting = _withdraw
-            for other in [each for each in self._children.open if each.waiting or each.queued]:
+            for other in [
+                each for each in self._children.open if each.waiting or each.queued or each.node.name[0] == "$"
+            ]:
                 _withdraw(other)
-        return steps
+        return self._stragglers.review(step, steps) if self._stragglers else steps
 
-    def _spawn(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            self._branches.add(asyncio.create_task(self._branch(step)))
+    async def _interrupt_before(self, step: Step) -> Sequence[Write]:
+        replay = self._children.replay
+        has_begun = bool(replay and replay.matcher.expects(identity(step.node, 0, None, step.via, None)))
+        return await self._interrupt(step, "before", f"{self._call.path}/{step.node}", step.input, step.via, has_begun)
 
-    async def _branch(self, step: Step) -> None:
+    async def _interrupt(
+        self, step: Step, when: str, path: str, value: bytes, place: object, has_begun: bool = False
+    ) -> Sequence[Write]:
+        """Asks whether to go on, and returns the state that came with the answer."""
+        parent, message = self._call, f"Paused {when} {step.node}. Any answer goes on."
+        shown = parent.execution.encoder.encode([message, decode(value), place], "The question", parent)
+        node = Ask(f"${when} {step.node}", Request(shown, NONE, NONE), path=path)
+        call = Call(parent.execution, parent, node, shown, step.version.cells, self._schema, step.lane.label)
+        if has_begun and self._children.replay and not self._children.replay.matcher.expects(call.identity()):
+            return ()  # The interrupt was added to the code after the node had begun.
+        return (await run_call(call, self._children)).writes
+
+    def _spawn(self, first: Coroutine[Any, Any, list[Step]]) -> None:
+        self._branches.add(asyncio.create_task(self._branch(first)))
+
+    async def _branch(self, first: Coroutine[Any, Any, list[Step]]) -> None:
         failure = None
         try:
-            while len(steps := await self._take(step)) == 1:
-                step = steps[0]
-            self._spawn(steps)
+            steps = await first
+            while len(steps) == 1:
+                steps = await self._take(steps[0])
+            for step in steps:
+                self._spawn(self._take(step))
         except BaseException as error:
             failure = error
         self._branches.discard(asyncio.current_task())
@@ -110,26 +148,6 @@ class Walker:
         call = self._call
         encode = call.execution.encoder.encode
         return self._workflow.boundary.leave(writes, inside, self._schema, call.cells, call.schema, encode)
-
-    def _check_recorded_nodes_exist(self) -> None:
-        if (replay := self._children.replay) is None:
-            return
-        gone = [
-            record
-            for record in replay.matcher.unclaimed.values()
-            if record.name not in self._workflow.nodes
-            and not (record.left or record.cancelled or record.refused)
-            and (record.has_work or (record.children and not record.failure))
-        ]
-        if gone and self._call.execution.on_divergence == "fail":
-            end_run(
-                self._call,
-                f"{gone[0].path} {'has finished' if gone[0].output else 'is under way'}, but the workflow has no "
-                f"node {gone[0].name!r} now. Resume with the old code, or keep the name: "
-                f'`node(..., name="{gone[0].name}")`.',
-            )
-        if gone:
-            replay.leave(gone)
 
 
 def _withdraw(call: Call) -> None:

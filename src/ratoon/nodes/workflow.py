@@ -1,9 +1,10 @@
 """Nodes made of edges."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ratoon.core.errors import GraphError, NodeNotFound, UsageError, near_misses
+from ratoon.core.outputs import Target, target_names
 from ratoon.core.schema import schema_of
 from ratoon.graph.boundary import Boundary
 from ratoon.graph.edges import START, Edges, links_of
@@ -11,21 +12,10 @@ from ratoon.graph.graph import Graph
 from ratoon.graph.mermaid import Inner, mermaid
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import as_node
+from ratoon.nodes.joins import JoinNode
 from ratoon.nodes.walker import Walker
 from ratoon.runtime.call import Body, Call
 from ratoon.runtime.retry import RetryConfig, check_count
-
-
-class JoinNode(BaseNode[dict[str, Any]]):
-    """Waits for every branch that can still reach it, merges their state, and outputs `{predecessor: output}`."""
-
-    has_context = False
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-
-    async def start(self, call: Call) -> None:
-        call.output = call.input
 
 
 class Workflow(BaseNode[Any]):
@@ -34,7 +24,8 @@ class Workflow(BaseNode[Any]):
         Workflow("triage", [("START", classify, {"bug": fix, DEFAULT_ROUTE: reply})])
 
     `nodes` lists those that no edge reaches, for `goto` and for `run_node` by name. `max_concurrency` limits
-    how many of its nodes run at once, and `max_steps` how many it runs in all.
+    how many of its nodes run at once, and `max_steps` how many it runs in all. It pauses with a question at every
+    arrival at a node of `interrupt_before`, and after each run of one of `interrupt_after`.
     """
 
     def __init__(
@@ -47,6 +38,8 @@ class Workflow(BaseNode[Any]):
         state_schema: type[Any] | None = None,
         max_concurrency: int | None = None,
         max_steps: int = 10_000,
+        interrupt_before: Iterable[Target] = (),
+        interrupt_after: Iterable[Target] = (),
         retry_config: RetryConfig | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -65,6 +58,13 @@ class Workflow(BaseNode[Any]):
             raise GraphError(f"nodes= lists nodes or functions, not a name such as {unknown[0]!r}.")
         joins = [name for name, each in self.nodes.items() if isinstance(each, JoinNode)]
         self.graph = Graph(name, links, self.nodes, listed, joins)
+        self.interrupt_before, self.interrupt_after = self._known(interrupt_before), self._known(interrupt_after)
+        self.impatient = {
+            name: join
+            for name in joins
+            if isinstance(join := self.nodes[name], JoinNode) and (join.quorum or join.patience)
+        }
+        """The joins that may go on without some of their branches."""
         self.boundary = Boundary(None if state_schema is None else schema_of(state_schema))
         self.binds = tuple(dict.fromkeys(key for each in self.nodes.values() for key in each.binds))
 
@@ -90,6 +90,22 @@ class Workflow(BaseNode[Any]):
 
     def _repr_markdown_(self) -> str:
         return f"```mermaid\n{self.to_mermaid()}```"
+
+    def cache_parts(self) -> list[Any]:
+        return [self.nodes, [tuple(link) for link in self.graph.links], self.state_schema, self.boundary.described()]
+
+    def _known(self, given: Iterable[Target]) -> frozenset[str]:
+        named = [given] if isinstance(given, str | BaseNode) or callable(given) else given
+        names = [
+            self._given.get(each, name) if callable(each) else name
+            for each in named
+            for name in target_names(each) or ()
+        ]
+        if unknown := [name for name in names if name not in self.nodes]:
+            raise GraphError(
+                f"{self.name!r} has no node {unknown[0]!r} to interrupt at. {near_misses(unknown[0], self.nodes)}"
+            )
+        return frozenset(names)
 
     def _add(self, given: Any) -> str:
         if isinstance(given, str):
@@ -133,6 +149,13 @@ class SubgraphNode(Workflow):
         self.check_options()
         self.boundary = Boundary(workflow.boundary.schema, inputs, outputs, isolated)
         self.binds = self.boundary.outer_keys(workflow.binds)
+
+
+def nodes_within(root: BaseNode[Any]) -> Iterator[BaseNode[Any]]:
+    """The declared nodes below this one, at any depth."""
+    for each in root.nodes.values() if isinstance(root, Workflow) else ():
+        yield each
+        yield from nodes_within(each)
 
 
 def _inner(workflow: Workflow) -> Inner:

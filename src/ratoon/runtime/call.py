@@ -16,10 +16,13 @@ from ratoon.core.values import pack
 from ratoon.runtime.retry import RetryConfig
 
 if TYPE_CHECKING:
+    from ratoon.runtime.cache import Cache
     from ratoon.runtime.children import Children
     from ratoon.runtime.execution import Execution
     from ratoon.runtime.outputs import Echoes
+    from ratoon.runtime.throttle import Throttle
 
+OUTSIDE = "$outside"
 Body: TypeAlias = Awaitable[Any] | AsyncIterator[Any]
 Stop: TypeAlias = Literal["halted", "failed", "cancelled", "finished"]
 """Why a call may do no more: the whole run stopped, it or a parent failed, it was withdrawn, or it is done."""
@@ -32,6 +35,11 @@ class Runnable:
     rerun_on_resume = False
     retry_config: RetryConfig | None = None
     timeout: float | None = None
+    on_error: "Runnable | None" = None
+    throttle: "Throttle | None" = None
+    results: "Cache | None" = None
+    is_plain = True
+    """Whether it has no timeout, throttle or cache, so that its body can run with nothing around it."""
     binds: tuple[str, ...] = ()
     """The state keys that it takes. What its caller wrote to them is part of a call's identity."""
     has_context = True
@@ -50,21 +58,23 @@ class Runnable:
         """The body. What it returns or yields is the call's result."""
         raise NotImplementedError
 
+    def traced_as(self) -> tuple[str, dict[str, Any]]:
+        """The name of its spans, and their attributes under OpenTelemetry's conventions."""
+        return self.name, {}
+
     def find(self, name: str) -> "Runnable | None":
         """The node of that name in its graph. None if it is no graph."""
         return None
 
 
 class Call:
-    # fmt: off
     __slots__ = (
         "_key", "after", "attempt", "began", "bound", "branch", "cells", "children", "delegate", "depth", "echoes",
-        "end", "error", "execution", "handled", "has_slot", "id", "input", "lane", "let_finish", "needs_past", "node",
-        "not_before", "occurrence", "on_waiting", "output", "parent", "past", "progress", "queued", "requests",
-        "run_id", "schema", "scope", "seen", "steering", "stopped", "sub_branch", "task", "updates", "via",
-        "waiting", "writes",
-    )
-    # fmt: on
+        "end", "error", "execution", "given", "handled", "has_slot", "id", "input", "is_derived", "lane",
+        "let_finish", "needs_past", "node", "not_before", "occurrence", "on_waiting", "output", "parent", "past",
+        "progress", "queued", "reads", "recovering", "requests", "run_id", "schema", "scope", "seen", "steering",
+        "stopped", "sub_branch", "task", "updates", "via", "waiting", "writes",
+    )  # fmt: skip
     lane: "asyncio.Task[Any]"
     """The task that made the call."""
     task: "asyncio.Task[Any]"
@@ -113,7 +123,12 @@ class Call:
         self.waiting = False
         """Whether nothing in it can go on until something comes from outside."""
         self.queued = self.has_slot = False
-        self.on_waiting: Callable[[bool], None] | None = None
+        self.on_waiting: Sequence[Callable[[bool], None]] = ()
+        self.given: Sequence[Write] = ()
+        self.recovering: RatoonError | None = None
+        """For an attempt that runs the node's `on_error`, the error."""
+        self.reads: set[str] | None = parent.reads if parent else None
+        """Under a cached node, the state keys that were read."""
         self.let_finish: Callable[[], bool] | None = None
         """Says whether its body runs on a thread by now, where it cannot be cancelled."""
         self.progress: Callable[[], Sequence[Write]] | None = None
@@ -126,6 +141,8 @@ class Call:
         self.delegate: Call | None = None
         self.requests: Sequence[Request] = ()
         self.writes: Sequence[Write] = ()
+        self.is_derived = False
+        """Whether its result follows from what is committed already, as a subgraph's does from its nodes'."""
 
     def __str__(self) -> str:
         return self.path
@@ -167,13 +184,33 @@ class Call:
 
     def state(self) -> Scope:
         if self.scope is None:
-            self.scope = Scope(self.cells, self.schema, self.execution.encoder, self.path, self.depth)
+            self.scope = Scope(self.cells, self.schema, self.execution.encoder, self.path, self.depth, self.reads)
         return self.scope
+
+    def current_cells(self) -> Cells:
+        return self.cells if self.scope is None else self.scope.cells()
+
+    def depends_on_outside(self) -> None:
+        """No cache may keep a result that rests on this call."""
+        if self.reads is not None:
+            self.reads.add(OUTSIDE)
 
     def again(self, attempt: int, not_before: float) -> "Call":
         """The same call, with nothing done. What is left of this attempt cannot reach the new one."""
         call = Call(self.execution, self.parent, self.node, self.input, self.cells, self.schema, self.branch)
-        for field in ("id", "run_id", "via", "bound", "occurrence", "began", "lane", "has_slot"):
+        for field in (
+            "id",
+            "run_id",
+            "via",
+            "bound",
+            "occurrence",
+            "began",
+            "lane",
+            "has_slot",
+            "given",
+            "is_derived",
+            "recovering",
+        ):
             setattr(call, field, getattr(self, field))
         call.task, call.attempt, call.not_before = self.lane, attempt, not_before
         # Finished children are not kept in memory. An attempt replays them from the ledger, as a resume does.

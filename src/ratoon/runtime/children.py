@@ -161,8 +161,8 @@ def set_waiting(call: Call, waiting: bool) -> None:
     if call.waiting == waiting or (waiting and call.stopped):
         return
     call.waiting = waiting
-    if call.on_waiting:
-        call.on_waiting(waiting)
+    for watcher in call.on_waiting:
+        watcher(waiting)
     if call.parent and (siblings := call.parent.children) and call in siblings.open:
         siblings.waiting += 1 if waiting else -1
         if waiting:

@@ -26,9 +26,9 @@ class Burst:
                 _usual = gc.get_threshold()
                 gc.set_threshold(_usual[0] and max(_usual[0], _THRESHOLD))
             _bursts.add(self)
-        asyncio.get_running_loop().call_later(_SECONDS, self.end)
+        asyncio.get_running_loop().call_later(_SECONDS, self.close)
 
-    def end(self) -> None:
+    def close(self) -> None:
         if self in _bursts:
             with _lock:
                 _bursts.discard(self)

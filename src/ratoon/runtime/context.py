@@ -3,8 +3,10 @@
 import datetime as dt
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, MutableMapping
+from dataclasses import replace
 from time import time
 from typing import TYPE_CHECKING, Any, TypeVar, overload
+from zlib import crc32
 
 from ratoon.core import records as r
 from ratoon.core.answers import converter
@@ -12,13 +14,14 @@ from ratoon.core.conversion import Unfit
 from ratoon.core.errors import UsageError
 from ratoon.core.outputs import Event, NodeOutput, RequestInput, Routes
 from ratoon.core.results import Usage
-from ratoon.core.values import NONE, decode
+from ratoon.core.values import NONE, decode, pack
+from ratoon.runtime.built_ins import Now, Poll, Receive, Sleep, Uuid, call_built_in
 from ratoon.runtime.call import Call, Runnable
+from ratoon.runtime.clock import Span, seconds
 from ratoon.runtime.dynamic import check_may_call, checked_run_id, child_of, named, run_child
-from ratoon.runtime.lifecycle import run_call
 from ratoon.runtime.outputs import emit, request, set_route
-from ratoon.runtime.questions import Ask, ask, resume_inputs
-from ratoon.runtime.replay import ASK, children_of
+from ratoon.runtime.questions import Ask, resume_inputs
+from ratoon.runtime.replay import ASK
 
 if TYPE_CHECKING:
     from ratoon.nodes.base import BaseNode
@@ -29,20 +32,7 @@ Untyped = Callable[..., Wrapped | Awaitable[Wrapped] | Iterator[Any] | AsyncIter
 """Functions whose annotation does not say what their output is."""
 
 
-class Drawn(Runnable):
-    """A built-in child that records a value which would differ each time."""
-
-    has_context = False
-
-    def __init__(self, name: str, draw: Callable[[], Any]) -> None:
-        self.name, self._draw = name, draw
-
-    async def start(self, call: Call) -> Any:
-        return self._draw()
-
-
-_NOW = Drawn("$now", lambda: dt.datetime.now(dt.UTC))
-_UUID = Drawn("$uuid", uuid.uuid4)
+_NO_DEFAULT: Any = object()
 
 
 class Context:
@@ -116,11 +106,16 @@ class Context:
     @property
     def has_listener(self) -> bool:
         """Whether somebody streams this run, so that tokens are worth emitting."""
-        return self._call.execution.listener is not None
+        return self._call.execution.has_listener
 
     def is_within(self, branch: str | None) -> bool:
         """Whether that branch is this call's own, or one of its ancestors."""
         return self._call.is_within(branch)
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether this call has an OpenTelemetry span, which is then the current one."""
+        return self._call.execution.tracer is not None
 
     def emit(self, name: str, data: Any = None) -> None:
         """Records a custom event. Listeners get it while the node is still running."""
@@ -128,8 +123,8 @@ class Context:
 
     def emit_token(self, text: str) -> None:
         """Passes a piece of text to whoever listens now. It is not stored."""
-        if listener := self._call.execution.listener:
-            self._call.execution.on_loop(listener.token, self._call, text)
+        if self.has_listener:
+            self._call.execution.on_loop(self._call.execution.token, self._call, text)
 
     def record_usage(self, usage: Usage, model: str | None = None) -> None:
         """Adds to `RunResult.usage`."""
@@ -215,39 +210,98 @@ class Context:
         return decode((await run_child(call, use_as_output)).output or NONE)
 
     @overload
-    async def ask(self, message: str, *, payload: Any = None, response_schema: type[T]) -> T: ...
+    async def ask(
+        self,
+        message: str,
+        *,
+        payload: Any = None,
+        response_schema: type[T],
+        timeout: Span | None = None,
+        default: T = ...,
+    ) -> T: ...
     @overload
-    async def ask(self, message: str, *, payload: Any = None, response_schema: Any = None) -> Any: ...
-    async def ask(self, message: str, *, payload: Any = None, response_schema: Any = None) -> Any:
+    async def ask(
+        self,
+        message: str,
+        *,
+        payload: Any = None,
+        response_schema: Any = None,
+        timeout: Span | None = None,
+        default: Any = ...,
+    ) -> Any: ...
+    async def ask(
+        self,
+        message: str,
+        *,
+        payload: Any = None,
+        response_schema: Any = None,
+        timeout: Span | None = None,
+        default: Any = _NO_DEFAULT,
+    ) -> Any:
         """Pauses until the question is answered, and returns the answer.
 
-        `response_schema` is a type or a JSON Schema that the answer must fit::
+        `response_schema` is a type or a JSON Schema that the answer must fit. After `timeout` the question
+        closes with `default` or, without one, raises `NodeTimeoutError`::
 
             if await ctx.ask("Refund this order?", payload=order, response_schema=bool): ...
         """
-        check_may_call(self._call, "ask")
-        question = Ask(ASK, request(self._call, [message, payload], response_schema))
+        call = self._call
+        check_may_call(call, "ask")
+        question = Ask(ASK, request(call, [message, payload], response_schema), None, *self._limit(timeout, default))
         while True:
-            answer = decode(await ask(self._call, question))
-            if response_schema is None or isinstance(response_schema, dict):
+            answer = decode(blob := await call_built_in(call, question, question.request.shown))
+            if response_schema is None or isinstance(response_schema, dict) or blob == question.default:
                 return answer
             try:
                 return converter(response_schema)(answer)
             except Unfit as error:  # The type has changed, or was not loaded when the answer was checked.
-                question = Ask(ASK, question.request, f"The last answer does not fit: {error}.")
+                question = replace(question, changed=f"The last answer does not fit: {error}.")
+
+    async def sleep(self, duration: Span | dt.datetime) -> None:
+        """Waits for so long, or until that time. The deadline is recorded, so a resume waits only for what is left."""
+        call = self._call
+        check_may_call(call, "sleep")
+        if not isinstance(duration, dt.datetime):
+            length = seconds(duration, "What ctx.sleep takes, besides a datetime,")
+        elif duration.utcoffset() is None:
+            raise UsageError(f"{call} sleeps until {duration}, which has no time zone. Give it one, such as UTC.")
+        else:
+            length = duration.timestamp() - call.execution.clock.now()
+        await call_built_in(call, Sleep(length), seen=crc32(repr(duration).encode()))
+
+    async def receive(self, topic: str, timeout: Span | None = None, *, default: Any = _NO_DEFAULT) -> Any:
+        """The next message that `runner.send` left on this topic. Without one, the thread pauses until it comes.
+
+        After `timeout` it returns `default` or, without one, raises `NodeTimeoutError`.
+        """
+        check_may_call(self._call, "receive")
+        node = Receive(topic, *self._limit(timeout, default))
+        return decode(await call_built_in(self._call, node, self._topic(topic)))
+
+    async def poll(self, topic: str) -> list[Any]:
+        """All the messages that have arrived on this topic, without waiting for any."""
+        return decode(await call_built_in(self._call, Poll(), self._topic(topic)))  # type: ignore[no-any-return]
 
     async def now(self) -> dt.datetime:
         """The time in UTC. It is recorded, so a replay gets the same."""
-        return await self._draw(_NOW)  # type: ignore[no-any-return]
+        return decode(await call_built_in(self._call, Now()))  # type: ignore[no-any-return]
 
     async def uuid(self) -> uuid.UUID:
         """A random UUID. It is recorded, so a replay gets the same."""
-        return await self._draw(_UUID)  # type: ignore[no-any-return]
+        return decode(await call_built_in(self._call, Uuid()))  # type: ignore[no-any-return]
 
-    async def _draw(self, node: Drawn) -> Any:
-        parent = self._call
-        call = Call(parent.execution, parent, node, NONE, parent.cells, parent.schema, parent.branch)
-        return decode((await run_call(call, children_of(parent))).output or NONE)
+    def _limit(self, timeout: Span | None, default: Any) -> tuple[float | None, bytes | None]:
+        if timeout is None and default is not _NO_DEFAULT:
+            raise UsageError(f"{self._call} gives a default without a timeout, so it would never be used.")
+        blob = (
+            None if default is _NO_DEFAULT else self._call.execution.encoder.encode(default, "The default", self._call)
+        )
+        return None if timeout is None else seconds(timeout, "timeout"), blob
+
+    def _topic(self, topic: str) -> bytes:
+        if not isinstance(topic, str) or not topic:
+            raise UsageError(f"A topic is text, but {self._call} gives {topic!r}.")
+        return pack(topic)
 
 
 def call_of(ctx: Context) -> Call:

@@ -9,9 +9,10 @@ from ratoon.core.fingerprint import brief
 from ratoon.core.matching import identity_of
 from ratoon.core.state import laid_over
 from ratoon.core.values import NONE, decode
+from ratoon.runtime.attempt import Asked
 from ratoon.runtime.call import Call, Runnable
 from ratoon.runtime.children import Children
-from ratoon.runtime.lifecycle import Asked, run_call
+from ratoon.runtime.lifecycle import run_call
 from ratoon.runtime.replay import children_of, diverge
 
 
@@ -38,6 +39,8 @@ def named(parent: Call, name: str) -> Runnable:
 def child_of(parent: Call, node: Runnable, node_input: Any) -> Call:
     """The call, with the state as it is at this moment."""
     execution, scope = parent.execution, parent.state()
+    if execution.stand_ins:
+        node = execution.stand_ins.get(node.name, node)
     call = Call(execution, parent, node, NONE, parent.cells, parent.schema, parent.branch)
     is_mapping = False
     if node_input is not None:
@@ -47,7 +50,7 @@ def child_of(parent: Call, node: Runnable, node_input: Any) -> Call:
                 f"{parent} passes {brief(node_input)} to {node.name!r}, which has no node_input parameter, so "
                 f"it would be dropped. Write `def {node.name}(node_input)`, or pass a dict of its parameters."
             )
-        call.input = execution.encoder.encode(node_input, f"The input for {node.name!r}", parent)
+        call.input = execution.encoder.encode(node_input, "The input for {key!r}", parent, node.name)
     if node.binds or node.has_context:
         is_mapping = is_mapping and node.lays_input_over_state
         binds = [key for key in node.binds if key not in node_input] if is_mapping else node.binds

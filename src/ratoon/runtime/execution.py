@@ -5,102 +5,128 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import time
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 from ratoon.core import records as r
 from ratoon.core.errors import RatoonError, UnknownRouteTarget
+from ratoon.core.events import StreamEvent
 from ratoon.core.failures import failure_of
-from ratoon.core.history import History, Recorded
+from ratoon.core.history import Recorded
 from ratoon.core.records import Record, Status, Steering
-from ratoon.core.results import Question, RunResult, Usage
-from ratoon.core.schema import Schema
-from ratoon.core.state import Cells, Write, applied, values_of
-from ratoon.core.values import NONE, Encoder, decode
+from ratoon.core.results import Question, RunResult, Usage, moment
+from ratoon.core.state import Write, applied, values_of
+from ratoon.core.values import NONE, decode
 from ratoon.runtime.call import Call, Runnable
 from ratoon.runtime.children import stop
 from ratoon.runtime.collector import Burst
+from ratoon.runtime.ledger import Ledger
 from ratoon.runtime.lifecycle import refuse_result, run_call
 from ratoon.runtime.listener import Listener
+from ratoon.runtime.mailbox import Mailbox
+from ratoon.runtime.program import OnDivergence, Program
 from ratoon.runtime.questions import Questions
 from ratoon.runtime.replay import children_of
+from ratoon.runtime.tracing import tracer
 from ratoon.stores.journal import Journal
 from ratoon.stores.protocol import Head
 
-OnDivergence: TypeAlias = Literal["fail", "reuse", "rerun"]
 _CLEAN_UP = 6.0
 
 
 @dataclass(frozen=True)
-class Program:
-    """What a runner runs, and how."""
+class _Stop:
+    """A pause, or a cancel."""
 
-    root: Runnable
-    schema: Schema
-    encoder: Encoder
-    max_depth: int
-    model: Any
-    as_node: Callable[[Any], Runnable]
-
-
-@dataclass(frozen=True)
-class _Pause:
-    questions: list[Question]
-    calls: tuple[int, ...]
-    writes: Sequence[Write]
+    status: Status
+    questions: Sequence[Question] = ()
+    calls: tuple[int, ...] = ()
+    writes: Sequence[Write] = ()
+    wake_at: float | None = None
 
 
 class Execution:
-    halted = False
-
     def __init__(
         self,
         program: Program,
         journal: Journal,
-        history: History,
-        cells: Cells,
+        ledger: Ledger,
         on_divergence: OnDivergence,
         listener: Listener | None,
         burst: Burst,
     ) -> None:
-        self.journal, self.on_divergence, self.listener = journal, on_divergence, listener
-        self.burst = burst
-        self.encoder, self.max_depth = program.encoder, program.max_depth
-        self.model, self.as_node = program.model, program.as_node
+        self.journal, self.on_divergence, self.listener, self.burst = journal, on_divergence, listener, burst
+        self.encoder, self.max_depth, self.clock = program.encoder, program.max_depth, program.clock
+        self.model, self.as_node, self.stand_ins = program.model, program.as_node, program.stand_ins
+        self.in_place, self.hold, self.rehearsal = program.in_place, program.hold, program.rehearsal
+        self.tracer: Any = None if self.rehearsal else tracer()
+        self.is_plain = self.tracer is None and self.rehearsal is None
+        self.halted = False
         self.loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
-        self._program, self._history, self.turn = program, history, history.turns[-1]
+        self._root, self._reading, self.turn = program.root, ledger.reading, ledger.reading.history.turns[-1]
         self._usage = self.turn.total
         self._earlier_tokens = journal.head.tokens - self._usage.total_tokens
-        self._status: Status = "running"
-        self._outcome: asyncio.Future[Call | _Pause | BaseException] = self.loop.create_future()
-        self.questions = Questions(self)
+        self._outcome: asyncio.Future[Call | _Stop | BaseException] = self.loop.create_future()
+        self.questions, self.mailbox = Questions(self), Mailbox(self, ledger.reading.posted)
         # The turn stands in as the root call's parent, so that the root is a call like any other.
-        self._top = top = Call(self, None, Runnable(), self.turn.input or NONE, cells, program.schema, None)
-        top.id, top.past, top.on_waiting = self.turn.id, self.turn, self._pause
+        self._top = top = Call(self, None, Runnable(), self.turn.input or NONE, ledger.cells, program.schema, None)
+        top.id, top.past, top.on_waiting = self.turn.id, self.turn, [self._pause]
         journal.on_error = self.halt
+        if listener:
+            listener.begin(journal.committed, ledger.reading.history.calls)
+            journal.on_commit = listener.committed
 
     async def run(self) -> RunResult:
-        """The turn's input, or the answers, have been appended. The last record is left to the caller to commit."""
+        """The record that begins or resumes the turn has been appended. The last is left to the caller to commit."""
+        committer, key = self.journal.committer, self.journal.lease.thread.key
         self._owner = asyncio.current_task()
         self.summarise()
-        await self.journal.commit()
+        if self.journal.committed < self.turn.id:
+            await self.journal.commit()
         self._top.task = task = asyncio.create_task(self._run_root())
+        self.mailbox.take_in(self._reading.mail)
+        committer.watch(key, self.mailbox.notice)
         try:
             outcome = await asyncio.shield(self._outcome)
         finally:
+            del committer.mailboxes[key]
             self.halt(asyncio.CancelledError())
             if not task.done():
                 await asyncio.wait([task], timeout=_CLEAN_UP)
         if isinstance(outcome, Call):
-            self._record_status("completed", ())
-            return self._result(outcome.writes, decode(outcome.output or NONE), [])
-        if isinstance(outcome, _Pause):
-            self._record_status("paused", outcome.calls, self.turn.progress.changes(outcome.writes))
-            return self._result(outcome.writes, None, outcome.questions)
-        if isinstance(outcome, RatoonError):
-            self._record_status("failed", None, None, failure_of(outcome, self.turn.name))
-        raise outcome.with_traceback(None) if isinstance(outcome, RatoonError) else outcome
+            return self._end(_Stop("completed", writes=outcome.writes), decode(outcome.output or NONE))
+        if isinstance(outcome, _Stop):
+            return self._end(outcome, None)
+        if not isinstance(outcome, RatoonError):
+            raise outcome
+        self.journal.append(
+            (r.STATUS, time(), self.turn.id, "failed", None, None, failure_of(outcome, self.turn.name), None)
+        )
+        self.summarise("failed")
+        raise outcome.with_traceback(None)
 
-    def halt(self, outcome: Call | _Pause | BaseException) -> None:
+    def cancel(self) -> None:
+        self.halt(_Stop("cancelled"))
+
+    def pauses_for(self, deadline: float | None, in_place: float | None = None) -> bool:
+        """Whether the run may pause rather than wait until then."""
+        return deadline is None or deadline - self.clock.now() > min(self.in_place, in_place or self.in_place)
+
+    @property
+    def has_listener(self) -> bool:
+        audience = self.journal.committer.store.audience
+        return bool(self.listener) or audience.expected or self.journal.lease.thread.thread_id in audience.of
+
+    def token(self, call: Call, text: str) -> None:
+        if not call.stopped:
+            journal = self.journal
+            event = StreamEvent("token", call.path, call.branch, text, call.node.name, journal.seq)
+            journal.committer.store.audience.tell(journal.lease.thread.thread_id, event)
+            if self.listener:
+                self.listener.token(event)
+            if journal.committed < journal.seq:  # It is held until the start of its own call is committed.
+                self.loop.call_soon(journal.committer.flush)
+
+    def halt(self, outcome: Call | _Stop | BaseException) -> None:
         """Ends the execution. Calls in flight are cancelled without a record, and a resume runs them again."""
         if not self.halted:
             self.halted = True
@@ -123,7 +149,7 @@ class Execution:
 
     async def recorded(self, call_id: int) -> Recorded:
         """What the ledger says about a call by now."""
-        journal, history = self.journal, self._history
+        journal, history = self.journal, self._reading.history
         await journal.commit()
         after = history.seq
         records = await journal.committer.read(journal.committer.store.read, journal.lease.thread.key, after)
@@ -135,13 +161,13 @@ class Execution:
             self.journal.append(record)
             self._usage += usage
 
-    def summarise(self) -> None:
+    def summarise(self, status: Status = "running", wake_at: float | None = None) -> None:
         tokens = self._earlier_tokens + self._usage.total_tokens
-        self.journal.summarise(Head(self._status, self.turn.id, len(self.questions.open), tokens))
+        self.journal.summarise(Head(status, self.turn.id, len(self.questions.open), tokens, wake_at, self.mailbox.seen))
 
     async def _run_root(self) -> None:
         top = self._top
-        root = Call(self, top, self._program.root, top.input, top.cells, top.schema, None)
+        root = Call(self, top, self._root, top.input, top.cells, top.schema, None)
         root.via, root.run_id = 0, self.turn.number
         children = children_of(top)
         children.check = _check_root
@@ -159,29 +185,29 @@ class Execution:
     def _pause(self, waiting: bool) -> None:
         if waiting:
             try:
-                writes = writes_so_far(self._top)
+                questions, calls = self.questions.listed(), tuple(sorted(self.questions.waiting))
+                wake_at = min(self.mailbox.deadlines.values(), default=None)
+                self.halt(_Stop("paused", questions, calls, writes_so_far(self._top), wake_at))
             except RatoonError as error:
                 self.halt(error)
-            else:
-                self.halt(_Pause(self.questions.listed(), tuple(sorted(self.questions.waiting)), writes))
 
-    def _record_status(self, status: Status, questions: tuple[int, ...] | None, *details: Any) -> None:
-        self.journal.append((r.STATUS, time(), self.turn.id, status, questions, *details, None, None)[:7])
-        self._status = status
-        if questions is not None:
-            self.questions.open = set(questions)
-        self.summarise()
-
-    def _result(self, writes: Sequence[Write], output: Any, questions: list[Question]) -> RunResult:
-        state = values_of(applied(self._top.cells, writes, self._top.schema))
-        return RunResult(self.journal.lease.thread.thread_id, self._status, output, state, questions, self._usage)
+    def _end(self, stop: _Stop, output: Any) -> RunResult:
+        progress = self.turn.progress.changes(stop.writes) if stop.status == "paused" else None
+        self.journal.append((r.STATUS, time(), self.turn.id, stop.status, stop.calls, progress, None, stop.wake_at))
+        self.questions.open = set(stop.calls)
+        self.summarise(stop.status, stop.wake_at)
+        if stop.status != "paused":
+            self.mailbox.clear_out()
+        state = values_of(applied(self._top.cells, stop.writes, self._top.schema))
+        thread_id, questions = self.journal.lease.thread.thread_id, list(stop.questions)
+        return RunResult(thread_id, stop.status, output, state, questions, self._usage, None, moment(stop.wake_at))
 
 
 def writes_so_far(call: Call) -> Sequence[Write]:
     """What a waiting call would hand back if it and all below it finished now."""
     if call.progress:
-        return call.progress()
-    return [*(call.scope.so_far() if call.scope is not None else ()), *open_writes(call)]
+        return [*call.given, *call.progress()]
+    return [*call.given, *(call.scope.so_far() if call.scope is not None else ()), *open_writes(call)]
 
 
 def open_writes(call: Call) -> list[Write]:

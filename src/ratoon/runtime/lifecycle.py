@@ -10,26 +10,26 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import suppress
 from time import time
-from types import CoroutineType
 from typing import Any, NoReturn
 
 from ratoon.core import records as r
-from ratoon.core.errors import LimitExceeded, NodeTimeoutError, RatoonError, UnknownRouteTarget, UsageError
+from ratoon.core.errors import (
+    LimitExceeded,
+    RatoonError,
+    UnknownRouteTarget,
+    UnsupportedValue,
+    UsageError,
+)
 from ratoon.core.failures import error_of, failure_of, wrapped
 from ratoon.core.history import Recorded
-from ratoon.core.records import Steering, placed
+from ratoon.core.records import placed
 from ratoon.core.values import NONE
+from ratoon.runtime.attempt import LEVELS_PER_TASK, attempt, guarded_attempt
 from ratoon.runtime.call import Call
-from ratoon.runtime.children import Children, stop
-from ratoon.runtime.outputs import absorb, absorb_all
+from ratoon.runtime.children import Children
 from ratoon.runtime.replay import Replay, stored_input
 
-_LEVELS_PER_TASK = 16
-"""Calls run in their caller's task. Every so many levels one gets its own, or Python's stack would run out."""
-
-
-class Asked(BaseException):
-    """Ends a body that calls a child after it has yielded a RequestInput."""
+_AT_ONCE = 1.0
 
 
 class RunAgain(Exception):
@@ -40,7 +40,7 @@ async def run_call(call: Call, siblings: Children) -> Call:
     """Returns the attempt that holds the result, once that is committed."""
     if siblings.parent.stopped:
         await _refuse(call, siblings.parent)
-    journal = call.execution.journal
+    execution, journal = call.execution, call.execution.journal
     siblings.enter(call)
     try:
         if siblings.handled < len(siblings.failed) and siblings.check is None:
@@ -52,9 +52,12 @@ async def run_call(call: Call, siblings: Children) -> Call:
             await siblings.slots.acquire()
             call.queued, call.has_slot = False, True
         _begin(call, siblings)
+        if call.past and replay and call.lane is not siblings.parent.task and call.past.asked:
+            await replay.script.played_out()  # An answer in the mail came after all that is on record.
         while True:
             try:
-                await (_attempt(call) if _is_plain(call) else _guarded_attempt(call))
+                is_plain = execution.is_plain and call.node.is_plain and call.past is None and not call.not_before
+                await (attempt(call) if is_plain and call.depth % LEVELS_PER_TASK else guarded_attempt(call))
                 break
             except BaseException as error:
                 call = await _after_failure(call, siblings, error)
@@ -62,15 +65,11 @@ async def run_call(call: Call, siblings: Children) -> Call:
             journal.append((r.WROTE, time(), call.id, placed(call.writes, journal.seq + 1)))
         call.stopped = "finished"
         journal.append((r.FINISH, time(), call.id, call.output, call.steering))
-        if call.depth > 1:  # Nothing runs after the root, so its result shares the commit that ends the run.
+        if call.depth > 1 and not call.is_derived:  # Nothing runs after the root, which shares the last commit.
             await journal.commit()
         return call
     finally:
         siblings.leave(call)
-
-
-def _is_plain(call: Call) -> bool:
-    return call.node.timeout is None and call.depth % _LEVELS_PER_TASK > 0 and not call.not_before
 
 
 async def _refuse(call: Call, parent: Call) -> NoReturn:
@@ -127,7 +126,10 @@ def _begin(call: Call, siblings: Children) -> None:
         raise asyncio.CancelledError
     if call.past:
         if retries := call.past.retries:
-            call.attempt, call.not_before = len(retries) + 1, retries[-1][0]
+            wake_at, failure = retries[-1]
+            call.attempt, call.not_before = len(retries) + 1, wake_at or 0.0
+            if wake_at is None and call.node.on_error:
+                call.node, call.recovering = call.node.on_error, error_of(failure)
         if name[0] != "$":
             execution.journal.append((r.RESTART, time(), call.id))
         return
@@ -150,85 +152,6 @@ def _begin(call: Call, siblings: Children) -> None:
     )  # fmt: skip
 
 
-async def _attempt(call: Call) -> None:
-    """Runs the body, and leaves the call holding its result."""
-    node = call.node
-    if call.past is None or call.execution.questions.reruns(call):
-        try:
-            body: Any = node.start(call)
-            is_generator = type(body) is not CoroutineType and hasattr(body, "__anext__")
-            absorb(call, await (absorb_all(call, body) if is_generator else body))
-        except Asked:
-            pass
-        if node.rerun_on_resume and not (call.children and call.children.check):
-            await asyncio.sleep(0)  # A task that the body made last has not begun yet.
-        if call.children:
-            await call.children.join()
-    if call.stopped:
-        raise asyncio.CancelledError
-    if call.scope is not None:
-        call.writes = call.scope.writes()
-    if delegate := call.delegate:
-        call.output = delegate.output
-        if mine := call.steering:
-            theirs = delegate.steering or Steering()
-            call.steering = theirs if theirs[1:] != (None, None) else mine._replace(routes=theirs[0] or mine[0])
-        else:
-            call.steering = delegate.steering
-    if call.requests:
-        await call.execution.questions.hold(call)
-    if call.output is None:
-        unsaid = call.updates is None or call.via is not None
-        call.output = NONE if unsaid else call.execution.encoder.encode(call.updates, "The updates", call)
-
-
-async def _guarded_attempt(call: Call) -> None:
-    """An attempt that first waits out its backoff, or has a timeout, or needs a task of its own."""
-    if call.needs_past:
-        call.past = await call.execution.recorded(call.id)
-    if call.not_before:
-        await asyncio.sleep(call.not_before - time())
-    if call.depth % _LEVELS_PER_TASK:
-        await _timed_attempt(call)
-    else:
-        call.task = asyncio.create_task(_timed_attempt(call))
-        await call.task
-
-
-async def _timed_attempt(call: Call) -> None:
-    if call.node.timeout is None:
-        return await _attempt(call)
-    loop, left, expired = call.execution.loop, call.node.timeout, False
-    timer: asyncio.TimerHandle
-
-    def expire() -> None:
-        nonlocal expired
-        if not call.stopped:
-            expired = True
-            stop(call, "failed")
-
-    def on_waiting(waiting: bool) -> None:
-        """The time that a person takes to answer does not count."""
-        nonlocal timer, left
-        if waiting:
-            left = timer.when() - loop.time()
-            timer.cancel()
-        else:
-            timer = loop.call_later(left, expire)
-
-    timer, call.on_waiting, cancelling = loop.call_later(left, expire), on_waiting, call.task.cancelling()
-    try:
-        await _attempt(call)
-    except (asyncio.CancelledError, Exception):
-        if not expired or call.task.uncancel() > cancelling:
-            raise
-        call.stopped = None
-        raise NodeTimeoutError(f"{call} did not finish within its timeout of {call.node.timeout} seconds.") from None
-    finally:
-        call.on_waiting = None
-        timer.cancel()
-
-
 async def _after_failure(call: Call, siblings: Children, raised: BaseException) -> Call:
     """Returns the next attempt, or raises what the caller is to get."""
     execution, journal = call.execution, call.execution.journal
@@ -239,7 +162,7 @@ async def _after_failure(call: Call, siblings: Children, raised: BaseException) 
     if call.stopped or (cancelled and call.lane.cancelling()):
         await _cancelled(call)
     if isinstance(raised, RunAgain):
-        return _next_attempt(call, siblings, call.attempt, time())
+        return _next_attempt(call, siblings, call.attempt, _AT_ONCE)
     call.stopped = "failed"
     if call.children:
         await call.children.stop("failed")
@@ -248,9 +171,16 @@ async def _after_failure(call: Call, siblings: Children, raised: BaseException) 
     error = wrapped(raised, call.path)
     failure, retry = failure_of(error, call.path), call.node.retry_config
     if retry and (delay := retry.delay_after(call.attempt, error)) is not None:
-        journal.append((r.RETRY, time(), call.id, time() + delay, *failure))
-        return _next_attempt(call, siblings, call.attempt + 1, time() + delay)
+        journal.append((r.RETRY, time(), call.id, wake_at := execution.clock.now() + delay, *failure))
+        return _next_attempt(call, siblings, call.attempt + 1, wake_at)
+    if (handler := call.node.on_error) and not isinstance(error, UsageError | UnsupportedValue):
+        journal.append((r.BLAME, time(), call.id, call.id))
+        journal.append((r.RETRY, time(), call.id, None, *failure))
+        call = _next_attempt(call, siblings, call.attempt + 1, _AT_ONCE)
+        call.node, call.recovering = handler, error
+        return call
     call.error, call.end, call.handled = error, journal.append((r.FAIL, time(), call.id, *failure)), False
+    execution.questions.close(call.id)
     await journal.commit()
     siblings.failed.append(call)
     raise error from error.__cause__
@@ -269,11 +199,11 @@ async def _cancelled(call: Call) -> NoReturn:
     raise asyncio.CancelledError
 
 
-def _next_attempt(call: Call, siblings: Children, attempt: int, not_before: float) -> Call:
+def _next_attempt(call: Call, siblings: Children, number: int, not_before: float) -> Call:
     call.stopped = call.stopped or "cancelled"
     if siblings.parent.stopped:
         raise asyncio.CancelledError
-    siblings.replace(call, again := call.again(attempt, not_before))
+    siblings.replace(call, again := call.again(number, not_before))
     return again
 
 

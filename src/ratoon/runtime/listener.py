@@ -7,7 +7,6 @@ from collections.abc import AsyncGenerator, Mapping
 from ratoon.core.events import Narrator, StreamEvent
 from ratoon.core.history import Recorded
 from ratoon.core.records import Record
-from ratoon.runtime.call import Call
 
 
 class Listener:
@@ -20,23 +19,21 @@ class Listener:
         self._records: deque[Record] = deque()
         self._tokens: deque[StreamEvent] = deque()
         self._news = asyncio.Event()
-        self._listening = True
+        self._listening, self._has_begun = True, False
 
     def begin(self, seq: int, earlier: Mapping[int, Recorded]) -> None:
-        self.seq, self._narrator = seq, Narrator(earlier)
+        if not self._has_begun:  # A run that goes on at once after a pause has one listener throughout.
+            self.seq, self._narrator, self._has_begun = seq, Narrator(earlier), True
 
     def committed(self, records: list[Record]) -> None:
         if self._listening:
             self._records += records
             self._news.set()
 
-    def token(self, call: Call, text: str) -> None:
-        if self._listening and not call.stopped:
-            journal = call.execution.journal
-            self._tokens.append(StreamEvent("token", call.path, call.branch, text, call.node.name, journal.seq))
+    def token(self, event: StreamEvent) -> None:
+        if self._listening:
+            self._tokens.append(event)
             self._news.set()
-            if journal.committed < journal.seq:  # It must not overtake the start of its own call.
-                call.execution.loop.call_soon(journal.committer.flush)
 
     async def events(self, run: "asyncio.Task[object]") -> AsyncGenerator[StreamEvent, None]:
         run.add_done_callback(lambda _: self._news.set())

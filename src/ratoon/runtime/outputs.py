@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping
 from contextlib import aclosing
+from functools import lru_cache
 from time import time
 from typing import Any
 
@@ -56,7 +57,15 @@ def request(call: Call, shown: list[Any], response_schema: Any) -> Request:
     return Request(call.execution.encoder.encode(shown, "A question", call), *expectation(response_schema, call.path))
 
 
+@lru_cache(1024)
+def _taking(route: str) -> Steering:
+    return Steering((route,))
+
+
 def set_route(call: Call, route: Any) -> None:
+    if type(route) is str and call.steering is None:
+        call.steering = _taking(route)
+        return
     if (routes := routes_of(route)) is None and route is not None:
         raise UsageError(f"{call} chose the route {route!r}. A route is a str, int, bool or Enum, or a list of them.")
     _, goto, goto_parent = call.steering or _NOWHERE
@@ -134,9 +143,9 @@ def _output(call: Call, value: Any) -> None:
 def _write(call: Call, updates: Mapping[str, Any]) -> None:
     if type(updates) is not dict and not isinstance(updates, Mapping):
         raise UsageError(f"{call} gave {updates!r} as its writes to state. Write a dict of keys and values.")
-    scope = call.state()
+    write = call.state().__setitem__
     for key, value in updates.items():
-        scope[key] = value
+        write(key, value)
 
 
 def _node_output(call: Call, result: NodeOutput) -> None:

@@ -1,39 +1,45 @@
 """Questions. Each is a built-in child whose input is what is shown and whose output is the answer."""
 
 import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 from time import time
 from typing import TYPE_CHECKING, Any
 
 from ratoon.core import records as r
+from ratoon.core.errors import NodeTimeoutError, UsageError
 from ratoon.core.fingerprint import brief, difference, fingerprint
 from ratoon.core.history import Recorded
-from ratoon.core.records import Request, literal
-from ratoon.core.results import Question
+from ratoon.core.records import Request, Steering, literal
+from ratoon.core.results import Question, moment
+from ratoon.core.state import compacted
 from ratoon.core.values import NONE, decode, encode
-from ratoon.runtime.call import Call, Runnable
-from ratoon.runtime.children import set_waiting
-from ratoon.runtime.lifecycle import RunAgain, run_call
+from ratoon.runtime.built_ins import BuiltIn, call_built_in
+from ratoon.runtime.call import Call
+from ratoon.runtime.lifecycle import RunAgain
 from ratoon.runtime.replay import ASK, REQUEST, children_of
 
 if TYPE_CHECKING:
     from ratoon.runtime.execution import Execution
 
 
-class Ask(Runnable):
-    has_context = False
+EXPIRED = Steering(routes=("timeout",))
 
-    def __init__(self, name: str, request: Request, changed: str | None = None) -> None:
-        self.name, self.request, self.changed = name, request, changed
+
+@dataclass(eq=False)
+class Ask(BuiltIn):
+    name: str
+    request: Request
+    changed: str | None = None
+    timeout_after: float | None = None
+    default: bytes | None = None
+    path: str | None = None
+    """What it is about, if that is not its parent."""
 
     def start(self, call: Call) -> Any:
         return call.execution.questions.wait(call, self)
-
-
-async def ask(parent: Call, node: Ask) -> bytes:
-    """The encoded answer."""
-    call = Call(parent.execution, parent, node, node.request.shown, parent.cells, parent.schema, parent.branch)
-    return (await run_call(call, children_of(parent))).output or NONE
 
 
 def resume_inputs(past: Recorded | None) -> dict[str, Any]:
@@ -54,22 +60,38 @@ class Questions:
     def __init__(self, execution: "Execution") -> None:
         self._execution = execution
         self.open = set(execution.turn.open)
-        self.waiting: dict[int, tuple[Call, Ask, str, str | None]] = {}
+        self.waiting: dict[int, Callable[[], Question]] = {}
 
     async def wait(self, call: Call, node: Ask) -> None:
-        assert call.parent is not None
-        asked, (_, schema, described) = call.past and call.past.asked, node.request
+        execution, mailbox = self._execution, self._execution.mailbox
+        call.depends_on_outside()
+        asked, until = call.past and call.past.asked, mailbox.deadline(call, node.timeout_after)
         question_id, changed = asked[:2] if asked else (self._new_id(call), node.changed or _changed(call))
-        if call.id not in self.open or not asked or asked[2:] != (schema, described):
-            call.execution.journal.append((r.ASK, time(), call.id, question_id, changed, schema, described))
-            self.open.add(call.id)
-            self._execution.summarise()
-        self.waiting[call.id] = call, node, question_id, changed
-        set_waiting(call, True)
-        try:
-            await call.execution.loop.create_future()
-        finally:
-            del self.waiting[call.id]
+        is_on_record = asked and call.id in self.open and asked[2:4] == node.request[1:]
+        while True:
+            if not is_on_record and call.id not in mailbox.answers:
+                execution.journal.append((r.ASK, time(), call.id, question_id, changed, *node.request[1:], node.path))
+                self.open.add(call.id)
+                execution.summarise()
+            self.waiting[call.id] = partial(_question, call, node, question_id, changed, until)
+            try:
+                while call.id not in mailbox.answers:
+                    if not await mailbox.wait(call, call.id, until, pauses=True):
+                        await mailbox.expire(call.id)
+            finally:
+                del self.waiting[call.id]
+            number, (_, _, value, state) = mailbox.answers.pop(call.id)
+            execution.journal.consume(number)
+            try:
+                for key, blob in state:
+                    call.state()[key] = decode(blob)
+                break
+            except UsageError as error:  # It was checked without the code that says what fits.
+                call.scope, is_on_record, changed = None, False, f"The last answer's state does not fit: {error}"
+        self.close(call.id)
+        if value is None and node.default is None:
+            raise NodeTimeoutError(f"The question {question_id} at {call.parent} got no answer before its deadline.")
+        call.output, call.steering = (node.default, EXPIRED) if value is None else (value, None)
 
     def close(self, call_id: int) -> None:
         if call_id in self.open:
@@ -77,11 +99,7 @@ class Questions:
             self._execution.summarise()
 
     def listed(self) -> list[Question]:
-        return [
-            Question(question_id, str(call.parent), message, payload, decode(node.request.schema), changed)
-            for _, (call, node, question_id, changed) in sorted(self.waiting.items())
-            for message, payload, *_ in [decode(call.input)]
-        ]
+        return [question() for _, question in sorted(self.waiting.items())]
 
     def reruns(self, call: Call) -> bool:
         """Whether the body is to run. If it ended by asking and is to stay ended, its result is put back instead."""
@@ -103,8 +121,8 @@ class Questions:
         if not hold or call.requests is not hold.requests:
             record = (r.HOLD, time(), call.id, tuple(call.requests), literal(call.writes), call.steering)
             call.execution.journal.append(record)
-        call.progress = lambda: call.writes
-        lanes = [asyncio.create_task(ask(call, Ask(REQUEST, request))) for request in call.requests]
+        call.progress, call.scope = lambda: call.writes, None
+        lanes = [asyncio.create_task(call_built_in(call, Ask(REQUEST, each), each.shown)) for each in call.requests]
         try:
             until = asyncio.FIRST_COMPLETED if call.node.rerun_on_resume else asyncio.ALL_COMPLETED
             await asyncio.wait(lanes, return_when=until)
@@ -113,6 +131,8 @@ class Questions:
                 await children_of(call).stop(call.stopped or "failed")
         if call.node.rerun_on_resume:
             raise RunAgain
+        if call.scope is not None:
+            call.writes = compacted([*call.writes, *call.scope.writes()])
         if len(lanes) == 1:
             call.output = lanes[0].result()
         else:
@@ -122,6 +142,12 @@ class Questions:
         """The seq makes it unique. The letters keep an answer from fitting another thread by accident."""
         digest = sha256(f"{self._execution.turn.salt}{call.id}".encode()).digest()
         return f"q{call.id}" + "".join("abcdefghjkmnpqrstuvwxyz"[byte % 23] for byte in digest[:3])
+
+
+def _question(call: Call, node: Ask, question_id: str, changed: str | None, until: float | None) -> Question:
+    message, payload, *_ = decode(call.input)
+    schema = decode(node.request.schema)
+    return Question(question_id, node.path or str(call.parent), message, payload, schema, changed, moment(until))
 
 
 def _changed(call: Call) -> str | None:
@@ -138,6 +164,8 @@ def _changed(call: Call) -> str | None:
 def _replaced(call: Call) -> Recorded | None:
     asker = call.parent
     assert asker and asker.children and asker.parent and asker.parent.children
+    if call.node.name not in (ASK, REQUEST):
+        return None
     if replay := asker.children.replay:
         return replay.replaced.pop(call, None)
     # The asker may itself be new, in place of one that had another input and got no further than its question.

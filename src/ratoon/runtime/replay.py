@@ -10,7 +10,7 @@ from ratoon.core.errors import ReplayDivergence
 from ratoon.core.history import Recorded
 from ratoon.core.matching import Group, Matcher, group, what_changed
 from ratoon.runtime.call import Call
-from ratoon.runtime.children import GRACE, Children
+from ratoon.runtime.children import Children
 from ratoon.runtime.script import Script
 
 ASK = "$ask"
@@ -45,6 +45,8 @@ class Replay:
 
     def claim(self, call: Call) -> Recorded | None:
         record = self.matcher.claim(call.identity(), call.after, call.seen)
+        if record is not None and call.execution.rehearsal:
+            call.execution.rehearsal.expected.pop(record.id, None)
         if record is not None and record.left:
             call.execution.journal.append((r.CLAIM, time(), record.id, None))
         return record
@@ -52,9 +54,9 @@ class Replay:
     async def resolve(self, call: Call) -> Recorded | None:
         """For a call that matches nothing: None if it is new work, or the record that it is to take."""
         among, execution = group(call.node.name, call.run_id), call.execution
-        if call.node.name == REQUEST or self.matcher.first_missed(among) is None:
-            return None
         is_question = call.node.name == ASK
+        if (call.node.name[0] == "$" and not is_question) or self.matcher.first_missed(among) is None:
+            return None
         if (call.lane is not self._parent.task if is_question else execution.on_divergence != "rerun") and (
             among[1] is None
         ):
@@ -77,7 +79,7 @@ class Replay:
         left = [record for record in records if not record.left]
         for record in left:
             record.left = True
-        self._parent.execution.journal.append((r.LEAVE, time(), self._parent.id, tuple(each.id for each in left)))
+        record_left(self._parent, tuple(each.id for each in left))
 
     async def _hold(self, among: Group) -> None:
         if among not in self._holds:
@@ -90,9 +92,13 @@ class Replay:
         while self.matcher.first_missed(among) and not self._parent.stopped:
             if unclaimed != len(self.matcher.unclaimed):
                 unclaimed, since = len(self.matcher.unclaimed), loop.time()
-            elif loop.time() - since > GRACE - 0.05:
+            elif loop.time() - since > self._parent.execution.hold - 0.05:
                 return
             await asyncio.sleep(0 if loop.time() - since < 0.001 else 0.002)
+
+
+def record_left(parent: Call, calls: tuple[int, ...]) -> None:
+    parent.execution.journal.append((r.LEAVE, time(), parent.id, calls))
 
 
 def stored_input(call: Call) -> bytes | None:

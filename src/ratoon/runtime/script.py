@@ -9,6 +9,7 @@ import asyncio
 import heapq
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import count
 
 from ratoon.core.history import Recorded
 from ratoon.runtime.children import Children
@@ -21,7 +22,8 @@ class Script:
         moments += [record.end for record in records if record.settled and not record.left]
         self._moments: list[float] = [*sorted(moments), float("inf")]
         self._at = 0
-        self._waiters: list[tuple[int, asyncio.Future[None]]] = []
+        self._waiters: list[tuple[int, int, asyncio.Future[None]]] = []
+        self._arrivals = count()
         self._waking = 0
         self._watch: asyncio.Task[None] | None = None
 
@@ -37,7 +39,7 @@ class Script:
 
     async def reach(self, seq: int) -> None:
         loop = self._children.parent.execution.loop
-        heapq.heappush(self._waiters, (seq, waiter := loop.create_future()))
+        heapq.heappush(self._waiters, (seq, next(self._arrivals), waiter := loop.create_future()))
         if seq <= self._moments[self._at]:
             loop.call_soon(self._release)  # Not now: it would overtake those that are released but not awake.
         elif self._watch is None:
@@ -47,9 +49,14 @@ class Script:
         finally:
             self._waking -= not waiter.cancelled()
 
+    async def played_out(self) -> None:
+        """Waits until all that is on record has been replayed."""
+        if len(self._moments) > 1 and not self.passes(last := int(self._moments[-2]) + 1):
+            await self.reach(last)
+
     def _release(self) -> None:
         while self._waiters and self._waiters[0][0] <= self._moments[self._at]:
-            seq, waiter = heapq.heappop(self._waiters)
+            seq, _, waiter = heapq.heappop(self._waiters)
             self._at += seq == self._moments[self._at]
             self._children.activity += 1
             if not waiter.done():

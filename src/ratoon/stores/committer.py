@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -12,6 +13,8 @@ from ratoon.stores.protocol import Batch, Job, Lease, Locked, Store
 T = TypeVar("T")
 LINGER = 0.025
 """How long a record that nobody waits for, such as a call's start, may wait for a commit to ride on."""
+POLL = 0.05
+"""How often to look for what other processes have done."""
 _FAIR_SHARE = 0.0005
 PATIENCE = 30.0
 """How long to wait for a store that another process keeps locked."""
@@ -36,6 +39,9 @@ class Committer:
         self._results: list[asyncio.Future[Any]] = []
         self._ready = getattr(self.loop, "_ready", True)  # A loop that does not show its queue may always have work.
         self._yield_at = 0.0
+        self.mailboxes: dict[int, Callable[[int], None]] = {}
+        """For each thread that is being run, who is told how much mail it has had."""
+        self._looking: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self._committing = self._lingering = self._wanted = False
 
     @property
@@ -58,6 +64,25 @@ class Committer:
                 return await asyncio.to_thread(call) if self.store.remote else call()
             except Locked:
                 await asyncio.sleep(self._pause(began))
+
+    def watch(self, key: int, notice: Callable[[int], None]) -> None:
+        self.mailboxes[key] = notice
+        self._looking = self._looking or self.loop.call_later(POLL, self.look_for_mail)
+
+    def look_for_mail(self) -> None:
+        """One query for all threads that run on this loop."""
+        if isinstance(self._looking, asyncio.TimerHandle):
+            self._looking.cancel()
+            self._looking = self.loop.create_task(self._look()) if self.mailboxes else None
+
+    async def _look(self) -> None:
+        try:
+            with suppress(StoreError):  # The next commit will meet the same trouble, and report it.
+                for key, posted in (await self.read(self.store.posted, list(self.mailboxes))).items():
+                    if notice := self.mailboxes.get(key):
+                        notice(posted)
+        finally:
+            self._looking = self.loop.call_later(POLL, self.look_for_mail)
 
     def submit(self, job: Callable[[], T]) -> "asyncio.Future[T]":
         """Runs a job in the next commit."""

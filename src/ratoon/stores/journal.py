@@ -24,6 +24,9 @@ class Journal:
         self.seq = self.committed = seq
         self._records: list[Record] = []
         self._snapshot: Snapshot | None = None
+        self._request: tuple[str, int] | None = None
+        self._consumed: tuple[int, ...] = ()
+        self._followers = committer.store.audience.of
         self._enlisted = self._new_head = self._releasing = self._released = False
         self._waiters: list[asyncio.Future[None]] = []
 
@@ -39,8 +42,13 @@ class Journal:
             self.head, self._new_head = head, True
             self._enlist()
 
-    def save(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+    def save(self, snapshot: Snapshot | None, request: tuple[str, int] | None) -> None:
+        """What goes with the record of a new turn."""
+        self._snapshot, self._request = snapshot, request
+
+    def consume(self, *numbers: int) -> None:
+        """Removes mail, in the same commit as the records that are appended before the next `await`."""
+        self._consumed += numbers
         self._enlist()
 
     @coroutine
@@ -72,7 +80,10 @@ class Journal:
 
     def batch(self) -> Batch:
         head = self.head if self._new_head else None
-        batch = Batch(self.lease, self.seq, self._records, head, self._snapshot, self._releasing)
+        batch = Batch(
+            self.lease, self.seq, self._records, head, self._snapshot, self._releasing, self._consumed, self._request
+        )
+        self._consumed, self._request = (), None
         self._records, self._snapshot, self._enlisted, self._new_head = [], None, False, False
         return Batch(self.lease, self.committed, []) if self.error else batch
 
@@ -82,6 +93,8 @@ class Journal:
         self.committed, self._released = batch.seq, batch.release
         if self._waiters:
             self._wake()
+        if self._followers:
+            self.committer.store.audience.tell(self.lease.thread.thread_id)
 
     def failed(self, error: RatoonError) -> None:
         self.error = self.error or error

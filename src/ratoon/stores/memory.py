@@ -4,9 +4,10 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from typing import Any
 
+from ratoon.core.mail import Item, Mail
 from ratoon.core.records import Record, Status
 from ratoon.stores.protocol import Batch, Head, Job, Lease, Snapshot, Store, ThreadInfo, attempt, busy, not_found
 
@@ -18,10 +19,14 @@ class _Thread:
     snapshot: Snapshot | None = None
     epoch: int = 0
     owned: bool = False
+    mail: dict[int, Item] = field(default_factory=dict)
+    requests: dict[str, int] = field(default_factory=dict)
 
 
 class MemoryStore(Store):
     def __init__(self) -> None:
+        super().__init__()
+        self._cache: dict[bytes, tuple[bytes, float | None]] = {}
         self._by_id: dict[str, _Thread] = {}
         self._by_key: dict[int, _Thread] = {}
         self._keys = count(1)
@@ -33,7 +38,7 @@ class MemoryStore(Store):
     def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> tuple[list[Lease], list[Any]]:
         fenced = []
         with self._lock:
-            for lease, _, records, head, snapshot, release in batches:
+            for lease, _, records, head, snapshot, release, consumed, request in batches:
                 thread = self._by_key.get(lease.thread.key)
                 if thread is None or thread.epoch != lease.epoch or not thread.owned:
                     fenced.append(lease)
@@ -45,6 +50,10 @@ class MemoryStore(Store):
                     thread.snapshot = snapshot
                 if release:
                     thread.owned = False
+                for number in consumed:
+                    thread.mail.pop(number, None)
+                if request:
+                    thread.requests[request[0]] = request[1]
             return fenced, list(map(attempt, jobs)) if jobs else []
 
     def claim(self, thread_id: str, workflow: str | None) -> Lease:
@@ -80,6 +89,7 @@ class MemoryStore(Store):
         status: Status | None = None,
         workflow: str | None = None,
         asking: bool = False,
+        search: str | None = None,
         before: int | None = None,
         limit: int = 50,
     ) -> list[ThreadInfo]:
@@ -89,11 +99,71 @@ class MemoryStore(Store):
                 and status in (None, info.status)
                 and workflow in (None, info.workflow)
                 and (not asking or info.head.questions > 0)
+                and (search or "") in info.thread_id
                 and (before is None or info.key < before)
             )
 
         with self._lock:
             return list(islice(filter(wanted, (t.info for t in reversed(self._by_key.values()))), limit))
+
+    def post(self, key: int, items: Sequence[Item], expected: int | None) -> int:
+        if (thread := self._by_key.get(key)) is None or expected not in (None, first := thread.info.posted):
+            return 0
+        thread.mail.update(enumerate(items, first + 1))
+        thread.info = replace(thread.info, posted=first + len(items))
+        return first + 1
+
+    def mail(self, key: int, after: int) -> Mail:
+        with self._lock:
+            waiting = self._by_key[key].mail if key in self._by_key else {}
+            return list(takewhile(lambda entry: entry[0] > after, reversed(waiting.items())))[::-1]
+
+    def posted(self, keys: Sequence[int]) -> dict[int, int]:
+        return {key: had for key in keys if (thread := self._by_key.get(key)) and (had := thread.info.posted)}
+
+    def due(self, now: float) -> list[ThreadInfo]:
+        def is_due(info: ThreadInfo) -> bool:
+            has_news = info.status == "paused" and info.posted > info.head.seen
+            return has_news or (info.head.wake_at is not None and info.head.wake_at <= now)
+
+        with self._lock:
+            return [thread.info for thread in self._by_key.values() if not thread.owned and is_due(thread.info)]
+
+    def request(self, key: int, request_id: str) -> int:
+        return self._by_key[key].requests.get(request_id, 0) if key in self._by_key else 0
+
+    def cached(self, key: bytes, now: float) -> bytes | None:
+        entry, expires = self._cache.get(key, (None, None))
+        return entry if expires is None or expires > now else None
+
+    def cache(self, key: bytes, entry: bytes, expires: float | None) -> None:
+        self._cache[key] = entry, expires
+
+    def delete(self, thread_id: str) -> None:
+        if thread := self._by_id.get(thread_id):
+            if thread.owned:
+                raise busy(thread_id)
+            del self._by_id[thread_id], self._by_key[thread.info.key]
+
+    def prune(self, cutoff: float, workflow: str | None, now: float) -> int:
+        self._cache = {key: kept for key, kept in self._cache.items() if self.cached(key, now)}
+        ended = [each.info for each in self._by_key.values() if each.info.has_ended and not each.owned]
+        old = [info for info in ended if info.updated_at <= cutoff and workflow in (None, info.workflow)]
+        for info in old:
+            self.delete(info.thread_id)
+        return len(old)
+
+    def shrink(self) -> None:
+        pass
+
+    def crashed(self) -> "MemoryStore":
+        """A copy, as the death of every process would leave it: with no owners."""
+        left = MemoryStore()
+        for key, thread in self._by_key.items():
+            copy = replace(thread, records=thread.records.copy(), mail=thread.mail.copy(), owned=False)
+            left._by_key[key] = left._by_id[thread.info.thread_id] = copy
+        left._keys, left._cache = count(max(self._by_key, default=0) + 1), self._cache.copy()
+        return left
 
     def close(self) -> None:
         pass

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ratoon.core.errors import RatoonError, ThreadBusy, ThreadNotFound
+from ratoon.core.mail import Item, Mail
 from ratoon.core.records import Record, Status
+from ratoon.stores.audience import Audience
 
 Durability: TypeAlias = Literal["power", "process"]
 Job: TypeAlias = Callable[[], Any]
@@ -24,6 +26,10 @@ class Head(NamedTuple):
     """The seq of the latest TURN record. 0 means that the thread does not exist yet."""
     questions: int = 0
     tokens: int = 0
+    wake_at: float | None = None
+    """When somebody should run it next: at its next deadline or, if it was submitted, at 0."""
+    seen: int = 0
+    """How many items of mail its last executor knew of."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +43,17 @@ class ThreadInfo:
     created_at: float
     updated_at: float
     head: Head
+    posted: int = 0
+    """How many items of mail it has had."""
 
     @property
     def status(self) -> Status:
         return self.head.status
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether it can take a new input."""
+        return self.head.status in ("completed", "cancelled")
 
 
 class Lease(NamedTuple):
@@ -67,6 +80,10 @@ class Batch(NamedTuple):
     head: Head | None = None
     snapshot: Snapshot | None = None
     release: bool = False
+    consumed: Sequence[int] = ()
+    """The numbers of the mail that the records have used."""
+    request: tuple[str, int] | None = None
+    """A request id, and the seq of the turn that it began."""
 
 
 class Store(ABC):
@@ -76,6 +93,11 @@ class Store(ABC):
     """Whether a commit is short enough to make on the event loop, which saves the hop to a thread."""
     remote = False
     """Whether even a read waits for a network."""
+    has_workers = False
+    """Whether something wakes its threads when their timers or their mail are due."""
+
+    def __init__(self) -> None:
+        self.audience = Audience()
 
     @abstractmethod
     def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> tuple[list[Lease], list[Any]]:
@@ -109,10 +131,53 @@ class Store(ABC):
         status: Status | None = None,
         workflow: str | None = None,
         asking: bool = False,
+        search: str | None = None,
         before: int | None = None,
         limit: int = 50,
     ) -> list[ThreadInfo]:
         """The newest threads whose key is below `before`. With `asking`, those that have open questions."""
+
+    @abstractmethod
+    def post(self, key: int, items: Sequence[Item], expected: int | None) -> int:
+        """A job: adds mail, and returns the first item's number.
+
+        It returns 0 and adds nothing if the thread is gone, or has not had exactly `expected` items before.
+        """
+
+    @abstractmethod
+    def mail(self, key: int, after: int) -> Mail:
+        """A thread's unused mail with a number above `after`."""
+
+    @abstractmethod
+    def posted(self, keys: Sequence[int]) -> dict[int, int]:
+        """How many items each of these threads has had, for those that have had any."""
+
+    @abstractmethod
+    def due(self, now: float) -> list[ThreadInfo]:
+        """The threads without an owner that were submitted, or are paused with new mail or past a deadline."""
+
+    @abstractmethod
+    def request(self, key: int, request_id: str) -> int:
+        """The seq of the turn that the request began, or 0."""
+
+    @abstractmethod
+    def cached(self, key: bytes, now: float) -> bytes | None: ...
+
+    @abstractmethod
+    def cache(self, key: bytes, entry: bytes, expires: float | None) -> None:
+        """A job."""
+
+    @abstractmethod
+    def delete(self, thread_id: str) -> None:
+        """A job. It refuses a thread that has an owner."""
+
+    @abstractmethod
+    def prune(self, cutoff: float, workflow: str | None, now: float) -> int:
+        """A job: deletes some of the threads that ended before `cutoff`, and what has expired in the cache."""
+
+    @abstractmethod
+    def shrink(self) -> None:
+        """Gives back the space of what was deleted."""
 
     @abstractmethod
     def close(self) -> None:

@@ -1,16 +1,17 @@
 -- Queries that every SQL store shares. Each follows a line with its name.
 
 -- name: find
-SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, owner, epoch
+SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen, posted, owner, epoch
 FROM threads WHERE name = ?
 
 -- name: threads
-SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens
+SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen, posted
 FROM threads WHERE turn > 0 {filters} ORDER BY id DESC LIMIT ?
 
 -- name: create
-INSERT INTO threads (name, workflow, created_at, updated_at, status, turn, questions, tokens, owner, epoch)
-VALUES (?, ?, ?, ?, 'running', 0, 0, 0, ?, 1) RETURNING id
+INSERT INTO threads
+(name, workflow, created_at, updated_at, status, turn, questions, tokens, seen, posted, owner, epoch)
+VALUES (?, ?, ?, ?, 'running', 0, 0, 0, 0, 0, ?, 1) RETURNING id
 
 -- name: claim
 UPDATE threads SET owner = ?, epoch = epoch + 1, workflow = ? WHERE id = ?
@@ -22,7 +23,7 @@ INSERT INTO ledger (id, records) SELECT ?, ? FROM threads WHERE id = ? AND epoch
 SELECT 1 FROM threads WHERE id = ? AND epoch = ? AND owner IS NOT NULL
 
 -- name: head
-UPDATE threads SET status = ?, turn = ?, questions = ?, tokens = ?, updated_at = ? WHERE id = ?
+UPDATE threads SET status = ?, turn = ?, questions = ?, tokens = ?, wake_at = ?, seen = ?, updated_at = ? WHERE id = ?
 
 -- name: release
 UPDATE threads SET owner = NULL WHERE id = ?
@@ -36,3 +37,51 @@ SELECT seq, state FROM snapshots WHERE thread = ?
 -- name: save_snapshot
 INSERT INTO snapshots (thread, seq, state) VALUES (?, ?, ?)
 ON CONFLICT (thread) DO UPDATE SET seq = excluded.seq, state = excluded.state
+
+-- name: post
+UPDATE threads SET posted = posted + ? WHERE id = ? AND posted = coalesce(?, posted) RETURNING posted
+
+-- name: add_mail
+INSERT INTO mail (id, item) VALUES (?, ?)
+
+-- name: mail
+SELECT id, item FROM mail WHERE id > ? AND id < ? ORDER BY id
+
+-- name: consume
+DELETE FROM mail WHERE id = ?
+
+-- name: posted
+SELECT id, posted FROM threads WHERE id IN ({keys}) AND posted > 0
+
+-- name: due
+SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen, posted
+FROM threads WHERE owner IS NULL AND id IN (
+    SELECT id FROM threads WHERE wake_at <= ? UNION SELECT id FROM threads WHERE posted > seen AND status || '' = 'paused'
+)
+
+-- name: add_request
+INSERT INTO requests (thread, name, turn) VALUES (?, ?, ?)
+
+-- name: request
+SELECT turn FROM requests WHERE thread = ? AND name = ?
+
+-- name: cached
+SELECT entry FROM cache WHERE key = ? AND (expires IS NULL OR expires > ?)
+
+-- name: cache
+INSERT INTO cache (key, entry, expires) VALUES (?, ?, ?)
+ON CONFLICT (key) DO UPDATE SET entry = excluded.entry, expires = excluded.expires
+
+-- name: expire_cache
+DELETE FROM cache WHERE expires <= ?
+
+-- name: old
+SELECT id FROM threads
+WHERE status IN ('completed', 'cancelled') AND updated_at <= ? AND workflow = coalesce(?, workflow) AND owner IS NULL
+LIMIT 500
+
+-- name: delete_rows
+DELETE FROM {table} WHERE id > ? AND id < ?
+
+-- name: delete_by_thread
+DELETE FROM {table} WHERE {column} = ?

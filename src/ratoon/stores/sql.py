@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 from zlib import crc32
 
 from ratoon.core.errors import StoreError
+from ratoon.core.mail import Item, Mail
 from ratoon.core.records import Record, Status
 from ratoon.core.values import pack, unpack
 from ratoon.stores.protocol import Batch, Head, Job, Lease, Snapshot, Store, ThreadInfo, attempt, busy, not_found
@@ -31,6 +32,7 @@ class Cursor(Protocol):
 
 class SqlStore(Store):
     queries = named_statements("queries.sql")
+    contains = "instr(name, ?) > 0"
 
     @abstractmethod
     def execute(self, sql: str, arguments: Sequence[Any] = ()) -> Cursor:
@@ -62,7 +64,7 @@ class SqlStore(Store):
             fenced = [b.lease for b, its in zip(batches, rows, strict=True) if not self._write(b, its)]
             return fenced, list(map(attempt, jobs))
 
-        alone = len(batches) == 1 and not jobs and batches[0][3:] == (None, None, False)
+        alone = len(batches) == 1 and not jobs and not any(batches[0][3:])
         outcome = self.writing(work, len(rows[0]) if alone else 2)
         for batch in batches:
             if batch.release:
@@ -80,6 +82,10 @@ class SqlStore(Store):
             self.execute(queries["head"], (*batch.head, time.time(), key))
         if batch.snapshot:
             self.execute(queries["save_snapshot"], (key, batch.snapshot.seq, _sealed(batch.snapshot.state)))
+        for number in batch.consumed:
+            self.execute(queries["consume"], (key << 32 | number,))
+        if batch.request:
+            self.execute(queries["add_request"], (key, _name(batch.request[0]), batch.request[1]))
         if batch.release:
             self.execute(queries["release"], (key,))
         return True
@@ -131,14 +137,65 @@ class SqlStore(Store):
         status: Status | None = None,
         workflow: str | None = None,
         asking: bool = False,
+        search: str | None = None,
         before: int | None = None,
         limit: int = 50,
     ) -> list[ThreadInfo]:
-        given = {"status = ?": status, "workflow = ?": workflow, "id < ?": before}
+        given = {
+            "status = ?": status,
+            "workflow = ?": workflow,
+            "id < ?": before,
+            self.contains: _name(search) if search else None,
+        }
         filters = {test: value for test, value in given.items() if value is not None}
         tests = [*filters, "questions > 0"] if asking else filters
         sql = self.queries["threads"].format(filters="".join(f" AND {test}" for test in tests))
         return [_info(row) for row in self._select(sql, *filters.values(), limit)]
+
+    def post(self, key: int, items: Sequence[Item], expected: int | None) -> int:
+        if not (found := self.execute(self.queries["post"], (len(items), key, expected)).fetchall()):
+            return 0
+        first: int = found[0][0] - len(items) + 1
+        for number, item in enumerate(items, first):
+            self.execute(self.queries["add_mail"], (key << 32 | number, _sealed(pack(item))))
+        return first
+
+    def mail(self, key: int, after: int) -> Mail:
+        rows = self._select(self.queries["mail"], key << 32 | after, key + 1 << 32)
+        return [(place - (key << 32), unpack(self._opened(item), use_list=False)) for place, item in rows]
+
+    def posted(self, keys: Sequence[int]) -> dict[int, int]:
+        return dict(self._select(self.queries["posted"].format(keys=",".join(f"{key:d}" for key in keys))))
+
+    def due(self, now: float) -> list[ThreadInfo]:
+        return [_info(row) for row in self._select(self.queries["due"], now)]
+
+    def request(self, key: int, request_id: str) -> int:
+        return next((row[0] for row in self._select(self.queries["request"], key, _name(request_id))), 0)
+
+    def cached(self, key: bytes, now: float) -> bytes | None:
+        return next((self._opened(row[0]) for row in self._select(self.queries["cached"], key, now)), None)
+
+    def cache(self, key: bytes, entry: bytes, expires: float | None) -> None:
+        self.execute(self.queries["cache"], (key, _sealed(entry), expires))
+
+    def delete(self, thread_id: str) -> None:
+        lease = self.claim(thread_id, None)
+        self._erase(lease.thread.key)
+        self.hold(lease, False)
+
+    def prune(self, cutoff: float, workflow: str | None, now: float) -> int:
+        self.execute(self.queries["expire_cache"], (now,))
+        old = self.execute(self.queries["old"], (cutoff, workflow)).fetchall()
+        for (key,) in old:
+            self._erase(key)
+        return len(old)
+
+    def _erase(self, key: int) -> None:
+        for table in ("ledger", "mail"):
+            self.execute(self.queries["delete_rows"].format(table=table), (key << 32, key + 1 << 32))
+        for table, column in (("snapshots", "thread"), ("requests", "thread"), ("threads", "id")):
+            self.execute(self.queries["delete_by_thread"].format(table=table, column=column), (key,))
 
     def _select(self, sql: str, *arguments: Any) -> list[Any]:
         return self.reading(lambda: self.execute(sql, arguments).fetchall(), [])
@@ -170,4 +227,6 @@ def _name(thread_id: str) -> bytes:
 
 def _info(row: Sequence[Any]) -> ThreadInfo:
     name, key, workflow, created_at, updated_at = row[:5]
-    return ThreadInfo(name.decode("utf-8", "surrogatepass"), key, workflow, created_at, updated_at, Head(*row[5:9]))
+    return ThreadInfo(
+        name.decode("utf-8", "surrogatepass"), key, workflow, created_at, updated_at, Head(*row[5:11]), row[11]
+    )

@@ -23,6 +23,7 @@ _SLOW = 0.002
 
 class SqliteStore(SqlStore):
     def __init__(self, path: Path, durability: Durability) -> None:
+        super().__init__()
         self.path, self._durability = path, durability
         self._owners = path.with_name(path.name + "-owners")
         self._db: sqlite3.Connection | None = None
@@ -72,6 +73,13 @@ class SqliteStore(SqlStore):
             self.hold(lease, False)
             if not self._held:
                 self._leave()
+
+    def shrink(self) -> None:
+        def work() -> None:
+            assert self._db is not None
+            self._db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
+
+        self.reading(work, None)
 
     def close(self) -> None:
         with self._lock:

@@ -11,15 +11,29 @@ CREATE TABLE threads (
     turn INTEGER NOT NULL,
     questions INTEGER NOT NULL,
     tokens INTEGER NOT NULL,
+    wake_at REAL,
+    seen INTEGER NOT NULL,
+    posted INTEGER NOT NULL,
     owner TEXT,
     epoch INTEGER NOT NULL
 );
 CREATE INDEX threads_by_status ON threads (status, id);
 CREATE INDEX threads_by_workflow ON threads (workflow, id);
 CREATE INDEX threads_asking ON threads (id) WHERE questions > 0;
+CREATE INDEX threads_sleeping ON threads (wake_at) WHERE wake_at IS NOT NULL;
+CREATE INDEX threads_with_news ON threads (id) WHERE posted > seen;
 
 -- A row holds the records that one thread added in one commit. Its id is the thread's id times 2^32 plus
 -- the seq of its last record, so the table needs no second index and a commit touches one page.
 CREATE TABLE ledger (id INTEGER PRIMARY KEY, records BLOB NOT NULL);
 
 CREATE TABLE snapshots (thread INTEGER PRIMARY KEY, seq INTEGER NOT NULL, state BLOB NOT NULL);
+
+-- Numbered like the ledger's rows.
+CREATE TABLE mail (id INTEGER PRIMARY KEY, item BLOB NOT NULL);
+
+CREATE TABLE requests (
+    thread INTEGER NOT NULL, name BLOB NOT NULL, turn INTEGER NOT NULL, PRIMARY KEY (thread, name)
+) WITHOUT ROWID;
+
+CREATE TABLE cache (key BLOB PRIMARY KEY, entry BLOB NOT NULL, expires REAL);

@@ -3,11 +3,14 @@
 from typing import TYPE_CHECKING, Any
 
 from ratoon.testing.calls import ToolCall
+from ratoon.testing.clock import Clock
+from ratoon.testing.crashes import CrashUnsafe, check_crash_safety
+from ratoon.testing.harness import Harness
 
 if TYPE_CHECKING:
     from ratoon.testing.model import ScriptedModel
 
-__all__ = ["ScriptedModel", "ToolCall"]
+__all__ = ["Clock", "CrashUnsafe", "Harness", "ScriptedModel", "ToolCall", "check_crash_safety"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,49 @@
+"""Whether the unfinished threads of a store still fit the code, found out before a deploy rather than after."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+
+from ratoon.core.errors import NodeFailed, RatoonError
+from ratoon.runner import Runner
+from ratoon.runtime.owner import owning
+from ratoon.runtime.rehearsal import Rehearsal
+from ratoon.stores.protocol import ThreadInfo
+
+_PAGE = 200
+
+
+@dataclass(frozen=True)
+class Verdict:
+    thread_id: str
+    problem: str | None
+
+
+async def check_threads(runner: Runner) -> AsyncIterator[Verdict]:
+    """Replays each unfinished thread of the runner's workflow on a copy in memory. No new call starts."""
+    for status in ("paused", "failed", "running"):
+        page: list[ThreadInfo] = []
+        while page := await runner.threads(
+            status=status, workflow=runner.workflow.name, limit=_PAGE, before=page[-1] if page else None
+        ):
+            for thread in page:
+                yield Verdict(thread.thread_id, await _problem(runner, thread))
+
+
+async def _problem(original: Runner, thread: ThreadInfo) -> str | None:
+    runner, rehearsal = Runner(original.workflow, store="memory"), Rehearsal()
+    runner.program = replace(original.program, rehearsal=rehearsal, hold=0.5)
+    try:
+        records = await original.committer.read(original.store.read, thread.key, 0)
+        async with owning(runner.committer, thread.thread_id, thread.workflow) as journal:
+            for record in records:
+                journal.append(record)
+            journal.summarise(thread.head._replace(seen=0))
+        await runner.resume(thread.thread_id)
+    except RatoonError as error:
+        if not (thread.status == "failed" and isinstance(error, NodeFailed)):
+            return str(error)
+        return None  # It failed before too, and a resume would try it again.
+    if unused := [call.path for call in rehearsal.expected.values()]:
+        more = f" and {len(unused) - 3:,} more" if len(unused) > 3 else ""
+        return f"The code does not reach the finished work at {', '.join(unused[:3])}{more}."
+    return None

@@ -1,0 +1,91 @@
+"""The children that record time, chance and messages. Being calls, they replay as any call does."""
+
+import datetime as dt
+from uuid import UUID
+
+from ratoon.core.errors import NodeTimeoutError
+from ratoon.core.values import NONE, decode
+from ratoon.runtime.call import Call, Runnable
+from ratoon.runtime.lifecycle import run_call
+from ratoon.runtime.replay import children_of
+
+LINGER = 0.5
+"""How long `receive` waits in place for a message that may be on its way, before it lets the run pause."""
+
+
+class BuiltIn(Runnable):
+    has_context = False
+
+
+async def call_built_in(parent: Call, node: Runnable, blob: bytes = NONE, seen: int = 0) -> bytes:
+    """The encoded output. State that came with an answer becomes the parent's."""
+    call = Call(parent.execution, parent, node, blob, parent.current_cells(), parent.schema, parent.branch)
+    call.seen = seen
+    call = await run_call(call, children_of(parent))
+    if call.writes:
+        parent.state().receive(parent.state().clock, call.writes)
+    return call.output or NONE
+
+
+class Now(BuiltIn):
+    name = "$now"
+
+    async def start(self, call: Call) -> dt.datetime:
+        return dt.datetime.fromtimestamp(call.execution.clock.now(), dt.UTC)
+
+
+class Uuid(Runnable):
+    name = "$uuid"
+
+    async def start(self, call: Call) -> UUID:
+        # The key is random for each turn, and stays the same even if a crash comes before this is recorded.
+        return UUID(call.key, version=4)
+
+
+class Sleep(BuiltIn):
+    """Its length is no part of its identity: one with jitter, or up to a set time, would start over at each replay."""
+
+    def __init__(self, seconds: float, name: str = "$sleep", in_place: float | None = None) -> None:
+        self.name, self._seconds, self._in_place = name, seconds, in_place
+
+    async def start(self, call: Call) -> None:
+        execution = call.execution
+        until = execution.mailbox.deadline(call, self._seconds)
+        await execution.mailbox.wait(call, call.id, until, pauses=execution.pauses_for(until, self._in_place))
+
+
+class Receive(BuiltIn):
+    name = "$receive"
+
+    def __init__(self, topic: str, timeout: float | None, default: bytes | None) -> None:
+        self._topic, self._timeout, self._default = topic, timeout, default
+
+    async def start(self, call: Call) -> None:
+        execution, mailbox, topic = call.execution, call.execution.mailbox, self._topic
+        call.depends_on_outside()
+        until = mailbox.deadline(call, self._timeout, topic)
+        if until is None and not mailbox.messages.get(topic) and not call.past and execution.in_place > 1e9:
+            await mailbox.wait(call, topic, execution.clock.now() + LINGER, pauses=False)
+        while not mailbox.messages.get(topic):
+            if not await mailbox.wait(call, topic, until, pauses=execution.pauses_for(until)):
+                await mailbox.fetch()
+                break
+        if waiting := mailbox.messages.get(topic):
+            number, call.output = waiting.popleft()
+            execution.journal.consume(number)
+        elif self._default is None:
+            raise NodeTimeoutError(f"{call.parent} got no message on {topic!r} within {self._timeout} seconds.")
+        else:
+            call.output = self._default
+
+
+class Poll(BuiltIn):
+    name = "$poll"
+
+    async def start(self, call: Call) -> None:
+        execution = call.execution
+        call.depends_on_outside()
+        await execution.mailbox.fetch()
+        waiting = execution.mailbox.messages.get(topic := decode(call.input), ())
+        call.output = execution.encoder.encode([decode(blob) for _, blob in waiting], "The messages", call.parent)
+        execution.journal.consume(*(number for number, _ in execution.mailbox.messages.pop(topic, ())))

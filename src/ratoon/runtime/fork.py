@@ -1,0 +1,35 @@
+"""The records of a fork: the original's, up to the start of one call."""
+
+from collections.abc import Callable, Mapping
+from time import time
+from typing import Any
+
+from ratoon.core import records as r
+from ratoon.core.errors import UsageError, near_misses
+from ratoon.core.history import History, Recorded
+from ratoon.core.records import Record, literal
+from ratoon.core.schema import Schema
+from ratoon.core.values import Encoder
+from ratoon.runtime.ledger import new_salt
+
+
+def forked(
+    records: list[Record], at: str, state: Mapping[str, Any], encoder: Encoder, schema_at: Callable[[Recorded], Schema]
+) -> list[Record]:
+    """The call keeps its start, and so its path, and has no result. A resume runs it as after a crash."""
+    calls = {call.path: call for call in History(0, records).calls.values() if call.parent}
+    if (call := calls.get(at)) is None:
+        raise UsageError(f"The thread has no call at {at!r}. {near_misses(at, list(calls)[-2000:])}")
+    kept = records[: call.id]
+    turn = History(0, kept).turns[-1]
+    # A new salt gives new idempotency keys: what the fork runs is new work, not another attempt at the original's.
+    kept[turn.id - 1] = (*kept[turn.id - 1][:4], new_salt(), *kept[turn.id - 1][5:8], None)
+    schema = schema_at(call)
+    given = [
+        schema.write(key, value, "The fork's state=", encoder.encode, lambda _: None) for key, value in state.items()
+    ]
+    if given:
+        kept.append((r.GIVE, time(), call.id, literal(given)))
+    turn.status = "running"
+    shown = [*turn.written(), *(given if call.parent and schema is schema_at(turn.root or call) else ())]
+    return [*kept, (r.STATUS, time(), turn.id, "paused", None, turn.progress.changes(shown), None, None)]

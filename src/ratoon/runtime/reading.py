@@ -1,0 +1,40 @@
+"""A thread as a store has it at one moment: its records from some turn on, and the mail that it has not used yet."""
+
+from dataclasses import dataclass
+
+from ratoon.core.errors import StoreError
+from ratoon.core.history import History
+from ratoon.core.mail import Mail, answers_in
+from ratoon.core.results import Question
+from ratoon.runtime.collector import MANY, Burst
+from ratoon.stores.committer import Committer
+from ratoon.stores.protocol import ThreadInfo
+
+
+@dataclass
+class Reading:
+    thread: ThreadInfo
+    history: History
+    mail: Mail
+
+    @classmethod
+    async def of(cls, committer: Committer, thread: ThreadInfo, after: int, burst: Burst | None = None) -> "Reading":
+        """From the turn that begins after that seq."""
+        # The mail first. An item that is used in between is then seen twice, and never missed.
+        mail = await committer.read(committer.store.mail, thread.key, 0) if thread.posted else []
+        records = await committer.read(committer.store.read, thread.key, after)
+        if burst and len(records) >= MANY:
+            burst.begin()
+        if not (history := History(after, records)).turns:
+            raise StoreError(f"{committer.store} has no records of the thread {thread.thread_id!r}.")
+        return cls(thread, history, mail)
+
+    @property
+    def posted(self) -> int:
+        return max(self.thread.posted, self.mail[-1][0]) if self.mail else self.thread.posted
+
+    def questions(self, *, plain: bool = False) -> list[Question]:
+        """Those that are open and have no answer in the mail."""
+        answered = answers_in(self.mail)
+        waiting = sorted(self.history.turns[-1].open.items())
+        return [call.question(plain=plain) for key, call in waiting if key not in answered]

@@ -1,0 +1,59 @@
+"""Those in this process who follow a thread. They read its records from the store; this brings them the rest."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ratoon.core.events import StreamEvent
+
+_MOST_TOKENS = 100_000
+
+
+class Follower:
+    def __init__(self) -> None:
+        self.tokens: deque[StreamEvent] = deque(maxlen=_MOST_TOKENS)
+        self._news, self._loop, self._thread = asyncio.Event(), asyncio.get_running_loop(), threading.get_ident()
+
+    def nudge(self) -> None:
+        if threading.get_ident() == self._thread:
+            self._news.set()
+        else:
+            with suppress(RuntimeError):  # Its loop has closed.
+                self._loop.call_soon_threadsafe(self._news.set)
+
+    async def wait(self, seconds: float) -> bool:
+        """Whether there is news from this process. Other processes' is found by looking again after `seconds`."""
+        timer = self._loop.call_later(seconds, self._news.set)
+        try:
+            await self._news.wait()
+        finally:
+            timer.cancel()
+        self._news.clear()
+        return self._loop.time() < timer.when() - 0.001
+
+
+class Audience:
+    def __init__(self) -> None:
+        self.of: dict[str, tuple[Follower, ...]] = {}
+        self.expected = False
+        """Whether somebody may join at any moment, so that models should always stream."""
+
+    @contextmanager
+    def follow(self, thread_id: str) -> Iterator[Follower]:
+        follower = Follower()
+        self.of[thread_id] = (*self.of.get(thread_id, ()), follower)
+        try:
+            yield follower
+        finally:
+            self.of[thread_id] = tuple(each for each in self.of[thread_id] if each is not follower)
+            if not self.of[thread_id]:
+                del self.of[thread_id]
+
+    def tell(self, thread_id: str, token: StreamEvent | None = None) -> None:
+        """There is a token, or else a commit."""
+        for follower in self.of.get(thread_id, ()):
+            if token:
+                follower.tokens.append(token)
+            follower.nudge()

@@ -1,0 +1,237 @@
+"""All that can be done with a store's threads without running them, and so without the app's code."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncIterator, Mapping
+from functools import partial
+from time import monotonic, time
+from typing import Any, Self
+
+from ratoon.core import mail as m
+from ratoon.core import records as r
+from ratoon.core.errors import ThreadBusy, UsageError
+from ratoon.core.events import Narrator, StreamEvent
+from ratoon.core.fingerprint import brief
+from ratoon.core.history import Recorded
+from ratoon.core.records import STATUSES, Status
+from ratoon.core.results import Question
+from ratoon.core.schema import OPEN, Schema
+from ratoon.core.tree import CallTree, call_tree
+from ratoon.core.values import Encoder
+from ratoon.runtime.answering import Answers
+from ratoon.runtime.clock import Clock, Span, seconds
+from ratoon.runtime.owner import owning
+from ratoon.runtime.reading import Reading
+from ratoon.runtime.retry import check_count
+from ratoon.stores import store_at
+from ratoon.stores.committer import POLL, Committer
+from ratoon.stores.protocol import Durability, Store, ThreadInfo, not_found
+
+_LONGEST_ID = 500
+_CANCEL_PATIENCE = 10.0
+
+
+class Threads:
+    """The threads of a store, for a program that lacks their workflows. A `Runner` has all of these methods too."""
+
+    _plain = True
+    """Whether objects are shown as dicts of their fields, because their classes may not be loaded."""
+
+    def __init__(
+        self, store: str | os.PathLike[str] | Store | None = None, *, durability: Durability = "power"
+    ) -> None:
+        self.store = store if isinstance(store, Store) else store_at(store, durability)
+        self._encoder, self._clock = Encoder(), Clock()
+        self._local = threading.local()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Frees the store's files. Forgetting it loses nothing."""
+        self.store.close()
+
+    async def info(self, thread_id: str) -> ThreadInfo:
+        """The thread as a list shows it."""
+        if (thread := await self.committer.read(self.store.find, checked_id("thread id", thread_id))) is None:
+            raise not_found(thread_id, self.store)
+        return thread
+
+    async def threads(
+        self,
+        *,
+        status: Status | None = None,
+        workflow: str | None = None,
+        asking: bool = False,
+        search: str | None = None,
+        limit: int = 50,
+        before: ThreadInfo | str | None = None,
+    ) -> list[ThreadInfo]:
+        """A page of threads, newest first. For the next page, pass the last one, or its id, as `before`.
+
+        `asking` keeps those with open questions, and `search` those whose id contains that text.
+        """
+        check_count("limit", limit)
+        if status is not None and status not in STATUSES:
+            raise UsageError(f"status is one of {', '.join(STATUSES)}, not {status!r}.")
+        last = await self.info(before) if isinstance(before, str) else before
+        filters: dict[str, Any] = {"status": status, "workflow": workflow, "asking": asking, "search": search}
+        return await self.committer.read(self.store.threads, before=last and last.key, limit=limit, **filters)
+
+    async def questions(self, thread_id: str) -> list[Question]:
+        """The open questions. One is listed as soon as it is asked, even while other branches still run."""
+        return (await self.read(thread_id)).questions(plain=self._plain)
+
+    async def history(self, thread_id: str, *, turn: int | None = None) -> CallTree | None:
+        """The root call of the latest turn, or of the one with that number. None if it has not started."""
+        reading = await self.read(thread_id, all_turns=turn is not None)
+        turns = reading.history.turns
+        if turn is not None and not (type(turn) is int and 1 <= turn <= len(turns)):
+            raise UsageError(f"The thread {thread_id!r} has the turns 1 to {len(turns)}, and no turn {turn!r}.")
+        return call_tree(reading.history, turns[turn - 1 if turn else -1], plain=self._plain)
+
+    async def events(
+        self, thread_id: str, *, after: int = 0, through_pauses: bool = False
+    ) -> AsyncIterator[StreamEvent]:
+        """The stored events with a seq above `after`, and then new ones as they come, whoever runs the thread.
+
+        It ends when the thread pauses or fails or, with `through_pauses`, only when its turn is over.
+        """
+        if type(after) is not int or after < 0:
+            raise UsageError(f"after is the seq of an event, or 0, not {after!r}.")
+        thread = await self.info(thread_id)
+        seq = thread.head.turn - 1 if after >= thread.head.turn - 1 else 0
+        narrator, stop = Narrator({}, plain=self._plain), None
+        with self.store.audience.follow(thread_id) as follower:
+            while True:
+                for record in await self.committer.read(self.store.read, thread.key, seq):
+                    while follower.tokens and follower.tokens[0].seq <= seq:
+                        yield follower.tokens.popleft()
+                    seq += 1
+                    stop = record[3] if record[0] == r.STATUS and record[3] != "running" else None
+                    if event := narrator.event(seq, record, heard=seq <= after):
+                        yield event
+                while follower.tokens and follower.tokens[0].seq <= seq:
+                    yield follower.tokens.popleft()
+                if stop in ("completed", "cancelled") or (stop and not through_pauses and await self._rests(thread_id)):
+                    if seq > after and (last := await self._last_event(thread_id, seq)):
+                        yield last
+                    return
+                if not await follower.wait(POLL * 2) and (await self.info(thread_id)).key != thread.key:
+                    raise not_found(thread_id, self.store)
+
+    async def answer(
+        self, thread_id: str, answers: Mapping[str, Any], *, state: Mapping[str, Any] | None = None
+    ) -> None:
+        """Checks answers and stores them, and runs nothing. An executor that has the thread picks them up.
+
+        `state` counts as a write of the node that asked.
+        """
+        given = self._answers(answers, state)
+        while not await given.post(self.committer, await self.read(thread_id)):
+            pass
+        self.committer.look_for_mail()
+
+    async def send(self, thread_id: str, topic: str, value: Any = None) -> None:
+        """Leaves a message for `ctx.receive(topic)` or `ctx.poll(topic)`. It waits, across turns, until it is used."""
+        item = (m.MESSAGE, checked_id("topic", topic), self._encoder.encode(value, "The message"))
+        await self._post(await self.info(thread_id), item)
+
+    async def cancel(self, thread_id: str) -> Any:
+        """Ends the unfinished turn, wherever it runs, and returns once it has stopped. A finished one stays."""
+        thread, began = await self.info(thread_id), monotonic()
+        turn = thread.head.turn
+        if not thread.has_ended:
+            await self._post(thread, (m.CANCEL, turn))
+        with self.store.audience.follow(thread_id) as follower:
+            while not thread.has_ended and thread.head.turn == turn:
+                if monotonic() - began > _CANCEL_PATIENCE:
+                    raise ThreadBusy(
+                        f"The executor of the thread {thread_id!r} has not stopped yet; a node may be blocking its "
+                        "event loop. The cancel is stored, and takes effect as soon as it can."
+                    )
+                try:
+                    await self._cancel_unowned(thread_id, turn)
+                except ThreadBusy:
+                    await follower.wait(POLL)
+                thread = await self.info(thread_id)
+        return thread
+
+    async def delete(self, thread_id: str) -> None:
+        """Removes the thread with all its records. One that is being run is refused: cancel it first."""
+        await self.info(thread_id)
+        await self.committer.submit(partial(self.store.delete, thread_id))
+
+    async def prune(self, older_than: Span, *, workflow: str | None = None) -> int:
+        """Deletes the threads that completed or were cancelled longer ago than that, and gives the space back.
+
+        Returns how many there were. Cached results that have expired go too.
+        """
+        if (age := seconds(older_than, "older_than")) < 0:
+            raise UsageError(f"older_than cannot be negative, but is {older_than!r}.")
+        if not await self.threads(limit=1):
+            return 0
+        total, cutoff = 0, time() - age
+        while count := await self.committer.submit(partial(self.store.prune, cutoff, workflow, self._clock.now())):
+            total += count
+        await self.committer.read(self.store.shrink)
+        return total
+
+    @property
+    def committer(self) -> Committer:
+        committer: Committer | None = getattr(self._local, "committer", None)
+        if committer is None or committer.loop is not asyncio.get_running_loop():
+            committer = self._local.committer = Committer(self.store)
+        return committer
+
+    async def read(self, thread_id: str, *, all_turns: bool = False) -> Reading:
+        thread = await self.info(thread_id)
+        return await Reading.of(self.committer, thread, 0 if all_turns else thread.head.turn - 1)
+
+    def _answers(self, answers: Mapping[str, Any] | None, state: Mapping[str, Any] | None) -> Answers:
+        values, writes = checked_mapping("answers", answers), checked_mapping("state", state)
+        return Answers(values, writes, self._encoder, self._clock.now(), self._schema_at)
+
+    def _schema_at(self, call: Recorded) -> Schema:
+        return OPEN
+
+    async def _last_event(self, thread_id: str, seq: int) -> StreamEvent | None:
+        return None
+
+    async def _rests(self, thread_id: str) -> bool:
+        """Whether a stopped thread will stay so. Where workers wake threads, a timer or new mail means it won't."""
+        thread = await self.info(thread_id)
+        will_wake = thread.posted > thread.head.seen or (thread.head.wake_at is not None and not thread.head.questions)
+        return not (self.store.has_workers and thread.status == "paused" and will_wake) and thread.status != "running"
+
+    async def _post(self, thread: ThreadInfo, item: m.Item) -> None:
+        if not await self.committer.submit(partial(self.store.post, thread.key, [item], None)):
+            raise not_found(thread.thread_id, self.store)
+        self.committer.look_for_mail()
+
+    async def _cancel_unowned(self, thread_id: str, turn: int) -> None:
+        async with owning(self.committer, thread_id) as journal:
+            if not (thread := journal.lease.thread).has_ended and thread.head.turn == turn:
+                reading = await Reading.of(self.committer, thread, turn - 1)
+                journal.seq = journal.committed = reading.history.seq
+                journal.append((r.STATUS, time(), turn, "cancelled", (), None, None, None))
+                journal.consume(*(number for number, item in reading.mail if item[0] != m.MESSAGE))
+                journal.summarise(
+                    thread.head._replace(status="cancelled", questions=0, wake_at=None, seen=reading.posted)
+                )
+
+
+def checked_id(what: str, given: Any) -> str:
+    if not isinstance(given, str) or not 0 < len(given) <= _LONGEST_ID:
+        raise UsageError(f"A {what} is text of 1 to {_LONGEST_ID} characters, not {brief(given)}.")
+    return given
+
+
+def checked_mapping(option: str, given: Any) -> Mapping[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise UsageError(f"{option} is a dict, not {brief(given)}.")
+    return given or {}
