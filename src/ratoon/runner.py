@@ -238,7 +238,7 @@ class Runner(Threads):
                 ledger = await self._load(journal, burst)
                 record, snapshot = ledger.begin_turn(blob, state, request_id)
                 turn = journal.append(record)
-                journal.save(snapshot, None if request_id is None else (request_id, turn))
+                journal.save(snapshot, *([] if request_id is None else [(request_id, turn)]))
                 if later:
                     journal.summarise(thread.head._replace(status="running", turn=turn, wake_at=0.0))
                     return RunResult(thread_id, "running")

@@ -52,7 +52,7 @@ class Encoder:
     max_depth: int = 200
 
     def encode(self, value: object, part: str = "A value", owner: object = None, key: str = "") -> bytes:
-        """`part` and `owner` say in an error whose value it is: "The output", of some call. `part` may name a `{key}`."""
+        """`part` and `owner` tell an error whose value it is: "The output", of some call. `part` may hold `{key}`."""
         if value is None:
             return NONE
         try:

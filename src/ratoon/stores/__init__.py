@@ -20,8 +20,16 @@ def store_at(location: str | os.PathLike[str] | None, durability: Durability = "
     if location in ("memory", ":memory:"):
         return MemoryStore()
     if not isinstance(location, str | os.PathLike) or not os.fspath(location):
-        raise UsageError(f"store is 'memory' or the path of a SQLite file, not {location!r}.")
+        raise UsageError(f"store is 'memory', a SQLite file's path or a postgresql:// address, not {location!r}.")
     scheme, is_url, _ = os.fspath(location).partition("://")
+    if is_url and scheme in ("postgresql", "postgres"):
+        try:
+            from ratoon.stores.postgres import PostgresStore
+        except ImportError as error:
+            raise UsageError(f"A PostgreSQL store needs the extra `ratoon[postgres]`: {error}") from None
+        return PostgresStore(os.fspath(location))
     if is_url:
-        raise UsageError(f"ratoon has no store for {scheme}:// addresses. For SQLite, give the file's path.")
+        raise UsageError(
+            f"ratoon has no store for {scheme}:// addresses. Give a postgresql:// address, or a SQLite file's path."
+        )
     return SqliteStore(Path(location).expanduser().resolve(), durability)

@@ -61,7 +61,7 @@ class Committer:
         began, call = time.monotonic(), partial(look, *arguments, **options)
         while True:
             try:
-                return await asyncio.to_thread(call) if self.store.remote else call()
+                return await self.loop.run_in_executor(self.store.executor, call) if self.store.remote else call()
             except Locked:
                 await asyncio.sleep(self._pause(began))
 
@@ -114,7 +114,7 @@ class Committer:
 
     def _commit(self, work: Work, locked_since: float) -> None:
         if not self.store.quick:
-            committing = self.loop.run_in_executor(None, self._try, work)
+            committing = self.loop.run_in_executor(self.store.executor, self._try, work)
             committing.add_done_callback(lambda done: self._conclude(work, done.result(), locked_since))
         else:
             self._conclude(work, self._try(work), locked_since)

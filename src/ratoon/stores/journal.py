@@ -6,6 +6,7 @@ from types import coroutine
 from typing import Any
 
 from ratoon.core.errors import RatoonError
+from ratoon.core.mail import Item
 from ratoon.core.records import Record
 from ratoon.stores.committer import Committer
 from ratoon.stores.protocol import Batch, Head, Lease, Snapshot
@@ -24,7 +25,9 @@ class Journal:
         self.seq = self.committed = seq
         self._records: list[Record] = []
         self._snapshot: Snapshot | None = None
-        self._request: tuple[str, int] | None = None
+        self._requests: tuple[tuple[str, int], ...] = ()
+        self.reply: tuple[int, Item] | None = None
+        """Mail for another thread, to go with the next commit."""
         self._consumed: tuple[int, ...] = ()
         self._followers = committer.store.audience.of
         self._enlisted = self._new_head = self._releasing = self._released = False
@@ -42,9 +45,9 @@ class Journal:
             self.head, self._new_head = head, True
             self._enlist()
 
-    def save(self, snapshot: Snapshot | None, request: tuple[str, int] | None) -> None:
+    def save(self, snapshot: Snapshot | None, *requests: tuple[str, int]) -> None:
         """What goes with the record of a new turn."""
-        self._snapshot, self._request = snapshot, request
+        self._snapshot, self._requests = snapshot, requests
 
     def consume(self, *numbers: int) -> None:
         """Removes mail, in the same commit as the records that are appended before the next `await`."""
@@ -81,9 +84,17 @@ class Journal:
     def batch(self) -> Batch:
         head = self.head if self._new_head else None
         batch = Batch(
-            self.lease, self.seq, self._records, head, self._snapshot, self._releasing, self._consumed, self._request
+            self.lease,
+            self.seq,
+            self._records,
+            head,
+            self._snapshot,
+            self._releasing,
+            self._consumed,
+            self._requests,
+            self.reply,
         )
-        self._consumed, self._request = (), None
+        self._consumed, self._requests, self.reply = (), (), None
         self._records, self._snapshot, self._enlisted, self._new_head = [], None, False, False
         return Batch(self.lease, self.committed, []) if self.error else batch
 

@@ -38,7 +38,7 @@ class MemoryStore(Store):
     def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> tuple[list[Lease], list[Any]]:
         fenced = []
         with self._lock:
-            for lease, _, records, head, snapshot, release, consumed, request in batches:
+            for lease, _, records, head, snapshot, release, consumed, requests, reply in batches:
                 thread = self._by_key.get(lease.thread.key)
                 if thread is None or thread.epoch != lease.epoch or not thread.owned:
                     fenced.append(lease)
@@ -52,8 +52,10 @@ class MemoryStore(Store):
                     thread.owned = False
                 for number in consumed:
                     thread.mail.pop(number, None)
-                if request:
-                    thread.requests[request[0]] = request[1]
+                if requests:
+                    thread.requests.update(requests)
+                if reply:
+                    self.post(reply[0], [reply[1]], None)
             return fenced, list(map(attempt, jobs)) if jobs else []
 
     def claim(self, thread_id: str, workflow: str | None) -> Lease:

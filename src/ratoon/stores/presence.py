@@ -7,18 +7,24 @@ taken through SQLite, whose locking works on every platform and is not inherited
 
 import os
 import sqlite3
+import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
 
 
 class Presence:
-    """Make one only while holding the store's write lock, so that nobody finds its file before it is locked."""
+    """It clears away the files of the dead, once they are `keep` seconds old.
 
-    def __init__(self, folder: Path) -> None:
+    With none kept, make it only under the store's write lock, so that nobody finds its file before it is locked.
+    """
+
+    def __init__(self, folder: Path, keep: float = 0) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
         for other in folder.iterdir():
-            is_present(folder, other.name)
+            with suppress(OSError):
+                if (not keep or other.stat().st_mtime < time.time() - keep) and has_died(folder, other.name):
+                    other.unlink()
         self.name = os.urandom(12).hex()
         path = folder / self.name
         path.touch(0o600)
@@ -26,17 +32,18 @@ class Presence:
 
 
 def is_present(folder: Path, name: str) -> bool:
-    """Also clears away the file of an owner that has died."""
-    if not name.isalnum() or not (path := folder / name).exists():
+    return name.isalnum() and not has_died(folder, name) and (folder / name).exists()
+
+
+def has_died(folder: Path, name: str) -> bool:
+    """Whether its file is here, and nobody holds the lock."""
+    if not name.isalnum() or not (folder / name).exists():
         return False
     try:
-        _leave(_lock(path), path, os.getpid())
-    except sqlite3.OperationalError as error:
-        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
-            return True
-        if path.exists():
-            raise
-    return False
+        _lock(folder / name).close()
+    except sqlite3.OperationalError:
+        return False
+    return True
 
 
 def _lock(path: Path) -> sqlite3.Connection:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -82,8 +83,10 @@ class Batch(NamedTuple):
     release: bool = False
     consumed: Sequence[int] = ()
     """The numbers of the mail that the records have used."""
-    request: tuple[str, int] | None = None
-    """A request id, and the seq of the turn that it began."""
+    requests: Sequence[tuple[str, int]] = ()
+    """Request ids, each with the seq of the turn that it began."""
+    reply: tuple[int, Item] | None = None
+    """Mail for another thread, by its key."""
 
 
 class Store(ABC):
@@ -96,8 +99,15 @@ class Store(ABC):
     has_workers = False
     """Whether something wakes its threads when their timers or their mail are due."""
 
+    executor: Executor | None = None
+    """The threads on which to wait for it, if not the event loop's own."""
+
     def __init__(self) -> None:
         self.audience = Audience()
+
+    def term(self) -> int:
+        """Where ownership can run out, this changes whenever it may have, and is 0 while that is so."""
+        return 1
 
     @abstractmethod
     def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> tuple[list[Lease], list[Any]]:

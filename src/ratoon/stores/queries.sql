@@ -11,7 +11,8 @@ FROM threads WHERE turn > 0 {filters} ORDER BY id DESC LIMIT ?
 -- name: create
 INSERT INTO threads
 (name, workflow, created_at, updated_at, status, turn, questions, tokens, seen, posted, owner, epoch)
-VALUES (?, ?, ?, ?, 'running', 0, 0, 0, 0, 0, ?, 1) RETURNING id
+SELECT ?, ?, ?, ?, 'running', 0, 0, 0, 0, 0, ?, 1 WHERE NOT EXISTS (SELECT 1 FROM threads WHERE name = ?)
+ON CONFLICT (name) DO NOTHING RETURNING id
 
 -- name: claim
 UPDATE threads SET owner = ?, epoch = epoch + 1, workflow = ? WHERE id = ?
@@ -19,14 +20,17 @@ UPDATE threads SET owner = ?, epoch = epoch + 1, workflow = ? WHERE id = ?
 -- name: append
 INSERT INTO ledger (id, records) SELECT ?, ? FROM threads WHERE id = ? AND epoch = ? AND owner IS NOT NULL
 
--- name: owns
-SELECT 1 FROM threads WHERE id = ? AND epoch = ? AND owner IS NOT NULL
+-- name: owned
+SELECT id, epoch FROM threads WHERE id IN ({keys}) AND owner IS NOT NULL
+
+-- name: add_records
+INSERT INTO ledger (id, records) VALUES (?, ?)
 
 -- name: head
 UPDATE threads SET status = ?, turn = ?, questions = ?, tokens = ?, wake_at = ?, seen = ?, updated_at = ? WHERE id = ?
 
 -- name: release
-UPDATE threads SET owner = NULL WHERE id = ?
+UPDATE threads SET owner = NULL WHERE id = ? AND epoch = ?
 
 -- name: read
 SELECT id, records FROM ledger WHERE id > ? AND id < ? ORDER BY id

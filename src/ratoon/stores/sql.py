@@ -17,6 +17,7 @@ from ratoon.stores.protocol import Batch, Head, Job, Lease, Snapshot, Store, Thr
 
 T = TypeVar("T")
 _ROW_RECORDS, _ROW_BYTES = 4096, 16 * 2**20
+_CHANGES = ("add_records", "consume", "add_request", "head", "save_snapshot", "release")
 
 
 def named_statements(file: str) -> dict[str, str]:
@@ -33,6 +34,13 @@ class Cursor(Protocol):
 class SqlStore(Store):
     queries = named_statements("queries.sql")
     contains = "instr(name, ?) > 0"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: set[tuple[int, int]] = set()
+
+    @abstractmethod
+    def execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None: ...
 
     @abstractmethod
     def execute(self, sql: str, arguments: Sequence[Any] = ()) -> Cursor:
@@ -53,46 +61,87 @@ class SqlStore(Store):
     @abstractmethod
     def is_alive(self, owner: str, key: int, epoch: int) -> bool: ...
 
-    @abstractmethod
+    def may_be_due(self, key: int) -> None:
+        """This transaction has given the thread a reason to run. A store with a queue acts on that."""
+
     def hold(self, lease: Lease, held: bool) -> None:
         """Notes that this object has taken a thread, or has let it go."""
+        (self._held.add if held else self._held.discard)((lease.thread.key, lease.epoch))
+
+    def holds(self, key: int, epoch: int) -> bool:
+        return (key, epoch) in self._held
+
+    def holds_any(self) -> bool:
+        return bool(self._held)
 
     def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> tuple[list[Lease], list[Any]]:
         rows = [list(_rows(batch.records, batch.seq)) for batch in batches]
+        if len(batches) == 1 == len(rows[0]) and not jobs and not any(batches[0][3:]):
+            lease, ((seq, row),) = batches[0].lease, rows[0]
+            arguments = lease.thread.key << 32 | seq, row, lease.thread.key, lease.epoch
+            written = self.writing(lambda: self.execute(self.queries["append"], arguments).rowcount, 1)
+            return [] if written else [lease], []
+        claimed: list[Lease] = []
 
         def work() -> tuple[list[Lease], list[Any]]:
-            fenced = [b.lease for b, its in zip(batches, rows, strict=True) if not self._write(b, its)]
-            return fenced, list(map(attempt, jobs))
+            while claimed:  # By a try that did not commit.
+                self.hold(claimed.pop(), False)
+            fenced, results = self._write(batches, rows), []
+            for job in jobs:
+                results.append(result := attempt(job))
+                claimed.extend([result] if isinstance(result, Lease) else ())
+            return fenced, results
 
-        alone = len(batches) == 1 and not jobs and not any(batches[0][3:])
-        outcome = self.writing(work, len(rows[0]) if alone else 2)
+        try:
+            outcome = self.writing(work, 2)
+        except BaseException:
+            for lease in claimed:
+                self.abandon(lease)
+            raise
         for batch in batches:
             if batch.release:
                 self.hold(batch.lease, False)
         return outcome
 
-    def _write(self, batch: Batch, rows: list[tuple[int, bytes]]) -> bool:
-        key, epoch, queries = batch.lease.thread.key, batch.lease.epoch, self.queries
-        for seq, row in rows:
-            if not self.execute(queries["append"], (key << 32 | seq, row, key, epoch)).rowcount:
-                return False
-        if not rows and not self.execute(queries["owns"], (key, epoch)).fetchall():
-            return False
-        if batch.head:
-            self.execute(queries["head"], (*batch.head, time.time(), key))
-        if batch.snapshot:
-            self.execute(queries["save_snapshot"], (key, batch.snapshot.seq, _sealed(batch.snapshot.state)))
-        for number in batch.consumed:
-            self.execute(queries["consume"], (key << 32 | number,))
-        if batch.request:
-            self.execute(queries["add_request"], (key, _name(batch.request[0]), batch.request[1]))
-        if batch.release:
-            self.execute(queries["release"], (key,))
-        return True
+    def _write(self, batches: Sequence[Batch], rows: list[list[tuple[int, bytes]]]) -> list[Lease]:
+        """Each kind of change goes in one round, however many threads there are."""
+        if not batches:
+            return []
+        keys = ",".join(f"{batch.lease.thread.key:d}" for batch in batches)
+        owned = set(self.execute(self.queries["owned"].format(keys=keys)).fetchall())
+        changes: dict[str, list[Sequence[Any]]] = {name: [] for name in _CHANGES}
+        fenced, replies, now = [], [], time.time()
+        for batch, its_rows in zip(batches, rows, strict=True):
+            if (key := batch.lease.thread.key, batch.lease.epoch) not in owned:
+                fenced.append(batch.lease)
+                continue
+            changes["add_records"] += [(key << 32 | seq, row) for seq, row in its_rows]
+            if not any(batch[3:]):
+                continue
+            changes["consume"] += [(key << 32 | number,) for number in batch.consumed]
+            changes["add_request"] += [(key, _name(name), turn) for name, turn in batch.requests]
+            if batch.head:
+                changes["head"].append((*batch.head, now, key))
+            if batch.snapshot:
+                changes["save_snapshot"].append((key, batch.snapshot.seq, _sealed(batch.snapshot.state)))
+            if batch.release:
+                changes["release"].append((key, batch.lease.epoch))
+                if not (batch.head and batch.head.status in ("completed", "cancelled", "failed")):
+                    self.may_be_due(key)
+            replies += [batch.reply] if batch.reply else []
+        for name, arguments in changes.items():
+            self.execute_many(self.queries[name], arguments)
+        for key, item in replies:
+            self.post(key, [item], None)
+        return fenced
 
     def claim(self, thread_id: str, workflow: str | None) -> Lease:
-        found = self.execute(self.queries["find"], (_name(thread_id),)).fetchall()
-        if found:
+        queries, name, now = self.queries, _name(thread_id), time.time()
+        if workflow and (
+            made := self.execute(queries["create"], (name, workflow, now, now, self.owner(), name)).fetchall()
+        ):
+            lease = Lease(ThreadInfo(thread_id, made[0][0], workflow, now, now, Head()), 1)
+        elif found := self.execute(queries.get("find_to_claim", queries["find"]), (name,)).fetchall():
             *columns, owner, epoch = found[0]
             if owner is not None and self.is_alive(owner, columns[1], epoch):
                 raise busy(thread_id)
@@ -101,13 +150,9 @@ class SqlStore(Store):
                     raise not_found(thread_id, self)
                 columns[2] = workflow
             lease = Lease(_info(columns), epoch + 1)
-            self.execute(self.queries["claim"], (self.owner(), lease.thread.workflow, lease.thread.key))
-        elif workflow is None:
-            raise not_found(thread_id, self)
+            self.execute(queries["claim"], (self.owner(), lease.thread.workflow, lease.thread.key))
         else:
-            now = time.time()
-            made = self.execute(self.queries["create"], (_name(thread_id), workflow, now, now, self.owner()))
-            lease = Lease(ThreadInfo(thread_id, made.fetchall()[0][0], workflow, now, now, Head()), 1)
+            raise not_found(thread_id, self)
         self.hold(lease, True)
         return lease
 
@@ -158,6 +203,7 @@ class SqlStore(Store):
         first: int = found[0][0] - len(items) + 1
         for number, item in enumerate(items, first):
             self.execute(self.queries["add_mail"], (key << 32 | number, _sealed(pack(item))))
+        self.may_be_due(key)
         return first
 
     def mail(self, key: int, after: int) -> Mail:
@@ -225,8 +271,10 @@ def _name(thread_id: str) -> bytes:
     return thread_id.encode("utf-8", "surrogatepass")
 
 
+def thread_id_of(name: bytes) -> str:
+    return name.decode("utf-8", "surrogatepass")
+
+
 def _info(row: Sequence[Any]) -> ThreadInfo:
     name, key, workflow, created_at, updated_at = row[:5]
-    return ThreadInfo(
-        name.decode("utf-8", "surrogatepass"), key, workflow, created_at, updated_at, Head(*row[5:11]), row[11]
-    )
+    return ThreadInfo(thread_id_of(name), key, workflow, created_at, updated_at, Head(*row[5:11]), row[11])

@@ -29,7 +29,6 @@ class SqliteStore(SqlStore):
         self._db: sqlite3.Connection | None = None
         self._lock = threading.RLock()
         self._presence: Presence | None = None
-        self._held: dict[int, int] = {}
         self._commit_time = 0.0
 
     def __str__(self) -> str:
@@ -38,6 +37,10 @@ class SqliteStore(SqlStore):
     def execute(self, sql: str, arguments: Sequence[Any] = ()) -> Cursor:
         assert self._db is not None
         return self._db.execute(sql, arguments)
+
+    def execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
+        if rows and self._db is not None:
+            self._db.executemany(sql, rows)
 
     def reading(self, work: Callable[[], T], if_missing: T) -> T:
         if self._db is None and not self.path.exists():
@@ -57,21 +60,14 @@ class SqliteStore(SqlStore):
 
     def is_alive(self, owner: str, key: int, epoch: int) -> bool:
         if self._presence and owner == self._presence.name:
-            return self._held.get(key) == epoch
+            return self.holds(key, epoch)
         return is_present(self._owners, owner)
-
-    def hold(self, lease: Lease, held: bool) -> None:
-        with self._lock:
-            if held:
-                self._held[lease.thread.key] = lease.epoch
-            elif self._held.get(lease.thread.key) == lease.epoch:
-                del self._held[lease.thread.key]
 
     def abandon(self, lease: Lease) -> None:
         # The row still names this owner. Leaving lets other processes take the thread too.
         with self._lock:
             self.hold(lease, False)
-            if not self._held:
+            if not self.holds_any():
                 self._leave()
 
     def shrink(self) -> None:
@@ -83,7 +79,7 @@ class SqliteStore(SqlStore):
 
     def close(self) -> None:
         with self._lock:
-            if self._db is not None and not self._held:
+            if self._db is not None and not self.holds_any():
                 self._leave()
                 self._close()
                 self._db = None

@@ -1,0 +1,89 @@
+"""Connections to PostgreSQL: pooled, tried again when they are lost, and never shown with their password."""
+
+import re
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+import psycopg
+from psycopg import errors
+from psycopg_pool import ConnectionPool
+
+from ratoon.core.errors import StoreError
+from ratoon.stores.committer import PATIENCE
+
+T = TypeVar("T")
+Connection = psycopg.Connection[Any]
+_PASSWORD = re.compile(r"://[^:/]*:(.*)@|[?&](?:ssl)?password=([^&]*)")
+_FINAL = (errors.DiskFull, errors.ProgramLimitExceeded, errors.InvalidPassword)
+_DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "10", "keepalives_interval": "3", "tcp_user_timeout": "20000"}
+
+
+def without_password(url: str, text: str | None = None) -> str:
+    """The address, or a text that may quote it, with the password masked."""
+    found = [each for match in _PASSWORD.finditer(url) for each in match.groups() if each]
+    if text is None:
+        return _PASSWORD.sub(lambda match: match[0].replace(match[1] or match[2] or "***", "***"), url)
+    # A password with an unescaped @ or / is cut apart by the parser, which then quotes the pieces.
+    pieces = {piece for each in found for piece in (each, unquote(each), *re.split("[@/?#:&]", each)) if piece}
+    for piece in sorted(pieces, key=len, reverse=True):
+        text = re.sub(rf"(?<!\w){re.escape(piece)}(?!\w)", "***", text)
+    return text
+
+
+class Connections:
+    def __init__(self, url: str, prepare: Callable[[Connection], None]) -> None:
+        self.url, self._prepare = url, prepare
+        self._pool: ConnectionPool[Connection] | None = None
+        self._lock = threading.Lock()
+
+    def use(self, work: Callable[[Connection], T], patience: float = PATIENCE) -> T:
+        """`work` may be called again after its connection was lost, so it must be safe to repeat."""
+        began = time.monotonic()
+        while True:
+            try:
+                pool = self._pool or self._open()
+                connection = pool.getconn(timeout=min(2.0, patience))
+                try:
+                    return work(connection)
+                finally:
+                    if connection.info.transaction_status != psycopg.pq.TransactionStatus.IDLE:
+                        connection.close()  # That rolls back, whatever state it is in.
+                    pool.putconn(connection)
+            except psycopg.Error as error:
+                is_passing = isinstance(error, psycopg.OperationalError | errors.IdleInTransactionSessionTimeout)
+                waited = time.monotonic() - began
+                if not is_passing or isinstance(error, _FINAL) or self._pool is None or waited > patience:
+                    cause = without_password(self.url, " ".join(str(error).split()))
+                    raise StoreError(
+                        f"The store {without_password(self.url)} failed: {cause}. What it had committed is kept."
+                    ) from None
+                time.sleep(min(waited / 4, 0.25))
+
+    def options(self) -> dict[str, Any]:
+        given = psycopg.conninfo.conninfo_to_dict(self.url)
+        # A pooler may hand each statement to another server connection, where nothing has been prepared.
+        return {"prepare_threshold": None} | {key: value for key, value in _DEFAULTS.items() if key not in given}
+
+    def close(self) -> None:
+        with self._lock:
+            if self._pool is not None:
+                self._pool = None
+                self._close()
+
+    def _open(self) -> "ConnectionPool[Connection]":
+        with self._lock:
+            if self._pool is None:
+                # By itself first. A pool would hide a wrong address or password behind its retries.
+                with psycopg.connect(self.url, autocommit=True, **self.options()) as connection:
+                    self._prepare(connection)
+                options = {"autocommit": True, **self.options()}
+                # It gives up on a connection soon, because its own waits between tries grow without a bound.
+                self._pool = ConnectionPool(
+                    self.url, kwargs=options, min_size=1, max_size=6, reconnect_timeout=1, open=True
+                )
+                self._close = weakref.finalize(self, self._pool.close)
+            return self._pool

@@ -1,0 +1,227 @@
+"""A store in PostgreSQL, which many machines can share. Its tables and its job queue are in the schema `ratoon`."""
+
+import os
+import re
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import lru_cache, partial
+from hashlib import sha256
+from itertools import count
+from typing import Any, TypeVar
+
+from ratoon.core.errors import StoreError
+from ratoon.stores.connections import Connection, Connections, without_password
+from ratoon.stores.lease import Heartbeat, died_here
+from ratoon.stores.protocol import Lease
+from ratoon.stores.sql import Cursor, SqlStore, named_statements, thread_id_of
+
+T = TypeVar("T")
+WAKE = "ratoon.wake"
+_OWN = named_statements("postgres.sql")
+_VERSIONS = [script for name, script in _OWN.items() if name.isdigit()]
+_TABLE = re.compile(r"\b(FROM|INTO|UPDATE) (?=(threads|ledger|snapshots|mail|requests|cache|owners)\b)")
+_MIGRATING = int.from_bytes(b"ratoon")
+_shared = SqlStore.queries
+
+
+class PostgresStore(SqlStore):
+    quick, remote, has_workers = False, True, True
+    contains = "position(? IN name) > 0"
+    # The locks make a takeover wait for a write that has passed the fence, so that the new owner reads it.
+    queries = _shared | _OWN
+    queries |= {
+        "append": _shared["append"] + " FOR SHARE ON CONFLICT (id) DO UPDATE SET id = excluded.id",
+        "owned": _shared["owned"] + " ORDER BY id FOR UPDATE",
+        "find_to_claim": _shared["find"] + " FOR UPDATE",
+        "claim": _shared["claim"].replace(" WHERE", ", job = NULL WHERE"),
+        "old": _shared["old"] + " FOR UPDATE SKIP LOCKED",
+    }
+
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self.connections = Connections(url, _prepare)
+        self.lease_seconds = float(os.environ.get("RATOON_LEASE") or 10)
+        self._local = threading.local()
+        self._writing = threading.Lock()
+        self._receipts = count(1)
+        self._heartbeat: Heartbeat | None = None
+        self._abandoned: list[Lease] = []
+        self.executor = ThreadPoolExecutor(5, thread_name_prefix="ratoon-store")
+
+    def __str__(self) -> str:
+        return without_password(self.connections.url)
+
+    def execute(self, sql: str, arguments: Sequence[Any] = ()) -> Cursor:
+        return self._local.connection.execute(_translated(sql), arguments, binary=True)  # type: ignore[no-any-return]
+
+    def execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
+        if len(rows) == 1:
+            self.execute(sql, rows[0])
+        elif rows:
+            self._local.connection.cursor().executemany(_translated(sql), rows)
+
+    def reading(self, work: Callable[[], T], if_missing: T) -> T:
+        return self.connections.use(partial(self._with, work))
+
+    def writing(self, work: Callable[[], T], statements: int) -> T:
+        if statements <= 1:
+            return self.connections.use(partial(self._with, work))  # An append can be repeated as it is.
+        with self._writing:
+            begin = _OWN["begin"].format(owner=self.owner(), seconds=self.lease_seconds, receipt=next(self._receipts))
+            outcome: list[T] = []
+
+            def transaction(connection: Connection) -> T:
+                begun = connection.execute(begin)
+                while begun.nextset():
+                    pass
+                if begun.rowcount:  # Otherwise the receipt is there: the last try did commit.
+                    self._local.touched = touched = set[int]()
+                    outcome[:] = [self._with(work, connection)]
+                    if touched:
+                        self._enqueue("id = ANY(?)", list(touched))
+                connection.execute("COMMIT")
+                return outcome[0]
+
+            return self.connections.use(transaction)
+
+    def may_be_due(self, key: int) -> None:
+        self._local.touched.add(key)
+
+    def owner(self) -> str:
+        if self._heartbeat is None:
+            renew = weakref.WeakMethod(self._renew)  # The thread must not keep a forgotten store alive.
+            self._heartbeat = Heartbeat(self.lease_seconds, lambda name: (bound := renew()) and bound(name))
+            self._stop_beating = weakref.finalize(self, self._heartbeat.stop)
+        return self._heartbeat.name
+
+    def term(self) -> int:
+        return self._heartbeat.term() if self._heartbeat else 0
+
+    def is_alive(self, owner: str, key: int, epoch: int) -> bool:
+        if owner == self.owner():
+            return self.holds(key, epoch)
+        return bool(self.execute(_OWN["owners"], (owner,)).fetchall()) and not died_here(owner)
+
+    def abandon(self, lease: Lease) -> None:
+        self.hold(lease, False)
+        self._abandoned.append(lease)  # The next heartbeat that gets through lets it go.
+
+    def sweep(self, workflows: Sequence[str], *, thorough: bool) -> None:
+        """A job: queues the threads whose timers are due or whose owners are gone."""
+        for (owner,) in self.execute(_OWN["owners"], (None,)).fetchall():
+            if owner != self.owner() and died_here(owner):
+                self.execute(_OWN["expire"], (owner,))
+        if thorough:
+            self.execute(_OWN["forget_jobs"])
+            self.execute(_OWN["forget_owners"])
+        self._enqueue(_OWN["candidates"], list(workflows))
+
+    def shrink(self) -> None:
+        # Not FULL, which would lock everybody out. This frees the space for reuse, and the files' empty ends.
+        self.reading(
+            lambda: self._local.connection.execute("VACUUM ratoon.ledger, ratoon.snapshots, ratoon.threads"), None
+        )
+
+    def close(self) -> None:
+        if not self.holds_any():
+            if self._heartbeat is not None:
+                name, self._heartbeat = self._heartbeat.name, None
+                self._stop_beating()
+                with suppress(StoreError):
+                    self.connections.use(partial(self._with, lambda: self.execute(_OWN["resign"], (name,))), 0.1)
+            self.connections.close()
+
+    def _with(self, work: Callable[[], T], connection: Connection) -> T:
+        self._local.connection = connection
+        return work()
+
+    def _renew(self, name: str) -> None:
+        def work() -> None:
+            self.execute(_OWN["renew"], (name, self.lease_seconds))
+            for lease in self._abandoned[:]:
+                self.execute(self.queries["release"], (lease.thread.key, lease.epoch))
+                self._abandoned.remove(lease)
+
+        self.connections.use(partial(self._with, work), self.lease_seconds / 5)
+
+    def _enqueue(self, which: str, argument: list[Any]) -> None:
+        """In the same transaction as whatever made them due. A thread has one job at most."""
+        if due := self.execute(_OWN["to_wake"].format(which=which), (argument,)).fetchall():
+            from procrastinate.jobs import Job
+
+            jobs = [
+                Job(
+                    queue=queue_of(workflow),
+                    task_name=WAKE,
+                    lock=None,
+                    queueing_lock=None,
+                    task_kwargs={"thread": name.hex()},
+                )
+                for _, name, workflow in due
+            ]
+            queued = _job_manager().batch_defer_jobs(jobs, connection=self._local.connection)
+            self.execute_many(_OWN["queued"], [(job.id, row[0]) for job, row in zip(queued, due, strict=True)])
+
+
+def queue_of(workflow: str) -> str:
+    """Each workflow has its own, so that a worker takes only what its app defines. A channel's name is short."""
+    return f"{re.sub('[^A-Za-z0-9]', '_', workflow)[:20]}-{sha256(workflow.encode()).hexdigest()[:12]}"
+
+
+def woken_thread(argument: str) -> str:
+    return thread_id_of(bytes.fromhex(argument))
+
+
+@lru_cache(1)
+def _job_manager() -> Any:
+    from procrastinate import SyncPsycopgConnector
+    from procrastinate.manager import JobManager
+
+    return JobManager(SyncPsycopgConnector())
+
+
+@lru_cache(256)
+def _translated(sql: str) -> str:
+    return _TABLE.sub(r"\1 ratoon.", sql).replace("?", "%s")
+
+
+def _prepare(connection: Connection) -> None:
+    """Makes or migrates the tables. Of many processes that start at once, one does it and the others wait."""
+    if _version(connection) == len(_VERSIONS):
+        return
+    with connection.transaction():
+        connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        connection.execute("SELECT pg_advisory_xact_lock(%s)", (_MIGRATING,))
+        if not (version := _version(connection)):
+            if not connection.execute("SELECT FROM pg_namespace WHERE nspname = 'ratoon'").rowcount:
+                connection.execute("CREATE SCHEMA ratoon")
+            if _tables(connection):
+                raise StoreError("The schema `ratoon` of this database has other tables, and was left as it is.")
+        connection.execute("SET LOCAL search_path = ratoon")
+        if not version:
+            from procrastinate.schema import SchemaManager
+
+            connection.execute(SchemaManager.get_schema())
+            connection.execute("CREATE TABLE format AS SELECT 0 AS version")
+        for script in _VERSIONS[version:]:
+            connection.execute(script)
+        connection.execute("UPDATE format SET version = %s", (len(_VERSIONS),))
+
+
+def _tables(connection: Connection) -> list[str]:
+    return [row[0] for row in connection.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'ratoon'")]
+
+
+def _version(connection: Connection) -> int:
+    if "format" not in _tables(connection):
+        return 0
+    version: int = connection.execute("SELECT version FROM ratoon.format").fetchall()[0][0]
+    if version > len(_VERSIONS):
+        raise StoreError(
+            f"The database has format version {version}, from a newer ratoon; this one reads up to "
+            f"{len(_VERSIONS)}. It was left as it is. Upgrade ratoon."
+        )
+    return version

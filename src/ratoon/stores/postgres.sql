@@ -1,0 +1,90 @@
+-- The PostgreSQL store's format, and the queries that only it has. See sqlite.sql for what the tables hold.
+-- A version's statements lead from the one before it, and never change.
+
+-- name: 1
+CREATE TABLE threads (
+    id bigint GENERATED ALWAYS AS IDENTITY (MAXVALUE 2147483646) PRIMARY KEY,
+    name bytea NOT NULL UNIQUE,
+    workflow text NOT NULL,
+    created_at double precision NOT NULL,
+    updated_at double precision NOT NULL,
+    status text NOT NULL,
+    turn bigint NOT NULL,
+    questions bigint NOT NULL,
+    tokens bigint NOT NULL,
+    wake_at double precision,
+    seen bigint NOT NULL,
+    posted bigint NOT NULL,
+    owner text,
+    epoch bigint NOT NULL,
+    job bigint  -- The job that will wake it, if one is in the queue.
+) WITH (fillfactor = 80);
+CREATE INDEX threads_by_status ON threads (status, id);
+CREATE INDEX threads_by_workflow ON threads (workflow, id);
+CREATE INDEX threads_asking ON threads (id) WHERE questions > 0;
+CREATE INDEX threads_sleeping ON threads (wake_at) WHERE wake_at IS NOT NULL AND job IS NULL;
+CREATE INDEX threads_to_watch ON threads (id)
+    WHERE job IS NULL AND (status = 'running' OR (status = 'paused' AND posted > seen));
+CREATE INDEX threads_queued ON threads (job) WHERE job IS NOT NULL;
+
+CREATE TABLE ledger (id bigint PRIMARY KEY, records bytea NOT NULL);
+CREATE TABLE snapshots (thread bigint PRIMARY KEY, seq bigint NOT NULL, state bytea NOT NULL);
+CREATE TABLE mail (id bigint PRIMARY KEY, item bytea NOT NULL);
+CREATE TABLE requests (thread bigint, name bytea, turn bigint NOT NULL, PRIMARY KEY (thread, name));
+CREATE TABLE cache (key bytea PRIMARY KEY, entry bytea NOT NULL, expires double precision);
+
+-- One row for each store object that writes. Its threads are its own until `expires`. `receipt` counts its
+-- transactions, so that it can find out whether one committed whose reply it never got.
+CREATE TABLE owners (name text PRIMARY KEY, expires timestamptz NOT NULL, receipt bigint NOT NULL) WITH (fillfactor = 20);
+
+-- name: begin
+-- Everything is local to the transaction, for a pooler's sake. A frozen process must not keep its row locks.
+BEGIN ISOLATION LEVEL READ COMMITTED;
+SET LOCAL search_path = ratoon;
+SET LOCAL idle_in_transaction_session_timeout = '{seconds}s';
+INSERT INTO owners VALUES ('{owner}', clock_timestamp() + interval '{seconds}s', {receipt})
+ON CONFLICT (name) DO UPDATE SET receipt = excluded.receipt, expires = excluded.expires
+WHERE owners.receipt < excluded.receipt
+
+-- name: renew
+INSERT INTO owners VALUES (?, clock_timestamp() + ? * interval '1s', 0)
+ON CONFLICT (name) DO UPDATE SET expires = excluded.expires
+
+-- name: expire
+UPDATE owners SET expires = clock_timestamp() WHERE name = ?
+
+-- name: resign
+DELETE FROM owners WHERE name = ?
+
+-- name: owners
+SELECT name FROM owners WHERE expires > clock_timestamp() AND name = coalesce(?, name)
+
+-- name: forget_owners
+DELETE FROM owners WHERE expires < clock_timestamp() - interval '1 day'
+
+-- name: to_wake
+SELECT id, name, workflow FROM threads t
+WHERE {which} AND job IS NULL AND turn > 0
+    AND (
+        status = 'running'
+        OR (status = 'paused' AND (posted > seen OR wake_at <= extract(epoch FROM clock_timestamp())))
+    )
+    AND NOT EXISTS (SELECT FROM owners o WHERE o.name = t.owner AND o.expires > clock_timestamp())
+LIMIT 1000 FOR UPDATE OF t SKIP LOCKED
+
+-- name: candidates
+workflow = ANY(?) AND id IN (
+    SELECT id FROM threads WHERE wake_at <= extract(epoch FROM now())::float8 AND job IS NULL
+    UNION ALL
+    SELECT id FROM threads WHERE job IS NULL AND (status = 'running' OR (status = 'paused' AND posted > seen))
+)
+
+-- name: queued
+UPDATE threads SET job = ? WHERE id = ?
+
+-- name: forget_jobs
+UPDATE threads t SET job = NULL WHERE id IN (
+    SELECT id FROM threads lost
+    WHERE job IS NOT NULL AND NOT EXISTS (SELECT FROM ratoon.procrastinate_jobs j WHERE j.id = lost.job)
+    FOR UPDATE SKIP LOCKED
+)
