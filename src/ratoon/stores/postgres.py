@@ -30,10 +30,8 @@ _shared = SqlStore.queries
 class PostgresStore(SqlStore):
     quick, remote, has_workers = False, True, True
     contains = "position(? IN name) > 0"
-    # The locks make a takeover wait for a write that has passed the fence, so that the new owner reads it.
     queries = _shared | _OWN
     queries |= {
-        "append": _shared["append"] + " FOR SHARE ON CONFLICT (id) DO UPDATE SET id = excluded.id",
         "owned": _shared["owned"] + " ORDER BY id FOR UPDATE",
         "find_to_claim": _shared["find"] + " FOR UPDATE",
         "claim": _shared["claim"].replace(" WHERE", ", job = NULL WHERE"),

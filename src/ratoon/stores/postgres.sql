@@ -37,6 +37,21 @@ CREATE TABLE cache (key bytea PRIMARY KEY, entry bytea NOT NULL, expires double 
 -- transactions, so that it can find out whether one committed whose reply it never got.
 CREATE TABLE owners (name text PRIMARY KEY, expires timestamptz NOT NULL, receipt bigint NOT NULL) WITH (fillfactor = 20);
 
+-- A function keeps its plan from call to call, which a statement cannot do behind a pooler. The lock makes a
+-- takeover wait for a write that has passed the fence. Writing the same row again changes nothing.
+CREATE FUNCTION append(place bigint, data bytea, thread bigint, its_epoch bigint) RETURNS SETOF boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM ratoon.threads WHERE id = thread AND epoch = its_epoch AND owner IS NOT NULL FOR SHARE;
+    IF FOUND THEN
+        INSERT INTO ratoon.ledger VALUES (place, data) ON CONFLICT DO NOTHING;
+        RETURN NEXT true;
+    END IF;
+END $$;
+
+-- name: append
+SELECT ratoon.append(?, ?, ?, ?)
+
 -- name: begin
 -- Everything is local to the transaction, for a pooler's sake. A frozen process must not keep its row locks.
 BEGIN ISOLATION LEVEL READ COMMITTED;

@@ -1,0 +1,95 @@
+"""Runs the threads of an app's workflows as they come due. What finds those threads is somebody else's job."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from ratoon.core.errors import RatoonError, StoreError, ThreadBusy, ThreadNotFound, UsageError
+from ratoon.fleet.remote import elsewhere, workflow_of
+from ratoon.nodes.base import BaseNode, queued_nodes
+from ratoon.runner import Runner
+from ratoon.runtime.program import Shift
+from ratoon.runtime.retry import check_count
+from ratoon.stores.protocol import Store
+from ratoon.waking import wake
+
+log = logging.getLogger("ratoon")
+DEFAULT_QUEUE = "default"
+_IN_PLACE = 1.0
+"""For a longer wait a thread is unloaded, and costs nothing until it is due."""
+
+
+class Crew:
+    def __init__(
+        self,
+        workflows: Iterable[Any],
+        store: Store,
+        *,
+        concurrency: int,
+        queues: Iterable[str] | None = None,
+        **runner_options: Any,
+    ) -> None:
+        """With `queues`, it is part of a fleet and serves those. Without, every node runs in place."""
+        check_count("concurrency", concurrency)
+        self.store, self._shift = store, Shift()
+        self.runners: dict[str, Runner] = {}
+        """One for each workflow, by name."""
+        for workflow in workflows:
+            runner = Runner(workflow, store=store, **runner_options)
+            if self.runners.setdefault(runner.workflow.name, runner).workflow is not runner.workflow:
+                raise UsageError(f"The app has two workflows named {runner.workflow.name!r}. Rename one.")
+        self.served = dict(self.runners) if queues is None or DEFAULT_QUEUE in queues else {}
+        for queue in queues or ():
+            if not (nodes := _nodes_of(queue)) and queue != DEFAULT_QUEUE:
+                raise UsageError(f"The app has no node with queue={queue!r}.")
+            self.served |= {workflow_of(node): Runner(node, store=store, **runner_options) for node in nodes}
+        for runner in {*self.runners.values(), *self.served.values()}:
+            substitute = None if queues is None else elsewhere
+            runner.program = replace(runner.program, in_place=_IN_PLACE, shift=self._shift, substitute=substitute)
+        self._slots = asyncio.Semaphore(concurrency)
+        self._running: dict[asyncio.Task[None], str] = {}
+
+    def is_running(self, thread_id: str) -> bool:
+        return thread_id in self._running.values()
+
+    def start(self, workflow: str, thread_id: str) -> "asyncio.Task[None]":
+        task = asyncio.create_task(self._run(self.served[workflow], thread_id))
+        self._running[task] = thread_id
+        task.add_done_callback(self._running.pop)
+        return task
+
+    def wind_down(self) -> None:
+        """From now on no new call starts. Each thread is let go once its calls in flight have finished."""
+        self._shift.is_over = True
+
+    async def finish(self, grace: float) -> None:
+        """Calls that take longer than `grace` are cancelled, and run again wherever their threads go on."""
+        self.wind_down()
+        if self._running:
+            await asyncio.wait(list(self._running), timeout=grace)
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    async def _run(self, runner: Runner, thread_id: str) -> None:
+        async with self._slots:
+            try:
+                with suppress(ThreadBusy, ThreadNotFound):  # Its owner sees to it, or it was deleted.
+                    roots = {name: each.workflow for name, each in self.runners.items()}
+                    if not self._shift.is_over and (result := await wake(runner, thread_id, roots)):
+                        log.info("Thread %r %s.", thread_id, result.status)
+            except StoreError as error:
+                log.warning("Thread %r stopped, and will go on later. %s", thread_id, error)
+            except RatoonError as error:
+                log.warning("Thread %r failed: %r", thread_id, str(error))
+
+
+def _nodes_of(queue: str) -> list[BaseNode[Any]]:
+    named: dict[str, BaseNode[Any]] = {}
+    for node in queued_nodes(queue):
+        if named.setdefault(node.name, node) is not node:
+            raise UsageError(f"The app has two nodes named {node.name!r} with queue={queue!r}. Rename one.")
+    return list(named.values())

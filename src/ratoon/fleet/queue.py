@@ -1,0 +1,97 @@
+"""All that a worker asks of procrastinate."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import psycopg
+from croniter import croniter
+from procrastinate import App, JobContext, PsycopgConnector, RetryStrategy
+from procrastinate.exceptions import ProcrastinateException
+
+from ratoon.core.errors import StoreError, UsageError
+from ratoon.fleet.crew import Crew, log
+from ratoon.fleet.schedule import Schedule
+from ratoon.stores.connections import without_password
+from ratoon.stores.postgres import WAKE, PostgresStore, queue_of, woken_thread
+
+_TROUBLE = (ProcrastinateException, psycopg.Error, OSError)
+
+
+class Queue:
+    def __init__(self, store: PostgresStore, direct: str | None, crew: Crew, schedules: Sequence[Schedule]) -> None:
+        self._url, self._crew, self._lease = direct or store.connections.url, crew, store.lease_seconds
+        self._workflows = {queue_of(name): name for name in crew.served}
+        options = store.connections.options()
+        del options["prepare_threshold"]
+        connector = PsycopgConnector(
+            conninfo=self._url, kwargs=options, configure=_in_our_schema, min_size=1, max_size=3, reconnect_timeout=1, timeout=5
+        )
+        self._app = App(connector=connector)
+        self._app.task(name=WAKE, pass_context=True)(self._wake)
+        for schedule in schedules:
+            self._add(schedule)
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        try:
+            await self._app.open_async()
+        except _TROUBLE as error:
+            raise StoreError(f"The queue at {without_password(self._url)} cannot be reached: {self._why(error)}") from None
+        try:
+            yield
+        finally:
+            await self._app.close_async()
+
+    async def serve(self, concurrency: int) -> None:
+        """procrastinate's worker ends when it loses the database. The threads run on, and it is started again."""
+        while True:
+            try:
+                await self._app.run_worker_async(
+                    queues=list(self._workflows),
+                    concurrency=concurrency,
+                    delete_jobs="always",
+                    install_signal_handlers=False,
+                    fetch_job_polling_interval=1.0,
+                    shutdown_graceful_timeout=0,
+                    update_heartbeat_interval=self._lease / 5,
+                    stalled_worker_timeout=3600,
+                )
+            except _TROUBLE as error:
+                log.warning("The queue is out of reach: %s", self._why(error))
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError
+            await asyncio.sleep(0.5)
+
+    async def retry_stalled(self) -> None:
+        jobs = self._app.job_manager
+        with suppress(*_TROUBLE):  # Another worker was quicker, or the next sweep will do it.
+            for job in await jobs.get_stalled_jobs(seconds_since_heartbeat=self._lease):
+                await jobs.retry_job(job)
+
+    async def _wake(self, context: JobContext, thread: str) -> None:
+        # The job holds a place for as long as the thread runs, but the thread does not depend on the job.
+        await asyncio.shield(self._crew.start(self._workflows[context.job.queue], woken_thread(thread)))
+
+    def _add(self, schedule: Schedule) -> None:
+        if not croniter.is_valid(schedule.cron):
+            raise UsageError(f'The schedule {schedule.name!r} has {schedule.cron!r}, which is no cron expression such as "0 3 * * *".')
+        if (name := f"ratoon.tick.{queue_of(schedule.name)}") in self._app.tasks:
+            raise UsageError(f"The app has two schedules named {schedule.name!r}. Give one a `name=`.")
+
+        async def tick(timestamp: int) -> None:
+            await schedule.tick(self._crew.runners[schedule.workflow.name], timestamp)
+
+        # A queue of its own, so that only workers that know the schedule take its ticks.
+        self._workflows[queue := queue_of(f"$tick {schedule.name}")] = schedule.workflow.name
+        retry = RetryStrategy(max_attempts=100, wait=2, retry_exceptions=[StoreError, asyncio.CancelledError])  # type: ignore[list-item]
+        self._app.periodic(cron=schedule.cron)(self._app.task(name=name, queue=queue, retry=retry)(tick))
+
+    def _why(self, error: BaseException) -> str:
+        return without_password(self._url, " ".join(str(error.__cause__ or error).split()))
+
+
+async def _in_our_schema(connection: "psycopg.AsyncConnection[Any]") -> None:
+    await connection.execute("SET search_path = ratoon")
+    await connection.commit()

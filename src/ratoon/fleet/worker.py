@@ -1,0 +1,104 @@
+"""A worker: procrastinate hands it jobs, and each job wakes one thread.
+
+A job is only a hint. Whether a thread is due stands in the thread's own row, and who may run it is decided by
+its lease. So a job that comes twice does nothing, and one that is lost is made again by the sweep. Timers are
+found by that sweep too, through an index: as scheduled jobs, every fetch would have to step over all of them.
+"""
+
+import asyncio
+import os
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import count
+from typing import Any
+
+from ratoon.core.errors import StoreError, UsageError
+from ratoon.fleet.crew import DEFAULT_QUEUE, Crew, log
+from ratoon.fleet.schedule import Schedule
+from ratoon.stores import store_at
+from ratoon.stores.protocol import Store
+from ratoon.threads import Threads
+
+_SWEEP = 0.5
+_THOROUGH = 6
+"""Every so many sweeps also looks for the jobs of dead workers."""
+
+
+class Worker:
+    """Runs the threads that are submitted to a PostgreSQL store, and wakes those that sleep::
+
+        await Worker([workflow], store="postgresql://...").run()
+
+    It runs `concurrency` threads at a time. `queues` may name those of `node(queue=)`; workflows themselves are
+    on "default". The queue needs LISTEN, so if `store` is a transaction pooler, give the server's own address
+    as `direct`. Other options are a `Runner`'s.
+    """
+
+    def __init__(
+        self,
+        workflows: Iterable[Any],
+        *,
+        store: str | os.PathLike[str] | Store | None = None,
+        concurrency: int = 20,
+        queues: Sequence[str] = (DEFAULT_QUEUE,),
+        schedules: Iterable[Schedule] = (),
+        direct: str | None = None,
+        grace: float = 30.0,
+        **runner_options: Any,
+    ) -> None:
+        self._threads = Threads(store if isinstance(store, Store) else store_at(store))
+        if not self._threads.store.remote:
+            raise UsageError(
+                f"A worker needs a postgresql:// store, not {self._threads.store}. On one machine, `ratoon serve` "
+                "runs and wakes the threads of a SQLite store."
+            )
+        if isinstance(queues, str):
+            raise UsageError(f"queues is a list: [{queues!r}].")
+        self._schedules = list(schedules) if DEFAULT_QUEUE in queues else []
+        roots = [*workflows, *(schedule.workflow for schedule in self._schedules)]
+        self.crew = Crew(roots, self._threads.store, concurrency=concurrency, queues=queues, **runner_options)
+        self._concurrency, self._direct, self._grace = concurrency, direct, grace
+        self._stopping = asyncio.Event()
+        self.ready = asyncio.Event()
+        """Set once it has reached the store."""
+
+    def stop(self) -> None:
+        """`run` lets the calls in flight finish, for `grace` seconds at most, hands their threads on, and returns."""
+        self.crew.wind_down()
+        self._stopping.set()
+
+    async def run(self) -> None:
+        from ratoon.fleet.queue import Queue  # It needs the extra, and by now the store has shown that to be there.
+
+        store: Any = self._threads.store
+        queue = Queue(store, self._direct, self.crew, self._schedules)
+        await self._threads.committer.submit(partial(store.sweep, list(self.crew.served), thorough=True))
+        try:
+            async with queue.opened():
+                chores = [asyncio.create_task(queue.serve(self._concurrency)), asyncio.create_task(self._sweep(queue))]
+                self.ready.set()
+                try:
+                    stopping = asyncio.create_task(self._stopping.wait())
+                    done, _ = await asyncio.wait([stopping, *chores], return_when=asyncio.FIRST_COMPLETED)
+                    for task in done:
+                        task.result()
+                finally:
+                    self.crew.wind_down()
+                    for task in (stopping, *chores):
+                        task.cancel()
+                    await asyncio.gather(*chores, return_exceptions=True)
+        finally:
+            await self.crew.finish(self._grace)
+            await self._threads.close()
+
+    async def _sweep(self, queue: Any) -> None:
+        store: Any = self._threads.store
+        for turn in count(1):
+            await asyncio.sleep(_SWEEP)
+            thorough = not turn % _THOROUGH
+            try:
+                await self._threads.committer.submit(partial(store.sweep, list(self.crew.served), thorough=thorough))
+            except StoreError as error:
+                log.warning("%s", error)
+            if thorough:
+                await queue.retry_stalled()
