@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from ratoon import InvalidAnswer, Question, UsageError, Workflow, node
-from ratoon.cli.reading import answer_value, file_text, input_value, state_value
+from ratoon.cli.reading import answer_value, file_text, input_value, state_values
 from ratoon.core.answers import expectation
 from ratoon.core.values import decode
 
@@ -76,8 +76,9 @@ def test_state_is_read_by_the_schema_or_a_parameter_and_else_stays_text():
 
     def first(limit: int): ...
 
-    assert state_value(Workflow("w", [("START", first)], state_schema=State), "tags", '["a"]') == ["a"]
-    assert [state_value(node(first), key, "007") for key in ("limit", "other")] == [7, "007"]
+    workflow = Workflow("w", [("START", first)], state_schema=State)
+    assert state_values(workflow, {"tags": '["a"]'}) == {"tags": ["a"]}
+    assert state_values(node(first), {"limit": "007", "other": "007"}) == {"limit": 7, "other": "007"}
 
 
 @pytest.mark.parametrize(

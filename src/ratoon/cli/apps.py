@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 import traceback
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,17 +21,43 @@ _NOT_THE_USERS = (str(Path(ratoon.__file__).parent), str(Path(importlib.__file__
 
 
 def load_app(app: str) -> BaseNode[Any]:
+    source, name, is_module = _parts(app)
+    module = _load(source, is_module)
+    return _named(module, source, name) if name else _only_top(module, source)
+
+
+def load_tops(app: str) -> list[BaseNode[Any]]:
+    """The node that APP names or, if it names none, all those that are part of no other."""
+    source, name, is_module = _parts(app)
+    module = _load(source, is_module)
+    if name:
+        return [_named(module, source, name)]
+    root = [_named(module, source, "root_agent")] if hasattr(module, "root_agent") else []
+    return list(dict.fromkeys([*root, *_tops(module)])) or [_only_top(module, source)]
+
+
+def could_be_app(word: str) -> bool:
+    """Nothing is imported to find out."""
+    source, _, is_module = _parts(word)
+    if not is_module:
+        return source.endswith(".py") or os.path.isfile(source)
+    return PathFinder.find_spec(source.partition(".")[0], [os.getcwd(), *sys.path]) is not None or "." in source
+
+
+def _parts(app: str) -> tuple[str, str, bool]:
     source, colon, name = app.rpartition(":")
     if not colon or not name.isidentifier():
         source, name = app, ""
-    is_module = not source.endswith(".py") and all(part.isidentifier() for part in source.split("."))
+    return source, name, not source.endswith(".py") and all(part.isidentifier() for part in source.split("."))
+
+
+def _load(source: str, is_module: bool) -> ModuleType:
     if not is_module and not os.path.isfile(source):
         raise UsageError(f"There is no file {source!r}. APP is file.py, file.py:name or module:name.")
     try:
-        module = _import(source) if is_module else _run_file(Path(source).resolve())
+        return _import(source) if is_module else _run_file(Path(source).resolve())
     except (Exception, SystemExit) as error:
         raise UsageError(_why_not(source, error)) from None
-    return _named(module, source, name) if name else _only_top(module, source)
 
 
 def _import(name: str) -> ModuleType:
@@ -81,9 +107,7 @@ def _named(module: ModuleType, source: str, name: str) -> BaseNode[Any]:
         raise UsageError(f"{source}:{name} cannot be run. {error}") from None
 
 
-def _only_top(module: ModuleType, source: str) -> BaseNode[Any]:
-    if hasattr(module, "root_agent"):
-        return _named(module, source, "root_agent")
+def _tops(module: ModuleType) -> list[BaseNode[Any]]:
     nodes = _nodes_of(module)
     workflows = dict.fromkeys(each for each in nodes.values() if isinstance(each, Workflow))
     # A SubgraphNode is another object than the workflow that it wraps, but has the same graph.
@@ -91,11 +115,17 @@ def _only_top(module: ModuleType, source: str) -> BaseNode[Any]:
     tools = {name for each in nodes.values() if isinstance(each, Agent) for name in each.tools}
     tops: list[BaseNode[Any]] = [each for each in workflows if each.graph not in inner]
     agents = [each for each in dict.fromkeys(nodes.values()) if isinstance(each, ModelNode)]
-    tops = [each for each in tops if each.name not in tools] or [each for each in agents if each.name not in tools]
+    return [each for each in tops if each.name not in tools] or [each for each in agents if each.name not in tools]
+
+
+def _only_top(module: ModuleType, source: str) -> BaseNode[Any]:
+    if hasattr(module, "root_agent"):
+        return _named(module, source, "root_agent")
+    nodes, tops = _nodes_of(module), _tops(module)
     if len(tops) == 1:
         return tops[0]
     choices = ", ".join(f"{source}:{name}" for name, each in nodes.items() if each in tops or not tops)
-    found = f"several {'workflows' if tops[0] in workflows else 'agents'}" if tops else "no workflow"
+    found = f"several {'workflows' if isinstance(tops[0], Workflow) else 'agents'}" if tops else "no workflow"
     raise UsageError(f"{source} has {found} and no `root_agent`. Name what to run: {choices or f'{source}:NAME'}")
 
 

@@ -1,21 +1,35 @@
-"""The commands and their options. The work is done in the other files."""
+"""The list of commands, and the options of those that run or show threads. The work is done in the other files."""
 
-import os
 from typing import Annotated, Literal
 
 import typer
 
+from ratoon.cli import checking, following, steering
 from ratoon.cli.apps import load_app
-from ratoon.cli.ledgers import with_ledgers
 from ratoon.cli.listing import Page, list_questions, list_threads
+from ratoon.cli.options import (
+    Answer,
+    App,
+    Before,
+    Json,
+    Limit,
+    Model,
+    NoAsk,
+    OfStatus,
+    OfWorkflow,
+    State,
+    Store,
+    Thread,
+)
 from ratoon.cli.output import reserve_stdout, say
 from ratoon.cli.reading import file_text, pairs
 from ratoon.cli.running import Sitting
 from ratoon.cli.showing import show_thread
+from ratoon.cli.stored import with_threads
 from ratoon.cli.text import safe
 from ratoon.core.errors import UsageError
-from ratoon.core.records import Status
 from ratoon.nodes.workflow import Workflow
+from ratoon.threads import Threads
 
 cli = typer.Typer(
     no_args_is_help=True,
@@ -23,27 +37,8 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="Exit codes: 0 completed, 1 failed, 2 wrong usage, 3 paused.",
+    epilog="Exit codes: 0 completed, 1 failed or cancelled, 2 wrong usage, 3 paused.",
 )
-
-App = Annotated[str, typer.Argument(metavar="APP", help="file.py, file.py:name or module:name.")]
-Thread = Annotated[str, typer.Argument(metavar="THREAD", help="The thread's id.")]
-Store = Annotated[
-    str | None,
-    typer.Option("--store", metavar="STORE", help="Where threads are kept. Else RATOON_STORE, or .ratoon/ratoon.db."),
-]
-Model = Annotated[
-    str | None,
-    typer.Option(
-        "--model", metavar="MODEL", help="For agents that name none: provider:name or a URL. Else RATOON_MODEL."
-    ),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
-NoAsk = Annotated[bool, typer.Option("--no-ask", help="On a terminal too, print questions and exit.")]
-Limit = Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="How many threads.")]
-Before = Annotated[str | None, typer.Option(metavar="THREAD", help="Only threads older than this one.")]
-OfStatus = Annotated[Status | None, typer.Option(help="Only threads with this status.")]
-OfWorkflow = Annotated[str | None, typer.Option(metavar="NAME", help="Only threads of this workflow.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -71,7 +66,10 @@ def run(
         str | None, typer.Option(metavar="FILE", help="Read INPUT from a file, or - for stdin.")
     ] = None,
     thread: Annotated[str | None, typer.Option(metavar="ID", help="The thread's id. Else one is made.")] = None,
-    state: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Set a state key. Repeatable.")] = None,
+    state: State = None,
+    request_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="A repeat with this id starts nothing, and gets the first result.")
+    ] = None,
     model: Model = None,
     store: Store = None,
     as_json: Json = False,
@@ -83,15 +81,15 @@ def run(
             raise UsageError("Give INPUT or --input-file, not both.")
         text = file_text(input_file)
     values = pairs("--state", "KEY=VALUE", state or ())
-    thread_id = os.urandom(6).hex() if thread is None else thread
-    raise typer.Exit(Sitting(app, thread_id, store, model, as_json=as_json, ask=not no_ask).run(text, values))
+    raise typer.Exit(Sitting(app, thread, store, model, as_json=as_json, ask=not no_ask).run(text, values, request_id))
 
 
 @cli.command()
 def resume(
     app: App,
     thread: Thread,
-    answer: Annotated[list[str] | None, typer.Option(metavar="ID=VALUE", help="Answer a question. Repeatable.")] = None,
+    answer: Answer = None,
+    state: State = None,
     on_divergence: Annotated[
         Literal["fail", "reuse", "rerun"], typer.Option(help="What to do when a call's input differs from its record.")
     ] = "fail",
@@ -101,8 +99,9 @@ def resume(
     no_ask: NoAsk = False,
 ) -> None:
     """Go on after a pause, a failure or a crash."""
-    answers = pairs("--answer", "ID=VALUE", answer or ())
-    raise typer.Exit(Sitting(app, thread, store, model, as_json=as_json, ask=not no_ask).resume(answers, on_divergence))
+    answers, values = pairs("--answer", "ID=VALUE", answer or ()), pairs("--state", "KEY=VALUE", state or ())
+    sitting = Sitting(app, thread, store, model, as_json=as_json, ask=not no_ask)
+    raise typer.Exit(sitting.resume(answers, values, on_divergence))
 
 
 @cli.command()
@@ -116,7 +115,7 @@ def ls(
 ) -> None:
     """List threads, newest first."""
     page = Page(store, limit, before, {"status": status, "workflow": workflow})
-    with_ledgers(store, lambda ledgers: list_threads(ledgers, page, as_json))
+    with_threads(Threads(store), lambda threads: list_threads(threads, page, as_json))
 
 
 @cli.command()
@@ -130,7 +129,7 @@ def inbox(
 ) -> None:
     """List the open questions of all threads."""
     page = Page(store, limit, before, {"status": status, "workflow": workflow})
-    with_ledgers(store, lambda ledgers: list_questions(ledgers, page, as_json))
+    with_threads(Threads(store), lambda threads: list_questions(threads, page, as_json))
 
 
 @cli.command()
@@ -143,8 +142,9 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show a thread's calls, with their inputs, outputs and errors."""
-    with_ledgers(
-        store, lambda ledgers: show_thread(ledgers, thread, store, number=turn, path=call, whole=whole, as_json=as_json)
+    with_threads(
+        Threads(store),
+        lambda threads: show_thread(threads, thread, store, number=turn, path=call, whole=whole, as_json=as_json),
     )
 
 
@@ -155,3 +155,16 @@ def graph(app: App) -> None:
     root = load_app(app)
     workflow = root if isinstance(root, Workflow) else Workflow(root.name, [("START", root)])
     say(safe(workflow.to_mermaid().rstrip()))
+
+
+for each in (
+    steering.answer,
+    steering.send,
+    steering.cancel,
+    steering.fork,
+    following.events,
+    steering.delete,
+    steering.prune,
+    checking.check,
+):
+    cli.command()(each)

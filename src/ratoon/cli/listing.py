@@ -1,16 +1,17 @@
 """`ls` and `inbox`: a store's threads, a page at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ratoon.cli.ledgers import Ledgers, open_questions
 from ratoon.cli.output import bold, coloured, dim, remark, say, say_json
 from ratoon.cli.questions import listed
 from ratoon.cli.shell import command
 from ratoon.cli.text import line, moment
 from ratoon.core.plain import jsonable
+from ratoon.core.results import Question
 from ratoon.stores.protocol import ThreadInfo
+from ratoon.threads import Threads
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,35 @@ class Page:
     store: str | None
     limit: int
     before: str | None
-    filters: dict[str, str | None]
+    filters: dict[str, Any]
+
+    async def fetch(self, threads: Threads, *, asking: bool = False) -> tuple[list[ThreadInfo], bool]:
+        """Its threads, and whether there are more."""
+        found: list[ThreadInfo] = []
+        before: ThreadInfo | str | None = self.before
+        while len(found) <= self.limit and (
+            batch := await threads.threads(asking=asking, limit=self.limit + 1, before=before, **self.filters)
+        ):
+            current = [await _less_answered(threads, thread) for thread in batch]
+            found += [thread for thread in current if thread.head.questions or not asking]
+            before = batch[-1]
+        return found[: self.limit], len(found) > self.limit
 
     def point_to_next(self, name: str, last: ThreadInfo) -> None:
         given = {**self.filters, "limit": str(self.limit), "before": last.thread_id}
         options = [word for key, value in given.items() if value is not None for word in (f"--{key}", value)]
         remark(f"There are more: {command(name, [], options, store=self.store)}")
+
+
+async def _less_answered(threads: Threads, thread: ThreadInfo) -> ThreadInfo:
+    """The stored count includes the questions whose answers wait in the mail."""
+    if not (thread.head.questions and thread.posted):
+        return thread
+    return asking_only(thread, await threads.questions(thread.thread_id))
+
+
+def asking_only(thread: ThreadInfo, questions: Sequence[Question]) -> ThreadInfo:
+    return replace(thread, head=thread.head._replace(questions=len(questions)))
 
 
 def summary(thread: ThreadInfo) -> dict[str, Any]:
@@ -38,21 +62,21 @@ def summary(thread: ThreadInfo) -> dict[str, Any]:
     }
 
 
-async def list_threads(ledgers: Ledgers, page: Page, as_json: bool) -> None:
-    threads, more = await ledgers.page(page.limit, page.before, **page.filters)
+async def list_threads(source: Threads, page: Page, as_json: bool) -> None:
+    threads, more = await page.fetch(source)
     if as_json:
         say_json([summary(thread) for thread in threads])
     elif threads:
         say(_table(threads))
     else:
-        remark(f"No {'such ' if any(page.filters.values()) else ''}threads in {line(str(ledgers.store))}.")
+        remark(f"No {'such ' if any(page.filters.values()) else ''}threads in {line(str(source.store))}.")
     if more:
         page.point_to_next("ls", threads[-1])
 
 
-async def list_questions(ledgers: Ledgers, page: Page, as_json: bool) -> None:
-    threads, more = await ledgers.page(page.limit, page.before, asking=True, **page.filters)
-    asking = [(thread, open_questions(await ledgers.history(thread))) for thread in threads]
+async def list_questions(source: Threads, page: Page, as_json: bool) -> None:
+    threads, more = await page.fetch(source, asking=True)
+    asking = [(thread, await source.questions(thread.thread_id)) for thread in threads]
     if as_json:
         say_json([{"thread_id": t.thread_id, "workflow": t.workflow, **jsonable(q)} for t, qs in asking for q in qs])
     elif asking:
@@ -64,7 +88,7 @@ async def list_questions(ledgers: Ledgers, page: Page, as_json: bool) -> None:
             )
         )
     else:
-        remark(f"No open questions in {line(str(ledgers.store))}.")
+        remark(f"No open questions in {line(str(source.store))}.")
     if more:
         page.point_to_next("inbox", threads[-1])
 

@@ -1,16 +1,17 @@
 """Questions as a person meets them: listed with the command that answers them, or asked in place."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from textwrap import indent
 from typing import Any
 
 from ratoon.cli.output import bold, dim, mark, remark
 from ratoon.cli.reading import answer_value, expected
 from ratoon.cli.shell import command
-from ratoon.cli.text import counted, line, safe, value_block
+from ratoon.cli.text import counted, line, moment, safe, value_block
 from ratoon.core.errors import InvalidAnswer
 from ratoon.core.results import Question
+from ratoon.threads import Threads
 
 _LISTED, _PAYLOAD_LINES, _PAYLOAD_WIDTH = 20, 40, 500
 
@@ -39,6 +40,8 @@ def listed(
 def described(question: Question, to_see_all: str | None = None) -> str:
     """A long payload is cut only if there is a command to point to for the rest."""
     details = [dim(f"{question.id} at {line(question.path)}, takes {line(expected(question))}")]
+    if question.deadline:
+        details.append(f"Deadline: {moment(question.deadline.timestamp())}")
     if question.changed:
         details.append(f"Asked again: {line(question.changed)}")
     if question.payload is not None:
@@ -61,6 +64,16 @@ def prompt(question: Question) -> Any:
             remark("Type an answer, or press Ctrl-D to leave it for later.")
         except InvalidAnswer as error:
             remark(safe(str(error)))
+
+
+async def answer_values(threads: Threads, thread_id: str, texts: Mapping[str, str]) -> dict[str, Any]:
+    """Each text as its question's schema reads it. Closed questions count, since an answer may be repeated."""
+    asked: dict[str, Question] = {}
+    for all_turns in (False, True):
+        if len(asked) < len(texts):
+            calls = (await threads.read(thread_id, all_turns=all_turns)).history.calls.values()
+            asked = {c.asked.id: c.question(plain=True) for c in calls if c.asked and c.asked.id in texts}
+    return {key: answer_value(asked[key], text) if key in asked else text for key, text in texts.items()}
 
 
 def _example(question: Question) -> str:

@@ -1,7 +1,8 @@
 """Command-line text as values. It stays text (`007`, `no`) unless an annotation or a schema asks for more."""
 
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from types import UnionType
@@ -26,6 +27,7 @@ _KINDS: dict[str, tuple[type, str]] = {
     "null": (type(None), "null"),
     "string": (str, "text"),
 }
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
 def file_text(path: str) -> str:
@@ -57,8 +59,22 @@ def input_value(root: BaseNode[Any], text: str | None) -> Any:
     return None
 
 
-def state_value(root: BaseNode[Any], key: str, text: str) -> Any:
-    return _typed(text, next(_annotations_of(root, key), Any), f"--state {key}")
+def state_values(root: BaseNode[Any], texts: Mapping[str, str]) -> dict[str, Any]:
+    return {key: _typed(text, next(_annotations_of(root, key), Any), f"--state {key}") for key, text in texts.items()}
+
+
+def json_value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"VALUE is not valid JSON: {error}. Leave out --parse-json to send it as text.") from None
+
+
+def span(option: str, text: str) -> float:
+    """In seconds. A bare number is refused: whoever means 30 days must not get 30 seconds."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", text)):
+        raise UsageError(f"{option} takes a number and s, m (minutes), h, d or w, such as 30d, not {brief(text)}.")
+    return float(match[1]) * _SECONDS[match[2]]
 
 
 def answer_value(question: Question, text: str) -> Any:

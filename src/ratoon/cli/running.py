@@ -7,23 +7,25 @@ import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from typing import Any, NoReturn
+from datetime import UTC, datetime
+from typing import Any, NoReturn, TypeVar
 
 from ratoon.cli import exits
 from ratoon.cli.apps import load_app
-from ratoon.cli.ledgers import Ledgers
 from ratoon.cli.output import dim, mark, remark, reserve_stdout, say, say_json
-from ratoon.cli.questions import described, listed, prompt
-from ratoon.cli.reading import answer_value, input_value, state_value
+from ratoon.cli.questions import answer_values, described, listed, prompt
+from ratoon.cli.reading import input_value, state_values
 from ratoon.cli.shell import command, model_options
 from ratoon.cli.text import line, safe, value_block
-from ratoon.core.errors import InvalidAnswer, RatoonError, ReplayDivergence, ThreadBusy, UsageError
+from ratoon.cli.waiting import waits
+from ratoon.core.errors import InvalidAnswer, NodeFailed, RatoonError, ReplayDivergence, ThreadBusy, UsageError
 from ratoon.core.events import StreamEvent
 from ratoon.core.results import RunResult
 from ratoon.runner import Runner
 from ratoon.runtime.program import OnDivergence
 from ratoon.stores.memory import MemoryStore
 
+T = TypeVar("T")
 _CODES = {"completed": exits.COMPLETED, "paused": exits.PAUSED}
 
 
@@ -31,14 +33,17 @@ class Sitting:
     """It keeps one event loop across the questions that it asks, since an app's clients may be bound to it."""
 
     def __init__(
-        self, app: str, thread_id: str, store: str | None, model: str | None, *, as_json: bool, ask: bool
+        self, app: str, thread_id: str | None, store: str | None, model: str | None, *, as_json: bool, ask: bool
     ) -> None:
         if model is not None and not model.strip():
             raise UsageError("--model is empty. Give one such as openai:gpt-5, or leave it out.")
         if as_json:
             reserve_stdout()
-        self._app, self._thread_id, self._store, self._as_json = app, thread_id, store, as_json
+        self._app, self._store, self._as_json = app, store, as_json
+        self._is_named = thread_id is not None
+        self._thread_id = os.urandom(6).hex() if thread_id is None else thread_id
         self._runner = Runner(load_app(app), store=store, model=model)
+        self._is_in_memory = isinstance(self._runner.store, MemoryStore)
         self._kept = model_options(model)
         self._loop = asyncio.Runner()
         self._began = False
@@ -53,35 +58,36 @@ class Sitting:
 
             self._tree = LiveTree()
 
-    def run(self, text: str | None, state: Mapping[str, str]) -> int:
+    def run(self, text: str | None, state: Mapping[str, str], request_id: str | None) -> int:
         root = self._runner.workflow
         node_input = input_value(root, text)
-        values = {key: state_value(root, key, each) for key, each in state.items()}
+        values = state_values(root, state)
 
         async def start() -> RunResult:
             try:
-                return await self._follow(self._runner.stream(node_input, thread_id=self._thread_id, state=values))
+                if request_id is not None and not self._is_named:  # The request names its thread.
+                    self._thread_id = await self._runner.submit(node_input, state=values, request_id=request_id)
+                events = self._runner.stream(node_input, thread_id=self._thread_id, state=values, request_id=request_id)
+                return await self._follow(events)
             except ThreadBusy:
                 if self._began:
                     raise
                 raise ThreadBusy(
                     f"The thread {self._thread_id!r} is unfinished, so it cannot take a new input. "
-                    f"Use another --thread, or go on with:\n  {self._resume_command()}"
+                    f"Use another --thread, cancel it, or go on with:\n  {self._resume_command()}"
                 ) from None
 
         return self._see_through(start)
 
-    def resume(self, answers: Mapping[str, str], on_divergence: OnDivergence) -> int:
+    def resume(self, answers: Mapping[str, str], state: Mapping[str, str], on_divergence: OnDivergence) -> int:
         self._on_divergence = on_divergence
+        writes = state_values(self._runner.workflow, state)
 
         async def start() -> RunResult:
-            ledgers = Ledgers(self._runner.store)
-            thread = await ledgers.find(self._thread_id)
-            asked = await ledgers.questions(thread, answers)
-            values = {key: answer_value(asked[key], text) if key in asked else text for key, text in answers.items()}
-            if self._tree and (root := (await ledgers.history(thread)).turns[-1].root):
+            values = await answer_values(self._runner, self._thread_id, answers)
+            if self._tree and (root := (await self._runner.read(self._thread_id)).history.turns[-1].root):
                 self._tree.recall(root)
-            return await self._go_on(values)
+            return await self._go_on(values, writes)
 
         return self._see_through(start)
 
@@ -91,20 +97,26 @@ class Sitting:
             with suppress(EOFError):
                 while self._asks and result.questions:
                     result = self._ask_first(result)
+            waiting = ""
+            if result.status == "paused" and not self._as_json:
+                reading = self._wait_for(self._runner.read(self._thread_id))
+                waiting = waits(reading, self._app, self._store, self._kept, resumable=not self._is_in_memory)
         except KeyboardInterrupt:
             self._signal = signal.SIGINT
             self._leave()
         except SystemExit as end:
             return self._failed(RatoonError(f"A node called sys.exit({end.code!r}). Return or raise instead."))
         except RatoonError as error:
-            if not self._began:
+            if not self._began and not isinstance(
+                error, NodeFailed
+            ):  # A repeated request gets the first one's failure.
                 raise
             return self._failed(error)
         finally:
             self._runner.store.close()
             # Left to the collector, it may outlive its sockets. Closing the asyncio.Runner would wait for stuck nodes.
             self._loop.get_loop().close()
-        return self._ended(result)
+        return self._ended(result, waiting)
 
     def _ask_first(self, paused: RunResult) -> RunResult:
         """Each answer is stored before the next question is put, so that leaving midway loses none."""
@@ -123,9 +135,12 @@ class Sitting:
                 if self._began:
                     raise
                 remark(safe(str(error)))
+            is_late = question.deadline and question.deadline <= datetime.now(UTC)
+            if is_late or question.id not in [q.id for q in self._wait_for(self._runner.questions(self._thread_id))]:
+                return self._wait_for(self._go_on({}))  # It was closed while the person typed.
 
-    async def _go_on(self, answers: Mapping[str, Any]) -> RunResult:
-        events = self._runner.stream_resume(self._thread_id, answers, on_divergence=self._on_divergence)
+    async def _go_on(self, answers: Mapping[str, Any], state: Mapping[str, Any] | None = None) -> RunResult:
+        events = self._runner.stream_resume(self._thread_id, answers, state=state, on_divergence=self._on_divergence)
         return await self._follow(events)
 
     async def _follow(self, events: AsyncIterator[StreamEvent]) -> RunResult:
@@ -140,10 +155,11 @@ class Sitting:
                         self._tree.add(event)
                     if event.kind == "result":
                         result: RunResult = event.data
+                        await anext(events, None)  # Left open, its clean-up would be a task that the loop never runs.
                         return result
                     event = await anext(events)
 
-    def _wait_for(self, work: Coroutine[Any, Any, RunResult]) -> RunResult:
+    def _wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         """The first signal cancels the run. A second, or a node that will not stop, ends the process."""
         loop = self._loop.get_loop()
         task = loop.create_task(work)
@@ -172,11 +188,13 @@ class Sitting:
         finally:
             exits.exit_now(exits.SIGNALLED + self._signal)
 
-    def _ended(self, result: RunResult) -> int:
+    def _ended(self, result: RunResult, waiting: str) -> int:
         if self._as_json:
             say_json(result)
         else:
-            if result.questions and isinstance(self._runner.store, MemoryStore):
+            if waiting:
+                say(waiting)
+            if result.questions and self._is_in_memory:
                 say("\n\n".join([*map(described, result.questions), self._how_to("Go on with")]))
             elif result.questions:
                 say(listed(result.questions, self._app, self._thread_id, self._store, kept=self._kept))
@@ -199,7 +217,7 @@ class Sitting:
         return exits.FAILED
 
     def _how_to(self, lead: str, *options: str) -> str:
-        if isinstance(self._runner.store, MemoryStore):
+        if self._is_in_memory:
             return "The thread was kept in memory only, so it cannot be resumed."
         return f"{lead}:\n  {self._resume_command(*options)}"
 

@@ -5,23 +5,25 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from textwrap import indent
 
-from ratoon.cli.ledgers import Ledgers, open_questions
-from ratoon.cli.listing import summary
+from ratoon.cli.listing import asking_only, summary
 from ratoon.cli.models import exchanged, is_request, spent
 from ratoon.cli.output import bold, coloured, dim, mark, remark, say, say_json
+from ratoon.cli.paths import whole_path
 from ratoon.cli.questions import listed
 from ratoon.cli.shell import command
 from ratoon.cli.text import counted, duration, line, moment, safe, value_block, value_line
+from ratoon.cli.waiting import waits
 from ratoon.core.errors import UsageError
 from ratoon.core.results import Usage
 from ratoon.core.tree import CallTree, call_tree
+from ratoon.threads import Threads
 
 _CALLS, _ALIKE = 60, 6
 """How many calls are shown: in all, and of one node under one parent."""
 
 
 async def show_thread(
-    ledgers: Ledgers,
+    threads: Threads,
     thread_id: str,
     store: str | None,
     *,
@@ -30,8 +32,9 @@ async def show_thread(
     whole: bool,
     as_json: bool,
 ) -> None:
-    thread = await ledgers.find(thread_id)
-    history = await ledgers.history(thread, all_turns=number is not None)
+    reading = await threads.read(thread_id, all_turns=number is not None)
+    history, unanswered = reading.history, reading.questions(plain=True)
+    thread = asking_only(reading.thread, unanswered)
     latest = history.turns[-1]
     turn = next((each for each in history.turns if number in (None, each.number)), None)
     if turn is None:
@@ -39,7 +42,7 @@ async def show_thread(
     root = call_tree(history, turn)
     if path is not None:
         root = _at(root, path)
-    questions = open_questions(history) if turn is latest and path is None else []
+    questions = unanswered if turn is latest and path is None else []
     if as_json:
         return say_json(
             {**summary(thread), "turn": turn.number, "usage": turn.total, "questions": questions, "root": root}
@@ -59,6 +62,8 @@ async def show_thread(
         failure = turn.failure
         say(f"\n{coloured('Failed', 'failed')} at {line(failure.path)}")
         say(indent(safe(failure.traceback or f"{failure.error_type}: {failure.message}").rstrip(), "  "))
+    if turn is latest and path is None and (waiting := waits(reading, "APP", store)):
+        say("\n" + waiting)
     if questions:
         say("\n" + listed(questions, "APP", thread_id, store, whole=whole))
     elif turn.status == "running":
@@ -66,15 +71,11 @@ async def show_thread(
 
 
 def _at(root: CallTree | None, path: str) -> CallTree:
-    """The call with this path, or the only one whose path ends so."""
     queue = [root] if root else []
     for call in queue:
         queue += call.children
-    found = [c for c in queue if c.path == path] or [c for c in queue if c.path.endswith("/" + path)]
-    if len(found) != 1:
-        some = ", ".join(call.path for call in (found or queue)[:5])
-        raise UsageError(f"This turn has {counted(len(found), 'call')} at {path!r}. Give a path such as: {some}")
-    return found[0]
+    calls = {call.path: call for call in queue}
+    return calls[whole_path(path, list(calls))]
 
 
 class _Outline:

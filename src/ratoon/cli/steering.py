@@ -1,0 +1,133 @@
+"""The commands that change a thread from outside. None of them runs a node."""
+
+from typing import Annotated
+
+import typer
+
+from ratoon.cli.apps import load_app
+from ratoon.cli.options import Answer, App, Json, OfWorkflow, State, Store, Thread, ThreadAfterApp
+from ratoon.cli.output import remark, reserve_stdout, say, say_json
+from ratoon.cli.paths import whole_path
+from ratoon.cli.questions import answer_values
+from ratoon.cli.reading import json_value, pairs, span, state_values
+from ratoon.cli.shell import command
+from ratoon.cli.stored import only_thread, split_app, with_threads
+from ratoon.cli.text import counted, line
+from ratoon.core.errors import ThreadBusy, UsageError
+from ratoon.core.results import RunResult
+from ratoon.runner import Runner
+from ratoon.threads import Threads
+
+
+def answer(
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="[APP] THREAD [ID=VALUE]...", help="With APP, the app's own types check the values."),
+    ],
+    answer: Answer = None,
+    state: State = None,
+    store: Store = None,
+) -> None:
+    """Store answers, and run nothing."""
+    app, (thread_id, *bare) = split_app(words, store)
+    texts, writes = pairs("answer", "ID=VALUE", [*bare, *(answer or ())]), pairs("--state", "KEY=VALUE", state or ())
+    if not texts:
+        raise UsageError(f"Give an answer as ID=VALUE. For the ids: {command('show', [thread_id], store=store)}")
+    root = None if app is None else load_app(app)
+    values = writes if root is None else state_values(root, writes)
+
+    async def work(threads: Threads) -> None:
+        await threads.answer(thread_id, await answer_values(threads, thread_id, texts), state=values)
+        remark(f"Stored {counted(len(texts), 'answer')}. {await _what_next(threads, app, thread_id, store)}")
+
+    with_threads(Threads(store) if root is None else Runner(root, store=store), work)
+
+
+def send(
+    words: Annotated[list[str], typer.Argument(metavar="THREAD TOPIC [VALUE]", help="Without VALUE it sends None.")],
+    parse_json: Annotated[bool, typer.Option("--parse-json", help="Read VALUE as JSON. Else it is text.")] = False,
+    store: Store = None,
+) -> None:
+    """Leave a message for ctx.receive or ctx.poll."""
+    app, rest = split_app(words, store)
+    if len(rest) not in (2, 3):
+        raise UsageError("send takes THREAD TOPIC [VALUE]. Put a VALUE that has spaces in quotes.")
+    thread_id, topic, *texts = rest
+    value = None if not texts else json_value(texts[0]) if parse_json else texts[0]
+
+    async def work(threads: Threads) -> None:
+        await threads.send(thread_id, topic, value)
+        remark(f"Sent on {line(repr(topic))}. {await _what_next(threads, app, thread_id, store)}")
+
+    with_threads(Threads(store), work)
+
+
+def cancel(words: ThreadAfterApp, store: Store = None) -> None:
+    """End a thread's unfinished turn, wherever it runs."""
+    thread_id = only_thread(words, store)
+
+    async def work(threads: Threads) -> None:
+        await threads.cancel(thread_id)
+        status = (await threads.info(thread_id)).status
+        outcome = "is cancelled" if status == "cancelled" else f"is {status}: its turn had ended already"
+        remark(f"Thread {line(thread_id)} {outcome}.")
+
+    with_threads(Threads(store), work)
+
+
+def fork(
+    app: App,
+    thread: Thread,
+    at: Annotated[str, typer.Option(metavar="PATH", help="The first call to run anew. The path's end will do.")],
+    new: Annotated[
+        str | None, typer.Option("--thread", metavar="NEW", help="The new thread's id. Else one is made.")
+    ] = None,
+    state: State = None,
+    store: Store = None,
+    as_json: Json = False,
+) -> None:
+    """Copy a thread up to one call. Prints the new id."""
+    reserve_stdout()
+    root = load_app(app)
+    values = state_values(root, pairs("--state", "KEY=VALUE", state or ()))
+
+    async def work(runner: Runner) -> RunResult:
+        history = (await runner.read(thread, all_turns=True)).history
+        calls = [call for call in history.calls.values() if call.parent]
+        paths = [call.path for call in calls if call.id > history.turns[-1].id or call.path == at]
+        return await runner.fork(thread, at=whole_path(at, paths), new_thread_id=new, state=values)
+
+    result = with_threads(Runner(root, store=store), work)
+    if as_json:
+        return say_json(result)
+    say(line(result.thread_id))
+    remark(f"Forked. Run it with:\n  {command('resume', [app, result.thread_id], store=store)}")
+
+
+def delete(words: ThreadAfterApp, store: Store = None) -> None:
+    """Remove a thread with all its records."""
+    thread_id = only_thread(words, store)
+    try:
+        with_threads(Threads(store), lambda threads: threads.delete(thread_id))
+    except ThreadBusy:
+        stop = command("cancel", [thread_id], store=store)
+        raise ThreadBusy(f"The thread {thread_id!r} is being run. Stop it first:\n  {stop}") from None
+    remark(f"Deleted thread {line(thread_id)}.")
+
+
+def prune(
+    older_than: Annotated[str, typer.Option(metavar="AGE", help="A number and s, m, h, d or w, such as 30d.")],
+    workflow: OfWorkflow = None,
+    store: Store = None,
+) -> None:
+    """Delete old completed and cancelled threads."""
+    age = span("--older-than", older_than)
+    count = with_threads(Threads(store), lambda threads: threads.prune(age, workflow=workflow))
+    remark(f"Deleted {counted(count, 'thread')}.")
+
+
+async def _what_next(threads: Threads, app: str | None, thread_id: str, store: str | None) -> str:
+    if (thread := await threads.info(thread_id)).has_ended:
+        return f"The thread's latest turn is {thread.status}."
+    lead = "If no process is running the thread, go on" if thread.status == "running" else "Go on"
+    return f"{lead} with:\n  {command('resume', [app or 'APP', thread_id], store=store)}"
