@@ -118,7 +118,10 @@ class Threads:
                 while follower.tokens and follower.tokens[0].seq <= seq:
                     yield follower.tokens.popleft()
                 if stop in ("completed", "cancelled") or (stop and not through_pauses and await self._rests(thread_id)):
-                    if seq > after and (last := await self._last_event(thread_id, seq)):
+                    last = await self._last_event(thread_id, seq) if seq > after else None
+                    if await self.committer.read(self.store.read, thread.key, seq):
+                        continue  # It has gone on since, so that result may tell of events that were not given yet.
+                    if last:
                         yield last
                     return
                 if not await follower.wait(POLL * 2) and (await self.info(thread_id)).key != thread.key:
@@ -173,11 +176,10 @@ class Threads:
         """
         if (age := seconds(older_than, "older_than")) < 0:
             raise UsageError(f"older_than cannot be negative, but is {older_than!r}.")
-        if not await self.threads(limit=1):
-            return 0
-        total, cutoff = 0, time() - age
-        while count := await self.committer.submit(partial(self.store.prune, cutoff, workflow, self._clock.now())):
-            total += count
+        total, some = 0, partial(self.store.prune, time() - age, workflow, self._clock.now())
+        if await self.threads(limit=1):  # A write would make a store that is not there.
+            while count := await self.committer.submit(some):
+                total += count
         await self.committer.read(self.store.shrink)
         return total
 

@@ -75,3 +75,70 @@ def test_threads_are_listed_newest_first_filtered_and_paged(opened):
 
     assert (listed(), listed(limit=2), listed(before=key)) == ("cba", "cb", "a")
     assert (listed(status="paused"), listed(workflow="other"), listed(asking=True)) == ("ca", "b", "a")
+
+
+def job(store, method, *arguments):
+    return store.commit([], [partial(method, *arguments)])[1][0]
+
+
+def test_mail_is_numbered_and_stays_until_a_commit_uses_it(opened):
+    key, other = finished(opened, "t", Head("paused", 1)), finished(opened, "other", Head("paused", 1))
+    items = [(1, "topic", b"a"), (0, 5, None, (("key", b"b"),)), (2, 1)]
+    assert (job(opened, opened.post, key, items[:2], None), job(opened, opened.post, key, items[2:], 2)) == (1, 3)
+    assert (job(opened, opened.post, key, items, 2), job(opened, opened.post, 99, items, None)) == (0, 0)
+    assert (opened.mail(key, 0), opened.mail(key, 2)) == (list(enumerate(items, 1)), [(3, items[2])])
+    opened.abandon(stale := claim(opened, "t"))
+    opened.commit([Batch(claim(opened, "t"), 1, [], consumed=(1, 3)), Batch(stale, 1, [], consumed=(2,))])
+    assert (opened.mail(key, 0), opened.mail(other, 0)) == ([(2, items[1])], [])
+    assert (opened.posted([key, other]), opened.find("t").posted) == ({key: 3}, 3)
+
+
+def test_a_thread_is_due_at_its_deadline_or_when_paused_with_new_mail(opened):
+    heads = {"news": Head("paused", 1), "seen": Head("paused", 1, seen=1), "ended": Head("completed", 1)}
+    for name, head in heads.items():
+        job(opened, opened.post, finished(opened, name, head), [(2, 1)], None)
+    finished(opened, "sleeps", Head("paused", 1, wake_at=10.0))
+    for name in ("submitted", "owned"):
+        finished(opened, name, Head("running", 1, wake_at=0.0))
+    claim(opened, "owned")
+    due = [sorted(thread.thread_id for thread in opened.due(now)) for now in (9.0, 10.0)]
+    assert due == [["news", "submitted"], ["news", "sleeps", "submitted"]]
+
+
+def test_a_request_is_known_to_its_own_thread(opened):
+    lease, other, name = claim(opened, "t"), claim(opened, "other"), "nul\x00 \ud800"
+    opened.commit([Batch(lease, 1, [(0,)], request=(name, 7))])
+    asked = [(lease, name), (lease, "nul"), (other, name)]
+    assert [opened.request(each.thread.key, request) for each, request in asked] == [7, 0, 0]
+
+
+def test_a_cached_entry_lasts_until_it_expires(opened):
+    for key, entry, expires in [(b"a", b"old", 5.0), (b"a", b"new", 10.0), (b"b", b"kept", None)]:
+        job(opened, opened.cache, key, entry, expires)
+    assert [opened.cached(b"a", 9.0), opened.cached(b"a", 10.0), opened.cached(b"c", 0.0)] == [b"new", None, None]
+    job(opened, opened.prune, 0.0, None, 10.0)
+    assert [opened.cached(b"a", 0.0), opened.cached(b"b", 1e12)] == [None, b"kept"]
+
+
+def test_delete_leaves_nothing_of_a_thread_and_refuses_an_owned_one(opened):
+    kept, lease = finished(opened, "kept", Head("paused", 1)), claim(opened, "t")
+    key = lease.thread.key
+    opened.commit([Batch(lease, 1, [(0,)], Head("paused", 1), Snapshot(1, b"state"), request=("r", 1))])
+    job(opened, opened.post, key, [(2, 1)], None)
+    assert isinstance(job(opened, opened.delete, "t"), ThreadBusy)
+    opened.abandon(lease)
+    job(opened, opened.delete, "t")
+    left = [opened.find("t"), opened.read(key, 0), opened.mail(key, 0), opened.snapshot(key), opened.request(key, "r")]
+    assert (left, len(opened.read(kept, 0))) == ([None, [], [], None, 0], 1)
+    assert claim(opened, "t").thread.key > key
+
+
+def test_prune_takes_only_ended_threads_without_an_owner(opened):
+    for status in ("running", "paused", "failed", "completed", "cancelled"):
+        finished(opened, status, Head(status, 1))
+    finished(opened, "owned", Head("completed", 1))
+    claim(opened, "owned")
+    counts = [job(opened, opened.prune, *given, 0.0) for given in [(0.0, None), (1e12, "other"), (1e12, "w")]]
+    opened.shrink()
+    assert counts == [0, 0, 2]
+    assert [thread.thread_id for thread in opened.threads()] == ["owned", "failed", "paused", "running"]

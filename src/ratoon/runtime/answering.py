@@ -1,6 +1,6 @@
 """Checks answers and posts them. Whoever owns the thread, now or next, takes them from the mail."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -55,7 +55,7 @@ class Answers:
             )
         value, state = self.values[key], self.state
         if call.name.startswith(("$before", "$after")) and isinstance(value, dict) and list(value) == ["state"]:
-            value, state = None, value["state"]
+            state, value = value["state"], None
         blob = self._encoded(call, value)
         first: bytes | None
         if call.output is None and call.id not in posted:
@@ -70,6 +70,9 @@ class Answers:
         if fingerprint(first) != fingerprint(blob):
             shown = brief(decode(first, plain=True))
             raise InvalidAnswer(f"The question {key} was answered with {shown}, and an answer is final.")
+        kept = [(write.key, write.blob) for write in call.writes] if call.output else posted[call.id][3]
+        if state and _prints(self._encoded_state(call, state)) != _prints(kept):
+            raise InvalidAnswer(f"The question {key} was answered without that state, and an answer is final.")
         return None
 
     def _encoded(self, call: Recorded, value: Any) -> bytes:
@@ -91,6 +94,10 @@ class Answers:
             return tuple((k, schema.write(k, v, by, self.encoder.encode, _no_cell).blob) for k, v in state.items())
         except (UsageError, UnsupportedValue) as error:
             raise InvalidAnswer(str(error)) from None
+
+
+def _prints(state: Iterable[tuple[str, bytes]]) -> dict[str, object]:
+    return {key: fingerprint(blob) for key, blob in state}
 
 
 def _no_cell(key: str) -> None:

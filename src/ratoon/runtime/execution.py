@@ -109,7 +109,8 @@ class Execution:
 
     def pauses_for(self, deadline: float | None, in_place: float | None = None) -> bool:
         """Whether the run may pause rather than wait until then."""
-        return deadline is None or deadline - self.clock.now() > min(self.in_place, in_place or self.in_place)
+        longest = self.in_place if in_place is None else min(self.in_place, in_place)
+        return deadline is None or deadline - self.clock.now() > longest
 
     @property
     def has_listener(self) -> bool:
@@ -205,9 +206,10 @@ class Execution:
 
 def writes_so_far(call: Call) -> Sequence[Write]:
     """What a waiting call would hand back if it and all below it finished now."""
-    if call.progress:
-        return [*call.given, *call.progress()]
-    return [*call.given, *(call.scope.so_far() if call.scope is not None else ()), *open_writes(call)]
+    known = [*call.given, *(call.progress() if call.progress else ())]
+    if call.progress and not call.requests:  # A held node's writes lack the state that came for its questions.
+        return known
+    return [*known, *(call.scope.so_far() if call.scope is not None else ()), *open_writes(call)]
 
 
 def open_writes(call: Call) -> list[Write]:

@@ -18,6 +18,8 @@ def forked(
 ) -> list[Record]:
     """The call keeps its start, and so its path, and has no result. A resume runs it as after a crash."""
     calls = {call.path: call for call in History(0, records).calls.values() if call.parent}
+    if not isinstance(at, str):
+        raise UsageError(f"at is the path of a call, such as {next(reversed(calls), 'flow@1/step@1')!r}, not {at!r}.")
     if (call := calls.get(at)) is None:
         raise UsageError(f"The thread has no call at {at!r}. {near_misses(at, list(calls)[-2000:])}")
     kept = records[: call.id]
