@@ -52,8 +52,8 @@ async def run_call(call: Call, siblings: Children) -> Call:
             await siblings.slots.acquire()
             call.queued, call.has_slot = False, True
         _begin(call, siblings)
-        if call.past and replay and call.lane is not siblings.parent.task and call.past.asked:
-            await replay.script.played_out()  # An answer in the mail came after all that is on record.
+        if call.past and replay and call.lane is not siblings.parent.task and (call.past.asked or call.past.wait):
+            await replay.script.played_out()  # Its mail or its deadline came after all that is on record.
         while True:
             try:
                 is_plain = execution.is_plain and call.node.is_plain and call.past is None and not call.not_before
