@@ -43,7 +43,7 @@ async def _problem(original: Runner, thread: ThreadInfo) -> str | None:
         if not (thread.status == "failed" and isinstance(error, NodeFailed)):
             return str(error)
         return None  # It failed before too, and a resume would try it again.
-    if unused := [call.path for call in rehearsal.expected.values()]:
+    if unused := [call.path for call in rehearsal.unused()]:
         more = f" and {len(unused) - 3:,} more" if len(unused) > 3 else ""
         return f"The code does not reach the finished work at {', '.join(unused[:3])}{more}."
     return None

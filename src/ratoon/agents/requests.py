@@ -6,6 +6,7 @@ does not strand a paused thread, and a record holds the reply without the conver
 """
 
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +33,9 @@ from ratoon.core.results import Usage
 from ratoon.nodes.base import BaseNode
 from ratoon.runtime.context import Context
 from ratoon.runtime.retry import RetryConfig
+
+current_request: ContextVar[tuple[str, int] | None] = ContextVar("current_request", default=None)
+"""The idempotency key and attempt of the request that a model is answering."""
 
 
 class Requests:
@@ -80,6 +84,7 @@ class _Request(BaseNode[dict[str, Any]]):
         }
 
     async def run(self, ctx: Context, node_input: int) -> dict[str, Any]:
+        current_request.set((ctx.idempotency_key, ctx.attempt_count))
         with hiding(_keys_of(self._model, self._options["model_settings"])):
             async with self._model:  # Closes its connections, unless the agent holds it open.
                 reply = await self._reply()

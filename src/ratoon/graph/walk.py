@@ -138,6 +138,13 @@ class Walk:
         """The calls whose results wait at the join."""
         return [arrival.call for arrival in self._joining.get(join, ())]
 
+    def is_spare(self, step: Step, join: str) -> bool:
+        """Whether only that join needs the step, and has another branch to go on with."""
+        bit = self._graph.joins[join]
+        if not (step.reach & bit and self._graph.leads_only_to(step.node, join)):
+            return False
+        return join in self._joining or any(other.reach & bit for other in self.running if other is not step)
+
     def go_on_at(self, join: str, calls: Collection[int]) -> tuple[list[Step], list[Step]]:
         """Runs a join with these arrivals alone. Returns what starts, and the steps that are of no use now."""
         graph, bit = self._graph, self._graph.joins[join]

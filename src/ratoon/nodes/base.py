@@ -16,21 +16,10 @@ from ratoon.runtime.throttle import Rate, Throttle
 T_co = TypeVar("T_co", covariant=True, default=Any)
 
 
-_NOT_SETTINGS = frozenset(
-    (
-        "policy",
-        "throttle",
-        "results",
-        "on_error",
-        "is_plain",
-        "retry_config",
-        "timeout",
-        "parameters",
-        "arguments",
-        "captured",
-        "_given",
-    )
-)
+_NOT_SETTINGS = frozenset((
+    "policy", "throttle", "results", "on_error", "is_plain", "retry_config", "timeout", "parameters", "arguments",
+    "captured", "_given",
+))  # fmt: skip
 
 
 class Policy(TypedDict, total=False):

@@ -28,20 +28,18 @@ def check_nodes_exist(workflow: "Workflow", call: Call) -> None:
 
 def _gone(workflow: "Workflow", past: Recorded) -> Iterator[Recorded]:
     for record in past.children:
-        if record.left or record.refused:
+        if record.left or record.refused or not (name := _node_of(record)):
             continue
-        if (node := workflow.nodes.get(_node_of(record))) is None:
-            is_waiting = (record.children and not record.failure and not record.cancelled) or record.asked
+        if (node := workflow.nodes.get(name)) is None:
+            is_waiting = (record.children or record.asked) and not record.failure and not record.cancelled
             if record.has_work or is_waiting:
                 yield record
-        elif (
-            record.children
-            and hasattr(node, "graph")
-            and all(child.via is not None or child.built_in for child in record.children)
-        ):
+        elif hasattr(node, "graph"):
             yield from _gone(node, record)  # type: ignore[arg-type]
 
 
 def _node_of(record: Recorded) -> str:
-    """An interrupt or a join's timer is named after its node."""
-    return record.name.partition(" ")[2] if record.built_in else record.name
+    """The declared node that it is about, if any. An interrupt or a join's timer is named after its node."""
+    if record.built_in:
+        return record.name.partition(" ")[2]
+    return "" if record.via is None else record.name

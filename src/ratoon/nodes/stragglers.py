@@ -6,8 +6,8 @@ took, and the steps that it cancelled are recorded as left, so that they do not 
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Coroutine, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Coroutine, Mapping
+from typing import Any, TypeAlias
 
 from ratoon.core.matching import identity
 from ratoon.core.values import pack
@@ -18,6 +18,7 @@ from ratoon.runtime.call import Call
 from ratoon.runtime.children import stop
 from ratoon.runtime.replay import children_of, record_left
 
+Task: TypeAlias = "asyncio.Task[Any] | None"
 _IN_PLACE = 2.0
 """For a longer timeout a run that has nothing else to do pauses, as it does for a question's."""
 
@@ -32,70 +33,84 @@ class Stragglers:
     ) -> None:
         self._joins, self._walk, self._call, self._spawn = joins, walk, call, spawn
         self._children = children_of(call)
-        self._tasks: dict[Step, asyncio.Task[Any] | None] = {}
-        self._timers: dict[str, list[asyncio.Task[Any] | None]] = {}
+        self._tasks: dict[Step, Task] = {}
+        self._timers: dict[str, Task] = {}
         self._rounds: Counter[str] = Counter()
-        self._decided: dict[str, list[tuple[int, ...]]] = {name: [] for name in joins}
+        self._decided: dict[tuple[str, int], tuple[int, ...]] = {}
+        """By join and round, the arrivals that are on record as taken."""
+        rounds: Counter[str] = Counter()
         for record in call.past.children if call.past else ():
-            if record.name in joins and isinstance(record.via, tuple):
-                self._decided[record.name].append(record.via)
+            if record.name in joins and isinstance(record.via, tuple) and not record.left:
+                self._decided[record.name, rounds[record.name]] = record.via
+                rounds[record.name] += 1
 
     def begin(self, step: Step) -> list[Step] | None:
         """None if the step is to run. Otherwise what follows from leaving it out."""
         if step not in self._walk.running:
             return []
-        replay = self._children.replay
-        past = replay and replay.matcher.expects(identity(step.node, 0, None, step.via, None))
-        if past and past.left and step.reach:
+        if step.reach and self._was_left_out(step):
             return self.review(step, self._walk.drop(step))
         self._tasks[step] = asyncio.current_task()
         return None
 
-    def review(self, finished: Step | None, steps: list[Step]) -> list[Step]:
+    def review(self, finished: Step, steps: list[Step]) -> list[Step]:
         """The steps that follow a result, with those of any join that has waited long enough."""
-        self._tasks.pop(finished, None)  # type: ignore[arg-type]
+        self._tasks.pop(finished, None)
+        return self._with_due_joins(steps)
+
+    def _was_left_out(self, step: Step) -> bool:
+        """It was cancelled, or it had yet to begin when the only join that needs it went on."""
+        if (replay := self._children.replay) is None:
+            return False
+        if past := replay.matcher.expects(identity(step.node, 0, None, step.via, None)):
+            return past.left
+        return any(
+            (name, self._rounds[name]) in self._decided and self._walk.is_spare(step, name) for name in self._joins
+        )
+
+    def _with_due_joins(self, steps: list[Step]) -> list[Step]:
+        self._note_started(steps)
         for name, join in self._joins.items():
-            arrived, decided = self._walk.arrived(name), self._decided[name][self._rounds[name] :]
-            if not arrived or self._walk.leaving:
+            if self._walk.leaving or not (arrived := self._walk.arrived(name)):
                 continue
-            if decided:
-                steps += self._go_on(name, decided[0]) if set(decided[0]) <= set(arrived) else []
+            if decided := self._decided.get((name, self._rounds[name])):
+                steps += self._go_on(name, decided) if set(decided) <= set(arrived) else []
             elif join.quorum and len(arrived) >= join.quorum:
                 steps += self._go_on(name, arrived)
             elif join.patience and name not in self._timers:
-                self._timers[name] = []
-                self._spawn(self._time_out(name, join.patience, self._timers[name]))
-        self._note_started(steps)
+                self._timers[name] = None
+                self._spawn(self._time_out(name, join.patience, self._rounds[name]))
         return steps
 
     def _note_started(self, steps: list[Step]) -> None:
         for step in steps:
             if step.node in self._joins:
                 self._rounds[step.node] += 1
-                self._cancel(self._timers.pop(step.node, []), remember=False)
+                for timer in self._calls_of([self._timers.pop(step.node, None)]):
+                    stop(timer, "cancelled")
 
-    async def _time_out(self, name: str, patience: float, own: list["asyncio.Task[Any] | None"]) -> list[Step]:
-        if self._timers.get(name) is not own:
+    async def _time_out(self, name: str, patience: float, round_: int) -> list[Step]:
+        if self._rounds[name] != round_:
             return []
-        own.append(asyncio.current_task())
+        self._timers[name] = asyncio.current_task()
         try:
-            await call_built_in(self._call, Sleep(patience, f"$timeout {name}", _IN_PLACE), pack(self._rounds[name]))
+            await call_built_in(self._call, Sleep(patience, f"$timeout {name}", _IN_PLACE), pack(round_))
         except asyncio.CancelledError:
             if self._call.stopped:
                 raise
-        if self._timers.get(name) is not own or self._walk.leaving or not self._walk.arrived(name):
+        if self._rounds[name] != round_ or self._walk.leaving or not (arrived := self._walk.arrived(name)):
             return []
-        del self._timers[name]
-        return self.review(None, self._go_on(name, self._walk.arrived(name)))
+        return self._go_on(name, arrived) + self._with_due_joins([])
 
-    def _go_on(self, name: str, calls: list[int] | tuple[int, ...]) -> list[Step]:
-        steps, useless = self._walk.go_on_at(name, calls)
-        self._cancel([self._tasks.pop(step, None) for step in useless], remember=True)
-        return steps
-
-    def _cancel(self, tasks: list["asyncio.Task[Any] | None"], *, remember: bool) -> None:
-        calls = [call for call in self._children.open if call.lane in tasks]
-        if remember and (begun := tuple(call.id for call in calls if call.id)):
+    def _go_on(self, name: str, arrivals: Collection[int]) -> list[Step]:
+        steps, useless = self._walk.go_on_at(name, arrivals)
+        calls = self._calls_of([self._tasks.pop(step, None) for step in useless])
+        if begun := tuple(call.id for call in calls if call.id):
             record_left(self._call, begun)
         for call in calls:
             stop(call, "cancelled")
+        self._note_started(steps)
+        return steps
+
+    def _calls_of(self, tasks: list[Task]) -> list[Call]:
+        return [call for call in self._children.open if call.lane in tasks]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ratoon.core.errors import UnknownRouteTarget
 from ratoon.core.matching import identity
 from ratoon.core.records import Request, Steering
-from ratoon.core.state import Cells, Write, applied
+from ratoon.core.state import EVERY_KEY, Cells, Write, applied
 from ratoon.core.values import NONE, decode
 from ratoon.graph.walk import Step, Walk
 from ratoon.nodes.removals import check_nodes_exist
@@ -35,6 +35,8 @@ class Walker:
         self._branches: set[asyncio.Task[None]] = set()
         self._stragglers = Stragglers(workflow.impatient, self._walk, call, self._spawn) if workflow.impatient else None
         call.progress = self._progress
+        if call.reads is not None and not workflow.shares_state:
+            call.reads.add(EVERY_KEY)  # What is read inside has other names, which a cache outside cannot follow.
 
     async def run(self) -> None:
         call, walk = self._call, self._walk

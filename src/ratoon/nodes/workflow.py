@@ -92,7 +92,8 @@ class Workflow(BaseNode[Any]):
         return f"```mermaid\n{self.to_mermaid()}```"
 
     def cache_parts(self) -> list[Any]:
-        return [self.nodes, [tuple(link) for link in self.graph.links], self.state_schema, self.boundary.described()]
+        links, pauses = [tuple(link) for link in self.graph.links], [self.interrupt_before, self.interrupt_after]
+        return [self.nodes, links, pauses, self.state_schema, self.boundary.described()]
 
     def _known(self, given: Iterable[Target]) -> frozenset[str]:
         named = [given] if isinstance(given, str | BaseNode) or callable(given) else given
@@ -146,7 +147,7 @@ class SubgraphNode(Workflow):
         if not isinstance(workflow, Workflow) or isinstance(workflow, SubgraphNode):
             raise GraphError(f"SubgraphNode takes a Workflow, not {workflow!r}.")
         vars(self).update(vars(workflow), name=workflow.name if name is None else name)
-        self.check_options()
+        self.set_policy({})  # It must not share the workflow's cached results.
         self.boundary = Boundary(workflow.boundary.schema, inputs, outputs, isolated)
         self.binds = self.boundary.outer_keys(workflow.binds)
 

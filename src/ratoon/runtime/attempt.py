@@ -1,7 +1,6 @@
 """One attempt at a call: its body, inside whatever the node's options put around it."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from types import CoroutineType
 from typing import Any
@@ -14,7 +13,7 @@ from ratoon.runtime.call import Call
 from ratoon.runtime.children import stop
 from ratoon.runtime.outputs import absorb, absorb_all
 from ratoon.runtime.replay import REQUEST
-from ratoon.runtime.throttle import Throttle
+from ratoon.runtime.throttle import Seat
 from ratoon.runtime.tracing import span
 
 LEVELS_PER_TASK = 16
@@ -69,14 +68,7 @@ async def guarded_attempt(call: Call) -> None:
         await execution.clock.back_off(call.not_before)
     _take_given_state(call)
     cache = call.node.results
-    if not (cache and await cache.recall(call, key := cache.key(call))):
-        if call.depth % LEVELS_PER_TASK:
-            await _limited_attempt(call)
-        else:
-            call.task = asyncio.create_task(_limited_attempt(call))
-            await call.task
-        if cache:
-            await cache.keep(call, key)
+    await (cache.around(call, _placed_attempt) if cache else _placed_attempt(call))
     if call.given:
         call.writes = compacted([*call.given, *call.writes])
 
@@ -89,29 +81,26 @@ def _take_given_state(call: Call) -> None:
         call.cells, call.given = applied(call.cells, given[len(call.given) :], call.schema), given
 
 
+async def _placed_attempt(call: Call) -> None:
+    if call.depth % LEVELS_PER_TASK:
+        return await _limited_attempt(call)
+    call.task = asyncio.create_task(_limited_attempt(call))
+    await call.task
+
+
 async def _limited_attempt(call: Call) -> None:
     node = call.node
     if node.throttle is None and call.execution.tracer is None:
         return await (attempt(call) if node.timeout is None else _timed_attempt(call, node.timeout))
     async with AsyncExitStack() as stack:
-        if node.throttle:
-            stack.callback(await _throttled(call, node.throttle))
+        if node.throttle and not call.execution.rehearsal:
+            stack.callback((seat := Seat(node.throttle)).close)
+            call.seats, call.on_waiting = (*call.seats, seat), [*call.on_waiting, seat.on_waiting]
+            await seat.take()
+            await node.throttle.pace()
         if call.execution.tracer and node.name[0] != "$":
             stack.enter_context(span(call))
         await (attempt(call) if node.timeout is None else _timed_attempt(call, node.timeout))
-
-
-async def _throttled(call: Call, throttle: Throttle) -> Callable[[], None]:
-    """Takes a slot, and returns what gives it back. A call that waits for a person gives it back early."""
-    await throttle.enter()
-    held = [throttle]
-
-    def leave(waiting: bool = True) -> None:
-        if waiting and held:
-            held.pop().leave()
-
-    call.on_waiting = [*call.on_waiting, leave]
-    return leave
 
 
 async def _timed_attempt(call: Call, timeout: float) -> None:

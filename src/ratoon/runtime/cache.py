@@ -1,6 +1,7 @@
 """Results shared between threads. A hit is recorded as the call's result, so a replay never depends on the cache."""
 
 import os
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
@@ -34,39 +35,46 @@ class Cache:
         self._ttl = None if policy.ttl is None else seconds(policy.ttl, "ttl")
         self._code = b""
 
-    def key(self, call: Call) -> bytes:
-        self._code = self._code or code_digest(call.node)
-        bound = [(key, _digest(call, key)) for key in call.node.binds]
-        return sha256(
-            pack([self._code, _model_name(call), call.node.name, call.via is None, fingerprint(call.input), bound])
-        ).digest()
+    async def around(self, call: Call, attempt: Callable[[Call], Awaitable[None]]) -> None:
+        """Gives the call a cached result, or else makes the attempt and notes what it reads."""
+        # A call that has run before keeps to its path, and what it read then is unknown.
+        key = None if call.past and call.past.children else self._key(call)
+        outer, reads = call.reads, set(call.node.binds)
+        call.reads = reads
+        try:
+            if key is None or not await self._recall(call, key, reads):
+                await attempt(call)
+                if key is not None and OUTSIDE not in reads:
+                    await self._keep(call, key, reads)
+        finally:
+            call.reads = outer
+            if outer is not None:
+                outer |= reads
 
-    async def recall(self, call: Call, key: bytes) -> bool:
-        """Gives the call its cached result, if there is one. Otherwise starts to note what the call reads."""
+    def _key(self, call: Call) -> bytes:
+        node = call.node
+        self._code = self._code or code_digest(node)
+        setting = [_model_name(call), sorted(call.execution.stand_ins), call.via is None]
+        bound = [(key, _digest(call, key)) for key in node.binds]
+        return sha256(pack([self._code, node.name, setting, fingerprint(call.input), bound])).digest()
+
+    async def _recall(self, call: Call, key: bytes, reads: set[str]) -> bool:
         committer = call.execution.journal.committer
         if entry := await committer.read(committer.store.cached, key, call.execution.clock.now()):
             read, output, steering, writes = unpack(entry, use_list=False)
             if all(_digest(call, name) == digest for name, digest in read):
-                if call.reads is not None:
-                    call.reads.update(name for name, _ in read)
+                reads.update(name for name, _ in read)
                 for name, blob in writes:
                     call.state()[name] = decode(blob)
                 call.output, call.steering = output, steering and Steering(*steering)
                 call.writes = call.state().writes()
                 return True
-        call.reads = set()
         return False
 
-    async def keep(self, call: Call, key: bytes) -> None:
-        """Not if the result rests on an answer or a message, or on an earlier attempt, whose reads are unknown."""
-        reads = call.reads or set()
-        if call.parent and call.parent.reads is not None:
-            call.parent.reads |= reads
-        if OUTSIDE in reads or (call.past and call.past.children):
-            return
+    async def _keep(self, call: Call, key: bytes, reads: set[str]) -> None:
         writes = [(write.key, write.blob) for write in call.writes]
         if any(name == MESSAGES for name, _ in writes):
-            reads = reads | {_BRANCH}
+            reads.add(_BRANCH)
         entry = pack([[(name, _digest(call, name)) for name in reads], call.output, call.steering, writes])
         committer, clock = call.execution.journal.committer, call.execution.clock
         expires = None if self._ttl is None else clock.now() + self._ttl

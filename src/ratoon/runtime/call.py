@@ -20,12 +20,19 @@ if TYPE_CHECKING:
     from ratoon.runtime.children import Children
     from ratoon.runtime.execution import Execution
     from ratoon.runtime.outputs import Echoes
-    from ratoon.runtime.throttle import Throttle
+    from ratoon.runtime.throttle import Seat, Throttle
 
 OUTSIDE = "$outside"
 Body: TypeAlias = Awaitable[Any] | AsyncIterator[Any]
 Stop: TypeAlias = Literal["halted", "failed", "cancelled", "finished"]
 """Why a call may do no more: the whole run stopped, it or a parent failed, it was withdrawn, or it is done."""
+_KEPT = (
+    "id", "run_id", "via", "bound", "occurrence", "began", "lane", "has_slot", "given", "is_derived", "recovering"
+)  # fmt: skip
+
+
+class RunAgain(Exception):
+    """A node that is rerun on resume has an answer to find in `resume_inputs`."""
 
 
 class Runnable:
@@ -72,8 +79,8 @@ class Call:
         "_key", "after", "attempt", "began", "bound", "branch", "cells", "children", "delegate", "depth", "echoes",
         "end", "error", "execution", "given", "handled", "has_slot", "id", "input", "is_derived", "lane",
         "let_finish", "needs_past", "node", "not_before", "occurrence", "on_waiting", "output", "parent", "past",
-        "progress", "queued", "reads", "recovering", "requests", "run_id", "schema", "scope", "seen", "steering",
-        "stopped", "sub_branch", "task", "updates", "via", "waiting", "writes",
+        "progress", "queued", "reads", "recovering", "requests", "run_id", "schema", "scope", "seats", "seen",
+        "steering", "stopped", "sub_branch", "task", "updates", "via", "waiting", "writes",
     )  # fmt: skip
     lane: "asyncio.Task[Any]"
     """The task that made the call."""
@@ -129,6 +136,8 @@ class Call:
         """For an attempt that runs the node's `on_error`, the error."""
         self.reads: set[str] | None = parent.reads if parent else None
         """Under a cached node, the state keys that were read."""
+        self.seats: tuple[Seat, ...] = parent.seats if parent else ()
+        """The slots of the calls with a `max_concurrency` that it is in, outermost first."""
         self.let_finish: Callable[[], bool] | None = None
         """Says whether its body runs on a thread by now, where it cannot be cancelled."""
         self.progress: Callable[[], Sequence[Write]] | None = None
@@ -198,19 +207,7 @@ class Call:
     def again(self, attempt: int, not_before: float) -> "Call":
         """The same call, with nothing done. What is left of this attempt cannot reach the new one."""
         call = Call(self.execution, self.parent, self.node, self.input, self.cells, self.schema, self.branch)
-        for field in (
-            "id",
-            "run_id",
-            "via",
-            "bound",
-            "occurrence",
-            "began",
-            "lane",
-            "has_slot",
-            "given",
-            "is_derived",
-            "recovering",
-        ):
+        for field in _KEPT:
             setattr(call, field, getattr(self, field))
         call.task, call.attempt, call.not_before = self.lane, attempt, not_before
         # Finished children are not kept in memory. An attempt replays them from the ledger, as a resume does.

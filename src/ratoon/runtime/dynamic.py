@@ -56,6 +56,8 @@ def child_of(parent: Call, node: Runnable, node_input: Any) -> Call:
         binds = [key for key in node.binds if key not in node_input] if is_mapping else node.binds
         call.bound, call.seen = scope.shown_to(binds, node.has_context)
         call.cells = laid_over(scope.cells(), decode(call.input), call.depth) if is_mapping else scope.cells()
+    if call.reads is not None:
+        call.reads.update(node.binds)
     if node.captured is not None:
         call.seen ^= node.captured(parent.node)
     call.began = scope.clock = scope.clock + 1

@@ -25,15 +25,11 @@ from ratoon.core.history import Recorded
 from ratoon.core.records import placed
 from ratoon.core.values import NONE
 from ratoon.runtime.attempt import LEVELS_PER_TASK, attempt, guarded_attempt
-from ratoon.runtime.call import Call
+from ratoon.runtime.call import Call, RunAgain
 from ratoon.runtime.children import Children
 from ratoon.runtime.replay import Replay, stored_input
 
 _AT_ONCE = 1.0
-
-
-class RunAgain(Exception):
-    """A node that is rerun on resume has an answer to find in `resume_inputs`."""
 
 
 async def run_call(call: Call, siblings: Children) -> Call:
@@ -47,7 +43,7 @@ async def run_call(call: Call, siblings: Children) -> Call:
             await _record_handled(siblings)
         if (replay := siblings.replay) and await _recall(call, replay, siblings):
             return call
-        if siblings.slots:
+        if siblings.slots and call.node.name[0] != "$":
             call.queued = True
             await siblings.slots.acquire()
             call.queued, call.has_slot = False, True
@@ -67,9 +63,16 @@ async def run_call(call: Call, siblings: Children) -> Call:
         journal.append((r.FINISH, time(), call.id, call.output, call.steering))
         if call.depth > 1 and not call.is_derived:  # Nothing runs after the root, which shares the last commit.
             await journal.commit()
+        if call.seats:
+            await _take_seats(siblings.parent)
         return call
     finally:
         siblings.leave(call)
+
+
+async def _take_seats(parent: Call) -> None:
+    for seat in parent.seats:
+        await seat.take()
 
 
 async def _refuse(call: Call, parent: Call) -> NoReturn:
@@ -174,7 +177,9 @@ async def _after_failure(call: Call, siblings: Children, raised: BaseException) 
         journal.append((r.RETRY, time(), call.id, wake_at := execution.clock.now() + delay, *failure))
         return _next_attempt(call, siblings, call.attempt + 1, wake_at)
     if (handler := call.node.on_error) and not isinstance(error, UsageError | UnsupportedValue):
-        journal.append((r.BLAME, time(), call.id, call.id))
+        call.depends_on_outside()  # A fallback stands for this run alone.
+        if not (call.children and call.children.check):  # A graph's steps are still its own if the handler fails.
+            journal.append((r.BLAME, time(), call.id, call.id))
         journal.append((r.RETRY, time(), call.id, None, *failure))
         call = _next_attempt(call, siblings, call.attempt + 1, _AT_ONCE)
         call.node, call.recovering = handler, error
@@ -183,6 +188,7 @@ async def _after_failure(call: Call, siblings: Children, raised: BaseException) 
     execution.questions.close(call.id)
     await journal.commit()
     siblings.failed.append(call)
+    await _take_seats(siblings.parent)
     raise error from error.__cause__
 
 

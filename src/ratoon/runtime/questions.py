@@ -17,8 +17,7 @@ from ratoon.core.results import Question, moment
 from ratoon.core.state import compacted
 from ratoon.core.values import NONE, decode, encode
 from ratoon.runtime.built_ins import BuiltIn, call_built_in
-from ratoon.runtime.call import Call
-from ratoon.runtime.lifecycle import RunAgain
+from ratoon.runtime.call import Call, RunAgain
 from ratoon.runtime.replay import ASK, REQUEST, children_of
 
 if TYPE_CHECKING:

@@ -28,6 +28,8 @@ def children_of(parent: Call) -> Children:
             # A RequestInput is not asked again once its answer is in `resume_inputs`.
             if parent.node.rerun_on_resume:
                 records = [each for each in records if each.name != REQUEST or each.output is None]
+            if parent.recovering:  # The steps of a graph that failed are nothing to its handler.
+                records = [each for each in records if each.via is None]
             children.replay = Replay(children, records)
     return parent.children
 
@@ -45,8 +47,6 @@ class Replay:
 
     def claim(self, call: Call) -> Recorded | None:
         record = self.matcher.claim(call.identity(), call.after, call.seen)
-        if record is not None and call.execution.rehearsal:
-            call.execution.rehearsal.expected.pop(record.id, None)
         if record is not None and record.left:
             call.execution.journal.append((r.CLAIM, time(), record.id, None))
         return record

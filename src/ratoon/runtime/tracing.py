@@ -1,10 +1,11 @@
 """OpenTelemetry spans, for programs that have set a tracer up. The others never import it."""
 
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from ratoon.runtime.call import Call
+from ratoon.runtime.call import Call, RunAgain
 
 
 def tracer() -> Any:
@@ -15,9 +16,10 @@ def tracer() -> Any:
     return None if is_off else provider.get_tracer("ratoon")
 
 
-def span(call: Call) -> AbstractContextManager[Any]:
+@contextmanager
+def span(call: Call) -> Iterator[None]:
     """One for each attempt that runs. It says which call it is, and holds none of the call's values."""
-    from opentelemetry.trace import SpanKind
+    from opentelemetry.trace import SpanKind, StatusCode
 
     name, attributes = call.node.traced_as()
     thread_id = call.execution.journal.lease.thread.thread_id
@@ -27,4 +29,15 @@ def span(call: Call) -> AbstractContextManager[Any]:
     if call.branch:
         own["ratoon.branch"] = call.branch
     kind = SpanKind.CLIENT if attributes.get("gen_ai.operation.name") == "chat" else SpanKind.INTERNAL
-    return call.execution.tracer.start_as_current_span(name, kind=kind, attributes=own | attributes)  # type: ignore[no-any-return]
+    with call.execution.tracer.start_as_current_span(
+        name, kind=kind, attributes=own | attributes, record_exception=False, set_status_on_exception=False
+    ) as current:
+        try:
+            yield
+        except RunAgain:
+            raise
+        except Exception as error:
+            current.record_exception(error)
+            current.set_attribute("error.type", error_type := getattr(error, "error_type", type(error).__name__))
+            current.set_status(StatusCode.ERROR, error_type)
+            raise

@@ -1,24 +1,25 @@
 """Finds out whether a workflow survives a crash at any point."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeAlias
 
 from ratoon.blocking import block_on
-from ratoon.core import records as r
-from ratoon.core.errors import RatoonError
+from ratoon.core.errors import RatoonError, UsageError
 from ratoon.core.fingerprint import difference, fingerprint
-from ratoon.core.history import History
-from ratoon.core.records import Record
+from ratoon.core.history import History, Recorded
+from ratoon.core.results import RunResult
 from ratoon.core.values import encode
 from ratoon.stores.memory import MemoryStore
 from ratoon.stores.protocol import Batch, Job, Lease
 from ratoon.testing.clock import Clock
 from ratoon.testing.harness import Harness
+from ratoon.testing.replies import given_replies
 
 _THREAD = "crash-test"
+_Kind: TypeAlias = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -68,51 +69,55 @@ def check_crash_safety(workflow: Any, node_input: Any = None, *, state: Any = No
 
 
 async def _check(workflow: Any, node_input: Any, state: Any, options: dict[str, Any]) -> int:
+    if "store" in options:
+        raise UsageError("check_crash_safety takes no store: it needs its own, to copy at every commit.")
+    given_replies.set({})
     clock = options.pop("clock", None) or Clock()
     harness = Harness(workflow, store=(store := _Remembering(clock)), clock=clock, **options)
     await harness.submit(node_input, thread_id=_THREAD, state=state)
     await harness.send_messages(_THREAD)
     store.is_on = True
-    expected = await harness.play_on(_THREAD)
-    expected_work = _work(History(0, _records(store)))
+    expected, work = await harness.play_on(_THREAD), _tally(_finished(store))
     cuts = []
     for number, (left, now) in enumerate(store.moments, 1):
-        before = History(0, _records(left))
-        finished = {call.id: call for call in before.calls.values() if call.output is not None and not call.built_in}
-        later = Clock(datetime.fromtimestamp(now, UTC))
+        before, later = _finished(left), Clock(datetime.fromtimestamp(now, UTC))
         try:
             result = await Harness(workflow, store=left, clock=later, **options).play_on(_THREAD)
+            problems = [*_repeats(before, _finished(left), work), *_differences(expected, result)]
         except RatoonError as error:
             problems = [f"{type(error).__name__}: {error}"]
-        else:
-            records = _records(left)
-            again = [
-                finished[each[2]].path for each in records[before.seq :] if each[0] == r.RESTART and each[2] in finished
-            ]
-            extra = _work(History(0, records)) - expected_work
-            again += [call.path for call in finished.values() if extra[_kind(call.path)]][:1]
-            problems = [f"{path} had finished, and ran again" for path in again]
-            for part in ("status", "output", "state"):
-                old, new = encode(getattr(expected, part)), encode(getattr(result, part))
-                if fingerprint(old) != fingerprint(new):
-                    problems.append(difference(part, old, new))
         if problems:
-            last = max(finished.values(), key=lambda call: call.end, default=None)
-            cuts.append(Cut(number, last.path if last else "the start", "; ".join(problems)))
+            cuts.append(Cut(number, before[-1].path if before else "the start", "; ".join(problems)))
     if cuts:
         raise CrashUnsafe(cuts, len(store.moments))
     return len(store.moments)
 
 
-def _records(store: MemoryStore) -> list[Record]:
+def _differences(expected: RunResult, result: RunResult) -> Iterator[str]:
+    for part in ("status", "output", "state"):
+        old, new = encode(getattr(expected, part)), encode(getattr(result, part))
+        if fingerprint(old) != fingerprint(new):
+            yield difference(part, old, new)
+
+
+def _repeats(before: list[Recorded], after: list[Recorded], usual: Counter[_Kind]) -> list[str]:
+    """A repeat ends a second time, or is one more of its kind than a run without a crash has."""
+    ends, extra = {call.id: call.end for call in after}, _tally(after) - usual
+    again = [call for call in before if ends.get(call.id) != call.end or extra[_kind(call)]]
+    return [f"{call.path} had finished, and ran again" for call in again[:1]]
+
+
+def _finished(store: MemoryStore) -> list[Recorded]:
+    """In the order in which they did."""
     thread = store.find(_THREAD)
-    return store.read(thread.key, 0) if thread else []
+    calls = History(0, store.read(thread.key, 0) if thread else []).calls.values()
+    return sorted((call for call in calls if call.output is not None and not call.built_in), key=lambda call: call.end)
 
 
-def _work(history: History) -> Counter[str]:
-    return Counter(_kind(call.path) for call in history.calls.values() if call.output is not None)
+def _tally(calls: list[Recorded]) -> Counter[_Kind]:
+    return Counter(map(_kind, calls))
 
 
-def _kind(path: str) -> str:
-    """A path without its run ids, which may depend on timing."""
-    return "/".join(part.partition("@")[0] for part in path.split("/"))
+def _kind(call: Recorded) -> _Kind:
+    """The names in its path. The run ids may depend on timing."""
+    return (*_kind(call.parent), call.name) if call.parent else ()

@@ -71,7 +71,7 @@ class Harness(Runner):
                 self.clock.advance_to(result.wake_at.timestamp() + 1e-6)
                 result = await self.resume(thread_id)
             else:
-                return result
+                break
         await self._check_stand_ins(thread_id)
         return result
 

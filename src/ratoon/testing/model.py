@@ -19,9 +19,11 @@ from pydantic_ai.tools import ToolDefinition
 from pydantic_ai.usage import RequestUsage
 
 from ratoon.agents.prompts import as_text
+from ratoon.agents.requests import current_request
 from ratoon.core.errors import UsageError
 from ratoon.core.plain import jsonable
 from ratoon.testing.calls import ToolCall
+from ratoon.testing.replies import given_replies
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,11 @@ class ScriptedModel(FunctionModel):
         prompt = "\n".join(as_text(part.content) for part in new)
         tools = {tool.name: tool for tool in info.function_tools}
         self.requests.append(request := ScriptedRequest(info.instructions, prompt, list(messages), tools))
-        reply = next(self._replies, None)
+        given, key = given_replies.get(), current_request.get()
+        if given is None or key is None:
+            reply = next(self._replies, None)
+        elif (reply := given.get(key)) is None:
+            reply = given[key] = next(self._replies, None)
         if reply is None:
             raise UsageError(f"The ScriptedModel has no reply left for request {len(self.requests)}: {prompt!r:.200}")
         if callable(reply):
