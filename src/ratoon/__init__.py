@@ -25,6 +25,8 @@ from ratoon.core.events import StreamEvent
 from ratoon.core.forms import register_type
 from ratoon.core.outputs import Event, NodeOutput, RequestInput
 from ratoon.core.results import Question, RunResult, Usage
+from ratoon.fleet.schedule import Schedule
+from ratoon.fleet.worker import Worker
 from ratoon.graph.edges import DEFAULT_ROUTE, END, START, Edge
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import node
@@ -67,6 +69,7 @@ __all__ = [
     "RetryConfig",
     "RunResult",
     "Runner",
+    "Schedule",
     "StateConflict",
     "StoreError",
     "StreamEvent",
@@ -78,6 +81,7 @@ __all__ = [
     "UnsupportedValue",
     "Usage",
     "UsageError",
+    "Worker",
     "Workflow",
     "node",
     "register_type",

@@ -9,7 +9,7 @@ from ratoon.threads import Threads
 
 
 async def copy_thread(source: Threads, target: Threads, thread_id: str) -> None:
-    """With its records, its unused mail and its request ids. It is owned in both stores meanwhile, so it stands still."""
+    """With its records, its unused mail and its request ids. It is owned meanwhile, so it stands still."""
     async with owning(source.committer, thread_id) as original:
         thread = original.lease.thread
         mail = await source.committer.read(source.store.mail, thread.key, 0)

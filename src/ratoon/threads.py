@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncIterator, Mapping
+from dataclasses import replace
 from functools import partial
 from time import monotonic, time
 from typing import Any, Self
@@ -29,6 +30,7 @@ from ratoon.stores.committer import POLL, Committer
 from ratoon.stores.protocol import Durability, Store, ThreadInfo, not_found
 
 _LONGEST_ID = 500
+_SHORT_SLEEP = 60.0
 _CANCEL_PATIENCE = 10.0
 
 
@@ -80,7 +82,15 @@ class Threads:
             raise UsageError(f"status is one of {', '.join(STATUSES)}, not {status!r}.")
         last = await self.info(before) if isinstance(before, str) else before
         filters: dict[str, Any] = {"status": status, "workflow": workflow, "asking": asking, "search": search}
-        return await self.committer.read(self.store.threads, before=last and last.key, limit=limit, **filters)
+        found: list[ThreadInfo] = []
+        while len(found) < limit:
+            page = await self.committer.read(self.store.threads, before=last and last.key, limit=limit, **filters)
+            current = [await self._less_answered(thread) for thread in page]
+            found += [thread for thread in current if thread.head.questions or not asking]
+            if len(page) < limit:
+                break
+            last = page[-1]
+        return found[:limit]
 
     async def questions(self, thread_id: str) -> list[Question]:
         """The open questions. One is listed as soon as it is asked, even while other branches still run."""
@@ -118,7 +128,10 @@ class Threads:
                 while follower.tokens and follower.tokens[0].seq <= seq:
                     yield follower.tokens.popleft()
                 if stop in ("completed", "cancelled") or (stop and not through_pauses and await self._rests(thread_id)):
-                    if seq > after and (last := await self._last_event(thread_id, seq)):
+                    last = await self._last_event(thread_id, seq) if seq > after else None
+                    if await self.committer.read(self.store.read, thread.key, seq):
+                        continue  # It has gone on since, so that result may tell of events that were not given yet.
+                    if last:
                         yield last
                     return
                 if not await follower.wait(POLL * 2) and (await self.info(thread_id)).key != thread.key:
@@ -159,7 +172,18 @@ class Threads:
                 except ThreadBusy:
                     await follower.wait(POLL)
                 thread = await self.info(thread_id)
+        if self.store.remote and thread.status == "cancelled":
+            await self._cancel_calls_elsewhere(thread_id)
         return thread
+
+    async def resubmit(self, thread_id: str) -> None:
+        """Hands an unfinished thread, such as a failed one or a fork, to a worker or a server to resume."""
+        async with owning(self.committer, checked_id("thread id", thread_id)) as journal:
+            if not (thread := journal.lease.thread).has_ended:
+                reading = await Reading.of(self.committer, thread, thread.head.turn - 1)
+                journal.seq = journal.committed = reading.history.seq
+                journal.append((r.STATUS, time(), thread.head.turn, "running", None, None, None, None))
+                journal.summarise(thread.head._replace(status="running", wake_at=0.0))
 
     async def delete(self, thread_id: str) -> None:
         """Removes the thread with all its records. One that is being run is refused: cancel it first."""
@@ -173,11 +197,10 @@ class Threads:
         """
         if (age := seconds(older_than, "older_than")) < 0:
             raise UsageError(f"older_than cannot be negative, but is {older_than!r}.")
-        if not await self.threads(limit=1):
-            return 0
-        total, cutoff = 0, time() - age
-        while count := await self.committer.submit(partial(self.store.prune, cutoff, workflow, self._clock.now())):
-            total += count
+        total, some = 0, partial(self.store.prune, time() - age, workflow, self._clock.now())
+        if await self.threads(limit=1):  # A write would make a store that is not there.
+            while count := await self.committer.submit(some):
+                total += count
         await self.committer.read(self.store.shrink)
         return total
 
@@ -205,8 +228,22 @@ class Threads:
     async def _rests(self, thread_id: str) -> bool:
         """Whether a stopped thread will stay so. Where workers wake threads, a timer or new mail means it won't."""
         thread = await self.info(thread_id)
-        will_wake = thread.posted > thread.head.seen or (thread.head.wake_at is not None and not thread.head.questions)
+        soon = time() + (0 if thread.head.questions else _SHORT_SLEEP)
+        will_wake = thread.posted > thread.head.seen or (thread.head.wake_at is not None and thread.head.wake_at < soon)
         return not (self.store.has_workers and thread.status == "paused" and will_wake) and thread.status != "running"
+
+    async def _less_answered(self, thread: ThreadInfo) -> ThreadInfo:
+        """The stored count includes the questions whose answers no executor has seen yet."""
+        if not thread.head.questions or thread.posted <= thread.head.seen:
+            return thread
+        still_open = (await Reading.of(self.committer, thread, thread.head.turn - 1)).questions(plain=True)
+        return replace(thread, head=thread.head._replace(questions=len(still_open)))
+
+    async def _cancel_calls_elsewhere(self, thread_id: str) -> None:
+        for call in (await self.read(thread_id)).history.calls.values():
+            is_elsewhere = call.wait and call.wait[1] and not call.built_in and call.output is None
+            if is_elsewhere and call.wait and (other := await self.committer.read(self.store.find, call.wait[1])):
+                await self._post(other, (m.CANCEL, other.head.turn))
 
     async def _post(self, thread: ThreadInfo, item: m.Item) -> None:
         if not await self.committer.submit(partial(self.store.post, thread.key, [item], None)):
@@ -219,6 +256,8 @@ class Threads:
                 reading = await Reading.of(self.committer, thread, turn - 1)
                 journal.seq = journal.committed = reading.history.seq
                 journal.append((r.STATUS, time(), turn, "cancelled", (), None, None, None))
+                if origin := reading.history.turns[-1].origin:
+                    journal.reply(origin.key, (m.ANSWER, origin.call, None, ()))
                 journal.consume(*(number for number, item in reading.mail if item[0] != m.MESSAGE))
                 journal.summarise(
                     thread.head._replace(status="cancelled", questions=0, wake_at=None, seen=reading.posted)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ratoon.core import records as r
 from ratoon.core.errors import StoreError
 from ratoon.core.progress import Progress
-from ratoon.core.records import Bound, Failure, Record, Request, Status, Steering, Via
+from ratoon.core.records import Bound, Failure, Origin, Record, Request, Status, Steering, Via
 from ratoon.core.results import Question, Usage, moment
 from ratoon.core.state import Write
 from ratoon.core.values import NONE, decode
@@ -115,6 +115,9 @@ class Turn(Recorded):
         _, time, _, number, self.salt, workflow, node_input = record[:7]
         super().__init__(seq, None, (r.TURN, time, 0, workflow, number, None, node_input, None, None, 0, 0, 0))
         self.number: int = number
+        self.origin = Origin(*record[9]) if record[9] else None
+        self.restarts = 0
+        """How often in a row it was taken up while it still stood as running, with nothing finished in between."""
         self.open: dict[int, Recorded] = {}
         """The questions that wait for an answer."""
         self.total = Usage()
@@ -199,6 +202,7 @@ class History:
             self.turns[-1].open.pop(call.id, None)
             if call.name not in ("$receive", "$poll") or call.output == _NO_MESSAGES:
                 return
+        self.turns[-1].restarts = 0
         worked: Recorded | None = call
         while worked is not None and not worked.has_work:
             worked.has_work, worked = True, worked.parent
@@ -266,6 +270,7 @@ class History:
         self.turns[-1].total += usage
 
     def _status(self, turn: Turn, record: Record) -> None:
+        turn.restarts = turn.restarts + 1 if turn.status == record[3] == "running" else 0
         turn.ended_at, turn.status = None if record[3] == "running" else record[1], record[3]
         turn.failure, turn.wake_at = Failure(*record[6]) if record[6] else None, moment(record[7])
         if record[4] is not None:

@@ -10,7 +10,11 @@ Item: TypeAlias = tuple[Any, ...]
 Mail: TypeAlias = list[tuple[int, Item]]
 
 ANSWER = 0
-"""`call, value, state`: `state` is pairs of a key and a value. A value of None says that the deadline came first."""
+"""`call, value, state`: `state` is pairs of a key and a value. A value of None says that the deadline came first.
+
+For a call that ran on another queue the value is `[usage, failure, output, steering, writes]`, or None if it was
+cancelled.
+"""
 MESSAGE = 1
 """`topic, value`"""
 CANCEL = 2

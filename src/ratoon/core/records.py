@@ -20,7 +20,7 @@ Via: TypeAlias = int | tuple[int, ...]
 Route: TypeAlias = str | int | bool
 
 TURN = 0
-"""`number, salt, workflow, input, writes, request_id`: a turn begins. It is the parent of the root call."""
+"""`number, salt, workflow, input, writes, request_id, Origin`: a turn begins. It is the parent of the root call."""
 START = 1
 """`name, run_id, branch, input, via, bound, occurrence, after, seen`: a call begins; `call` is its parent.
 
@@ -87,6 +87,22 @@ class Failure(NamedTuple):
     message: str
     lineage: Sequence[str] = ()
     traceback: str = ""
+
+
+class Origin(NamedTuple):
+    """For a turn that runs one call of another thread, on another queue: where that call stands."""
+
+    key: int
+    """The thread that gets the result, and the call there."""
+    call: int
+    thread_id: str
+    prefix: str
+    run_id: int | str
+    branch: str | None
+    is_step: bool
+    names: Sequence[str]
+    """Those of the nodes above it, by which its state schema is found."""
+    reducers: Sequence[str]
 
 
 class Request(NamedTuple):

@@ -8,13 +8,16 @@ from dataclasses import replace
 from typing import Any
 
 from ratoon.core.errors import RatoonError, StoreError, ThreadBusy, ThreadNotFound, UsageError
+from ratoon.core.records import Origin
+from ratoon.core.schema import OPEN, Schema
 from ratoon.fleet.remote import elsewhere, workflow_of
 from ratoon.nodes.base import BaseNode, queued_nodes
+from ratoon.nodes.programs import schema_under
 from ratoon.runner import Runner
+from ratoon.runtime.driver import Driver
 from ratoon.runtime.program import Shift
 from ratoon.runtime.retry import check_count
 from ratoon.stores.protocol import Store
-from ratoon.waking import wake
 
 log = logging.getLogger("ratoon")
 DEFAULT_QUEUE = "default"
@@ -48,7 +51,13 @@ class Crew:
             self.served |= {workflow_of(node): Runner(node, store=store, **runner_options) for node in nodes}
         for runner in {*self.runners.values(), *self.served.values()}:
             substitute = None if queues is None else elsewhere
-            runner.program = replace(runner.program, in_place=_IN_PLACE, shift=self._shift, substitute=substitute)
+            runner.program = replace(
+                runner.program,
+                in_place=_IN_PLACE,
+                shift=self._shift,
+                substitute=substitute,
+                schema_for=self._schema_for,
+            )
         self._slots = asyncio.Semaphore(concurrency)
         self._running: dict[asyncio.Task[None], str] = {}
 
@@ -74,17 +83,29 @@ class Crew:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
 
+    def _schema_for(self, origin: Origin) -> Schema:
+        home = self.runners.get(origin.names[0])
+        schema = schema_under(home.workflow, home.program.schema, origin.names) if home else OPEN
+        if lacking := [key for key in origin.reducers if not (key in schema.fields and schema.fields[key].reducer)]:
+            raise UsageError(
+                f"A call under {origin.prefix} was sent to this queue, but the worker's app has no workflow there "
+                f"with a reducer for {lacking[0]!r}. Run the same app on every queue, and declare the workflow in it."
+            )
+        return schema
+
     async def _run(self, runner: Runner, thread_id: str) -> None:
         async with self._slots:
             try:
                 with suppress(ThreadBusy, ThreadNotFound):  # Its owner sees to it, or it was deleted.
-                    roots = {name: each.workflow for name, each in self.runners.items()}
-                    if not self._shift.is_over and (result := await wake(runner, thread_id, roots)):
+                    driver = Driver(runner.program, runner.committer, thread_id, None)
+                    if not self._shift.is_over and (result := await driver.wake(self._shift)):
                         log.info("Thread %r %s.", thread_id, result.status)
             except StoreError as error:
                 log.warning("Thread %r stopped, and will go on later. %s", thread_id, error)
             except RatoonError as error:
                 log.warning("Thread %r failed: %r", thread_id, str(error))
+            except (Exception, SystemExit):
+                log.exception("Thread %r was cut off.", thread_id)
 
 
 def _nodes_of(queue: str) -> list[BaseNode[Any]]:

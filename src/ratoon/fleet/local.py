@@ -16,7 +16,13 @@ _LOOK = 0.1
 
 class LocalWorker:
     def __init__(
-        self, workflows: Iterable[Any], *, store: Store, concurrency: int = 200, grace: float = 30.0, **runner_options: Any
+        self,
+        workflows: Iterable[Any],
+        *,
+        store: Store,
+        concurrency: int = 200,
+        grace: float = 30.0,
+        **runner_options: Any,
     ) -> None:
         self.crew = Crew(workflows, store, concurrency=concurrency, **runner_options)
         self._threads, self._grace = Threads(store), grace

@@ -26,7 +26,13 @@ class Queue:
         options = store.connections.options()
         del options["prepare_threshold"]
         connector = PsycopgConnector(
-            conninfo=self._url, kwargs=options, configure=_in_our_schema, min_size=1, max_size=3, reconnect_timeout=1, timeout=5
+            conninfo=self._url,
+            kwargs=options,
+            configure=_in_our_schema,
+            min_size=1,
+            max_size=3,
+            reconnect_timeout=1,
+            timeout=5,
         )
         self._app = App(connector=connector)
         self._app.task(name=WAKE, pass_context=True)(self._wake)
@@ -38,7 +44,9 @@ class Queue:
         try:
             await self._app.open_async()
         except _TROUBLE as error:
-            raise StoreError(f"The queue at {without_password(self._url)} cannot be reached: {self._why(error)}") from None
+            raise StoreError(
+                f"The queue at {without_password(self._url)} cannot be reached: {self._why(error)}"
+            ) from None
         try:
             yield
         finally:
@@ -76,7 +84,9 @@ class Queue:
 
     def _add(self, schedule: Schedule) -> None:
         if not croniter.is_valid(schedule.cron):
-            raise UsageError(f'The schedule {schedule.name!r} has {schedule.cron!r}, which is no cron expression such as "0 3 * * *".')
+            raise UsageError(
+                f'The schedule {schedule.name!r} has {schedule.cron!r}, no cron expression such as "0 3 * * *".'
+            )
         if (name := f"ratoon.tick.{queue_of(schedule.name)}") in self._app.tasks:
             raise UsageError(f"The app has two schedules named {schedule.name!r}. Give one a `name=`.")
 

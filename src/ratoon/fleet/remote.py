@@ -26,7 +26,8 @@ from ratoon.stores.protocol import Head
 
 _IN_PLACE = 0.25
 """How long the caller waits before it lets its worker go, which the child may need."""
-_LOOK_AGAIN = 600.0
+_LOOK_AGAIN = 50.0
+"""In case the thread was deleted. It is under a minute, so that `wait` does not take the wait for a pause."""
 
 
 def workflow_of(node: BaseNode[Any]) -> str:

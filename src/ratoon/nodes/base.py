@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Generic, TypedDict, Unpack
+from weakref import WeakSet
 
 from typing_extensions import TypeVar
 
@@ -16,21 +17,13 @@ from ratoon.runtime.throttle import Rate, Throttle
 T_co = TypeVar("T_co", covariant=True, default=Any)
 
 
-_NOT_SETTINGS = frozenset(
-    (
-        "policy",
-        "throttle",
-        "results",
-        "on_error",
-        "is_plain",
-        "retry_config",
-        "timeout",
-        "parameters",
-        "arguments",
-        "captured",
-        "_given",
-    )
-)
+_NOT_SETTINGS = frozenset((
+    "policy", "throttle", "results", "on_error", "is_plain", "retry_config", "timeout", "parameters", "arguments",
+    "captured", "_given",
+))  # fmt: skip
+
+
+_queued: "WeakSet[BaseNode[Any]]" = WeakSet()
 
 
 class Policy(TypedDict, total=False):
@@ -40,6 +33,7 @@ class Policy(TypedDict, total=False):
     max_concurrency: int | None
     rate_limit: Rate | None
     cache: CachePolicy | None
+    queue: str | None
 
 
 class BaseNode(Runnable, Generic[T_co]):
@@ -57,6 +51,7 @@ class BaseNode(Runnable, Generic[T_co]):
     """
 
     description: str | None = None
+    queue: str | None = None
     policy: Policy = {}  # noqa: RUF012
 
     def __init__(
@@ -107,6 +102,11 @@ class BaseNode(Runnable, Generic[T_co]):
             self.on_error = error_handler(handler, self.name)
             self.binds = tuple(dict.fromkeys([*self.binds, *self.on_error.binds]))
             self.has_context = self.has_context or self.on_error.has_context
+        if (queue := self.policy.get("queue")) is not None:
+            if not (isinstance(queue, str) and queue.isprintable() and queue.strip()):
+                raise UsageError(f"queue of {self.name!r} is a name such as 'gpu', not {queue!r}.")
+            self.queue = queue
+            _queued.add(self)
         self.check_options()
 
     def cache_parts(self) -> list[Any]:
@@ -130,3 +130,8 @@ class BaseNode(Runnable, Generic[T_co]):
         if self.timeout is not None and not (type(self.timeout) in (int, float) and self.timeout > 0):
             raise UsageError(f"timeout of {name!r} is a number of seconds above 0, not {self.timeout!r}.")
         self.is_plain = self.timeout is None and self.throttle is None and self.results is None
+
+
+def queued_nodes(queue: str) -> list[BaseNode[Any]]:
+    """Every node of this process with that queue. A child that only code calls cannot be found from a graph."""
+    return [node for node in _queued if node.queue == queue]

@@ -65,6 +65,7 @@ def node(func: Any = None, **options: Any) -> Any:
     - `on_error`: a function that runs once the retries are spent. What it returns is the node's result.
     - `max_concurrency`, and `rate_limit` in calls per second or as `(calls, seconds)`: across the process.
     - `cache`: a `CachePolicy`, to reuse results across threads.
+    - `queue`: in a fleet, run on the workers of that queue.
     - `parallel_worker`: take a list and run once per item, `max_parallel_workers` at a time.
     - `parameter_binding="node_input"`: take parameters from a mapping input instead of from state.
     """

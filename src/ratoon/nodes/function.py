@@ -68,9 +68,10 @@ class FunctionNode(BaseNode[T_co]):
             self.captured = partial(captured_by, func)
         self.set_policy(policy)
         if parallel_worker or max_parallel_workers is not None:
-            self.workers = ParallelWorker.checked(copy(self), parallel_worker, max_parallel_workers)
+            (worker := copy(self)).set_policy({})
+            self.workers = ParallelWorker.checked(worker, parallel_worker, max_parallel_workers)
             self.rerun_on_resume = self.has_context = self.takes_input = True
-            self.retry_config = self.timeout = self.on_error = self.throttle = self.results = None
+            self.retry_config = self.timeout = self.on_error = self.throttle = self.results = self.queue = None
             self.is_plain = True
 
     @cached_property

@@ -1,6 +1,6 @@
 """From a runner's arguments to what the runtime needs."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -40,8 +40,12 @@ def schema_at(root: BaseNode[Any], schema: Schema, call: Recorded) -> Schema:
     while above is not None and above.parent is not None:
         names.append(above.name)
         above = above.parent
+    return schema_under(root, schema, names[::-1])
+
+
+def schema_under(root: BaseNode[Any], schema: Schema, names: Sequence[str]) -> Schema:
     graph: dict[str, BaseNode[Any]] = {root.name: root}
-    for name in reversed(names):
+    for name in names:
         if isinstance(found := graph.get(name), Workflow):
             graph, schema = found.nodes, found.boundary.enter(EMPTY, schema)[1]
     return schema

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from ratoon.core.errors import UnknownRouteTarget
 from ratoon.core.matching import identity
 from ratoon.core.records import Request, Steering
-from ratoon.core.state import Cells, Write, applied
+from ratoon.core.state import EVERY_KEY, Cells, Write, applied
 from ratoon.core.values import NONE, decode
 from ratoon.graph.walk import Step, Walk
 from ratoon.nodes.removals import check_nodes_exist
 from ratoon.nodes.stragglers import Stragglers
-from ratoon.runtime.call import Call
+from ratoon.runtime.call import Call, Runnable
 from ratoon.runtime.children import stop
 from ratoon.runtime.execution import open_writes
 from ratoon.runtime.lifecycle import refuse_result, run_call
@@ -35,6 +35,8 @@ class Walker:
         self._branches: set[asyncio.Task[None]] = set()
         self._stragglers = Stragglers(workflow.impatient, self._walk, call, self._spawn) if workflow.impatient else None
         call.progress = self._progress
+        if call.reads is not None and not workflow.shares_state:
+            call.reads.add(EVERY_KEY)  # What is read inside has other names, which a cache outside cannot follow.
 
     async def run(self) -> None:
         call, walk = self._call, self._walk
@@ -64,7 +66,9 @@ class Walker:
                 step.version = step.version.after(await self._interrupt_before(step), self._schema)
             if walk.leaving:
                 raise asyncio.CancelledError
-            node = parent.execution.stand_ins.get(step.node) or workflow.nodes[step.node]
+            node: Runnable = workflow.nodes[step.node]
+            if parent.execution.substitute:
+                node = parent.execution.substitute(node)
             call = Call(parent.execution, parent, node, step.input, step.version.cells, self._schema, lane.label)
             call.via = step.via
             if lane.label is None and lane.parent:

@@ -1,6 +1,8 @@
 """The children that record time, chance and messages. Being calls, they replay as any call does."""
 
+import asyncio
 import datetime as dt
+from collections.abc import Sequence
 from uuid import UUID
 
 from ratoon.core.errors import NodeTimeoutError
@@ -21,7 +23,13 @@ async def call_built_in(parent: Call, node: Runnable, blob: bytes = NONE, seen: 
     """The encoded output. State that came with an answer becomes the parent's."""
     call = Call(parent.execution, parent, node, blob, parent.current_cells(), parent.schema, parent.branch)
     call.seen = seen
-    call = await run_call(call, children_of(parent))
+    try:
+        call = await run_call(call, children_of(parent))
+    except asyncio.CancelledError:
+        # Its result is recorded, but the caller has stopped waiting and goes on without it.
+        if isinstance(node, Collector) and node.taken and not parent.stopped:
+            call.execution.mailbox.put_back(call, decode(blob), node.taken)
+        raise
     if call.writes:
         parent.state().receive(parent.state().clock, call.writes)
     return call.output or NONE
@@ -54,7 +62,15 @@ class Sleep(BuiltIn):
         await execution.mailbox.wait(call, call.id, until, pauses=execution.pauses_for(until, self._in_place))
 
 
-class Receive(BuiltIn):
+class Collector(BuiltIn):
+    taken: Sequence[tuple[int, bytes]] = ()
+
+    def take(self, call: Call, messages: Sequence[tuple[int, bytes]]) -> None:
+        self.taken = messages
+        call.execution.journal.consume(*(number for number, _ in messages))
+
+
+class Receive(Collector):
     name = "$receive"
 
     def __init__(self, topic: str, timeout: float | None, default: bytes | None) -> None:
@@ -71,15 +87,15 @@ class Receive(BuiltIn):
                 await mailbox.fetch()
                 break
         if waiting := mailbox.messages.get(topic):
-            number, call.output = waiting.popleft()
-            execution.journal.consume(number)
+            self.take(call, [waiting.popleft()])
+            call.output = self.taken[0][1]
         elif self._default is None:
             raise NodeTimeoutError(f"{call.parent} got no message on {topic!r} within {self._timeout} seconds.")
         else:
             call.output = self._default
 
 
-class Poll(BuiltIn):
+class Poll(Collector):
     name = "$poll"
 
     async def start(self, call: Call) -> None:
@@ -88,4 +104,4 @@ class Poll(BuiltIn):
         await execution.mailbox.fetch()
         waiting = execution.mailbox.messages.get(topic := decode(call.input), ())
         call.output = execution.encoder.encode([decode(blob) for _, blob in waiting], "The messages", call.parent)
-        execution.journal.consume(*(number for number, _ in execution.mailbox.messages.pop(topic, ())))
+        self.take(call, list(execution.mailbox.messages.pop(topic, ())))

@@ -69,7 +69,8 @@ class Context:
 
     @property
     def thread_id(self) -> str:
-        return self._call.execution.journal.lease.thread.thread_id
+        execution = self._call.execution
+        return (execution.turn.origin or execution.journal.lease.thread).thread_id
 
     @property
     def attempt_count(self) -> int:

@@ -39,8 +39,8 @@ def named(parent: Call, name: str) -> Runnable:
 def child_of(parent: Call, node: Runnable, node_input: Any) -> Call:
     """The call, with the state as it is at this moment."""
     execution, scope = parent.execution, parent.state()
-    if execution.stand_ins:
-        node = execution.stand_ins.get(node.name, node)
+    if execution.substitute:
+        node = execution.substitute(node)
     call = Call(execution, parent, node, NONE, parent.cells, parent.schema, parent.branch)
     is_mapping = False
     if node_input is not None:
@@ -56,6 +56,8 @@ def child_of(parent: Call, node: Runnable, node_input: Any) -> Call:
         binds = [key for key in node.binds if key not in node_input] if is_mapping else node.binds
         call.bound, call.seen = scope.shown_to(binds, node.has_context)
         call.cells = laid_over(scope.cells(), decode(call.input), call.depth) if is_mapping else scope.cells()
+    if call.reads is not None:
+        call.reads.update(node.binds)
     if node.captured is not None:
         call.seen ^= node.captured(parent.node)
     call.began = scope.clock = scope.clock + 1

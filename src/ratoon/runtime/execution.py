@@ -3,19 +3,20 @@
 import asyncio
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from time import time
-from typing import Any
+from typing import Any, NoReturn
 
 from ratoon.core import records as r
 from ratoon.core.errors import RatoonError, UnknownRouteTarget
 from ratoon.core.events import StreamEvent
 from ratoon.core.failures import failure_of
 from ratoon.core.history import Recorded
-from ratoon.core.records import Record, Status, Steering
+from ratoon.core.mail import ANSWER
+from ratoon.core.records import Failure, Record, Status, Steering
 from ratoon.core.results import Question, RunResult, Usage, moment
 from ratoon.core.state import Write, applied, values_of
-from ratoon.core.values import NONE, decode
+from ratoon.core.values import NONE, decode, pack
 from ratoon.runtime.call import Call, Runnable
 from ratoon.runtime.children import stop
 from ratoon.runtime.collector import Burst
@@ -56,19 +57,21 @@ class Execution:
     ) -> None:
         self.journal, self.on_divergence, self.listener, self.burst = journal, on_divergence, listener, burst
         self.encoder, self.max_depth, self.clock = program.encoder, program.max_depth, program.clock
-        self.model, self.as_node, self.stand_ins = program.model, program.as_node, program.stand_ins
+        self.model, self.as_node, self.substitute = program.model, program.as_node, program.substitute
+        self.program, self._hands_on = program, False
         self.in_place, self.hold, self.rehearsal = program.in_place, program.hold, program.rehearsal
         self.tracer: Any = None if self.rehearsal else tracer()
-        self.is_plain = self.tracer is None and self.rehearsal is None
+        self._term = journal.committer.store.term()
+        self.is_plain = not (self.tracer or self.rehearsal or program.shift or journal.committer.store.remote)
         self.halted = False
         self.loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
-        self._root, self._reading, self.turn = program.root, ledger.reading, ledger.reading.history.turns[-1]
+        self._reading, self.turn = ledger.reading, ledger.reading.history.turns[-1]
         self._usage = self.turn.total
         self._earlier_tokens = journal.head.tokens - self._usage.total_tokens
         self._outcome: asyncio.Future[Call | _Stop | BaseException] = self.loop.create_future()
         self.questions, self.mailbox = Questions(self), Mailbox(self, ledger.reading.posted)
         # The turn stands in as the root call's parent, so that the root is a call like any other.
-        self._top = top = Call(self, None, Runnable(), self.turn.input or NONE, ledger.cells, program.schema, None)
+        self._top = top = Call(self, None, Runnable(), self.turn.input or NONE, ledger.cells, ledger.schema, None)
         top.id, top.past, top.on_waiting = self.turn.id, self.turn, [self._pause]
         journal.on_error = self.halt
         if listener:
@@ -80,10 +83,13 @@ class Execution:
         committer, key = self.journal.committer, self.journal.lease.thread.key
         self._owner = asyncio.current_task()
         self.summarise()
-        if self.journal.committed < self.turn.id:
+        if (
+            self.journal.committed < self.turn.id or self.program.shift
+        ):  # A worker's crashes are counted by this record.
             await self.journal.commit()
         self._top.task = task = asyncio.create_task(self._run_root())
         self.mailbox.take_in(self._reading.mail)
+        self.summarise()
         committer.watch(key, self.mailbox.notice)
         try:
             outcome = await asyncio.shield(self._outcome)
@@ -93,23 +99,40 @@ class Execution:
             if not task.done():
                 await asyncio.wait([task], timeout=_CLEAN_UP)
         if isinstance(outcome, Call):
+            self._reply(None, outcome)
             return self._end(_Stop("completed", writes=outcome.writes), decode(outcome.output or NONE))
         if isinstance(outcome, _Stop):
+            if outcome.status == "cancelled":
+                self._reply(None, None)
             return self._end(outcome, None)
         if not isinstance(outcome, RatoonError):
             raise outcome
-        self.journal.append(
-            (r.STATUS, time(), self.turn.id, "failed", None, None, failure_of(outcome, self.turn.name), None)
-        )
+        self.fail(outcome)
+
+    def fail(self, error: RatoonError) -> NoReturn:
+        failure = failure_of(error, self.turn.name)
+        self.journal.append((r.STATUS, time(), self.turn.id, "failed", None, None, failure, None))
         self.summarise("failed")
-        raise outcome.with_traceback(None)
+        self._reply(failure, None)
+        raise error.with_traceback(None)
+
+    async def admit(self, call: Call) -> None:
+        """The last thing before a body runs, where the thread may have been lost or is to be handed on."""
+        if (shift := self.program.shift) and shift.is_over and call.past is None and call.node.name[0] != "$":
+            self._hands_on = True
+            await self.mailbox.wait(call, call.id, None, pauses=True)
+        if (term := self.journal.committer.store.term()) != self._term or not term:
+            self.journal.append((r.CLAIM, time(), self.turn.id, None))  # It changes nothing, but must pass the fence.
+            await self.journal.commit()
+            self._term = term
 
     def cancel(self) -> None:
         self.halt(_Stop("cancelled"))
 
     def pauses_for(self, deadline: float | None, in_place: float | None = None) -> bool:
         """Whether the run may pause rather than wait until then."""
-        return deadline is None or deadline - self.clock.now() > min(self.in_place, in_place or self.in_place)
+        longest = self.in_place if in_place is None else min(self.in_place, in_place)
+        return deadline is None or deadline - self.clock.now() > longest
 
     @property
     def has_listener(self) -> bool:
@@ -162,19 +185,24 @@ class Execution:
             self._usage += usage
 
     def summarise(self, status: Status = "running", wake_at: float | None = None) -> None:
+        asking = len(self.questions.open) - len(self.mailbox.answers.keys() & self.questions.open)
         tokens = self._earlier_tokens + self._usage.total_tokens
-        self.journal.summarise(Head(status, self.turn.id, len(self.questions.open), tokens, wake_at, self.mailbox.seen))
+        self.journal.summarise(Head(status, self.turn.id, asking, tokens, wake_at, self.mailbox.seen))
 
     async def _run_root(self) -> None:
         top = self._top
-        root = Call(self, top, self._root, top.input, top.cells, top.schema, None)
+        root = Call(self, top, self.program.root, top.input, top.cells, top.schema, None)
         root.via, root.run_id = 0, self.turn.number
         children = children_of(top)
-        children.check = _check_root
+        children.check = check = _check_root
+        if origin := self.turn.origin:  # It is a call of another thread, whose graph will follow its result.
+            children.check = check = lambda name, output, steering: None
+            children.prefix, root.run_id, root.branch = origin.prefix, origin.run_id, origin.branch
+            root.via = 0 if origin.is_step else None
         try:
             root = await run_call(root, children)
             try:
-                _check_root(root.node.name, NONE, root.steering)
+                check(root.node.name, NONE, root.steering)
             except UnknownRouteTarget as error:
                 refuse_result(root, error)
                 raise
@@ -182,11 +210,19 @@ class Execution:
         except BaseException as error:
             self.halt(error)  # `run` raises it, once the thread is let go.
 
+    def _reply(self, failure: Failure | None, root: Call | None) -> None:
+        """Mails the outcome, with the commit that ends the turn, to the thread that this one runs a call for."""
+        if origin := self.turn.origin:
+            result = (root.output, root.steering, [(w.key, w.blob) for w in root.writes]) if root else (None, None, ())
+            usage = astuple(self._usage if root else Usage())
+            outcome = pack([usage, failure, *result]) if root or failure else None
+            self.journal.reply(origin.key, (ANSWER, origin.call, outcome, ()))
+
     def _pause(self, waiting: bool) -> None:
         if waiting:
             try:
                 questions, calls = self.questions.listed(), tuple(sorted(self.questions.waiting))
-                wake_at = min(self.mailbox.deadlines.values(), default=None)
+                wake_at = 0.0 if self._hands_on else min(self.mailbox.deadlines.values(), default=None)
                 self.halt(_Stop("paused", questions, calls, writes_so_far(self._top), wake_at))
             except RatoonError as error:
                 self.halt(error)
@@ -205,9 +241,10 @@ class Execution:
 
 def writes_so_far(call: Call) -> Sequence[Write]:
     """What a waiting call would hand back if it and all below it finished now."""
-    if call.progress:
-        return [*call.given, *call.progress()]
-    return [*call.given, *(call.scope.so_far() if call.scope is not None else ()), *open_writes(call)]
+    known = [*call.given, *(call.progress() if call.progress else ())]
+    if call.progress and not call.requests:  # A held node's writes lack the state that came for its questions.
+        return known
+    return [*known, *(call.scope.so_far() if call.scope is not None else ()), *open_writes(call)]
 
 
 def open_writes(call: Call) -> list[Write]:

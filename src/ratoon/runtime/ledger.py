@@ -27,11 +27,14 @@ class Ledger:
         self._program, self.reading, self._snapshot = program, reading, snapshot
         self.cells = EMPTY
         """The state with which the latest turn began."""
-        if snapshot:
+        self.schema, turns = program.schema, reading.history.turns
+        if turns and (origin := turns[-1].origin):  # It brought all of its state along.
+            self.schema, turns = program.schema_for(origin), turns[-1:]
+        elif snapshot:
             stored = unpack(snapshot.state)
             self.cells = EMPTY.update({key: Write(key, blob, by="An earlier turn") for key, blob in stored.items()})
-        for turn in (turns := reading.history.turns):
-            self.cells = applied(self.cells, turn.writes, program.schema)
+        for turn in turns:
+            self.cells = applied(self.cells, turn.writes, self.schema)
             if turn is not turns[-1]:
                 self.cells = self.after(turn)
 
@@ -61,7 +64,7 @@ class Ledger:
         writes = [Write(k, encoder.encode(v, f"The default of {k!r}")) for k, v in defaults if k not in state]
         writes += [schema.write(key, value, _GIVEN, encoder.encode, cells.get) for key, value in state.items()]
         number, name = history.turns[-1].number + 1 if history.turns else 1, self._program.root.name
-        record = (r.TURN, time(), 0, number, new_salt(), name, blob, literal(writes), request_id)
+        record = (r.TURN, time(), 0, number, new_salt(), name, blob, literal(writes), request_id, None)
         seq, size = (self._snapshot.seq, len(self._snapshot.state)) if self._snapshot else (0, 0)
         snapshot = None
         if history.seq - seq >= max(_RECORDS_PER_SNAPSHOT, size // _BYTES_PER_RECORD):
@@ -75,7 +78,7 @@ class Ledger:
         writes: Sequence[Write] = turn.written()
         if not self._program.root.shares_state and turn.status not in ("completed", "paused"):
             writes = ()
-        return applied(self.cells, writes, self._program.schema)
+        return applied(self.cells, writes, self.schema)
 
 
 def new_salt() -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import partial
 from time import time
 from typing import TYPE_CHECKING
@@ -63,6 +63,16 @@ class Mailbox:
             )
             await journal.committer.submit(post)
             await self.fetch()
+
+    def put_back(self, call: Call, topic: str, messages: Sequence[tuple[int, bytes]]) -> None:
+        """Undoes a call that took these messages."""
+        journal = self._execution.journal
+        journal.append((r.RESTART, time(), call.id))
+        journal.append((r.CANCEL, time(), call.id))
+        journal.put_back([(number, (m.MESSAGE, topic, blob)) for number, blob in messages])
+        self.messages[topic] = deque(sorted([*messages, *self.messages.get(topic, ())]))
+        for waiter, receiver in self._waiters.get(topic, {}).items():
+            _wake(waiter, receiver, True)
 
     def clear_out(self) -> None:
         """The turn has ended. Messages stay for the next."""

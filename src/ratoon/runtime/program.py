@@ -1,16 +1,28 @@
 """What a runner runs, and how."""
 
-from collections.abc import Callable, Mapping
+import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from ratoon.core.schema import Schema
+from ratoon.core.records import Origin
+from ratoon.core.schema import OPEN, Schema
 from ratoon.core.values import Encoder
 from ratoon.runtime.call import Runnable
 from ratoon.runtime.clock import Clock
 from ratoon.runtime.rehearsal import Rehearsal
 
 OnDivergence: TypeAlias = Literal["fail", "reuse", "rerun"]
+
+
+class Shift:
+    """What the threads of one worker share."""
+
+    def __init__(self) -> None:
+        self.is_over = False
+        """Whether the worker is stopping, so that no new call may start."""
+        self.quarantine = asyncio.Lock()
+        """Threads that were in several crashes run one at a time, so that only the one to blame is in the next."""
 
 
 @dataclass(frozen=True)
@@ -26,5 +38,10 @@ class Program:
     """The longest that a run waits for a timer. For a longer one it pauses, and something else must wake it."""
     hold: float = 2.0
     """How long a call that matches no record waits for other lanes to claim theirs."""
-    stand_ins: Mapping[str, Runnable] = field(default_factory=dict)
+    substitute: Callable[[Runnable], Runnable] | None = None
+    """Gives what runs in a node's place: a test's stand-in, or one that sends the call to another queue."""
+    cache_label: str = ""
+    """Keeps the results of a program with stand-ins apart from the real one's."""
+    schema_for: Callable[[Origin], Schema] = field(default_factory=lambda: lambda _: OPEN)
+    shift: Shift | None = None
     rehearsal: Rehearsal | None = None

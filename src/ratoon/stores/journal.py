@@ -6,7 +6,7 @@ from types import coroutine
 from typing import Any
 
 from ratoon.core.errors import RatoonError
-from ratoon.core.mail import Item
+from ratoon.core.mail import Item, Mail
 from ratoon.core.records import Record
 from ratoon.stores.committer import Committer
 from ratoon.stores.protocol import Batch, Head, Lease, Snapshot
@@ -24,13 +24,10 @@ class Journal:
         self.committer, self.lease, self.head = committer, lease, lease.thread.head
         self.seq = self.committed = seq
         self._records: list[Record] = []
-        self._snapshot: Snapshot | None = None
-        self._requests: tuple[tuple[str, int], ...] = ()
-        self.reply: tuple[int, Item] | None = None
-        """Mail for another thread, to go with the next commit."""
-        self._consumed: tuple[int, ...] = ()
+        self._extras: dict[str, Any] = {}
+        """The rest of the next `Batch`."""
         self._followers = committer.store.audience.of
-        self._enlisted = self._new_head = self._releasing = self._released = False
+        self._enlisted = self._released = False
         self._waiters: list[asyncio.Future[None]] = []
 
     def append(self, record: Record) -> int:
@@ -42,17 +39,26 @@ class Journal:
 
     def summarise(self, head: Head) -> None:
         if head != self.head:
-            self.head, self._new_head = head, True
-            self._enlist()
+            self.head = head
+            self._attach(head=head)
 
     def save(self, snapshot: Snapshot | None, *requests: tuple[str, int]) -> None:
         """What goes with the record of a new turn."""
-        self._snapshot, self._requests = snapshot, requests
+        self._attach(snapshot=snapshot, requests=requests)
 
     def consume(self, *numbers: int) -> None:
         """Removes mail, in the same commit as the records that are appended before the next `await`."""
-        self._consumed += numbers
-        self._enlist()
+        if numbers:
+            returned = [entry for entry in self._extras.get("returned", ()) if entry[0] not in numbers]
+            self._extras.setdefault("consumed", []).extend(numbers)
+            self._attach(returned=returned)
+
+    def put_back(self, mail: Mail) -> None:
+        self._attach(returned=[*self._extras.get("returned", ()), *mail])
+
+    def reply(self, key: int, item: Item) -> None:
+        """Mail for another thread, to go with the next commit."""
+        self._attach(reply=(key, item))
 
     @coroutine
     def commit(self) -> Generator[Any, None, None]:
@@ -71,8 +77,7 @@ class Journal:
 
     async def release(self) -> None:
         """Commits what is left and lets the thread go."""
-        self._releasing = True
-        self._enlist()
+        self._attach(release=True)
         self.committer.loop.call_soon(self.committer.flush)
         try:
             while not self._released:
@@ -82,21 +87,13 @@ class Journal:
             raise
 
     def batch(self) -> Batch:
-        head = self.head if self._new_head else None
-        batch = Batch(
-            self.lease,
-            self.seq,
-            self._records,
-            head,
-            self._snapshot,
-            self._releasing,
-            self._consumed,
-            self._requests,
-            self.reply,
-        )
-        self._consumed, self._requests, self.reply = (), (), None
-        self._records, self._snapshot, self._enlisted, self._new_head = [], None, False, False
-        return Batch(self.lease, self.committed, []) if self.error else batch
+        records, self._records, self._enlisted = self._records, [], False
+        if self.error:
+            return Batch(self.lease, self.committed, [])
+        if not self._extras:
+            return Batch(self.lease, self.seq, records)
+        extras, self._extras = self._extras, {}
+        return Batch(self.lease, self.seq, records, **extras)
 
     def written(self, batch: Batch) -> None:
         if self.on_commit:
@@ -112,6 +109,10 @@ class Journal:
         if self.on_error:
             self.on_error(error)
         self._wake()
+
+    def _attach(self, **extras: Any) -> None:
+        self._extras |= extras
+        self._enlist()
 
     def _enlist(self) -> None:
         if not self._enlisted and not self.error and not self._released:

@@ -38,7 +38,7 @@ class MemoryStore(Store):
     def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> tuple[list[Lease], list[Any]]:
         fenced = []
         with self._lock:
-            for lease, _, records, head, snapshot, release, consumed, requests, reply in batches:
+            for lease, _, records, head, snapshot, release, consumed, requests, returned, reply in batches:
                 thread = self._by_key.get(lease.thread.key)
                 if thread is None or thread.epoch != lease.epoch or not thread.owned:
                     fenced.append(lease)
@@ -52,6 +52,8 @@ class MemoryStore(Store):
                     thread.owned = False
                 for number in consumed:
                     thread.mail.pop(number, None)
+                if returned:
+                    thread.mail = dict(sorted([*thread.mail.items(), *returned]))
                 if requests:
                     thread.requests.update(requests)
                 if reply:

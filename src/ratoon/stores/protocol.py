@@ -85,6 +85,8 @@ class Batch(NamedTuple):
     """The numbers of the mail that the records have used."""
     requests: Sequence[tuple[str, int]] = ()
     """Request ids, each with the seq of the turn that it began."""
+    returned: Sequence[tuple[int, Item]] = ()
+    """Mail that was used, and is put back under its number."""
     reply: tuple[int, Item] | None = None
     """Mail for another thread, by its key."""
 

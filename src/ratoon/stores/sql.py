@@ -17,7 +17,7 @@ from ratoon.stores.protocol import Batch, Head, Job, Lease, Snapshot, Store, Thr
 
 T = TypeVar("T")
 _ROW_RECORDS, _ROW_BYTES = 4096, 16 * 2**20
-_CHANGES = ("add_records", "consume", "add_request", "head", "save_snapshot", "release")
+_CHANGES = ("add_records", "consume", "add_mail", "add_request", "head", "save_snapshot", "release")
 
 
 def named_statements(file: str) -> dict[str, str]:
@@ -119,6 +119,7 @@ class SqlStore(Store):
             if not any(batch[3:]):
                 continue
             changes["consume"] += [(key << 32 | number,) for number in batch.consumed]
+            changes["add_mail"] += [(key << 32 | number, _sealed(pack(item))) for number, item in batch.returned]
             changes["add_request"] += [(key, _name(name), turn) for name, turn in batch.requests]
             if batch.head:
                 changes["head"].append((*batch.head, now, key))

@@ -42,7 +42,12 @@ class Harness(Runner):
             raise UsageError(f"answers is a list, a dict or a function, not {answers!r}.")
         self._script, self._messages = answers, messages or {}
         self._stand_ins = {name: _stand_in(name, given) for name, given in (stand_ins or {}).items()}
-        self.program = replace(self.program, stand_ins=self._stand_ins, hold=0.5)
+        self.program = replace(
+            self.program,
+            substitute=lambda node: self._stand_ins.get(node.name, node),
+            cache_label=repr(sorted(self._stand_ins)),
+            hold=0.5,
+        )
 
     async def play(self, node_input: Any = None, **options: Any) -> RunResult:
         """`run`, and then whatever it takes to go on: answers from the script, messages, or the passing of time.
@@ -71,7 +76,7 @@ class Harness(Runner):
                 self.clock.advance_to(result.wake_at.timestamp() + 1e-6)
                 result = await self.resume(thread_id)
             else:
-                return result
+                break
         await self._check_stand_ins(thread_id)
         return result
 
