@@ -23,8 +23,7 @@ from ratoon.runtime.fork import forked
 from ratoon.runtime.ledger import Ledger
 from ratoon.runtime.listener import Listener
 from ratoon.runtime.owner import owning
-from ratoon.runtime.program import OnDivergence
-from ratoon.stores.committer import POLL
+from ratoon.runtime.program import OnDivergence, check_on_divergence
 from ratoon.stores.protocol import Durability, Head, Store
 from ratoon.threads import Threads, checked_id, checked_mapping
 
@@ -150,10 +149,10 @@ class Runner(Threads):
 
     async def wait(self, thread_id: str) -> RunResult:
         """The thread's result at its next pause or end, whoever runs it. It waits through sleeps of up to a minute."""
-        with self.store.audience.follow(thread_id) as follower:
-            while not await self._rests(thread_id) or (result := await self.get(thread_id)).status == "running":
-                await follower.wait(POLL)
-        return result
+        while True:
+            await self.until_at_rest(thread_id)
+            if (result := await self.get(thread_id)).status != "running":
+                return result
 
     async def answer(self, thread_id: str, answers: Mapping[str, Any], *, state: State = None) -> None:
         """Checks answers and stores them, and runs nothing. An executor that has the thread picks them up."""
@@ -207,8 +206,7 @@ class Runner(Threads):
     async def _resume(
         self, thread_id: str, answers: State, state: State, on_divergence: OnDivergence, listener: Listener | None
     ) -> RunResult:
-        if on_divergence not in ("fail", "reuse", "rerun"):
-            raise UsageError(f"on_divergence is 'fail', 'reuse' or 'rerun', not {on_divergence!r}.")
+        check_on_divergence(on_divergence)
         given, thread = self._answers(answers, state), await self.info(thread_id)
         return await Driver(self.program, self.committer, thread_id, listener, on_divergence).resume(thread, given)
 

@@ -23,6 +23,7 @@ from ratoon.core.values import Encoder
 from ratoon.runtime.answering import Answers
 from ratoon.runtime.clock import Clock, Span, seconds
 from ratoon.runtime.owner import owning
+from ratoon.runtime.program import OnDivergence, check_on_divergence
 from ratoon.runtime.reading import Reading
 from ratoon.runtime.retry import check_count
 from ratoon.stores import store_at
@@ -176,13 +177,19 @@ class Threads:
             await self._cancel_calls_elsewhere(thread_id)
         return thread
 
-    async def resubmit(self, thread_id: str) -> None:
+    async def until_at_rest(self, thread_id: str) -> None:
+        with self.store.audience.follow(thread_id) as follower:
+            while not await self._rests(thread_id):
+                await follower.wait(POLL)
+
+    async def resubmit(self, thread_id: str, *, on_divergence: OnDivergence = "fail") -> None:
         """Hands an unfinished thread, such as a failed one or a fork, to a worker or a server to resume."""
+        check_on_divergence(on_divergence)
         async with owning(self.committer, checked_id("thread id", thread_id)) as journal:
             if not (thread := journal.lease.thread).has_ended:
                 reading = await Reading.of(self.committer, thread, thread.head.turn - 1)
                 journal.seq = journal.committed = reading.history.seq
-                journal.append((r.STATUS, time(), thread.head.turn, "running", None, None, None, None))
+                journal.append((r.STATUS, time(), thread.head.turn, "running", None, None, None, None, on_divergence))
                 journal.summarise(thread.head._replace(status="running", wake_at=0.0))
 
     async def delete(self, thread_id: str) -> None:

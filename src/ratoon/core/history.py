@@ -116,6 +116,8 @@ class Turn(Recorded):
         super().__init__(seq, None, (r.TURN, time, 0, workflow, number, None, node_input, None, None, 0, 0, 0))
         self.number: int = number
         self.origin = Origin(*record[9]) if record[9] else None
+        self.on_divergence = "fail"
+        """What whoever resubmitted it chose, until it next stops."""
         self.restarts = 0
         """How often in a row it was taken up while it still stood as running, with nothing finished in between."""
         self.open: dict[int, Recorded] = {}
@@ -270,6 +272,8 @@ class History:
         self.turns[-1].total += usage
 
     def _status(self, turn: Turn, record: Record) -> None:
+        if record[3] != "running" or len(record) > 8:
+            turn.on_divergence = record[8] if len(record) > 8 else "fail"
         turn.restarts = turn.restarts + 1 if turn.status == record[3] == "running" else 0
         turn.ended_at, turn.status = None if record[3] == "running" else record[1], record[3]
         turn.failure, turn.wake_at = Failure(*record[6]) if record[6] else None, moment(record[7])

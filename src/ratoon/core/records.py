@@ -64,6 +64,7 @@ STATUS = 17
 """`status, questions, progress, failure, wake_at`: the turn stopped, or goes on.
 
 A pause lists the calls that are open questions, and how the writes so far differ from those at the last pause.
+A turn that is handed to a worker has one more field, its `on_divergence`.
 """
 WAIT = 18
 """`until, topic`: the deadline of a sleep, question or receive, and what a receive waits for."""

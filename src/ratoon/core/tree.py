@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from typing_extensions import TypedDict
+
 from ratoon.core.history import History, Recorded, Turn
 from ratoon.core.records import Status
 from ratoon.core.results import Question, Usage
@@ -57,15 +59,89 @@ class CallTree:
     children: list["CallTree"]
 
 
+class CallOutline(TypedDict):
+    """One call without its values. Its id is the seq of its start, and the root's parent is None."""
+
+    id: int
+    parent: int | None
+    name: str
+    run_id: int | str
+    branch: str | None
+    status: CallStatus
+    started_at: float
+    ended_at: float | None
+    attempts: int
+    tokens: int
+    via: list[int] | None
+    """For a declared node, the calls that led to it: none if it was first. None for a child that code called."""
+    goto: bool
+    """Whether it went on by goto, rather than along an edge."""
+
+
+class Outline(TypedDict):
+    workflow: str
+    turn: int
+    turns: int
+    status: Status
+    seq: int
+    """That of the thread's last record, from which to follow its events."""
+    calls: list[CallOutline]
+    """In the order in which they started, so a parent comes before its children."""
+
+
 def call_tree(history: History, turn: Turn | None = None, *, plain: bool = True) -> CallTree | None:
     """The root call of a turn, by default the latest. None if that has not started."""
     turn = turn or history.turns[-1]
-    return _tree(history, turn, turn.root, "", plain) if turn.root else None
+    statuses = _statuses(turn)
+
+    def tree(call: Recorded, prefix: str) -> CallTree:
+        path = f"{prefix}{call.name}@{call.run_id}"
+        return _call(history, call, path, statuses[call], [tree(each, path + "/") for each in call.children], plain)
+
+    return tree(turn.root, "") if turn.root else None
 
 
-def _tree(history: History, turn: Turn, call: Recorded, prefix: str, plain: bool) -> CallTree:
-    path = f"{prefix}{call.name}@{call.run_id}"
-    children = [_tree(history, turn, child, path + "/", plain) for child in call.children]
+def one_call(history: History, call: Recorded) -> CallTree:
+    turn = next(turn for turn in reversed(history.turns) if turn.id < call.id)
+    return _call(history, call, call.path, _statuses(turn)[call], [], True)
+
+
+def outline(history: History, turn: Turn) -> Outline:
+    calls: list[CallOutline] = [
+        {
+            "id": call.id,
+            "parent": call.parent.id if call.parent and call.parent is not turn else None,
+            "name": call.name,
+            "run_id": call.run_id,
+            "branch": call.branch,
+            "status": status,
+            "started_at": call.started_at,
+            "ended_at": call.ended_at,
+            "attempts": call.retried + 1,
+            "tokens": call.usage.total_tokens if call.usage else 0,
+            "via": None
+            if call.via is None
+            else [*call.via]
+            if isinstance(call.via, tuple)
+            else [call.via][: bool(call.via)],
+            "goto": bool(call.steering and call.steering.goto is not None),
+        }
+        for call, status in sorted(_statuses(turn).items(), key=lambda entry: entry[0].id)
+    ]
+    turns = history.turns[-1].number
+    return {
+        "workflow": turn.name,
+        "turn": turn.number,
+        "turns": turns,
+        "status": turn.status,
+        "seq": history.seq,
+        "calls": calls,
+    }
+
+
+def _call(
+    history: History, call: Recorded, path: str, status: CallStatus, children: list[CallTree], plain: bool
+) -> CallTree:
     failure = call.failure or (call.retries[-1][1] if call.retries and call.output is None else None)
     own = [write for write in call.writes if write.by == path and write.key != MESSAGES]
     return CallTree(
@@ -73,7 +149,7 @@ def _tree(history: History, turn: Turn, call: Recorded, prefix: str, plain: bool
         name=call.name,
         run_id=call.run_id,
         branch=call.branch,
-        status=_status(turn, call, children),
+        status=status,
         started_at=call.started_at,
         ended_at=call.ended_at,
         input=decode(history.input_of(call), plain=plain),
@@ -88,9 +164,17 @@ def _tree(history: History, turn: Turn, call: Recorded, prefix: str, plain: bool
     )
 
 
-def _status(turn: Turn, call: Recorded, children: list[CallTree]) -> CallStatus:
-    if call.output is not None:
-        return "completed"
+def _statuses(turn: Turn) -> dict[Recorded, CallStatus]:
+    calls = list(turn.children)
+    for call in calls:
+        calls += call.children
+    statuses: dict[Recorded, CallStatus] = {}
+    for call in reversed(calls):
+        statuses[call] = "completed" if call.output is not None else _unfinished(turn, call, statuses)
+    return statuses
+
+
+def _unfinished(turn: Turn, call: Recorded, statuses: dict[Recorded, CallStatus]) -> CallStatus:
     if call.failure:
         return "failed"
     if call.id in turn.open:
@@ -99,7 +183,7 @@ def _status(turn: Turn, call: Recorded, children: list[CallTree]) -> CallStatus:
         return "cancelled"
     if call.wait and turn.status == "paused" and not call.left:
         return "paused"
-    below = {child.status for child in children}
+    below = {statuses[child] for child in call.children}
     if "paused" in below and "running" not in below:
         return "paused"
     return "running" if turn.status == "running" and not call.left else "interrupted"

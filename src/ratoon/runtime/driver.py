@@ -108,7 +108,8 @@ class Driver:
                 if restarts >= _SUSPECT:
                     await stack.enter_async_context(shift.quarantine)
                 journal.append((r.STATUS, time(), journal.head.turn, "running", None, None, None, None))
-                execution = Execution(self.program, journal, ledger, "fail", None, burst)
+                choice: Any = ledger.reading.history.turns[-1].on_divergence
+                execution = Execution(self.program, journal, ledger, choice, None, burst)
                 if restarts >= _TO_BLAME:
                     execution.fail(
                         LimitExceeded(

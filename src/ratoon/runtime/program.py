@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
+from ratoon.core.errors import UsageError
 from ratoon.core.records import Origin
 from ratoon.core.schema import OPEN, Schema
 from ratoon.core.values import Encoder
@@ -13,6 +14,11 @@ from ratoon.runtime.clock import Clock
 from ratoon.runtime.rehearsal import Rehearsal
 
 OnDivergence: TypeAlias = Literal["fail", "reuse", "rerun"]
+
+
+def check_on_divergence(choice: object) -> None:
+    if choice not in get_args(OnDivergence):
+        raise UsageError(f"on_divergence is 'fail', 'reuse' or 'rerun', not {choice!r}.")
 
 
 class Shift:

@@ -1,0 +1,42 @@
+"""A run's input, checked before the turn begins. A thread whose first node refused it could only be cancelled."""
+
+from typing import Any
+
+from ratoon.core.conversion import Converter, Unfit
+from ratoon.core.errors import UnsupportedValue, UsageError
+from ratoon.core.values import encode
+from ratoon.graph.edges import START
+from ratoon.nodes.base import BaseNode
+from ratoon.nodes.function import FunctionNode
+from ratoon.nodes.workflow import Workflow
+
+
+def needs_input(root: BaseNode[Any]) -> bool:
+    """Whether a first node has a `node_input` that None does not fit."""
+    if isinstance(root, Workflow):
+        return any(needs_input(root.nodes[name]) for name in root.graph.successors(START, None))
+    if not isinstance(root, FunctionNode) or root.workers:
+        return getattr(root.input_type, "__origin__", None) is list
+    for parameter in root.parameters:
+        if parameter.source == "input" and parameter.required and parameter.convert:
+            try:
+                parameter.convert(None)
+            except Unfit:
+                return True
+    return False
+
+
+def fitted_input(root: BaseNode[Any], given: Any) -> Any:
+    """Plain data, converted to what the first node takes."""
+    convert = Converter(root.input_type)
+    if given is None:
+        if needs_input(root):
+            raise UsageError(f"{root.name!r} needs an input: a {convert}.")
+        return None
+    try:
+        encode(value := convert(given))
+    except Unfit as error:
+        raise UsageError(f"The input for {root.name!r} does not fit: {error}.") from None
+    except UnsupportedValue:
+        return given  # The node converts it again.
+    return value

@@ -1,0 +1,77 @@
+"""Puts the server together."""
+
+import os
+import secrets
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fastapi import Depends, FastAPI
+from fastapi.security import HTTPBearer
+from fastapi.staticfiles import StaticFiles
+
+from ratoon.core.errors import UsageError
+from ratoon.fleet.schedule import Schedule
+from ratoon.server import api
+from ratoon.server.desk import Desk
+from ratoon.server.errors import PROBLEMS, handle_errors
+from ratoon.server.gate import Gate
+from ratoon.stores.protocol import Store
+
+
+def create_app(
+    workflows: Any,
+    *,
+    store: str | os.PathLike[str] | Store | None = None,
+    token: str | None = None,
+    run_threads: bool = True,
+    schedules: Iterable[Schedule] = (),
+    allow_origins: Sequence[str] = (),
+    max_body_bytes: int = 64 * 2**20,
+    **options: Any,
+) -> FastAPI:
+    """A FastAPI app that serves a workflow, or a list of them. Run it, or mount it in your own::
+
+        inspector = create_app(workflow, token=...)
+        app = FastAPI(lifespan=lambda _: inspector.router.lifespan_context(inspector))
+        app.mount("/ratoon", inspector)
+
+    Every API call needs `token`, which defaults to RATOON_TOKEN, or else is made up and left in `app.state.token`.
+    It also runs the threads, unless `run_threads` is off. Other options are a `Worker`'s.
+    """
+    token = token if token is not None else os.environ.get("RATOON_TOKEN", "").strip() or secrets.token_urlsafe(24)
+    if not (token and token.isascii() and token.isprintable()):
+        raise UsageError("The server's token must be printable ASCII and not empty, since it travels in a header.")
+    desk = Desk(
+        workflows if isinstance(workflows, list | tuple) else [workflows], store, run_threads, schedules, options
+    )
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        await desk.open()
+        try:
+            yield
+        finally:
+            await desk.close()
+
+    app = FastAPI(
+        title="ratoon",
+        version=version("ratoon"),
+        lifespan=lifespan,
+        openapi_url="/api/openapi.json",
+        docs_url=None,  # Those pages load their scripts from the network.
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    app.state.token, app.state.desk = token, desk
+    # The gate does the checking, before any body is read. This only declares the scheme in the OpenAPI document.
+    declared: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(auto_error=False))], "responses": PROBLEMS}
+    app.include_router(api.router, prefix="/api", **declared)
+    files = StaticFiles(directory=Path(__file__).parent / "static", html=True)
+    app.add_route("/", files, include_in_schema=False)  # type: ignore[arg-type]
+    app.mount("/assets", StaticFiles(directory=Path(__file__).parent / "static" / "assets"))
+    handle_errors(app)
+    app.add_middleware(Gate, token=token, origins=allow_origins, max_bytes=max_body_bytes)
+    return app

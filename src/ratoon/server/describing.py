@@ -1,0 +1,55 @@
+"""A workflow as data, for clients that draw it or make a form for it."""
+
+from typing import Any
+
+from ratoon.agents.agent import ModelNode
+from ratoon.agents.tools import BaseTool
+from ratoon.core.conversion import Converter
+from ratoon.graph.edges import DEFAULT_ROUTE
+from ratoon.nodes.base import BaseNode
+from ratoon.nodes.inputs import needs_input
+from ratoon.nodes.joins import JoinNode
+from ratoon.nodes.workflow import Workflow
+from ratoon.server.shapes import GraphNode, GraphShape, WorkflowShape
+
+_KINDS: dict[type, Any] = {
+    Workflow: "workflow",
+    JoinNode: "join",
+    ModelNode: "agent",
+    BaseTool: "tool",
+    BaseNode: "node",
+}
+
+
+def described(root: BaseNode[Any]) -> WorkflowShape:
+    state = root.state_schema if isinstance(root, Workflow) else None
+    return {
+        **_node(root),
+        "input_schema": json_schema(root.input_type),
+        "needs_input": needs_input(root),
+        "state_schema": json_schema(state) if state else None,
+    }
+
+
+def json_schema(hint: Any) -> dict[str, Any] | None:
+    """None where anything will do, or where the type has no JSON form."""
+    try:
+        return None if hint is Any else Converter(hint).adapter.json_schema()
+    except (TypeError, RuntimeError):
+        return None
+
+
+def _node(node: BaseNode[Any]) -> GraphNode:
+    kind = next(kind for cls, kind in _KINDS.items() if isinstance(node, cls))
+    graph = _graph(node) if isinstance(node, Workflow) else None
+    return {"name": node.name, "kind": kind, "description": node.description, "graph": graph}
+
+
+def _graph(workflow: Workflow) -> GraphShape:
+    return {
+        "nodes": [_node(each) for each in workflow.nodes.values()],
+        "edges": [
+            {"source": source, "target": target, "route": "default" if route == DEFAULT_ROUTE else route}
+            for source, target, route in workflow.graph.links
+        ],
+    }

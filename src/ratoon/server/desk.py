@@ -1,0 +1,143 @@
+"""What the server does with threads, whichever protocol asks. A request only records; a worker beside it runs."""
+
+import asyncio
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from time import time
+from typing import Any
+
+from ratoon.core.errors import NodeNotFound, ThreadBusy, UsageError, near_misses
+from ratoon.core.failures import error_of
+from ratoon.core.records import Status
+from ratoon.core.results import RunResult
+from ratoon.core.values import decode
+from ratoon.fleet.local import LocalWorker
+from ratoon.fleet.schedule import Schedule
+from ratoon.fleet.worker import Worker
+from ratoon.nodes.inputs import fitted_input
+from ratoon.runner import Runner
+from ratoon.runtime.program import OnDivergence
+from ratoon.stores.protocol import Store, ThreadInfo
+from ratoon.threads import Threads
+
+_WORKERS_OWN = ("concurrency", "queues", "direct", "grace")
+
+
+class Desk:
+    def __init__(
+        self,
+        workflows: Iterable[Any],
+        store: str | os.PathLike[str] | Store | None,
+        run_threads: bool,
+        schedules: Iterable[Schedule],
+        options: Mapping[str, Any],
+    ) -> None:
+        self.threads = Threads(store, durability=options.get("durability", "power"))
+        self.threads.store.has_workers = self.threads.store.audience.expected = True
+        self._run_threads, self._schedules, self._options = run_threads, list(schedules), options
+        if self._schedules and not self.threads.store.remote:
+            raise UsageError("Schedules need a PostgreSQL store.")
+        for_runners = {name: value for name, value in options.items() if name not in _WORKERS_OWN}
+        runners = [Runner(each, store=self.threads.store, **for_runners) for each in workflows]
+        self.runners = {runner.workflow.name: runner for runner in runners}
+        if not runners or len(self.runners) < len(runners):
+            raise UsageError("The server needs one or more workflows, each with a name of its own.")
+        self._worker: Worker | LocalWorker | None = None
+        self._working: asyncio.Task[None] | None = None
+
+    async def open(self) -> None:
+        """Starts the worker. Each request calls it too, because an app that is mounted gets no start of its own."""
+        if not self._run_threads or (self._working and not self._working.done()):
+            return
+        workflows, store = [runner.workflow for runner in self.runners.values()], self.threads.store
+        if store.remote:
+            self._worker = Worker(workflows, store=store, schedules=self._schedules, **self._options)
+        else:
+            self._worker = LocalWorker(workflows, store=store, **self._options)
+        self._working = working = asyncio.create_task(self._worker.run())
+        ready = asyncio.create_task(self._worker.ready.wait())
+        await asyncio.wait([working, ready], return_when=asyncio.FIRST_COMPLETED)
+        ready.cancel()
+        if working.done():
+            working.result()
+
+    async def close(self) -> None:
+        self._run_threads, running = False, self._run_threads
+        if self._worker and self._working:
+            self._worker.stop()
+            await self._working
+        self._run_threads = running
+        await self.threads.close()
+
+    def runner(self, workflow: str | None) -> Runner:
+        if workflow is None and len(self.runners) > 1:
+            raise UsageError(f"Say which workflow: {', '.join(map(repr, self.runners))}.")
+        if workflow is not None and workflow not in self.runners:
+            raise NodeNotFound(f"This server has no workflow {workflow!r}. {near_misses(workflow, self.runners)}")
+        return self.runners[workflow or next(iter(self.runners))]
+
+    async def runner_of(self, thread_id: str) -> Runner:
+        return self.runner((await self.threads.info(thread_id)).workflow)
+
+    async def reader_of(self, thread_id: str) -> Threads:
+        """A store may also hold the threads of other apps. Those can be read and answered, but not run."""
+        return self.runners.get((await self.threads.info(thread_id)).workflow, self.threads)
+
+    async def start(
+        self, workflow: str | None, thread_id: str | None, given: Any, state: Any, request_id: str | None
+    ) -> str:
+        if workflow is None and thread_id is not None:
+            with suppress(LookupError):
+                workflow = (await self.threads.info(thread_id)).workflow
+        runner = self.runner(workflow)
+        runner.program.encoder.encode(given, "The input")  # Limits first: validating what is too deep could crash.
+        value = fitted_input(runner.workflow, given)
+        started = await runner.submit(value, thread_id=thread_id, state=state, request_id=request_id)
+        self._nudge()
+        return started
+
+    async def answer(self, thread_id: str, answers: Mapping[str, Any], state: Any = None) -> None:
+        await (await self.reader_of(thread_id)).answer(thread_id, answers, state=state)
+        if (await self.threads.info(thread_id)).status == "failed":
+            with suppress(ThreadBusy):
+                await self.threads.resubmit(thread_id)
+        self._nudge()
+
+    async def send(self, thread_id: str, topic: str, value: Any) -> None:
+        await self.threads.send(thread_id, topic, value)
+        self._nudge()
+
+    async def resume(self, thread_id: str, on_divergence: OnDivergence = "fail") -> None:
+        await self.threads.resubmit(thread_id, on_divergence=on_divergence)
+        self._nudge()
+
+    async def result(self, thread_id: str, wait: float = 0) -> RunResult:
+        """With `wait`, after up to so many seconds of waiting for the next pause or end."""
+        reader = await self.reader_of(thread_id)
+        if wait:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(reader.until_at_rest(thread_id), wait)
+        thread = await self.threads.info(thread_id)
+        result = await (reader.get(thread_id) if isinstance(reader, Runner) else self._without_state(thread_id))
+        return replace(result, status="running") if result.status == "paused" != status_of(thread) else result
+
+    async def _without_state(self, thread_id: str) -> RunResult:
+        reading = await self.threads.read(thread_id)
+        turn = reading.history.turns[-1]
+        output = decode(turn.root.output, plain=True) if turn.root and turn.root.output else None
+        error = str(error_of(turn.failure)) if turn.failure else None
+        return RunResult(
+            thread_id, turn.status, output, {}, reading.questions(plain=True), turn.total, error, turn.wake_at
+        )
+
+    def _nudge(self) -> None:
+        if isinstance(self._worker, LocalWorker):
+            self._worker.nudge()
+
+
+def status_of(thread: ThreadInfo) -> Status:
+    """A paused thread that a worker is about to take up counts as running, so that a client knows to wait."""
+    is_due = thread.posted > thread.head.seen or (thread.head.wake_at is not None and thread.head.wake_at <= time())
+    return "running" if thread.status == "paused" and is_due else thread.status

@@ -1,0 +1,93 @@
+"""The bodies of requests and responses, as the OpenAPI document describes them. Times are seconds since the epoch."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+from typing_extensions import TypedDict
+
+from ratoon.core.records import Route, Status
+from ratoon.core.results import Question
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Start(_Body):
+    workflow: str | None = None
+    thread_id: str | None = None
+    input: Any = None
+    state: dict[str, Any] | None = None
+    request_id: str | None = None
+
+
+class Answers(_Body):
+    answers: dict[str, Any]
+    state: dict[str, Any] | None = None
+
+
+class Message(_Body):
+    topic: str
+    value: Any = None
+
+
+class Resume(_Body):
+    on_divergence: Literal["fail", "reuse", "rerun"] = "fail"
+
+
+class Fork(_Body):
+    at: str
+    new_thread_id: str | None = None
+    state: dict[str, Any] | None = None
+    resume: bool = False
+
+
+class ThreadSummary(TypedDict):
+    thread_id: str
+    workflow: str
+    status: Status
+    questions: int
+    tokens: int
+    created_at: float
+    updated_at: float
+
+
+class ThreadPage(TypedDict):
+    threads: list[ThreadSummary]
+    next: str | None
+
+
+class Asking(TypedDict):
+    thread_id: str
+    workflow: str
+    asked_at: float
+    question: Question
+
+
+class InboxPage(TypedDict):
+    questions: list[Asking]
+    next: str | None
+
+
+class GraphEdge(TypedDict):
+    source: str
+    target: str
+    route: Route | None
+
+
+class GraphNode(TypedDict):
+    name: str
+    kind: Literal["node", "agent", "tool", "join", "workflow"]
+    description: str | None
+    graph: "GraphShape | None"
+
+
+class GraphShape(TypedDict):
+    nodes: list[GraphNode]
+    edges: list[GraphEdge]
+
+
+class WorkflowShape(GraphNode):
+    input_schema: dict[str, Any] | None
+    needs_input: bool
+    state_schema: dict[str, Any] | None
