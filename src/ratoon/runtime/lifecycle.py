@@ -107,6 +107,8 @@ async def _recall(call: Call, replay: Replay, siblings: Children) -> bool:
         return False
     if not replay.script.passes(past.end):
         await replay.script.reach(past.end)
+    if call.execution.journal.committer.should_yield():
+        await asyncio.sleep(0)  # As for its commit the first time, so that calls made together still overlap.
     if past.failure:
         call.error, call.end, call.handled = error_of(past.failure), past.end, True
         siblings.failed.append(call)
