@@ -1,7 +1,9 @@
 import asyncio
+import os
 import uuid
 
 import pytest
+from postgres import Postgres, empty_store, what_is_missing
 
 from ratoon import Runner, Workflow
 from ratoon.stores.memory import MemoryStore
@@ -43,6 +45,28 @@ class Thread:
             return [event async for event in runner.stream_resume(self.id, answers)]
 
         return self.with_runner(collect)
+
+
+@pytest.fixture(scope="session")
+def lacking():
+    """lacking(reason): skips the test, except in CI, where nothing may be missing."""
+    return pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+
+
+@pytest.fixture(scope="session")
+def postgres(lacking):
+    """A private server."""
+    if reason := what_is_missing():
+        lacking(reason)
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """The address of an empty store."""
+    empty_store(postgres.url())
+    return postgres.url()
 
 
 @pytest.fixture(params=["memory", "sqlite"])

@@ -1,0 +1,112 @@
+"""A private PostgreSQL server for tests, so that they can restart it and never touch anybody's data.
+
+`python tests/postgres.py VARIABLE COMMAND...` runs a command with the address of such a server in that variable.
+"""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import uuid
+from importlib.util import find_spec
+from pathlib import Path
+
+# PostgreSQL and PgBouncer refuse to run as root.
+UNPRIVILEGED = {"user": "postgres", "group": "postgres", "extra_groups": []} if os.geteuid() == 0 else {}
+
+
+def program(name):
+    """Debian keeps the servers off the PATH."""
+    folders = [*sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True), "/usr/sbin"]
+    return shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, folders)]))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def server_folder():
+    """A new folder that a server may write to. pytest's own are closed to other users."""
+    folder = Path(tempfile.mkdtemp(prefix="ratoon-postgres-"))
+    if UNPRIVILEGED:
+        shutil.chown(folder, "postgres", "postgres")
+    return folder
+
+
+def what_is_missing():
+    if not (find_spec("psycopg") and find_spec("procrastinate")):
+        return "The extra ratoon[postgres] is not installed."
+    return None if program("initdb") else "PostgreSQL is not installed: there is no initdb."
+
+
+class Postgres:
+    """It runs inside a `with` block. The user `postgres` needs no password; every other user does."""
+
+    def __enter__(self):
+        self.folder, self.port = server_folder(), free_port()
+        self._data = self.folder / "data"
+        self._call("initdb", "--no-sync", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C")
+        (self._data / "pg_hba.conf").write_text(
+            "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n"
+        )
+        # No test cuts the power, and what the server has written outlives it without fsync.
+        (self._data / "postgresql.auto.conf").write_text(
+            f"port = {self.port}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = ''\n"
+            "fsync = off\nmax_connections = 300\n"
+        )
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        if (self._data / "postmaster.pid").exists():
+            self.stop("immediate")
+        shutil.rmtree(self.folder)
+
+    def start(self):
+        self._call("pg_ctl", "start", "--wait", "--log", self.folder / "log")
+
+    def stop(self, mode="fast"):
+        """The mode "immediate" is a crash: the next start recovers from the write-ahead log."""
+        self._call("pg_ctl", "stop", "--wait", "--mode", mode)
+
+    def restart(self, mode="fast"):
+        self.stop(mode)
+        self.start()
+
+    def url(self, database="postgres"):
+        return f"postgresql://postgres@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self):
+        """The name of a new database with nothing in it. `url` gives its address."""
+        name = f"test_{uuid.uuid4().hex}"
+        sql(self.url(), f"CREATE DATABASE {name}")
+        return name
+
+    def _call(self, name, *arguments):
+        command = [program(name), "--pgdata", self._data, *arguments]
+        subprocess.run(command, cwd=self.folder, check=True, stdout=subprocess.DEVNULL, **UNPRIVILEGED)
+
+
+def sql(url, statement, *arguments):
+    """Runs one statement on a connection of its own, and returns its rows."""
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(statement, arguments or None)
+        return cursor.fetchall() if cursor.description else []
+
+
+def empty_store(url):
+    """Much quicker than a new database. Keys are not reused, so a straggler of another test finds no thread."""
+    tables = sql(url, "SELECT tablename FROM pg_tables WHERE schemaname = 'ratoon' AND tablename <> 'format'")
+    if tables:
+        deletions = "".join(f"DELETE FROM ratoon.{table};" for (table,) in tables)
+        sql(url, f"SET session_replication_role = replica; {deletions}")  # That turns off triggers and foreign keys.
+
+
+if __name__ == "__main__":
+    with Postgres() as server:
+        sys.exit(subprocess.call(sys.argv[2:], env=os.environ | {sys.argv[1]: server.url()}))
