@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from statistics import median
 
+from benchmarks.database import connect
 from benchmarks.processes import Worker, peers_python
 from benchmarks.tables import figure, show, verdict
 from benchmarks.trial import new_trial
@@ -17,6 +18,7 @@ ENGINES = {"ratoon": "ratoon", "langgraph": "LangGraph", "burr": "Burr", "adk": 
 TARGETS = {
     "memory": {"loop": 2.5, "children": 30, "fanout": 20, "resume": 25, "runs": 2.5, "chat": 12},
     "sqlite": {"loop": 3, "children": 3, "fanout": 25, "resume": 25, "runs": 20, "chat": 3.5},
+    "postgres": {"children": 2.5, "fanout": 15, "runs": 10},
 }
 MOST_INSERTS_PER_CHILD = 1.5
 MOST_CHAT_BYTES_PER_CALL = 2_000
@@ -49,6 +51,16 @@ def bare_insert(calls: int) -> float:
     return trial.micros
 
 
+def bare_commit(calls: int, url: str) -> float:
+    """The same floor on PostgreSQL, with the round trip."""
+    with new_trial("postgres", calls, url) as trial, connect(url) as db:
+        db.execute("CREATE TABLE t (value bytea)")
+        with trial.clock():
+            for _ in range(calls):
+                db.execute("INSERT INTO t VALUES (%s)", (bytes(80),))
+    return trial.micros
+
+
 def fastest_peer(row: Row) -> str | None:
     timed = [engine for engine, cell in row.items() if engine != "ratoon" and not cell.absent]
     return min(timed, key=lambda engine: row[engine].micros, default=None)
@@ -77,6 +89,8 @@ def measure(workers: dict[str, Worker], workload: str, store: str, options: Name
                     cell.stored_bytes = reply["stored_bytes"]
         if (workload, store) == ("children", "sqlite"):
             inserts.append(bare_insert(options.calls))
+        elif (workload, store) == ("children", "postgres"):
+            inserts.append(bare_commit(options.calls, options.urls[store]))
     return row
 
 
@@ -88,14 +102,15 @@ def standing(workload: str, store: str, row: Row) -> list[str]:
     return [ENGINES[peer], f"{ratio:.1f}x", *([f"{target}x", verdict(ratio >= target)] if target else ["", ""])]
 
 
-def show_disk(rows: dict[tuple[str, str], Row], inserts: list[float], calls: int) -> None:
+def show_disk(rows: dict[tuple[str, str], Row], floors: dict[str, list[float]], calls: int) -> None:
     lines = []
-    if inserts:
-        spread = f"{figure(min(inserts))} to {figure(max(inserts))}"
-        lines.append(["bare synchronous=FULL insert", f"{figure(median(inserts))} µs ({spread})", "", ""])
-        if (ours := rows["children", "sqlite"].get("ratoon")) and not ours.absent:
-            ratio, most = ours.micros / median(inserts), MOST_INSERTS_PER_CHILD
-            lines.append(["a child against that insert", f"{ratio:.2f}x", f"{most}x", verdict(ratio <= most)])
+    for store, label in (("postgres", "bare PostgreSQL commit"), ("sqlite", "bare synchronous=FULL insert")):
+        if samples := floors.get(store):
+            spread = f"{figure(min(samples))} to {figure(max(samples))}"
+            lines.append([label, f"{figure(median(samples))} µs ({spread})", "", ""])
+    if (inserts := floors.get("sqlite")) and (ours := rows["children", "sqlite"].get("ratoon")) and not ours.absent:
+        ratio, most = ours.micros / median(inserts), MOST_INSERTS_PER_CHILD
+        lines.append(["a child against that insert", f"{ratio:.2f}x", f"{most}x", verdict(ratio <= most)])
     for engine, cell in rows.get(("chat", "sqlite"), {}).items():
         most = MOST_CHAT_BYTES_PER_CALL * calls
         goal = [f"{most / 1e6:g} MB", verdict(cell.stored_bytes <= most)] if engine == "ratoon" else ["", ""]
@@ -107,7 +122,7 @@ def show_disk(rows: dict[tuple[str, str], Row], inserts: list[float], calls: int
 
 def run(options: Namespace) -> None:
     rows: dict[tuple[str, str], Row] = {}
-    inserts: list[float] = []
+    floors: dict[str, list[float]] = {store: [] for store in options.stores}
     theirs = peers_python(options.peers_python) if set(options.engines) - {"ratoon"} else ""
     with ExitStack() as stack:
         workers = {
@@ -119,7 +134,7 @@ def run(options: Namespace) -> None:
         for store in options.stores:
             for workload in options.workloads:
                 print(f"measuring {workload} on {store}", file=sys.stderr)
-                rows[workload, store] = measure(workers, workload, store, options, inserts)
+                rows[workload, store] = measure(workers, workload, store, options, floors[store])
     show(
         f"µs per call, {options.calls:,} calls",
         ["workload", "store", *map(ENGINES.get, workers), "fastest peer", "ratio", "target", "result"],
@@ -128,6 +143,6 @@ def run(options: Namespace) -> None:
             for key, row in rows.items()
         ],
     )
-    show_disk(rows, inserts, options.calls)
+    show_disk(rows, floors, options.calls)
     if any(cell.absent == "failed" for row in rows.values() for cell in row.values()):
         sys.exit("An engine failed or gave a wrong result. Its traceback is above.")

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.database import empty
+
 STEPS_PER_RUN = 10
 ANSWER = "yes"
 
@@ -50,7 +52,7 @@ class Trial:
     store: str
     """The kind of store."""
     location: str
-    """`memory`, the path of a file that does not exist yet, or a server's URL."""
+    """`memory`, the path of a file that does not exist yet, or the URL of an empty database."""
     calls: int
     seconds: float = 0.0
     worked: int = 0
@@ -78,6 +80,8 @@ Workload = Callable[[Trial], Coroutine[Any, Any, Any]]
 
 @contextmanager
 def new_trial(store: str, calls: int, url: str | None = None) -> Iterator[Trial]:
+    if url:
+        empty(url)
     with tempfile.TemporaryDirectory(prefix="ratoon-benchmark-") as folder:
         trial = Trial(store, url or (str(Path(folder, "store.db")) if store == "sqlite" else store), calls)
         yield trial

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psycopg
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -44,6 +45,20 @@ def test_every_path_of_the_width_section_is_right():
     assert all(is_figure(row[2]) for row in rows)
 
 
+def test_postgres_and_a_fleet_are_measured_in_a_database_that_is_dropped(postgres_url):
+    def databases():
+        with psycopg.connect(postgres_url) as db:
+            return set(db.execute("SELECT datname FROM pg_database"))
+
+    before = databases()
+    options = "--postgres", postgres_url, "--stores", "postgres", "--engines", "ratoon", "--workloads", "children"
+    measured = {row[0]: row[2] for row in rows_of("compare", "fleet", *options)}
+    names = ["children", "submit to first node, ms", "10 nodes that wait 50 ms"]
+    assert all(is_figure(measured[name]) for name in names)
+    assert "bare PostgreSQL commit" in measured
+    assert databases() == before
+
+
 @pytest.mark.parametrize(("result", "complaint"), [(9, "The result of loop is 9"), (10, "calls in loop is 0")])
 def test_a_workload_that_is_wrong_or_skips_its_work_gets_no_time(result, complaint):
     script = f"from benchmarks.trial import *\nasync def loop(trial): return {result}\nchecked(loop, 'memory', 10)"
@@ -54,7 +69,13 @@ def test_a_workload_that_is_wrong_or_skips_its_work_gets_no_time(result, complai
 
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
-    [(["depth"], "not depth"), (["--calls", "7"], "multiple of 10"), (["--peers-python", "no/such"], "not a program")],
+    [
+        (["depth"], "not depth"),
+        (["--calls", "7"], "multiple of 10"),
+        (["--peers-python", "no/such"], "not a program"),
+        (["fleet"], "need --postgres"),
+        (["--postgres", "postgresql:///a?dbname=b"], "without a dbname"),
+    ],
 )
 def test_a_bad_option_is_refused_with_its_reason(arguments, complaint):
     done = python("-m", "benchmarks", *arguments)

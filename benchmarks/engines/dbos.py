@@ -12,7 +12,7 @@ from dbos import DBOS, DBOSClient, SetWorkflowID
 
 from benchmarks.trial import ANSWER, STEPS_PER_RUN, Trial, messages
 
-STORES = ("sqlite",)
+STORES = ("sqlite", "postgres")
 
 # Workflows are registered once for the process, so they find the trial here.
 current: Trial

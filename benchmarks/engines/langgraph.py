@@ -8,6 +8,7 @@ from uuid import uuid4
 
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, StateGraph
@@ -15,7 +16,7 @@ from langgraph.types import Command, interrupt
 
 from benchmarks.trial import ANSWER, STEPS_PER_RUN, Trial, messages
 
-STORES = ("memory", "sqlite")
+STORES = ("memory", "sqlite", "postgres")
 
 
 def extend(known: list[str], writes: Sequence[list[str]]) -> list[str]:
@@ -35,7 +36,8 @@ async def saver_of(trial: Trial) -> AsyncIterator[Any]:
     if trial.store == "memory":
         yield InMemorySaver()
     else:
-        async with AsyncSqliteSaver.from_conn_string(trial.location) as saver:
+        kind = AsyncSqliteSaver if trial.store == "sqlite" else AsyncPostgresSaver
+        async with kind.from_conn_string(trial.location) as saver:
             await saver.setup()
             yield saver
 

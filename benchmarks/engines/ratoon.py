@@ -10,7 +10,7 @@ from uuid import uuid4
 from benchmarks.trial import ANSWER, STEPS_PER_RUN, Trial, messages
 from ratoon import END, Context, Event, Runner, RunResult, Workflow, node
 
-STORES = ("memory", "sqlite")
+STORES = ("memory", "sqlite", "postgres")
 
 
 class Chat(TypedDict):
