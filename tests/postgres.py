@@ -14,7 +14,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 # PostgreSQL and PgBouncer refuse to run as root.
-UNPRIVILEGED = {"user": "postgres", "group": "postgres", "extra_groups": []} if os.geteuid() == 0 else {}
+_IS_ROOT = os.name == "posix" and os.geteuid() == 0
+UNPRIVILEGED = {"user": "postgres", "group": "postgres", "extra_groups": []} if _IS_ROOT else {}
 
 
 def program(name):

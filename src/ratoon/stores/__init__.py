@@ -1,6 +1,7 @@
 """Where ledgers are kept."""
 
 import os
+import re
 from pathlib import Path
 
 from ratoon.core.errors import UsageError
@@ -9,6 +10,7 @@ from ratoon.stores.protocol import Durability, Store
 from ratoon.stores.sqlite import SqliteStore
 
 DEFAULT = ".ratoon/ratoon.db"
+_MEANT_FOR_POSTGRES = re.compile(r"^postgres(ql)?:|(^|\s)(password|dbname|host)=")
 
 
 def store_at(location: str | os.PathLike[str] | None, durability: Durability = "power") -> Store:
@@ -32,4 +34,6 @@ def store_at(location: str | os.PathLike[str] | None, durability: Durability = "
         raise UsageError(
             f"ratoon has no store for {scheme}:// addresses. Give a postgresql:// address, or a SQLite file's path."
         )
+    if _MEANT_FOR_POSTGRES.search(os.fspath(location)):  # As a file's name, it would put the password on the disk.
+        raise UsageError("Write a PostgreSQL store's address as postgresql://user:password@host:port/database.")
     return SqliteStore(Path(location).expanduser().resolve(), durability)

@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -12,12 +13,13 @@ import psycopg
 from psycopg import errors
 from psycopg_pool import ConnectionPool
 
-from ratoon.core.errors import StoreError
+from ratoon.core.errors import StoreError, UsageError
 from ratoon.stores.committer import PATIENCE
 
 T = TypeVar("T")
 Connection = psycopg.Connection[Any]
-_PASSWORD = re.compile(r"://[^:/]*:(.*)@|[?&](?:ssl)?password=([^&]*)")
+_PASSWORD = re.compile(r"://[^:/]*:(.*)@|[?&](?:ssl)?password=([^&]*)", re.DOTALL)
+_UNAMBIGUOUS = re.compile(r"\w+://([^@/?]*@)?[^@]*")
 _FINAL = (errors.DiskFull, errors.ProgramLimitExceeded, errors.InvalidPassword)
 _DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "10", "keepalives_interval": "3", "tcp_user_timeout": "20000"}
 
@@ -34,9 +36,21 @@ def without_password(url: str, text: str | None = None) -> str:
     return text
 
 
+def _parsed(url: str) -> dict[str, Any]:
+    """A stray @ would send part of a password to the name server, and the parser's own errors quote the password."""
+    if _UNAMBIGUOUS.fullmatch(url):
+        with suppress(psycopg.ProgrammingError, UnicodeError):
+            return psycopg.conninfo.conninfo_to_dict(url)
+    raise UsageError(
+        "The store's address is not of the form postgresql://user:password@host:port/database?option=value, with "
+        "options that libpq knows. Inside a name or a password, write @ as %40, / as %2F, ? as %3F, & as %26 and % "
+        "as %25. The address is not shown, because it may hold a password."
+    )
+
+
 class Connections:
     def __init__(self, url: str, prepare: Callable[[Connection], None]) -> None:
-        self.url, self._prepare = url, prepare
+        self.url, self._prepare, self._given = url, prepare, _parsed(url)
         self._pool: ConnectionPool[Connection] | None = None
         self._lock = threading.Lock()
 
@@ -64,9 +78,8 @@ class Connections:
                 time.sleep(min(waited / 4, 0.25))
 
     def options(self) -> dict[str, Any]:
-        given = psycopg.conninfo.conninfo_to_dict(self.url)
         # A pooler may hand each statement to another server connection, where nothing has been prepared.
-        return {"prepare_threshold": None} | {key: value for key, value in _DEFAULTS.items() if key not in given}
+        return {"prepare_threshold": None} | {key: value for key, value in _DEFAULTS.items() if key not in self._given}
 
     def close(self) -> None:
         with self._lock:

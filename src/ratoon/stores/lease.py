@@ -9,8 +9,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ratoon.core.errors import StoreError
+from ratoon.core.errors import StoreError, UsageError
 from ratoon.stores.presence import Presence, has_died
+
+
+def lease_seconds() -> float:
+    given = os.environ.get("RATOON_LEASE") or "10"
+    with suppress(ValueError):
+        if 0.1 <= float(given) <= 86400:
+            return float(given)
+    raise UsageError(f"RATOON_LEASE is a number of seconds from 0.1 to 86400, not {given!r}.")
 
 
 class Heartbeat:
@@ -22,13 +30,15 @@ class Heartbeat:
         with suppress(OSError, KeyError):  # Without it, a crash here is noticed only when the lease runs out.
             self._presence = Presence(_folder(), keep=3600)
         self.name = self._presence.name if self._presence else os.urandom(12).hex()
-        self._good_until, self._term = time.monotonic() + seconds, 1
+        self._renewed, self._term = (time.monotonic(), time.time()), 1
         self._ended = threading.Event()
         threading.Thread(target=self._beat, name="ratoon-lease", daemon=True).start()
 
     def term(self) -> int:
         """It changes whenever the lease may have run out, and is 0 while that is so."""
-        return self._term if time.monotonic() < self._good_until else 0
+        # The monotonic clock stands still while a machine sleeps. A jump of the other costs only a look at the store.
+        steady, wall = self._renewed
+        return self._term if max(time.monotonic() - steady, time.time() - wall) < self._seconds else 0
 
     def stop(self) -> None:
         self._ended.set()
@@ -37,11 +47,11 @@ class Heartbeat:
 
     def _beat(self) -> None:
         while not self._ended.wait(self._seconds / 5):
-            began = time.monotonic()
+            began = time.monotonic(), time.time()
             with suppress(StoreError, OSError):
                 self._renew(self.name)
                 self._term += not self.term()
-                self._good_until = began + self._seconds
+                self._renewed = began
                 os.utime(_folder() / self.name)
 
 

@@ -1,6 +1,5 @@
 """A store in PostgreSQL, which many machines can share. Its tables and its job queue are in the schema `ratoon`."""
 
-import os
 import re
 import threading
 import weakref
@@ -14,7 +13,7 @@ from typing import Any, TypeVar
 
 from ratoon.core.errors import StoreError
 from ratoon.stores.connections import Connection, Connections, without_password
-from ratoon.stores.lease import Heartbeat, died_here
+from ratoon.stores.lease import Heartbeat, died_here, lease_seconds
 from ratoon.stores.protocol import Lease
 from ratoon.stores.sql import Cursor, SqlStore, named_statements, thread_id_of
 
@@ -41,7 +40,7 @@ class PostgresStore(SqlStore):
     def __init__(self, url: str) -> None:
         super().__init__()
         self.connections = Connections(url, _prepare)
-        self.lease_seconds = float(os.environ.get("RATOON_LEASE") or 10)
+        self.lease_seconds = lease_seconds()
         self._local = threading.local()
         self._writing = threading.Lock()
         self._receipts = count(1)
@@ -68,7 +67,8 @@ class PostgresStore(SqlStore):
         if statements <= 1:
             return self.connections.use(partial(self._with, work))  # An append can be repeated as it is.
         with self._writing:
-            begin = _OWN["begin"].format(owner=self.owner(), seconds=self.lease_seconds, receipt=next(self._receipts))
+            seconds, receipt = self.lease_seconds, next(self._receipts)
+            begin = _OWN["begin"].format(owner=self.owner(), seconds=seconds, wait=seconds / 5, receipt=receipt)
             outcome: list[T] = []
 
             def transaction(connection: Connection) -> T:
@@ -138,6 +138,7 @@ class PostgresStore(SqlStore):
 
     def _renew(self, name: str) -> None:
         def work() -> None:
+            self.execute(_OWN["end_stalled"], (self.lease_seconds,))
             self.execute(_OWN["renew"], (name, self.lease_seconds))
             for lease in self._abandoned[:]:
                 self.execute(self.queries["release"], (lease.thread.key, lease.epoch))
@@ -214,7 +215,7 @@ def _tables(connection: Connection) -> list[str]:
 
 
 def _version(connection: Connection) -> int:
-    if "format" not in _tables(connection):
+    if not {"format", "ledger"}.issubset(_tables(connection)):
         return 0
     version: int = connection.execute("SELECT version FROM ratoon.format").fetchall()[0][0]
     if version > len(_VERSIONS):

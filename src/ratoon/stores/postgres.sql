@@ -54,12 +54,21 @@ SELECT ratoon.append(?, ?, ?, ?)
 
 -- name: begin
 -- Everything is local to the transaction, for a pooler's sake. A frozen process must not keep its row locks.
+-- The heartbeat waits for this transaction, which therefore waits only briefly for a lock, and is then tried again.
 BEGIN ISOLATION LEVEL READ COMMITTED;
 SET LOCAL search_path = ratoon;
+SET LOCAL application_name = 'ratoon commit';
+SET LOCAL lock_timeout = '{wait}s';
 SET LOCAL idle_in_transaction_session_timeout = '{seconds}s';
 INSERT INTO owners VALUES ('{owner}', clock_timestamp() + interval '{seconds}s', {receipt})
 ON CONFLICT (name) DO UPDATE SET receipt = excluded.receipt, expires = excluded.expires
 WHERE owners.receipt < excluded.receipt
+
+-- name: end_stalled
+-- The server does not count a transaction as idle if its client froze in the middle of a request or a pipeline.
+SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+WHERE application_name = 'ratoon commit' AND datname = current_database() AND usename = current_user
+    AND state = 'active' AND wait_event_type = 'Client' AND state_change < clock_timestamp() - ? * interval '1s'
 
 -- name: renew
 INSERT INTO owners VALUES (?, clock_timestamp() + ? * interval '1s', 0)
