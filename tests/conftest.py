@@ -69,9 +69,11 @@ def postgres_url(postgres):
     return postgres.url()
 
 
-@pytest.fixture(params=["memory", "sqlite"])
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
 def store(request, tmp_path):
     """A `store=` argument for each kind of store."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_url")
     return MemoryStore() if request.param == "memory" else str(tmp_path / "ledger.db")
 
 
