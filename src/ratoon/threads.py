@@ -25,6 +25,7 @@ from ratoon.runtime.clock import Clock, Span, seconds
 from ratoon.runtime.owner import owning
 from ratoon.runtime.reading import Reading
 from ratoon.runtime.retry import check_count
+from ratoon.runtime.withdrawal import withdraw_calls_of
 from ratoon.stores import store_at
 from ratoon.stores.committer import POLL, Committer
 from ratoon.stores.protocol import Durability, Store, ThreadInfo, not_found
@@ -173,7 +174,7 @@ class Threads:
                     await follower.wait(POLL)
                 thread = await self.info(thread_id)
         if self.store.remote and thread.status == "cancelled":
-            await self._cancel_calls_elsewhere(thread_id)
+            await withdraw_calls_of(self.committer, thread)
         return thread
 
     async def resubmit(self, thread_id: str) -> None:
@@ -238,12 +239,6 @@ class Threads:
             return thread
         still_open = (await Reading.of(self.committer, thread, thread.head.turn - 1)).questions(plain=True)
         return replace(thread, head=thread.head._replace(questions=len(still_open)))
-
-    async def _cancel_calls_elsewhere(self, thread_id: str) -> None:
-        for call in (await self.read(thread_id)).history.calls.values():
-            is_elsewhere = call.wait and call.wait[1] and not call.built_in and call.output is None
-            if is_elsewhere and call.wait and (other := await self.committer.read(self.store.find, call.wait[1])):
-                await self._post(other, (m.CANCEL, other.head.turn))
 
     async def _post(self, thread: ThreadInfo, item: m.Item) -> None:
         if not await self.committer.submit(partial(self.store.post, thread.key, [item], None)):

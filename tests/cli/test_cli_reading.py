@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from ratoon import InvalidAnswer, Question, UsageError, Workflow, node
-from ratoon.cli.reading import answer_value, file_text, input_value, state_values
+from ratoon.cli.reading import answer_value, input_text, input_value, state_values
 from ratoon.core.answers import expectation
 from ratoon.core.values import decode
 
@@ -112,7 +112,7 @@ def test_an_unfit_answer_says_what_to_type(schema, said):
 
 def test_an_input_file_may_come_from_windows_but_must_be_utf8(tmp_path):
     (file := tmp_path / "in.txt").write_bytes("é\r\nb".encode("utf-8-sig"))
-    assert file_text(str(file)) == "é\nb"
+    assert input_text(None, str(file)) == "é\nb"
     file.write_bytes("é".encode("utf-16"))
     with pytest.raises(UsageError, match="Save it as UTF-8"):
-        file_text(str(file))
+        input_text(None, str(file))

@@ -13,6 +13,7 @@ from typing import Any
 import ratoon
 from ratoon.agents.agent import Agent, ModelNode
 from ratoon.core.errors import UsageError, near_misses
+from ratoon.fleet.schedule import Schedule
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import as_node
 from ratoon.nodes.workflow import Workflow, nodes_within
@@ -32,8 +33,19 @@ def load_tops(app: str) -> list[BaseNode[Any]]:
     module = _load(source, is_module)
     if name:
         return [_named(module, source, name)]
-    root = [_named(module, source, "root_agent")] if hasattr(module, "root_agent") else []
-    return list(dict.fromkeys([*root, *_tops(module)])) or [_only_top(module, source)]
+    return _all_tops(module, source) or [_only_top(module, source)]
+
+
+def load_work(app: str) -> tuple[list[BaseNode[Any]], list[Schedule]]:
+    """`load_tops`, and the schedules at the module's top level. If APP names a node, only its own."""
+    source, name, is_module = _parts(app)
+    module = _load(source, is_module)
+    schedules = list(dict.fromkeys(each for each in vars(module).values() if isinstance(each, Schedule)))
+    if name:
+        named = _named(module, source, name)
+        own = [each for each in schedules if each.workflow.name == named.name]
+        return [own[0].workflow if own else named], own
+    return _all_tops(module, source) or ([] if schedules else [_only_top(module, source)]), schedules
 
 
 def could_be_app(word: str) -> bool:
@@ -105,6 +117,11 @@ def _named(module: ModuleType, source: str, name: str) -> BaseNode[Any]:
         return as_node(getattr(module, name))
     except UsageError as error:
         raise UsageError(f"{source}:{name} cannot be run. {error}") from None
+
+
+def _all_tops(module: ModuleType, source: str) -> list[BaseNode[Any]]:
+    root = [_named(module, source, "root_agent")] if hasattr(module, "root_agent") else []
+    return list(dict.fromkeys([*root, *_tops(module)]))
 
 
 def _tops(module: ModuleType) -> list[BaseNode[Any]]:

@@ -10,7 +10,7 @@ from ratoon.cli import exits
 from ratoon.cli.apps import load_tops
 from ratoon.cli.options import App, Json, Model, Store
 from ratoon.cli.output import bold, mark, reserve_stdout, say, say_json
-from ratoon.cli.stored import with_threads
+from ratoon.cli.stored import existing, with_threads
 from ratoon.cli.text import counted, line, safe
 from ratoon.runner import Runner
 from ratoon.stores.protocol import ThreadInfo
@@ -20,7 +20,7 @@ from ratoon.threads import Threads
 def check(app: App, model: Model = None, store: Store = None, as_json: Json = False) -> None:
     """List the unfinished threads that the code no longer fits."""
     reserve_stdout()
-    tops, threads = load_tops(app), Threads(store)
+    tops, threads = load_tops(app), existing(store)
 
     async def work(threads: Threads) -> tuple[list[Verdict], Counter[str]]:
         runners = [Runner(top, store=threads.store, model=model) for top in tops]

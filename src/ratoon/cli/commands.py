@@ -4,25 +4,29 @@ from typing import Annotated, Literal
 
 import typer
 
-from ratoon.cli import checking, following, steering
+from ratoon.cli import checking, copying, following, steering, submitting, working
 from ratoon.cli.apps import load_app
 from ratoon.cli.listing import Page, list_questions, list_threads
 from ratoon.cli.options import (
     Answer,
     App,
     Before,
+    Input,
+    InputFile,
     Json,
     Limit,
     Model,
+    NewThread,
     NoAsk,
     OfStatus,
     OfWorkflow,
+    RequestId,
     State,
     Store,
     Thread,
 )
 from ratoon.cli.output import reserve_stdout, say
-from ratoon.cli.reading import file_text, pairs
+from ratoon.cli.reading import input_text, pairs
 from ratoon.cli.running import Sitting
 from ratoon.cli.showing import show_thread
 from ratoon.cli.stored import with_threads
@@ -59,28 +63,18 @@ def ratoon(
 @cli.command()
 def run(
     app: App,
-    text: Annotated[
-        str | None, typer.Argument(metavar="INPUT", help="Text, unless the first node asks for another type.")
-    ] = None,
-    input_file: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Read INPUT from a file, or - for stdin.")
-    ] = None,
-    thread: Annotated[str | None, typer.Option(metavar="ID", help="The thread's id. Else one is made.")] = None,
+    text: Input = None,
+    input_file: InputFile = None,
+    thread: NewThread = None,
     state: State = None,
-    request_id: Annotated[
-        str | None, typer.Option(metavar="ID", help="A repeat with this id starts nothing, and gets the first result.")
-    ] = None,
+    request_id: RequestId = None,
     model: Model = None,
     store: Store = None,
     as_json: Json = False,
     no_ask: NoAsk = False,
 ) -> None:
     """Start a thread, or its next turn."""
-    if input_file is not None:
-        if text is not None:
-            raise UsageError("Give INPUT or --input-file, not both.")
-        text = file_text(input_file)
-    values = pairs("--state", "KEY=VALUE", state or ())
+    text, values = input_text(text, input_file), pairs("--state", "KEY=VALUE", state or ())
     raise typer.Exit(Sitting(app, thread, store, model, as_json=as_json, ask=not no_ask).run(text, values, request_id))
 
 
@@ -93,6 +87,7 @@ def resume(
     on_divergence: Annotated[
         Literal["fail", "reuse", "rerun"], typer.Option(help="What to do when a call's input differs from its record.")
     ] = "fail",
+    later: Annotated[bool, typer.Option("--later", help="Hand it to a worker or a server, and run nothing.")] = False,
     model: Model = None,
     store: Store = None,
     as_json: Json = False,
@@ -100,6 +95,10 @@ def resume(
 ) -> None:
     """Go on after a pause, a failure or a crash."""
     answers, values = pairs("--answer", "ID=VALUE", answer or ()), pairs("--state", "KEY=VALUE", state or ())
+    if later:
+        if model is not None or on_divergence != "fail":
+            raise UsageError("With --later a worker runs the thread, so --model and --on-divergence would do nothing.")
+        return submitting.resubmit(app, thread, answers, values, store, as_json)
     sitting = Sitting(app, thread, store, model, as_json=as_json, ask=not no_ask)
     raise typer.Exit(sitting.resume(answers, values, on_divergence))
 
@@ -166,5 +165,8 @@ for each in (
     steering.delete,
     steering.prune,
     checking.check,
+    submitting.submit,
+    working.worker,
+    copying.copy,
 ):
     cli.command()(each)

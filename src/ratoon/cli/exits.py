@@ -33,6 +33,10 @@ def guarded(command: Callable[[], object]) -> None:
         raise
 
 
+def code_of(status: str) -> int:
+    return {"completed": COMPLETED, "paused": PAUSED}.get(status, FAILED)
+
+
 def report(error: RatoonError) -> None:
     if isinstance(error, NodeFailed) and error.traceback:
         remark(safe(error.traceback))

@@ -27,3 +27,11 @@ OfWorkflow = Annotated[str | None, typer.Option(metavar="NAME", help="Only threa
 State = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Set a state key. Repeatable.")]
 Answer = Annotated[list[str] | None, typer.Option(metavar="ID=VALUE", help="Answer a question. Repeatable.")]
 ThreadAfterApp = Annotated[list[str], typer.Argument(metavar="THREAD", help="The thread's id. No APP is needed.")]
+Input = Annotated[
+    str | None, typer.Argument(metavar="INPUT", help="Text, unless the first node asks for another type.")
+]
+InputFile = Annotated[str | None, typer.Option(metavar="FILE", help="Read INPUT from a file, or - for stdin.")]
+NewThread = Annotated[str | None, typer.Option(metavar="ID", help="The thread's id. Else one is made.")]
+RequestId = Annotated[
+    str | None, typer.Option(metavar="ID", help="A repeat with this id starts nothing, and gets the first result.")
+]

@@ -30,7 +30,11 @@ _KINDS: dict[str, tuple[type, str]] = {
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
-def file_text(path: str) -> str:
+def input_text(text: str | None, path: str | None) -> str | None:
+    if path is None:
+        return text
+    if text is not None:
+        raise UsageError("Give INPUT or --input-file, not both.")
     try:
         with open(0 if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
             return file.read()

@@ -26,7 +26,6 @@ from ratoon.runtime.program import OnDivergence
 from ratoon.stores.memory import MemoryStore
 
 T = TypeVar("T")
-_CODES = {"completed": exits.COMPLETED, "paused": exits.PAUSED}
 
 
 class Sitting:
@@ -201,7 +200,7 @@ class Sitting:
             elif result.output is not None:
                 say(value_block(result.output))
             remark(f"{mark(result.status)} Thread {line(self._thread_id)} {result.status}.")
-        return _CODES.get(result.status, exits.FAILED)
+        return exits.code_of(result.status)
 
     def _failed(self, error: RatoonError) -> int:
         exits.report(error)

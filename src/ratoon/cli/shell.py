@@ -7,11 +7,15 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from ratoon.stores import store_at
+
 
 def command(name: str, arguments: Sequence[str], options: Sequence[str] = (), *, store: str | None) -> str:
     # The variable may have been set for one command only. An address may hold a password, so that stays there.
     if store is None and "://" not in (inherited := os.environ.get("RATOON_STORE", "")):
         store = inherited
+    elif store and "://" in store:
+        store = str(store_at(store))  # With *** for its password.
     options = [*options, "--store", store] if store else options
     dashed = any(each.startswith("-") for each in arguments)
     words = [*options, "--", *arguments] if dashed else [*arguments, *options]

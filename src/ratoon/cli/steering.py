@@ -130,4 +130,6 @@ async def _what_next(threads: Threads, app: str | None, thread_id: str, store: s
     if (thread := await threads.info(thread_id)).has_ended:
         return f"The thread's latest turn is {thread.status}."
     lead = "If no process is running the thread, go on" if thread.status == "running" else "Go on"
+    if threads.store.has_workers and thread.status != "failed":
+        lead = "A worker takes it from here. If there is none, go on"
     return f"{lead} with:\n  {command('resume', [app or 'APP', thread_id], store=store)}"

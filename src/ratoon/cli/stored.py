@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from ratoon.cli.apps import could_be_app
 from ratoon.core.errors import ThreadNotFound, UsageError
+from ratoon.stores.sqlite import SqliteStore
 from ratoon.threads import Threads
 
 T = TypeVar("T")
@@ -18,6 +19,14 @@ def with_threads(threads: S, work: Callable[[S], Awaitable[T]]) -> T:
             return await work(threads)
 
     return asyncio.run(main())
+
+
+def existing(store: str | None) -> Threads:
+    """For a command to which a mistyped path would look like an empty store, and so like success."""
+    threads = Threads(store)
+    if isinstance(threads.store, SqliteStore) and not threads.store.path.exists():
+        raise UsageError(f"There is no store at {threads.store}. Give the path of one, or a postgresql:// address.")
+    return threads
 
 
 def split_app(words: Sequence[str], store: str | None) -> tuple[str | None, Sequence[str]]:

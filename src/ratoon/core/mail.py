@@ -12,13 +12,16 @@ Mail: TypeAlias = list[tuple[int, Item]]
 ANSWER = 0
 """`call, value, state`: `state` is pairs of a key and a value. A value of None says that the deadline came first.
 
-For a call that ran on another queue the value is `[usage, failure, output, steering, writes]`, or None if it was
-cancelled.
+For a call that ran on another queue the value is `[usage, failure, output, steering, writes]`, None if somebody
+cancelled it, or `WITHDRAWN`.
 """
+WITHDRAWN = b""
+"""The call stopped because its caller had. A caller that has been resumed since sends it off again."""
 MESSAGE = 1
 """`topic, value`"""
 CANCEL = 2
-"""`turn`: the seq of the turn's record, so that a late one cannot end the next turn."""
+"""`turn`: the seq of the turn's record, so that a late one cannot end the next turn. A third field, True, says that
+it comes from the caller of a queued call."""
 
 
 def answers_in(mail: Mail) -> dict[int, Item]:

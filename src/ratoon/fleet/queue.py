@@ -10,7 +10,7 @@ from croniter import croniter
 from procrastinate import App, JobContext, PsycopgConnector, RetryStrategy
 from procrastinate.exceptions import ProcrastinateException
 
-from ratoon.core.errors import StoreError, UsageError
+from ratoon.core.errors import RatoonError, StoreError, UsageError
 from ratoon.fleet.crew import Crew, log
 from ratoon.fleet.schedule import Schedule
 from ratoon.stores.connections import without_password
@@ -23,6 +23,8 @@ class Queue:
     def __init__(self, store: PostgresStore, direct: str | None, crew: Crew, schedules: Sequence[Schedule]) -> None:
         self._url, self._crew, self._lease = direct or store.connections.url, crew, store.lease_seconds
         self._workflows = {queue_of(name): name for name in crew.served}
+        if not self._url.startswith(("postgresql://", "postgres://")):
+            raise UsageError("direct is the server's own postgresql:// address.")
         options = store.connections.options()
         del options["prepare_threshold"]
         connector = PsycopgConnector(
@@ -91,7 +93,11 @@ class Queue:
             raise UsageError(f"The app has two schedules named {schedule.name!r}. Give one a `name=`.")
 
         async def tick(timestamp: int) -> None:
-            await schedule.tick(self._crew.runners[schedule.workflow.name], timestamp)
+            try:
+                await schedule.tick(self._crew.runners[schedule.workflow.name], timestamp)
+            except RatoonError as error:
+                log.warning("The schedule %r started no thread: %s", schedule.name, error)
+                raise
 
         # A queue of its own, so that only workers that know the schedule take its ticks.
         self._workflows[queue := queue_of(f"$tick {schedule.name}")] = schedule.workflow.name

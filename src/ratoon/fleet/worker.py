@@ -57,10 +57,18 @@ class Worker:
         self._schedules = list(schedules) if DEFAULT_QUEUE in queues else []
         roots = [*workflows, *(schedule.workflow for schedule in self._schedules)]
         self.crew = Crew(roots, self._threads.store, concurrency=concurrency, queues=queues, **runner_options)
+        if not self.crew.served:  # To procrastinate, no queue means every queue.
+            raise UsageError("A worker needs something to run: give it a workflow, or the queue of a node.")
         self._concurrency, self._direct, self._grace = concurrency, direct, grace
         self._stopping = asyncio.Event()
         self.ready = asyncio.Event()
         """Set once it has reached the store."""
+
+    @property
+    def addresses(self) -> list[str]:
+        """Those that it connects to, with their passwords."""
+        store: Any = self._threads.store
+        return [store.connections.url, *([self._direct] if self._direct else [])]
 
     def stop(self) -> None:
         """`run` lets the calls in flight finish, for `grace` seconds at most, hands their threads on, and returns."""
@@ -72,11 +80,13 @@ class Worker:
 
         store: Any = self._threads.store
         queue = Queue(store, self._direct, self.crew, self._schedules)
-        await self._threads.committer.submit(partial(store.sweep, list(self.crew.served), thorough=True))
         try:
+            await self._threads.committer.submit(partial(store.sweep, list(self.crew.served), thorough=True))
             async with queue.opened():
                 chores = [asyncio.create_task(queue.serve(self._concurrency)), asyncio.create_task(self._sweep(queue))]
                 self.ready.set()
+                work = [*self.crew.served, *(f"{each.name} at {each.cron!r}" for each in self._schedules)]
+                log.info("Ready on %s, %d at a time: %s.", store, self._concurrency, ", ".join(work))
                 try:
                     stopping = asyncio.create_task(self._stopping.wait())
                     done, _ = await asyncio.wait([stopping, *chores], return_when=asyncio.FIRST_COMPLETED)

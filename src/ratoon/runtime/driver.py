@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 from ratoon.core import records as r
 from ratoon.core.errors import LimitExceeded, ThreadBusy, UnsupportedValue, UsageError
 from ratoon.core.failures import error_of, failure_of
+from ratoon.core.mail import ANSWER
 from ratoon.core.results import RunResult
 from ratoon.runtime.answering import Answers
 from ratoon.runtime.collector import MANY, Burst
-from ratoon.runtime.execution import Execution
+from ratoon.runtime.execution import Execution, failed_reply
 from ratoon.runtime.ledger import Ledger
 from ratoon.runtime.listener import Listener
 from ratoon.runtime.owner import owning
@@ -107,6 +108,8 @@ class Driver:
                 restarts = ledger.reading.history.turns[-1].restarts
                 if restarts >= _SUSPECT:
                     await stack.enter_async_context(shift.quarantine)
+                if shift.is_over:
+                    return None
                 journal.append((r.STATUS, time(), journal.head.turn, "running", None, None, None, None))
                 execution = Execution(self.program, journal, ledger, "fail", None, burst)
                 if restarts >= _TO_BLAME:
@@ -197,13 +200,12 @@ class Driver:
         try:
             return await self._load(journal, burst)
         except (UsageError, UnsupportedValue) as error:
-            turn = journal.head.turn
-            journal.seq = journal.committed = (
-                await Reading.of(self.committer, journal.lease.thread, turn - 1)
-            ).history.seq
-            journal.append(
-                (r.STATUS, time(), turn, "failed", None, None, failure_of(error, self.program.root.name), None)
-            )
+            turn, failure = journal.head.turn, failure_of(error, self.program.root.name)
+            history = (await Reading.of(self.committer, journal.lease.thread, turn - 1)).history
+            journal.seq = journal.committed = history.seq
+            journal.append((r.STATUS, time(), turn, "failed", None, None, failure, None))
+            if origin := history.turns[-1].origin:
+                journal.reply(origin.key, (ANSWER, origin.call, failed_reply(failure), ()))
             journal.summarise(journal.head._replace(status="failed", wake_at=None))
             raise
 

@@ -12,7 +12,7 @@ from ratoon.core.errors import RatoonError, UnknownRouteTarget
 from ratoon.core.events import StreamEvent
 from ratoon.core.failures import failure_of
 from ratoon.core.history import Recorded
-from ratoon.core.mail import ANSWER
+from ratoon.core.mail import ANSWER, WITHDRAWN
 from ratoon.core.records import Failure, Record, Status, Steering
 from ratoon.core.results import Question, RunResult, Usage, moment
 from ratoon.core.state import Write, applied, values_of
@@ -43,6 +43,7 @@ class _Stop:
     calls: tuple[int, ...] = ()
     writes: Sequence[Write] = ()
     wake_at: float | None = None
+    by_caller: bool = False
 
 
 class Execution:
@@ -99,11 +100,11 @@ class Execution:
             if not task.done():
                 await asyncio.wait([task], timeout=_CLEAN_UP)
         if isinstance(outcome, Call):
-            self._reply(None, outcome)
+            self._reply(self._result(outcome))
             return self._end(_Stop("completed", writes=outcome.writes), decode(outcome.output or NONE))
         if isinstance(outcome, _Stop):
             if outcome.status == "cancelled":
-                self._reply(None, None)
+                self._reply(WITHDRAWN if outcome.by_caller else None)
             return self._end(outcome, None)
         if not isinstance(outcome, RatoonError):
             raise outcome
@@ -113,7 +114,7 @@ class Execution:
         failure = failure_of(error, self.turn.name)
         self.journal.append((r.STATUS, time(), self.turn.id, "failed", None, None, failure, None))
         self.summarise("failed")
-        self._reply(failure, None)
+        self._reply(failed_reply(failure))
         raise error.with_traceback(None)
 
     async def admit(self, call: Call) -> None:
@@ -126,8 +127,8 @@ class Execution:
             await self.journal.commit()
             self._term = term
 
-    def cancel(self) -> None:
-        self.halt(_Stop("cancelled"))
+    def cancel(self, *, by_caller: bool = False) -> None:
+        self.halt(_Stop("cancelled", by_caller=by_caller))
 
     def pauses_for(self, deadline: float | None, in_place: float | None = None) -> bool:
         """Whether the run may pause rather than wait until then."""
@@ -210,13 +211,15 @@ class Execution:
         except BaseException as error:
             self.halt(error)  # `run` raises it, once the thread is let go.
 
-    def _reply(self, failure: Failure | None, root: Call | None) -> None:
+    def _result(self, root: Call) -> bytes | None:
+        if not self.turn.origin:
+            return None
+        return pack([astuple(self._usage), None, root.output, root.steering, [(w.key, w.blob) for w in root.writes]])
+
+    def _reply(self, value: bytes | None) -> None:
         """Mails the outcome, with the commit that ends the turn, to the thread that this one runs a call for."""
         if origin := self.turn.origin:
-            result = (root.output, root.steering, [(w.key, w.blob) for w in root.writes]) if root else (None, None, ())
-            usage = astuple(self._usage if root else Usage())
-            outcome = pack([usage, failure, *result]) if root or failure else None
-            self.journal.reply(origin.key, (ANSWER, origin.call, outcome, ()))
+            self.journal.reply(origin.key, (ANSWER, origin.call, value, ()))
 
     def _pause(self, waiting: bool) -> None:
         if waiting:
@@ -237,6 +240,10 @@ class Execution:
         state = values_of(applied(self._top.cells, stop.writes, self._top.schema))
         thread_id, questions = self.journal.lease.thread.thread_id, list(stop.questions)
         return RunResult(thread_id, stop.status, output, state, questions, self._usage, None, moment(stop.wake_at))
+
+
+def failed_reply(failure: Failure) -> bytes:
+    return pack([(), failure, None, None, ()])
 
 
 def writes_so_far(call: Call) -> Sequence[Write]:

@@ -39,7 +39,7 @@ class Mailbox:
             else:
                 self._spent.append(number)
                 if item[1] == self._execution.turn.id:
-                    self._execution.cancel()
+                    self._execution.cancel(by_caller=len(item) > 2)
             for waiter, call in self._waiters.get(item[1], {}).items():
                 _wake(waiter, call, True)
 

@@ -1,0 +1,108 @@
+"""`submit` and `resume --later`: work for a worker or a server. Neither runs a node."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+import typer
+
+from ratoon.cli import exits
+from ratoon.cli.apps import load_app
+from ratoon.cli.options import App, Input, InputFile, Json, NewThread, RequestId, State, Store
+from ratoon.cli.output import coloured, dim, mark, remark, reserve_stdout, say, say_json
+from ratoon.cli.questions import answer_values, listed
+from ratoon.cli.reading import input_text, input_value, pairs, state_values
+from ratoon.cli.shell import command
+from ratoon.cli.stored import with_threads
+from ratoon.cli.text import line, safe, value_block
+from ratoon.cli.waiting import waits
+from ratoon.core.errors import ThreadBusy, UsageError
+from ratoon.runner import Runner
+from ratoon.stores.memory import MemoryStore
+
+_LATER = ["--later"]
+
+
+def submit(
+    app: App,
+    text: Input = None,
+    input_file: InputFile = None,
+    thread: NewThread = None,
+    state: State = None,
+    request_id: RequestId = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Stay until it pauses or ends, and print its result.")] = False,
+    store: Store = None,
+    as_json: Json = False,
+) -> None:
+    """Hand a thread, or its next turn, to a worker. Prints its id."""
+    text, texts = input_text(text, input_file), pairs("--state", "KEY=VALUE", state or ())
+    runner = _runner(app, store)
+    node_input, values = input_value(runner.workflow, text), state_values(runner.workflow, texts)
+
+    async def work(runner: Runner) -> int:
+        try:
+            thread_id = await runner.submit(node_input, thread_id=thread, state=values, request_id=request_id)
+        except ThreadBusy as error:
+            raise ThreadBusy(
+                f"The thread {error.thread_id or thread!r} is unfinished, so it cannot take a new input. "
+                "Use another --thread, or wait for it to end, or cancel it."
+            ) from None
+        if wait:
+            return await _wait(runner, app, thread_id, store, as_json)
+        await _handed_on(runner, thread_id, store, as_json)
+        return exits.COMPLETED
+
+    raise typer.Exit(with_threads(runner, work))
+
+
+def resubmit(
+    app: str, thread_id: str, answers: Mapping[str, str], state: Mapping[str, str], store: str | None, as_json: bool
+) -> None:
+    runner = _runner(app, store)
+    writes = state_values(runner.workflow, state)
+
+    async def work(runner: Runner) -> None:
+        has_failed = (await runner.info(thread_id)).status == "failed"
+        await runner.answer(thread_id, await answer_values(runner, thread_id, answers), state=writes)
+        if has_failed or not answers:  # Otherwise the answers wake it.
+            await runner.resubmit(thread_id)
+        await _handed_on(runner, thread_id, store, as_json)
+
+    with_threads(runner, work)
+
+
+def _runner(app: str, store: str | None) -> Runner:
+    reserve_stdout()
+    runner = Runner(load_app(app), store=store)
+    if isinstance(runner.store, MemoryStore):
+        raise UsageError("No other process can reach a store in memory. Give a file or a postgresql:// address.")
+    runner.store.has_workers = True  # Whoever runs the thread also wakes it from a short sleep.
+    return runner
+
+
+async def _handed_on(runner: Runner, thread_id: str, store: str | None, as_json: bool) -> None:
+    thread = await runner.info(thread_id)
+    if as_json:
+        return say_json({"thread_id": thread_id, "status": thread.status})
+    say(line(thread_id))
+    who = "A worker" if runner.store.remote else "`ratoon serve`"
+    lead = f"It is {thread.status}. See it" if thread.has_ended else f"{who} runs it. Follow it"
+    remark(f"{lead} with:\n  {command('events', [thread_id], store=store)}")
+
+
+async def _wait(runner: Runner, app: str, thread_id: str, store: str | None, as_json: bool) -> int:
+    remark(dim(f"Thread {line(thread_id)}"))  # Now, since Ctrl-C ends only the waiting.
+    result = await runner.wait(thread_id)
+    if as_json:
+        say_json(result)
+    elif result.status == "failed":
+        remark(f"{coloured('Error:', 'failed')} {safe(result.error or '')}")
+        remark(f"Finished work is kept. Try again with:\n  {command('resume', [app, thread_id], _LATER, store=store)}")
+    else:
+        if waiting := waits(await runner.read(thread_id), app, store, resumable=False):
+            say(waiting)
+        if result.questions:
+            say(listed(result.questions, app, thread_id, store, kept=_LATER))
+        elif result.output is not None:
+            say(value_block(result.output))
+        remark(f"{mark(result.status)} Thread {line(thread_id)} {result.status}.")
+    return exits.code_of(result.status)

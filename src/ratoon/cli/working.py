@@ -1,0 +1,96 @@
+"""`worker`: a process that runs an app's threads until it is told to stop."""
+
+import asyncio
+import logging
+import math
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from ratoon.cli import exits
+from ratoon.cli.apps import load_work
+from ratoon.cli.options import App, Model
+from ratoon.cli.text import safe
+from ratoon.core.errors import UsageError
+from ratoon.fleet.crew import DEFAULT_QUEUE, log
+from ratoon.fleet.worker import Worker
+
+
+def worker(
+    app: App,
+    store: Annotated[
+        str | None, typer.Option(metavar="URL", help="A postgresql:// address. Else RATOON_STORE.")
+    ] = None,
+    concurrency: Annotated[int, typer.Option(min=1, metavar="N", help="How many threads at a time.")] = 20,
+    queue: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Serve this queue. Repeatable. Workflows are on 'default'.")
+    ] = None,
+    direct: Annotated[
+        str | None, typer.Option(metavar="URL", help="The server's own address, if --store is a transaction pooler.")
+    ] = None,
+    grace: Annotated[float, typer.Option(min=0, metavar="S", help="Seconds that calls get to finish at a stop.")] = 30,
+    model: Model = None,
+) -> None:
+    """Run submitted threads, wake sleeping ones, and fire schedules."""
+    if not math.isfinite(grace):
+        raise UsageError(f"--grace is a number of seconds, not {grace}.")
+    workflows, schedules = load_work(app)
+    one = Worker(
+        workflows,
+        store=store,
+        concurrency=concurrency,
+        queues=queue or [DEFAULT_QUEUE],
+        schedules=schedules,
+        direct=direct,
+        grace=grace,
+        model=model,
+    )
+    _log_as_text(one.addresses)
+    signals: list[int] = []
+    loop = asyncio.new_event_loop()  # asyncio.run would wait for a node that will not stop.
+
+    def stop() -> None:
+        log.info("Stopping. Calls in flight get %g seconds to finish. A second signal leaves at once.", grace)
+        one.stop()
+
+    def signalled(number: int, _: object) -> None:
+        """Not a handler of the loop's, so that the second one works while a node blocks the loop."""
+        if signals:
+            exits.exit_now(exits.SIGNALLED + number)
+        signals.append(number)
+        loop.call_soon_threadsafe(stop)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signalled)
+    loop.run_until_complete(one.run())
+    log.info("Stopped.")
+
+
+class _Text(logging.Formatter):
+    """Only the first line of an entry starts at the margin, so that what it quotes cannot pass for another."""
+
+    def __init__(self, addresses: Sequence[str]) -> None:
+        super().__init__("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S")
+        self._addresses = addresses
+
+    def format(self, record: logging.LogRecord) -> str:
+        from ratoon.stores.connections import without_password  # It needs the extra.
+
+        text = super().format(record)
+        if record.levelno > logging.INFO:  # Errors quote what they were given.
+            for address in self._addresses:
+                text = without_password(address, text)
+        return safe(text).replace("\n", "\n    ")
+
+
+def _log_as_text(addresses: Sequence[str]) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Text(addresses))
+    # procrastinate has a traceback for every lost connection, which the worker reports in one line.
+    for name, level in (("ratoon", logging.INFO), ("psycopg", logging.WARNING), ("procrastinate", logging.CRITICAL)):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(level)

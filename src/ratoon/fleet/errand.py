@@ -1,0 +1,70 @@
+"""The thread that runs one call on another queue, as its caller starts it."""
+
+from contextlib import suppress
+from time import time
+
+from ratoon.core import records as r
+from ratoon.core.errors import ThreadBusy
+from ratoon.core.records import Origin, literal
+from ratoon.core.state import Write
+from ratoon.core.values import encode
+from ratoon.runtime.call import Call
+from ratoon.runtime.owner import owning
+from ratoon.runtime.reading import Reading
+from ratoon.stores.protocol import Head
+
+_UNDER_WAY = ("running", "paused")
+
+
+def errand_of(call: Call) -> str:
+    return f"call-{call.key}"
+
+
+async def send_off(call: Call, workflow: str, keys: list[str]) -> None:
+    """Starts the thread with these state keys, or has it tried again. It does nothing to one that is under way."""
+    execution, committer = call.execution, call.execution.journal.committer
+    await execution.journal.commit()  # The reply will name this call, so its id must be on record.
+    if (known := await committer.read(committer.store.find, errand_of(call))) and known.status in _UNDER_WAY:
+        return  # Owning it would only queue it a second time.
+    with suppress(ThreadBusy):
+        async with owning(committer, errand_of(call), workflow) as journal:
+            thread, origin, number = journal.lease.thread, _origin(call), 1
+            if thread.head.turn:
+                await execution.mailbox.fetch()
+                if call.id in execution.mailbox.answers or thread.status in _UNDER_WAY:
+                    return
+                history = (await Reading.of(committer, thread, thread.head.turn - 1)).history
+                journal.seq = journal.committed = history.seq
+                last = history.turns[-1]
+                if last.origin and (last.origin.key, last.origin.call) == (origin.key, origin.call):
+                    # The same turn, even if it was cancelled, so that what it has finished stays finished.
+                    journal.append((r.STATUS, time(), last.id, "running", None, None, None, None))
+                    journal.summarise(thread.head._replace(status="running", wake_at=0.0))
+                    return
+                number = last.number + 1
+            cells = call.cells
+            state = [Write(k, cell.blob if isinstance(cell := cells[k], Write) else encode(cell.value)) for k in keys]
+            turn = journal.append(
+                (r.TURN, time(), 0, number, call.key, workflow, call.input, literal(state), None, origin)
+            )
+            journal.summarise(Head("running", turn, wake_at=0.0, seen=thread.posted))
+
+
+def _origin(call: Call) -> Origin:
+    assert call.parent and call.parent.children
+    thread, home = call.execution.journal.lease.thread, call.execution.turn.origin
+    above, names = call.parent, []
+    while above.parent:
+        names.append(above.node.name)
+        above = above.parent
+    return Origin(
+        key=thread.key,
+        call=call.id,
+        thread_id=home.thread_id if home else thread.thread_id,
+        prefix=call.parent.children.prefix,
+        run_id=call.run_id,
+        branch=call.branch,
+        is_step=call.via is not None,
+        names=[*(home.names if home else ()), *reversed(names)],
+        reducers=[key for key, field in call.schema.fields.items() if field.reducer],
+    )
