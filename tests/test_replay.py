@@ -439,3 +439,47 @@ def test_reordered_calls_that_hide_their_input_keep_their_results(chain, hidden_
     thread.run()
     urls.reverse()
     assert thread.answer("yes").output == {"a": "a", "b": "b"}
+
+
+def test_a_failure_that_one_lane_handled_stays_when_another_lane_brings_the_parent_down(chain, calls):
+    async def fails_once(node_input):
+        calls.append(node_input)
+        assert calls.count(node_input) > 1
+
+    @parent
+    async def p(ctx: Context):
+        async def pay():
+            await asyncio.sleep(0.01)
+            try:
+                await ctx.run_node(fails_once, "card")
+            except NodeFailed:
+                await ctx.run_node(lambda: calls.append("invoice"))
+
+        failure, _ = await asyncio.gather(ctx.run_node(fails_once, "stock"), pay(), return_exceptions=True)
+        if failure:
+            raise failure
+
+    thread = chain(p)
+    with pytest.raises(NodeFailed):
+        thread.run()
+    assert (thread.resume().status, calls) == ("completed", ["stock", "card", "invoice", "stock"])
+
+
+def test_a_replayed_sibling_does_not_show_its_writes_to_one_that_runs_again(chain):
+    seen = []
+
+    async def write():
+        return Event(state={"x": 1})
+
+    async def read(ctx: Context):
+        seen.append(ctx.state.get("x"))
+        assert len(seen) > 1
+
+    @parent
+    async def p(ctx: Context):
+        await asyncio.gather(ctx.run_node(write), ctx.run_node(read))
+
+    thread = chain(p)
+    with pytest.raises(NodeFailed):
+        thread.run()
+    assert (thread.resume().state, seen) == ({"x": 1}, [None, None])

@@ -151,7 +151,11 @@ class Builder:
             return Event(output=(number + 1, value), route="again") if number < 2 else Event(output=value, route="done")
 
         decide = self.steering("decide", again)
-        self.edges += [(begin, top, rounds, join), (top, unwrap, first), (last, join, decide, {"again": top, "done": done})]
+        self.edges += [
+            (begin, top, rounds, join),
+            (top, unwrap, first),
+            (last, join, decide, {"again": top, "done": done}),
+        ]
         return begin, done
 
     def goto(self, part):
@@ -166,7 +170,9 @@ class Builder:
 
     def renamed(self, part):
         keys = {"log": "log", "total": "total"}
-        return (SubgraphNode(self.inner().workflow(part, state_schema=State), inputs=keys, outputs=keys, isolated=True),) * 2
+        return (
+            SubgraphNode(self.inner().workflow(part, state_schema=State), inputs=keys, outputs=keys, isolated=True),
+        ) * 2
 
     def escalate(self, part):
         inner, handler, after = self.inner(), self.leaf("writes")[0], self.passing()

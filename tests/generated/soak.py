@@ -14,7 +14,9 @@ def run_batch(number, examples, *, shrink=True):
     cuts, phases = [], [Phase.generate, Phase.shrink] if shrink else [Phase.generate]
 
     @seed(number)
-    @settings(max_examples=examples, deadline=None, database=None, phases=phases, suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=examples, deadline=None, database=None, phases=phases, suppress_health_check=list(HealthCheck)
+    )
     @given(programs, st.integers(0, 2**32))
     def trial(program, timing):
         cuts.append(try_program(program, timing))
@@ -28,4 +30,6 @@ if __name__ == "__main__":
     number, cuts, began = int(sys.argv[2]) if len(sys.argv) > 2 else 1000, [], time.monotonic()
     while sum(cuts) < wanted:
         cuts += run_batch(number := number + 1, 50)
-        print(f"seed {number}: {len(cuts):,} programs, {sum(cuts):,} cuts, {time.monotonic() - began:.0f} s", flush=True)
+        print(
+            f"seed {number}: {len(cuts):,} programs, {sum(cuts):,} cuts, {time.monotonic() - began:.0f} s", flush=True
+        )

@@ -258,7 +258,8 @@ class History:
     def _blame(self, call: Recorded, record: Record) -> None:
         for child in call.children:
             child.left = child.left or child.id > record[3]
-            child.handled = child.handled and child.end < record[3]
+        for failed in record[4]:
+            self.calls[failed].handled = False
 
     def _claim(self, call: Recorded, record: Record) -> None:
         call.left, call.matched_by = False, record[3] or call.matched_by

@@ -48,9 +48,9 @@ HOLD = 10
 HANDLED = 11
 """The parent caught this call's failure and went on, so the failure replays."""
 BLAME = 12
-"""`since`: the child's failure at that seq brought this call down.
+"""`since, failures`: the child's failure at that seq brought this call down.
 
-Failures from there on run again, and the children that began later are left.
+The children that began later are left, and the listed ones run again although they were taken for handled.
 """
 LEAVE = 13
 """`children`: the call left the path that these are on. They can still be matched, but nobody misses them."""

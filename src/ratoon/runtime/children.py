@@ -14,7 +14,7 @@ from ratoon.core.matching import Group, Identity
 from ratoon.core.records import Steering
 from ratoon.runtime.call import Call, Stop
 from ratoon.runtime.collector import MANY
-from ratoon.runtime.lanes import has_busy_lane, nobody_read
+from ratoon.runtime.lanes import ended_with, has_busy_lane, nobody_read
 
 if TYPE_CHECKING:
     from ratoon.runtime.replay import Replay
@@ -115,7 +115,7 @@ class Children:
             await self._empty()
             await asyncio.sleep(0)
         for call in self.failed:
-            if nobody_read(call.lane) and call.lane.exception() is call.error:
+            if nobody_read(call.lane) and ended_with(call.lane, call.error):
                 raise call.error
 
     async def stop(self, why: Stop) -> None:

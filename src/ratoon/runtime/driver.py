@@ -59,8 +59,10 @@ class Driver:
     async def run(self, given: Input) -> RunResult:
         """On a thread that may exist already."""
         began = monotonic()
+        # Looking first spares a busy thread a claim, but over a network it costs as much as the claim itself.
+        looks_first = given.request_id is not None or not self.committer.store.remote
         while True:
-            if thread := await self._find():
+            if looks_first and (thread := await self._find()):
                 if turn := await self._turn_of(thread, given):
                     return await self._repeated(thread, turn, given)
                 self._check_may_start(thread)

@@ -84,9 +84,8 @@ class Execution:
         committer, key = self.journal.committer, self.journal.lease.thread.key
         self._owner = asyncio.current_task()
         self.summarise()
-        if (
-            self.journal.committed < self.turn.id or self.program.shift
-        ):  # A worker's crashes are counted by this record.
+        # A worker's crashes are counted by this record, and a lease may have run out while the ledger was read.
+        if self.journal.committed < self.turn.id or self.program.shift or committer.store.remote:
             await self.journal.commit()
         self._top.task = task = asyncio.create_task(self._run_root())
         self.mailbox.take_in(self._reading.mail)

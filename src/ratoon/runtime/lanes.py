@@ -65,3 +65,7 @@ def _awaited(task: "asyncio.Task[Any]") -> Iterable[Any] | None:
 def nobody_read(task: "asyncio.Task[Any]") -> bool:
     """Whether the task ended with an exception that has not been retrieved."""
     return task.done() and getattr(task, "_log_traceback", False)
+
+
+def ended_with(task: "asyncio.Task[Any]", error: BaseException) -> bool:
+    return task.done() and not task.cancelled() and task.exception() is error

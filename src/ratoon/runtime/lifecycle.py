@@ -27,6 +27,7 @@ from ratoon.core.values import NONE
 from ratoon.runtime.attempt import LEVELS_PER_TASK, attempt, guarded_attempt
 from ratoon.runtime.call import Call, RunAgain
 from ratoon.runtime.children import Children
+from ratoon.runtime.lanes import ended_with
 from ratoon.runtime.replay import Replay, stored_input
 
 _AT_ONCE = 1.0
@@ -101,6 +102,7 @@ async def _recall(call: Call, replay: Replay, siblings: Children) -> bool:
     call.past, call.id, call.run_id, call.branch = past, past.id, past.run_id, past.branch
     if not replay.script.passes(past.id):
         await replay.script.reach(past.id)
+        await asyncio.sleep(0)  # So that what had ended before it began is delivered before it, too.
         if (scope := siblings.parent.scope) is not None:
             call.began = scope.clock = scope.clock + 1
     if not past.settled or (past.refused and not _leads_somewhere(past, siblings)):
@@ -172,7 +174,7 @@ async def _after_failure(call: Call, siblings: Children, raised: BaseException) 
     if call.children:
         await call.children.stop("failed")
         if call.children.check is None and (blamed := _blamed(call.children, raised)):
-            journal.append((r.BLAME, time(), call.id, blamed))
+            journal.append((r.BLAME, time(), call.id, *blamed))
     error = wrapped(raised, call.path)
     failure, retry = failure_of(error, call.path), call.node.retry_config
     if retry and (delay := retry.delay_after(call.attempt, error)) is not None:
@@ -181,7 +183,7 @@ async def _after_failure(call: Call, siblings: Children, raised: BaseException) 
     if (handler := call.node.on_error) and not isinstance(error, UsageError | UnsupportedValue):
         call.depends_on_outside()  # A fallback stands for this run alone.
         if not (call.children and call.children.check):  # A graph's steps are still its own if the handler fails.
-            journal.append((r.BLAME, time(), call.id, call.id))
+            journal.append((r.BLAME, time(), call.id, call.id, ()))
         journal.append((r.RETRY, time(), call.id, None, *failure))
         call = _next_attempt(call, siblings, call.attempt + 1, _AT_ONCE)
         call.node, call.recovering = handler, error
@@ -215,10 +217,18 @@ def _next_attempt(call: Call, siblings: Children, number: int, not_before: float
     return again
 
 
-def _blamed(children: Children, raised: BaseException) -> int:
-    """The seq of the first failure of a child that led to the parent's own, or 0."""
-    ends = {id(call.error): call.end for call in children.failed}
-    return min((ends[id(cause)] for cause in _causes(raised, ends) if id(cause) in ends), default=0)
+def _blamed(children: Children, raised: BaseException) -> tuple[int, tuple[int, ...]] | None:
+    """The seq of the first failure of a child that led to the parent's own, and the failures that are to run again.
+
+    Those are the ones that led to it, and later ones that ended their lanes: the parent never got to see them.
+    """
+    by_error = {id(call.error): call for call in children.failed}
+    causes = [by_error[id(cause)] for cause in _causes(raised, by_error) if id(cause) in by_error]
+    if not causes:
+        return None
+    since = min(call.end for call in causes)
+    unseen = [call for call in children.failed if call.end > since and ended_with(call.lane, call.error)]
+    return since, tuple({call.id for call in (*causes, *unseen)})
 
 
 def _causes(raised: BaseException, of_children: dict[int, Any]) -> Iterator[BaseException]:

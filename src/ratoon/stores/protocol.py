@@ -207,7 +207,7 @@ def attempt(job: Job) -> Any:
 def busy(thread_id: str) -> ThreadBusy:
     return ThreadBusy(
         f"The thread {thread_id!r} is being run by another executor. Wait for it to pause or end. "
-        "If that process dies, resume works at once."
+        "If that process dies, resume works at once on its machine, and elsewhere when its lease runs out."
     )
 
 
