@@ -25,11 +25,11 @@ class Queue:
         self._workflows = {queue_of(name): name for name in crew.served}
         if not self._url.startswith(("postgresql://", "postgres://")):
             raise UsageError("direct is the server's own postgresql:// address.")
-        options = store.connections.options()
-        del options["prepare_threshold"]
+        self._options = store.connections.options()
+        del self._options["prepare_threshold"]
         connector = PsycopgConnector(
             conninfo=self._url,
-            kwargs=options,
+            kwargs=self._options,
             configure=_in_our_schema,
             min_size=1,
             max_size=3,
@@ -44,6 +44,8 @@ class Queue:
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
         try:
+            # By itself first. A pool would hide a wrong address or password behind its retries.
+            await (await psycopg.AsyncConnection.connect(self._url, **self._options)).close()
             await self._app.open_async()
         except _TROUBLE as error:
             raise StoreError(

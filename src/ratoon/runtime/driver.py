@@ -4,8 +4,8 @@ Whatever was read of a thread before it was owned may be out of date, so each st
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack, closing
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from time import monotonic, time
 from typing import Any, NamedTuple
@@ -107,7 +107,7 @@ class Driver:
                 ledger = await self._load_or_fail(journal, burst)
                 restarts = ledger.reading.history.turns[-1].restarts
                 if restarts >= _SUSPECT:
-                    await stack.enter_async_context(shift.quarantine)
+                    await stack.enter_async_context(_quarantined(shift, journal))
                 if shift.is_over:
                     return None
                 journal.append((r.STATUS, time(), journal.head.turn, "running", None, None, None, None))
@@ -224,6 +224,23 @@ class Driver:
                 "or use another id."
             )
         check_workflow(self.program, thread)
+
+
+@asynccontextmanager
+async def _quarantined(shift: Shift, journal: Journal) -> AsyncIterator[None]:
+    """Only until one of its calls finishes, or a long innocent thread would hold up all the other suspects."""
+
+    def leave() -> None:
+        journal.on_commit = None
+        shift.quarantine.release()
+
+    await shift.quarantine.acquire()
+    journal.on_commit = lambda records: leave() if any(record[0] == r.FINISH for record in records) else None
+    try:
+        yield
+    finally:
+        if journal.on_commit is not None:
+            leave()
 
 
 def check_workflow(program: Program, thread: ThreadInfo) -> None:
