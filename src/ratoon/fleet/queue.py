@@ -9,6 +9,8 @@ import psycopg
 from croniter import croniter
 from procrastinate import App, JobContext, PsycopgConnector, RetryStrategy
 from procrastinate.exceptions import ProcrastinateException
+from procrastinate.jobs import Status
+from procrastinate.manager import JobManager
 
 from ratoon.core.errors import RatoonError, StoreError, UsageError
 from ratoon.fleet.crew import Crew, log
@@ -17,6 +19,19 @@ from ratoon.stores.connections import without_password
 from ratoon.stores.postgres import WAKE, PostgresStore, queue_of, woken_thread
 
 _TROUBLE = (ProcrastinateException, psycopg.Error, OSError)
+_FINISH_TRIES = 4
+"""One more than the pool has connections, each of which may have been lost."""
+
+
+class _Jobs(JobManager):
+    async def finish_job_by_id_async(self, job_id: int, status: Status, delete_job: bool) -> None:
+        """procrastinate tries once, in a task that nobody awaits, and a job that stays would hide its thread."""
+        for _ in range(_FINISH_TRIES):
+            try:
+                return await super().finish_job_by_id_async(job_id, status, delete_job)
+            except _TROUBLE as error:
+                if isinstance(error.__cause__, psycopg.errors.RaiseException):
+                    return  # This worker seemed dead, and another has finished the job.
 
 
 class Queue:
@@ -37,6 +52,7 @@ class Queue:
             timeout=5,
         )
         self._app = App(connector=connector)
+        self._app.job_manager = _Jobs(connector)
         self._app.task(name=WAKE, pass_context=True)(self._wake)
         for schedule in schedules:
             self._add(schedule)
