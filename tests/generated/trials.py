@@ -10,8 +10,8 @@ from programs import build, digest
 
 from ratoon import NodeFailed, Runner
 from ratoon.core import records
-from ratoon.core.history import History
 from ratoon.core.fingerprint import difference
+from ratoon.core.history import History
 from ratoon.core.values import encode
 from ratoon.stores.memory import MemoryStore
 from ratoon.testing import Clock
