@@ -7,7 +7,7 @@ name, its input and the state that it saw, so a wrong result anywhere changes th
 import asyncio
 import operator
 from hashlib import sha256
-from itertools import count
+from itertools import count, pairwise
 from typing import Annotated, TypedDict
 
 from hypothesis import strategies as st
@@ -115,7 +115,7 @@ class Builder:
 
     def chain(self, parts):
         ends = [self.add(part) for part in parts]
-        self.edges += [(before[1], after[0]) for before, after in zip(ends, ends[1:], strict=False)]
+        self.edges += [(before[1], after[0]) for before, after in pairwise(ends)]
         return ends[0][0], ends[-1][1]
 
     def fan(self, parts):

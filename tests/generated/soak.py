@@ -15,7 +15,12 @@ def run_batch(number, examples, *, shrink=True):
 
     @seed(number)
     @settings(
-        max_examples=examples, deadline=None, database=None, phases=phases, suppress_health_check=list(HealthCheck)
+        max_examples=examples,
+        deadline=None,
+        database=None,
+        phases=phases,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
     )
     @given(programs, st.integers(0, 2**32))
     def trial(program, timing):

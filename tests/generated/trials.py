@@ -81,7 +81,7 @@ async def play(workflow, world, store, seed):
     world.begin(store, seed)
     runner = Runner(workflow, store=store, clock=(clock := Clock()))
     runner.program, answers = replace(runner.program, hold=0.3), None
-    for _ in range(10_000):
+    for _ in range(1000):
         try:
             result = await runner.resume(THREAD, answers)
         except NodeFailed as error:

@@ -1,0 +1,56 @@
+"""A seeded slice of the soak, and proof that the soak can fail."""
+
+import pytest
+from soak import run_batch
+
+from ratoon import ReplayDivergence
+from ratoon.core.matching import Matcher
+from ratoon.graph import walk
+from ratoon.stores.journal import Journal
+
+
+@pytest.mark.parametrize("number", [2, 4, 8, 9, 10, 19])
+def test_neither_timing_nor_a_cut_at_any_commit_changes_a_result_or_repeats_a_call(number):
+    assert sum(run_batch(number, 20)) > 200
+
+
+def match_by_position(monkeypatch):
+    def claim(self, key, after, seen):
+        first = next((record for record in self.unclaimed.values() if record.name == key[0]), None)
+        return first and self.take(first)
+
+    monkeypatch.setattr(Matcher, "claim", claim)
+
+
+def match_nothing(monkeypatch):
+    monkeypatch.setattr(Matcher, "claim", lambda *_: None)
+    monkeypatch.setattr(Matcher, "first_missed", lambda *_: None)
+
+
+def merge_in_the_order_of_arrival(monkeypatch):
+    join = walk.Walk._join
+    monkeypatch.setattr(
+        walk.Walk, "_join", lambda self, name, arrivals: join(self, name, sorted(arrivals, key=lambda each: each.call))
+    )
+
+
+def go_on_before_the_commit(monkeypatch):
+    async def commit(self):
+        pass
+
+    monkeypatch.setattr(Journal, "commit", commit)
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "caught"),
+    [
+        (match_by_position, "with other timings|after cut"),
+        (match_nothing, "never ends|ran again|with other timings|after cut"),
+        (merge_in_the_order_of_arrival, "with other timings|after cut"),
+        (go_on_before_the_commit, "before its input was committed"),
+    ],
+)
+def test_a_fault_that_is_put_in_on_purpose_is_caught(monkeypatch, sabotage, caught):
+    sabotage(monkeypatch)
+    with pytest.raises((AssertionError, ReplayDivergence), match=caught):
+        run_batch(9, 60, shrink=False)
