@@ -18,6 +18,9 @@ Model = Annotated[
         "--model", metavar="MODEL", help="For agents that name none: provider:name or a URL. Else RATOON_MODEL."
     ),
 ]
+Direct = Annotated[
+    str | None, typer.Option(metavar="URL", help="The database's own address, if --store is a transaction pooler.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 NoAsk = Annotated[bool, typer.Option("--no-ask", help="On a terminal too, print questions and exit.")]
 Limit = Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="How many threads.")]

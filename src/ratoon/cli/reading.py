@@ -13,9 +13,9 @@ from ratoon.core.errors import InvalidAnswer, UnsupportedValue, UsageError
 from ratoon.core.fingerprint import brief
 from ratoon.core.results import Question
 from ratoon.core.values import encode
-from ratoon.graph.edges import START
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.function import FunctionNode
+from ratoon.nodes.inputs import needs_input
 from ratoon.nodes.workflow import Workflow, nodes_within
 
 _KINDS: dict[str, tuple[type, str]] = {
@@ -58,7 +58,7 @@ def pairs(option: str, form: str, given: Sequence[str]) -> dict[str, str]:
 def input_value(root: BaseNode[Any], text: str | None) -> Any:
     if text is not None:
         return _typed(text, root.input_type, f"The input of {root.name!r}")
-    if _needs_input(root):
+    if needs_input(root):
         raise UsageError(f"{root.name!r} needs an input ({Converter(root.input_type)}). Give INPUT or --input-file.")
     return None
 
@@ -143,18 +143,6 @@ def _takes_text(hint: Any) -> bool:
     if get_origin(hint) in (Union, UnionType):
         return any(map(_takes_text, get_args(hint)))
     return _takes_text(get_args(hint)[0]) if get_origin(hint) is Annotated else hint in (Any, object, str)
-
-
-def _needs_input(first: BaseNode[Any]) -> bool:
-    if isinstance(first, Workflow):
-        return any(_needs_input(first.nodes[name]) for name in first.graph.successors(START, None))
-    try:
-        for each in first.parameters if isinstance(first, FunctionNode) else ():
-            if each.source == "input" and each.required and each.convert:
-                each.convert(None)
-    except Unfit:
-        return True
-    return False
 
 
 def _annotations_of(root: BaseNode[Any], key: str) -> Iterator[Any]:

@@ -5,18 +5,20 @@ import logging
 import math
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated
 
 import typer
 
 from ratoon.cli import exits
 from ratoon.cli.apps import load_work
-from ratoon.cli.options import App, Model
+from ratoon.cli.options import App, Direct, Model
 from ratoon.cli.text import safe
 from ratoon.core.errors import UsageError
 from ratoon.fleet.crew import DEFAULT_QUEUE, log
 from ratoon.fleet.worker import Worker
+
+GRACE = 30.0
 
 
 def worker(
@@ -28,10 +30,10 @@ def worker(
     queue: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Serve this queue. Repeatable. Workflows are on 'default'.")
     ] = None,
-    direct: Annotated[
-        str | None, typer.Option(metavar="URL", help="The server's own address, if --store is a transaction pooler.")
-    ] = None,
-    grace: Annotated[float, typer.Option(min=0, metavar="S", help="Seconds that calls get to finish at a stop.")] = 30,
+    direct: Direct = None,
+    grace: Annotated[
+        float, typer.Option(min=0, metavar="S", help="Seconds that calls get to finish at a stop.")
+    ] = GRACE,
     model: Model = None,
 ) -> None:
     """Run submitted threads, wake sleeping ones, and fire schedules."""
@@ -48,13 +50,17 @@ def worker(
         grace=grace,
         model=model,
     )
-    _log_as_text(one.addresses)
+    log_as_text(one.addresses)
+    run_until_signalled(one.run(), one.stop, grace)
+
+
+def run_until_signalled(work: Awaitable[None], end: Callable[[], None], grace: float) -> None:
     signals: list[int] = []
     loop = asyncio.new_event_loop()  # asyncio.run would wait for a node that will not stop.
 
     def stop() -> None:
         log.info("Stopping. Calls in flight get %g seconds to finish. A second signal leaves at once.", grace)
-        one.stop()
+        end()
 
     def signalled(number: int, _: object) -> None:
         """Not a handler of the loop's, so that the second one works while a node blocks the loop."""
@@ -65,7 +71,7 @@ def worker(
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signalled)
-    loop.run_until_complete(one.run())
+    loop.run_until_complete(work)
     log.info("Stopped.")
 
 
@@ -77,20 +83,21 @@ class _Text(logging.Formatter):
         self._addresses = addresses
 
     def format(self, record: logging.LogRecord) -> str:
-        from ratoon.stores.connections import without_password  # It needs the extra.
-
         text = super().format(record)
         if record.levelno > logging.INFO:  # Errors quote what they were given.
             for address in self._addresses:
+                from ratoon.stores.connections import without_password  # It needs the extra.
+
                 text = without_password(address, text)
         return safe(text).replace("\n", "\n    ")
 
 
-def _log_as_text(addresses: Sequence[str]) -> None:
+def log_as_text(addresses: Sequence[str]) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Text(addresses))
     # procrastinate has a traceback for every lost connection, which the worker reports in one line.
-    for name, level in (("ratoon", logging.INFO), ("psycopg", logging.WARNING), ("procrastinate", logging.CRITICAL)):
+    levels = {"ratoon": "INFO", "psycopg": "WARNING", "uvicorn": "WARNING", "procrastinate": "CRITICAL"}
+    for name, level in levels.items():
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)

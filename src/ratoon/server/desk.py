@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from contextvars import Context
 from dataclasses import replace
 from time import time
 from typing import Any
@@ -37,39 +38,53 @@ class Desk:
         self.threads = Threads(store, durability=options.get("durability", "power"))
         self.threads.store.has_workers = self.threads.store.audience.expected = True
         self._run_threads, self._schedules, self._options = run_threads, list(schedules), options
-        if self._schedules and not self.threads.store.remote:
-            raise UsageError("Schedules need a PostgreSQL store.")
+        if not self.threads.store.remote and (self._schedules or "direct" in options or "queues" in options):
+            raise UsageError(f"Schedules, queues and `direct` need a postgresql:// store, not {self.threads.store}.")
         for_runners = {name: value for name, value in options.items() if name not in _WORKERS_OWN}
-        runners = [Runner(each, store=self.threads.store, **for_runners) for each in workflows]
+        roots = dict.fromkeys([*workflows, *(schedule.workflow for schedule in self._schedules)])
+        runners = [Runner(each, store=self.threads.store, **for_runners) for each in roots]
         self.runners = {runner.workflow.name: runner for runner in runners}
         if not runners or len(self.runners) < len(runners):
             raise UsageError("The server needs one or more workflows, each with a name of its own.")
         self._worker: Worker | LocalWorker | None = None
         self._working: asyncio.Task[None] | None = None
+        self._stopped = asyncio.Event()
+
+    @property
+    def addresses(self) -> list[str]:
+        """The databases that it connects to, with their passwords."""
+        store: Any = self.threads.store
+        return list(filter(None, [store.connections.url, self._options.get("direct")])) if store.remote else []
 
     async def open(self) -> None:
         """Starts the worker. Each request calls it too, because an app that is mounted gets no start of its own."""
-        if not self._run_threads or (self._working and not self._working.done()):
+        if not self._run_threads or self._stopped.is_set() or (self._working and not self._working.done()):
             return
         workflows, store = [runner.workflow for runner in self.runners.values()], self.threads.store
         if store.remote:
             self._worker = Worker(workflows, store=store, schedules=self._schedules, **self._options)
         else:
             self._worker = LocalWorker(workflows, store=store, **self._options)
-        self._working = working = asyncio.create_task(self._worker.run())
+        # A context of its own, or every thread would inherit the variables of the request that came first.
+        self._working = working = asyncio.create_task(self._worker.run(), context=Context())
         ready = asyncio.create_task(self._worker.ready.wait())
         await asyncio.wait([working, ready], return_when=asyncio.FIRST_COMPLETED)
         ready.cancel()
         if working.done():
             working.result()
 
-    async def close(self) -> None:
-        self._run_threads, running = False, self._run_threads
-        if self._worker and self._working:
+    async def stop(self) -> None:
+        """Lets the calls in flight finish and starts no more. Requests stop waiting, but can still read and record."""
+        self._stopped.set()
+        if self._worker and self._working and not self._working.done():
             self._worker.stop()
             await self._working
-        self._run_threads = running
+
+    async def close(self) -> None:
+        """It can be opened again, also on another event loop."""
+        await self.stop()
         await self.threads.close()
+        self._stopped = asyncio.Event()
 
     def runner(self, workflow: str | None) -> Runner:
         if workflow is None and len(self.runners) > 1:
@@ -117,8 +132,13 @@ class Desk:
         """With `wait`, after up to so many seconds of waiting for the next pause or end."""
         reader = await self.reader_of(thread_id)
         if wait:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(reader.until_at_rest(thread_id), wait)
+            ends = [asyncio.create_task(reader.until_at_rest(thread_id)), asyncio.create_task(self._stopped.wait())]
+            try:
+                await asyncio.wait(ends, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for each in ends:
+                    each.cancel()
+                await asyncio.gather(*ends, return_exceptions=True)  # Reading the thread meets their errors again.
         thread = await self.threads.info(thread_id)
         result = await (reader.get(thread_id) if isinstance(reader, Runner) else self._without_state(thread_id))
         return replace(result, status="running") if result.status == "paused" != status_of(thread) else result
