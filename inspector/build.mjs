@@ -1,0 +1,30 @@
+// Builds the inspector into the Python package. The result is committed, so that users need no Node.js.
+import { build } from "esbuild";
+import { copyFileSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+
+const out = "../src/ratoon/server/static";
+rmSync(out, { recursive: true, force: true });
+await build({
+  entryPoints: { inspector: "src/main.tsx", style: "src/styles/index.css", icon: "src/icon.svg" },
+  outdir: `${out}/assets`,
+  bundle: true,
+  splitting: true,
+  minify: true,
+  format: "esm",
+  target: "es2022",
+  chunkNames: "[name]",
+  assetNames: "[name]",
+  loader: { ".woff2": "file", ".svg": "copy" },
+  banner: { js: "/* The licences of what is bundled here are in NOTICES.txt. */" },
+});
+copyFileSync("src/index.html", `${out}/index.html`);
+
+const read = (path) => readFileSync(path, "utf8");
+const notices = Object.keys(JSON.parse(read("package.json")).dependencies).map((name) => {
+  const folder = `node_modules/${name}`;
+  const { version, license, repository } = JSON.parse(read(`${folder}/package.json`));
+  const text = read(`${folder}/${readdirSync(folder).find((file) => /^licen[cs]e/i.test(file))}`);
+  return `${name} ${version} (${license})\nSource: ${repository.url ?? repository}\n\n${text.trim()}\n`;
+});
+const parts = ["The inspector bundles these packages, each under its own licence.\n", ...notices];
+writeFileSync(`${out}/assets/NOTICES.txt`, parts.join(`\n${"=".repeat(80)}\n`));

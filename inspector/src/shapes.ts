@@ -1,0 +1,113 @@
+// What the API answers, after server/shapes.py and core/tree.py. Times are seconds since the epoch.
+
+export const STATUSES = ["running", "paused", "completed", "failed", "cancelled"] as const;
+export type Status = (typeof STATUSES)[number] | "interrupted";
+
+export interface Schema {
+  $ref?: string;
+  $defs?: Record<string, Schema>;
+  anyOf?: Schema[];
+  type?: string | string[];
+  title?: string;
+  description?: string;
+  format?: string;
+  default?: unknown;
+  enum?: unknown[];
+  const?: unknown;
+  properties?: Record<string, Schema>;
+  required?: string[];
+  items?: Schema;
+}
+export interface Question {
+  id: string;
+  path: string;
+  message: string | null;
+  payload: unknown;
+  schema: Schema | null;
+  changed: string | null;
+  deadline: string | null;
+}
+export interface Usage {
+  requests: number;
+  input_tokens: number;
+  output_tokens: number;
+}
+export interface RunResult {
+  thread_id: string;
+  status: Status;
+  output: unknown;
+  state: Record<string, unknown>;
+  questions: Question[];
+  usage: Usage;
+  error: string | null;
+  wake_at: string | null;
+}
+export interface ThreadSummary {
+  thread_id: string;
+  workflow: string;
+  status: Status;
+  questions: number;
+  tokens: number;
+  created_at: number;
+  updated_at: number;
+}
+export interface Asking {
+  thread_id: string;
+  workflow: string;
+  asked_at: number;
+  question: Question;
+}
+export interface GraphNode {
+  name: string;
+  kind: string;
+  description: string | null;
+  graph: { nodes: GraphNode[]; edges: { source: string; target: string; route: unknown }[] } | null;
+}
+export interface Workflow extends GraphNode {
+  input_schema: Schema | null;
+  needs_input: boolean;
+  state_schema: Schema | null;
+}
+export interface Call {
+  id: number;
+  parent: number | null;
+  name: string;
+  run_id: number | string;
+  status: Status;
+  started_at: number;
+  ended_at: number | null;
+  attempts: number;
+  tokens: number;
+  via: number[] | null;
+  goto: boolean;
+}
+export interface Outline {
+  workflow: string;
+  turn: number;
+  turns: number;
+  status: Status;
+  seq: number;
+  calls: Call[];
+}
+export interface FullCall {
+  path: string;
+  name: string;
+  branch: string | null;
+  status: Status;
+  started_at: number;
+  ended_at: number | null;
+  input: unknown;
+  output: unknown;
+  writes: { key: string; value: unknown; adds: boolean }[];
+  error: { path: string; error_type: string; message: string; traceback: string } | null;
+  attempts: number;
+  question: Question | null;
+  until: number | null;
+  usage: Usage | null;
+}
+export interface StreamEvent {
+  kind?: string;
+  path: string;
+  name: string | null;
+  data: unknown;
+}

@@ -1,0 +1,74 @@
+// What can be done to a thread. What cannot be undone asks first.
+import { useState } from "preact/hooks";
+import { api, threadUrl } from "../api";
+import { Form, useStateFields } from "../forms/Form";
+import { IdField } from "../forms/Start";
+import { useAction } from "../loading";
+import { Dialog, Problem } from "../parts";
+import { threadLink } from "../route";
+import type { RunResult } from "../shapes";
+import { isOver } from "./live";
+
+export function Actions({ result, canRun, onDone }: { result: RunResult; canRun: boolean; onDone(): void }) {
+  const [asking, ask] = useState<"cancel" | "delete" | null>(null);
+  const { busy, error, run } = useAction();
+  const { status } = result,
+    url = threadUrl(result.thread_id);
+  const close = () => ask(null);
+  const canResume = status === "failed" || (status === "paused" && !result.questions.length && !result.wake_at);
+  return (
+    <>
+      <div class="buttons end">
+        {canRun && canResume && (
+          <button class="primary" disabled={busy} onClick={() => run(() => api(`${url}/resume`, "POST").then(onDone))}>
+            {status === "failed" ? "Retry" : "Resume"}
+          </button>
+        )}
+        {!isOver(status) && <button onClick={() => ask("cancel")}>Cancel</button>}
+        {status !== "running" && <button onClick={() => ask("delete")}>Delete</button>}
+      </div>
+      <Problem error={error} />
+      {asking === "cancel" && (
+        <Dialog title="Cancel this turn?" onClose={close}>
+          <Form danger submit="Cancel the turn" action={() => api(`${url}/cancel`, "POST").then(onDone).then(close)}>
+            <p>
+              Running calls stop and open questions are withdrawn. The turn cannot be resumed, but it can be forked.
+            </p>
+          </Form>
+        </Dialog>
+      )}
+      {asking === "delete" && (
+        <Dialog title="Delete this thread?" onClose={close}>
+          <Form danger submit="Delete the thread" action={() => api(url, "DELETE").then(() => location.replace("#/"))}>
+            <p>All of its turns, results and answers are removed for good.</p>
+          </Form>
+        </Dialog>
+      )}
+    </>
+  );
+}
+
+export function ForkDialog({ thread, at, onClose }: { thread: string; at: string; onClose(): void }) {
+  const state = useStateFields(null); // A call in a subgraph has another schema than the workflow's.
+  const [id, setId] = useState("");
+  const [resume, setResume] = useState(true);
+  async function fork() {
+    const body = { at, new_thread_id: id || null, state: state.read(), resume };
+    location.hash = threadLink((await api<RunResult>(`${threadUrl(thread)}/fork`, "POST", body)).thread_id);
+  }
+  return (
+    <Dialog title="Fork from here" onClose={onClose}>
+      <Form submit="Fork" action={fork}>
+        <p>
+          The new thread keeps what finished before <code>{at}</code>, and runs that call and the rest again.
+        </p>
+        <IdField id={id} setId={setId} />
+        {state.controls}
+        <label class="buttons">
+          <input type="checkbox" checked={resume} onInput={() => setResume(!resume)} />
+          Run it at once
+        </label>
+      </Form>
+    </Dialog>
+  );
+}

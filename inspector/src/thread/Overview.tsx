@@ -1,0 +1,93 @@
+// Where a thread stands, and what it needs next.
+import { count, moment } from "../format";
+import { Answer } from "../forms/Answer";
+import { Start } from "../forms/Start";
+import { Problem, Section } from "../parts";
+import { threadLink } from "../route";
+import type { Outline, RunResult, Workflow } from "../shapes";
+import { Value } from "../Value";
+import { isOver, type Streams } from "./live";
+
+const MOST = 10;
+
+export function Overview(props: {
+  result: RunResult;
+  outline: Outline;
+  streams: Streams;
+  workflow?: Workflow;
+  choose(call: number): void;
+  onChanged(): void;
+}) {
+  const { result, outline, workflow } = props;
+  const failed = outline.calls.findLast((call) => call.status === "failed");
+  return (
+    <>
+      <header>
+        <h2>Overview</h2>
+      </header>
+      {outline.turn < outline.turns ? (
+        <div class="body">
+          <p class="hint">
+            This is an earlier turn. Choose a call to see what it did, or go to{" "}
+            <a href={threadLink(result.thread_id)}>the latest turn</a>.
+          </p>
+        </div>
+      ) : (
+        <div class="body">
+          <Questions result={result} under="" onAnswered={props.onChanged} />
+          {result.error && (
+            <Section title="Error">
+              <Problem error={result.error} />
+              {failed && (
+                <button class="link" onClick={() => props.choose(failed.id)}>
+                  Show the call that failed
+                </button>
+              )}
+            </Section>
+          )}
+          {result.wake_at && <p class="note">It wakes at {moment(result.wake_at)}.</p>}
+          {[...props.streams].slice(0, MOST).map(([path, text]) => (
+            <Stream key={path} path={path} text={text} />
+          ))}
+          {result.status === "completed" && (
+            <Section title="Output">
+              <Value value={result.output} />
+            </Section>
+          )}
+          {Object.keys(result.state).length > 0 && (
+            <Section title="State">
+              <Value value={result.state} />
+            </Section>
+          )}
+          {workflow && isOver(result.status) && (
+            <Section title="Next turn">
+              <Start key={outline.turns} workflow={workflow} thread={result.thread_id} onStarted={props.onChanged} />
+            </Section>
+          )}
+          <p class="hint">Choose a call in the graph or the timeline to see what it did.</p>
+        </div>
+      )}
+    </>
+  );
+}
+
+export function Questions({ result, under, onAnswered }: { result: RunResult; under: string; onAnswered(): void }) {
+  const questions = result.questions.filter(({ path }) => !under || `${path}/`.startsWith(`${under}/`));
+  return (
+    <>
+      {questions.slice(0, MOST).map((question) => (
+        <Answer key={question.id} thread={result.thread_id} question={question} onAnswered={onAnswered} />
+      ))}
+      {questions.length > MOST && <a href="#/inbox">{count(questions.length - MOST, "more question")} in the inbox</a>}
+    </>
+  );
+}
+
+export const Stream = ({ path, text }: { path: string; text: string }) => (
+  <Section title="Streaming">
+    <p class="meta">
+      <code>{path}</code>
+    </p>
+    <div class="value text stream">{text}</div>
+  </Section>
+);

@@ -1,0 +1,116 @@
+// One thread: its graph, its timeline, and beside them the chosen call or else the overview.
+import { useEffect } from "preact/hooks";
+import { count } from "../format";
+import { Badge, Empty, Loading, Problem } from "../parts";
+import { threadLink } from "../route";
+import type { Workflow } from "../shapes";
+import { Actions } from "./Actions";
+import { CallPanel } from "./CallPanel";
+import { Graph } from "./Graph";
+import { useThread } from "./live";
+import { Overview, Questions } from "./Overview";
+import { Timeline } from "./Timeline";
+
+export function Thread(props: {
+  id: string;
+  turn?: number;
+  call?: number;
+  workflows: Workflow[];
+  onQuestions(): void;
+}) {
+  const { id, turn, call } = props;
+  const { result, outline, error, streams, refresh } = useThread(id, turn);
+  useEffect(() => void props.onQuestions(), [result?.questions.length]);
+  if (!result || !outline)
+    return (
+      <main class="page">
+        {error ? (
+          <Empty title="This thread cannot be shown">
+            {error} <a href="#/">See all threads</a>
+          </Empty>
+        ) : (
+          <Loading />
+        )}
+      </main>
+    );
+
+  const workflow = props.workflows.find((each) => each.name === outline.workflow);
+  const chosen = outline.calls.find((each) => each.id === call);
+  const tokens = outline.calls.reduce((sum, each) => sum + each.tokens, 0);
+  const isLatest = outline.turn === outline.turns;
+  // Replacing keeps arrow keys out of the history.
+  const link = (call?: number) => threadLink(id, { turn, call });
+  const choose = (call?: number) => location.replace(link(call));
+  const showTurn = (turn: number) =>
+    (location.hash = threadLink(id, { turn: turn < outline.turns ? turn : undefined }));
+  return (
+    <main
+      class="thread"
+      onKeyDown={(event) =>
+        event.key === "Escape" && !(event.target as Element).closest("dialog, input, textarea") && choose()
+      }
+    >
+      <header>
+        <h1 title={id}>{id}</h1>
+        <Badge status={isLatest ? result.status : outline.status} />
+        <p class="meta">
+          <span>{outline.workflow}</span>
+          <span>{count(outline.calls.length, "call")}</span>
+          {tokens > 0 && <span>{count(tokens, "token")}</span>}
+        </p>
+        {outline.turns > 1 && (
+          <nav class="buttons" aria-label="Turns">
+            <button
+              class="quiet"
+              aria-label="Earlier turn"
+              disabled={outline.turn === 1}
+              onClick={() => showTurn(outline.turn - 1)}
+            >
+              ‹
+            </button>
+            Turn {outline.turn} of {outline.turns}
+            <button
+              class="quiet"
+              aria-label="Later turn"
+              disabled={isLatest}
+              onClick={() => showTurn(outline.turn + 1)}
+            >
+              ›
+            </button>
+          </nav>
+        )}
+        <Actions result={result} canRun={!!workflow} onDone={refresh} />
+      </header>
+      <Problem error={error} />
+      <div class="panes">
+        <Graph workflow={workflow} calls={outline.calls} chosen={call} choose={choose} />
+        <Timeline calls={outline.calls} chosen={call} choose={choose} />
+        <aside class="pane" aria-label="Details">
+          {call ? (
+            <CallPanel
+              key={call}
+              thread={id}
+              id={call}
+              listed={chosen}
+              calls={outline.calls}
+              streams={streams}
+              workflow={workflow}
+              choose={choose}
+              link={threadLink(id, { turn: chosen && outline.turn, call })}
+              questions={(path) => <Questions result={result} under={path} onAnswered={refresh} />}
+            />
+          ) : (
+            <Overview
+              result={result}
+              outline={outline}
+              streams={streams}
+              workflow={workflow}
+              choose={choose}
+              onChanged={refresh}
+            />
+          )}
+        </aside>
+      </div>
+    </main>
+  );
+}

@@ -1,0 +1,60 @@
+// Where the boxes and links of a diagram go. elkjs is large, so it is loaded when the first graph is drawn.
+import type { ElkNode } from "elkjs/lib/elk-api";
+import { type Box, linesOf } from "./diagram";
+
+export const HEAD = 34,
+  LINE = 22,
+  INDENT = 10;
+export const clipped = (text: string) => (text.length > 30 ? `${text.slice(0, 29)}…` : text);
+
+const pen = document.createElement("canvas").getContext("2d")!;
+function widthOf(text: string, size: number): number {
+  pen.font = `550 ${size}px Inter, sans-serif`;
+  return Math.ceil(pen.measureText(clipped(text)).width);
+}
+
+/** What elkjs is given. It holds no status or count, so it changes only when the picture has to. */
+export function planOf(box: Box, id = "root"): ElkNode {
+  if (box.kind === "terminal")
+    return {
+      id,
+      width: 12,
+      height: 12,
+      layoutOptions: { "elk.layered.layering.layerConstraint": box.name === "START" ? "FIRST" : "LAST" },
+    };
+  const title = widthOf(box.name, 13) + 76;
+  if (!box.nodes.size) {
+    const lines = linesOf(box);
+    const width = Math.max(title, ...lines.map((line) => widthOf(line.box.name, 12) + line.depth * INDENT + 92));
+    return { id, width, height: HEAD + (lines.length && lines.length * LINE + 8) };
+  }
+  const idOf = (name: string) => `${id}/${name}`;
+  return {
+    id,
+    layoutOptions: {
+      "elk.algorithm": "layered",
+      "elk.direction": "DOWN",
+      "elk.padding": `[top=${id === "root" ? 4 : HEAD + 6},left=14,bottom=14,right=14]`,
+      "elk.spacing.nodeNode": "20",
+      "elk.layered.spacing.nodeNodeBetweenLayers": "24",
+      "elk.layered.cycleBreaking.strategy": "DEPTH_FIRST",
+      "elk.layered.nodePlacement.bk.fixedAlignment": "BALANCED",
+      "elk.nodeSize.constraints": "MINIMUM_SIZE",
+      "elk.nodeSize.minimum": `(${title},${HEAD})`,
+    },
+    children: [...box.nodes.values()].map((each) => planOf(each, idOf(each.name))),
+    edges: [...box.links].map(([key, { source, target, label }]) => ({
+      id: idOf(key),
+      sources: [idOf(source)],
+      targets: [idOf(target)],
+      labels: label ? [{ text: clipped(label), width: widthOf(label, 11) + 6, height: 14 }] : [],
+    })),
+  };
+}
+
+let engine: Promise<{ layout(graph: ElkNode): Promise<ElkNode> }> | undefined;
+
+export async function laidOut(plan: ElkNode): Promise<ElkNode> {
+  engine ??= import("elkjs/lib/elk.bundled.js").then(({ default: Elk }) => new Elk());
+  return (await engine).layout(plan);
+}
