@@ -54,7 +54,7 @@ async def app(ctx: Context):
         freeze()
     if fault in ("in a transaction", "in a pipeline"):
         freeze_in_the_next_transaction(runner.store)
-        return first
+        await ctx.ask("Recording a question takes a transaction.")
     return [*first, await ctx.run_node(step, 2)]
 
 runner = Runner(app, store=url)

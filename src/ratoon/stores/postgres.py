@@ -149,6 +149,7 @@ class PostgresStore(SqlStore):
     def _enqueue(self, which: str, argument: list[Any]) -> None:
         """In the same transaction as whatever made them due. A thread has one job at most."""
         if due := self.execute(_OWN["to_wake"].format(which=which), (argument,)).fetchall():
+            from procrastinate.exceptions import ConnectorException
             from procrastinate.jobs import Job
 
             jobs = [
@@ -161,7 +162,10 @@ class PostgresStore(SqlStore):
                 )
                 for _, name, workflow in due
             ]
-            queued = _job_manager().batch_defer_jobs(jobs, connection=self._local.connection)
+            try:
+                queued = _job_manager().batch_defer_jobs(jobs, connection=self._local.connection)
+            except ConnectorException as error:
+                raise error.__cause__ or error from None  # psycopg's own, so that a lost connection is retried.
             self.execute_many(_OWN["queued"], [(job.id, row[0]) for job, row in zip(queued, due, strict=True)])
 
 
