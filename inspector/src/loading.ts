@@ -36,7 +36,7 @@ export function useLoad<T>(path: string, every: (data?: T) => number = () => Inf
       }
       timer = setTimeout(tick, Math.min(150 + 2 * (performance.now() - began), 5000));
     }
-    void tick();
+    timer = setTimeout(tick, 50); // A held arrow key passes many calls, and none of them needs loading.
     return () => {
       isOver = true;
       clearTimeout(timer);
@@ -54,6 +54,7 @@ export function usePages<T>(path: string, filters: Record<string, string> = {}) 
   const next = page.data?.next;
   return {
     ...page,
+    number: cursors.length + 1,
     older: next ? () => setTrail({ key, cursors: [...cursors, next] }) : undefined,
     newer: cursors.length ? () => setTrail({ key, cursors: cursors.slice(0, -1) }) : undefined,
   };

@@ -6,7 +6,7 @@ import socket
 import threading
 from urllib.parse import quote
 
-import httpx
+import httpx2
 import inspector_app
 import pytest
 import uvicorn
@@ -72,7 +72,7 @@ def start(url):
     def start(workflow, thread_id, given=None):
         body = {"workflow": workflow, "thread_id": thread_id, "input": given}
         headers = {"Authorization": f"Bearer {TOKEN}"}
-        httpx.post(
+        httpx2.post(
             f"{url}api/threads?wait=60", json=body, headers=headers, timeout=60, trust_env=False
         ).raise_for_status()
         return f"{url}#/threads/{quote(thread_id, safe='')}"
@@ -191,6 +191,27 @@ def test_an_unfit_answer_says_why_and_a_large_integer_stays_exact(page, start, r
     page.get_by_label("Amount").fill("9007199254740993")
     press(page, "Send answer")
     expect(section(page, "Output")).to_contain_text(re.compile("9007199254740993.*goodwill"))
+
+
+def test_inbox_cards_keep_their_places_as_questions_come_and_are_answered(page, start):
+    start("review", "first", CONTRACT)
+    page.get_by_role("link", name="Inbox").click()
+    links = page.get_by_role("article").get_by_role("link")
+    expect(links).to_have_text(["first"])
+    start("refund", "second", "How much?")
+    expect(links).to_have_text(["first", "second"])
+    press(page, "Approve")
+    expect(page.get_by_role("link", name="Inbox")).to_have_text("Inbox1")
+    expect(page.get_by_role("article").first).to_contain_text("Answered")
+    expect(links).to_have_text(["first", "second"])
+
+
+def test_a_stream_that_breaks_is_taken_up_after_its_last_event(page, start):
+    cut = 'id: 3\ndata: {"kind": "custom", "path": ""}\n\nid: 4\ndata: {"ki'
+    page.route("**/events?*", lambda route: route.fulfill(body=cut, content_type="text/event-stream"), times=1)
+    with page.expect_response(lambda response: response.request.headers.get("last-event-id") == "3") as again:
+        page.goto(start("review", "acme", CONTRACT))
+    assert again.value.ok
 
 
 def test_a_failure_shows_its_traceback_and_can_be_retried(page, start):

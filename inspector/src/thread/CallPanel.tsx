@@ -63,11 +63,7 @@ export function CallPanel({ thread, id, listed, calls, streams, workflow, link, 
                     Raised at <code>{call.error.path}</code>
                   </p>
                 )}
-                {call.error.traceback && (
-                  <pre class="value" tabIndex={0}>
-                    {call.error.traceback}
-                  </pre>
-                )}
+                {call.error.traceback && <pre class="value">{call.error.traceback}</pre>}
               </Section>
             )}
             {said && <Stream path={speaker} text={said} />}

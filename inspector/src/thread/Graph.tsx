@@ -170,7 +170,11 @@ function Line({
         {clipped(box.name)}
       </text>
       <text class="times" x={width - 10} y={height / 2}>
-        {times > 1 ? `×${times}` : box.kind === "agent" || box.kind === "tool" || box.kind === "join" ? box.kind : ""}
+        {times > 1
+          ? `×${times.toLocaleString("en")}`
+          : box.kind === "agent" || box.kind === "tool" || box.kind === "join"
+            ? box.kind
+            : ""}
       </text>
     </g>
   );

@@ -5,6 +5,7 @@ import { type Box, linesOf } from "./diagram";
 export const HEAD = 34,
   LINE = 22,
   INDENT = 10;
+const LAYER = "elk.layered.layering.layerConstraint";
 export const clipped = (text: string) => (text.length > 30 ? `${text.slice(0, 29)}…` : text);
 
 const pen = document.createElement("canvas").getContext("2d")!;
@@ -20,19 +21,21 @@ export function planOf(box: Box, id = "root"): ElkNode {
       id,
       width: 12,
       height: 12,
-      layoutOptions: { "elk.layered.layering.layerConstraint": box.name === "START" ? "FIRST" : "LAST" },
+      layoutOptions: { [LAYER]: box.name === "START" ? "FIRST" : "LAST" },
     };
   const title = widthOf(box.name, 13) + 76;
   if (!box.nodes.size) {
     const lines = linesOf(box);
-    const width = Math.max(title, ...lines.map((line) => widthOf(line.box.name, 12) + line.depth * INDENT + 92));
+    const width = Math.max(title, ...lines.map((line) => widthOf(line.box.name, 12) + line.depth * INDENT + 96));
     return { id, width, height: HEAD + (lines.length && lines.length * LINE + 8) };
   }
+  const linked = new Set([...box.links.values()].flatMap(({ source, target }) => [source, target]));
   const idOf = (name: string) => `${id}/${name}`;
   return {
     id,
     layoutOptions: {
       "elk.algorithm": "layered",
+      "elk.separateConnectedComponents": "false",
       "elk.direction": "DOWN",
       "elk.padding": `[top=${id === "root" ? 4 : HEAD + 6},left=14,bottom=14,right=14]`,
       "elk.spacing.nodeNode": "20",
@@ -42,7 +45,11 @@ export function planOf(box: Box, id = "root"): ElkNode {
       "elk.nodeSize.constraints": "MINIMUM_SIZE",
       "elk.nodeSize.minimum": `(${title},${HEAD})`,
     },
-    children: [...box.nodes.values()].map((each) => planOf(each, idOf(each.name))),
+    children: [...box.nodes.values()].map((each) => {
+      const plan = planOf(each, idOf(each.name));
+      // A node that only a goto can reach waits at the bottom until one does.
+      return linked.has(each.name) ? plan : { ...plan, layoutOptions: { ...plan.layoutOptions, [LAYER]: "LAST" } };
+    }),
     edges: [...box.links].map(([key, { source, target, label }]) => ({
       id: idOf(key),
       sources: [idOf(source)],
