@@ -1,10 +1,22 @@
-"""The HTTP API and the inspector. Needs the extra `ratoon[server]`."""
+"""The HTTP API and the inspector, which need the extra `ratoon[server]`, and the MCP server, which does not."""
+
+from typing import TYPE_CHECKING, Any
 
 from ratoon.core.errors import UsageError
 
-try:
+if TYPE_CHECKING:
     from ratoon.server.app import create_app
-except ModuleNotFoundError as error:
-    raise UsageError(f"The server needs the extra `ratoon[server]`: {error}") from None
+    from ratoon.server.hosting import Host
 
-__all__ = ["create_app"]
+__all__ = ["Host", "create_app"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        from ratoon.server.app import create_app
+        from ratoon.server.hosting import Host
+    except ModuleNotFoundError as error:
+        raise UsageError(f"The server needs the extra `ratoon[server]`: {error}") from None
+    return Host if name == "Host" else create_app

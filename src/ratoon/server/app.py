@@ -14,7 +14,7 @@ from fastapi.staticfiles import StaticFiles
 
 from ratoon.core.errors import UsageError
 from ratoon.fleet.schedule import Schedule
-from ratoon.server import api
+from ratoon.server import agui, api
 from ratoon.server.desk import Desk
 from ratoon.server.errors import PROBLEMS, handle_errors
 from ratoon.server.gate import Gate
@@ -29,6 +29,7 @@ def create_app(
     run_threads: bool = True,
     schedules: Iterable[Schedule] = (),
     allow_origins: Sequence[str] = (),
+    client_state: Iterable[str] = (),
     max_body_bytes: int = 64 * 2**20,
     **options: Any,
 ) -> FastAPI:
@@ -39,6 +40,7 @@ def create_app(
         app.mount("/ratoon", inspector)
 
     Every API call needs `token`, which defaults to RATOON_TOKEN, or else is made up and left in `app.state.token`.
+    `client_state` lists the state keys that an AG-UI front end may write.
     It also runs the threads, unless `run_threads` is off. Other options are a `Worker`'s.
     """
     token = token if token is not None else os.environ.get("RATOON_TOKEN", "").strip() or secrets.token_urlsafe(24)
@@ -66,9 +68,11 @@ def create_app(
         redirect_slashes=False,
     )
     app.state.token, app.state.desk = token, desk
+    app.state.client_keys = agui.client_keys(desk, client_state)
     # The gate does the checking, before any body is read. This only declares the scheme in the OpenAPI document.
     declared: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(auto_error=False))], "responses": PROBLEMS}
     app.include_router(api.router, prefix="/api", **declared)
+    app.include_router(agui.router, prefix="/api", **declared)
     files = StaticFiles(directory=Path(__file__).parent / "static", html=True)
     app.add_route("/", files, include_in_schema=False)  # type: ignore[arg-type]
     app.mount("/assets", StaticFiles(directory=Path(__file__).parent / "static" / "assets"))

@@ -1,0 +1,157 @@
+"""The AG-UI endpoint: what a front end's request asks of its thread. `agui_events` tells what then happens.
+
+A front end sends back all the messages and all the state that it has, every time. The ledger has the true ones,
+so only the last user message counts, and of the state only the keys that the app has opened to clients.
+"""
+
+import json
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+from ag_ui import core as ag
+from ag_ui.encoder import EventEncoder
+from fastapi import APIRouter, Request
+from fastapi.responses import StreamingResponse
+
+from ratoon.core.conversion import Converter, Unfit
+from ratoon.core.errors import RatoonError, ThreadBusy, ThreadNotFound, UsageError
+from ratoon.core.state import MESSAGES
+from ratoon.core.values import NONE, decode
+from ratoon.nodes.inputs import fitted_input
+from ratoon.runner import Runner
+from ratoon.runtime.driver import check_workflow
+from ratoon.server.agui_events import Telling
+from ratoon.server.api import TheDesk
+from ratoon.server.desk import Desk
+from ratoon.server.texts import sendable
+from ratoon.stores.protocol import ThreadInfo
+from ratoon.threads import checked_id
+
+router = APIRouter()
+_STREAM: dict[str, Any] = {
+    "response_class": StreamingResponse,
+    "responses": {200: {"description": "AG-UI events.", "content": {"text/event-stream": {}}}},
+}
+
+
+def client_keys(desk: Desk, keys: Iterable[str]) -> frozenset[str]:
+    """Checks the `client_state` of `create_app`."""
+    if isinstance(keys, str):
+        raise UsageError(f"client_state is a list of state keys: `client_state=[{keys!r}]`.")
+    for key in (opened := frozenset(keys)):
+        fields = [runner.program.schema.fields.get(key) for runner in desk.runners.values()]
+        if key == MESSAGES or any(field and field.reducer for field in fields):
+            raise UsageError(
+                f"client_state cannot have {key!r}: that key has a reducer, so the value that a front end sends "
+                "back would be added to itself. Open a key without one."
+            )
+    return opened
+
+
+@router.post("/agui", **_STREAM)
+async def agui(desk: TheDesk, request: Request, body: ag.RunAgentInput) -> StreamingResponse:
+    """An AG-UI run of the server's only workflow."""
+    return await _respond(_Run(desk, desk.runner(None), body, request.app.state.client_keys))
+
+
+@router.post("/agui/{workflow}", **_STREAM)
+async def agui_of(desk: TheDesk, request: Request, workflow: str, body: ag.RunAgentInput) -> StreamingResponse:
+    """An AG-UI run of that workflow."""
+    return await _respond(_Run(desk, desk.runner(unquote(workflow)), body, request.app.state.client_keys))
+
+
+async def _respond(run: "_Run") -> StreamingResponse:
+    events: AsyncIterator[ag.BaseEvent]
+    try:  # Before the stream, which ends when the client leaves.
+        events = run.events(await run.begin())
+    except RatoonError as error:
+        events = run.events(error)
+    encoder = EventEncoder()
+    lines = (encoder.encode(event) async for event in events)
+    return StreamingResponse(lines, media_type=encoder.get_content_type(), headers={"X-Accel-Buffering": "no"})
+
+
+class _Run:
+    def __init__(self, desk: Desk, runner: Runner, body: ag.RunAgentInput, writable: frozenset[str]) -> None:
+        self._desk, self._runner, self._body, self._writable = desk, runner, body, writable
+        self._id = body.thread_id
+
+    async def begin(self) -> int:
+        """Does what was asked, and returns the seq up to which the client has heard of the thread."""
+        runner, thread = self._runner, None
+        checked_id("run id", self._body.run_id)
+        with suppress(ThreadNotFound):
+            thread = await runner.info(self._id)
+        if thread:
+            check_workflow(runner.program, thread)
+        if self._body.resume:
+            return await self._answer(self._body.resume)
+        said = next((each for each in reversed(self._body.messages) if isinstance(each, ag.UserMessage)), None)
+        if thread and (await self._is_repeat(thread) or (said is None and not thread.has_ended)):
+            return 0
+        given = None if said is None else self._input(said)
+        if thread and thread.status == "failed":
+            history = (await runner.read(self._id)).history
+            if sendable(decode(history.turns[-1].input or NONE)) == sendable(fitted_input(runner.workflow, given)):
+                await self._desk.resume(self._id)
+                return history.seq
+            await runner.cancel(self._id)  # A chat has no other way past a failure.
+        elif thread and not thread.has_ended:
+            ids = ", ".join(question.id for question in await runner.questions(self._id))
+            advice = f"Answer or cancel its interrupts with `resume`: {ids}." if ids else "Wait for it to end."
+            raise ThreadBusy(f"The thread {self._id!r} is unfinished, so it takes no new message. {advice}")
+        await self._desk.start(runner.workflow.name, self._id, given, await self._edits(thread), self._body.run_id)
+        return 0
+
+    async def events(self, heard: int | RatoonError) -> AsyncIterator[ag.BaseEvent]:
+        yield ag.RunStartedEvent(thread_id=sendable(self._id), run_id=sendable(self._body.run_id))
+        try:
+            if isinstance(heard, RatoonError):
+                raise heard
+            async for event in Telling(self._runner, self._body, heard).events():
+                yield event
+        except RatoonError as error:
+            yield ag.RunErrorEvent(message=sendable(str(error)), code=type(error).__name__)
+
+    async def _answer(self, entries: list[ag.ResumeEntry]) -> int:
+        reading = await self._runner.read(self._id)
+        abandoned = {entry.interrupt_id for entry in entries if entry.status == "cancelled"}
+        # One that has expired is also sent as cancelled, and the thread has gone on without it.
+        if any(question.id in abandoned for question in reading.questions(plain=True)):
+            await self._runner.cancel(self._id)
+        else:
+            answers = {entry.interrupt_id: entry.payload for entry in entries if entry.status == "resolved"}
+            await self._desk.answer(self._id, answers)
+        return reading.history.seq
+
+    async def _is_repeat(self, thread: ThreadInfo) -> bool:
+        turn = await self._runner.committer.read(self._runner.store.request, thread.key, self._body.run_id)
+        if turn and turn != thread.head.turn:
+            raise UsageError(f"The runId {self._body.run_id!r} began an earlier turn of this thread. Use a new one.")
+        return bool(turn)
+
+    def _input(self, said: ag.UserMessage) -> Any:
+        parts = [ag.TextPart(text=said.content)] if isinstance(said.content, str) else said.content
+        texts = [part.text for part in parts if isinstance(part, ag.TextPart)]
+        if len(texts) < len(parts):
+            raise UsageError("Only text can be a turn's input, and this message has an attachment.")
+        text, convert = "\n".join(texts), Converter(self._runner.workflow.input_type)
+        with suppress(Unfit):
+            convert(text)
+            return text
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(
+                f"{self._runner.workflow.name!r} takes a {convert}, so the message must be JSON: {error}."
+            ) from None
+
+    async def _edits(self, thread: ThreadInfo | None) -> dict[str, Any]:
+        """A value that only came back is no write. As JSON it may have lost its type."""
+        sent = self._body.state if isinstance(self._body.state, dict) else {}
+        if not (keys := sorted(self._writable & sent.keys())):
+            return {}
+        state = (await self._runner.get(self._id)).state if thread else {}
+        return {key: sent[key] for key in keys if key not in state or sendable(state[key]) != sent[key]}

@@ -1,0 +1,185 @@
+"""Workflows as MCP tools. A call only records and waits, so a thread outlives the call, the client and this process."""
+
+import json
+from importlib.metadata import version
+from typing import Any, TextIO
+
+import anyio
+from mcp import MCPError, types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
+
+from ratoon.core.answers import check_json
+from ratoon.core.conversion import Unfit
+from ratoon.core.errors import InvalidAnswer, RatoonError, UsageError, near_misses
+from ratoon.core.results import RunResult
+from ratoon.nodes.base import BaseNode
+from ratoon.nodes.inputs import needs_input
+from ratoon.server.describing import json_schema
+from ratoon.server.desk import Desk
+from ratoon.server.mcp_forms import Form
+from ratoon.server.texts import sendable, text_of
+
+_PATIENCE = 45.0
+"""Seconds that a call waits. Clients often give up after a minute, and would never learn the thread's id."""
+_MOST_ROUNDS = 8
+"""Of forms in one call, for the same reason: the `mcp` package's client gives up after ten."""
+_FORMS_AS_RESULTS = "2026-07-28"
+"""From this version of the protocol on, a server sends no requests. It returns its forms, and is called again."""
+
+_ANSWER, _GET, _RESUME, _CANCEL = "ratoon_answer", "ratoon_get_thread", "ratoon_resume", "ratoon_cancel"
+_ID = {"type": "string", "minLength": 1}
+_NEXT = {
+    "running": f"It is still running. Call {_GET} to wait for it.",
+    "paused": f"It waits for a time or a message. Call {_GET} later.",
+    "asking": f"Put the questions to the user, and pass their answers to {_ANSWER}.",
+    "failed": f"{_RESUME} tries it again, and repeats no finished work.",
+}
+
+
+async def serve(desk: Desk, out: TextIO) -> None:
+    """Until the client closes stdin. `out` is the real stdout, which nothing else may write to."""
+    tools = _Tools(desk)
+    await desk.threads.threads(limit=1)  # A bad store fails now. Later its error would wait for stdin to close.
+    server = Server("ratoon", version=version("ratoon"), on_list_tools=tools.listed, on_call_tool=tools.call)
+    async with stdio_server(stdout=anyio.wrap_file(out)) as (reading, writing):
+        await desk.open()  # Only now, when no node that it resumes could read the client's messages from stdin.
+        try:
+            await server.run(reading, writing, server.create_initialization_options())
+        finally:
+            await desk.close()
+
+
+class _Tools:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        answers = {"type": "object", "description": "By question id, a value that fits that question's schema."}
+        own = [
+            _about_thread(_ANSWER, "Gives a paused thread the user's answers, and goes on.", answers=answers),
+            _about_thread(_GET, "Where a thread stands. If it is running, this waits a while for it to pause or end."),
+            _about_thread(_RESUME, "Tries a failed thread again. Finished work is not repeated."),
+            _about_thread(_CANCEL, "Ends a thread's unfinished turn for good."),
+        ]
+        if taken := [tool.name for tool in own if tool.name in desk.runners]:
+            raise UsageError(f"{taken[0]!r} is the name of one of ratoon's own tools. Rename that workflow.")
+        self._tools = {tool.name: tool for tool in [*(_tool_of(r.workflow) for r in desk.runners.values()), *own]}
+
+    async def listed(self, ctx: ServerRequestContext, params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=list(self._tools.values()))
+
+    async def call(
+        self, ctx: ServerRequestContext, params: types.CallToolRequestParams
+    ) -> types.CallToolResult | types.InputRequiredResult:
+        try:
+            if params.request_state is None:
+                thread_id, rounds = await self._do(params.name, params.arguments or {}), 0
+            else:
+                count, _, thread_id = params.request_state.partition(":")
+                rounds = int(count[:3]) if count.isdecimal() else 0
+            await self._desk.runner_of(thread_id)
+            return await self._follow(ctx, thread_id, params, rounds)
+        except RatoonError as error:
+            return types.CallToolResult(content=[types.TextContent(text=text_of(str(error)))], is_error=True)
+
+    async def _do(self, name: str, given: dict[str, Any]) -> str:
+        """Returns the thread's id."""
+        desk = self._desk
+        if name not in self._tools:
+            raise UsageError(f"There is no tool {name!r}. {near_misses(name, self._tools)}")
+        schema = self._tools[name].input_schema
+        try:  # The input is left to its own type, which says more than its schema does.
+            loose: dict[str, Any] = {key: {} if key == "input" else each for key, each in schema["properties"].items()}
+            check_json(given, schema | {"properties": loose})
+        except Unfit as error:
+            raise UsageError(f"The arguments of {name} do not fit: {error}.") from None
+        if name in desk.runners:
+            return await desk.start(name, given.get("thread_id"), given.get("input"), None, given.get("request_id"))
+        thread_id: str = given["thread_id"]
+        runner = await desk.runner_of(thread_id)  # The threads of other apps in the store are not on offer.
+        if name == _ANSWER:
+            await desk.answer(thread_id, given["answers"])
+        elif name == _RESUME:
+            await desk.resume(thread_id)
+        elif name == _CANCEL:
+            await runner.cancel(thread_id)
+        return thread_id
+
+    async def _follow(
+        self, ctx: ServerRequestContext, thread_id: str, params: types.CallToolRequestParams, rounds: int
+    ) -> types.CallToolResult | types.InputRequiredResult:
+        replies: dict[str, Any] = dict(params.input_responses or {})
+        may_ask = params.name != _GET and _shows_forms(ctx)
+        while True:
+            try:
+                may_ask &= await self._take(thread_id, replies)
+            except InvalidAnswer as error:
+                return _shown(await self._desk.result(thread_id), str(error))
+            result = await self._desk.result(thread_id, _PATIENCE)
+            if not (may_ask and result.status == "paused" and result.questions) or rounds >= _MOST_ROUNDS:
+                return _shown(result)
+            forms = {question.id: Form(question) for question in result.questions}
+            if ctx.protocol_version >= _FORMS_AS_RESULTS:
+                requests: dict[str, Any] = {key: _request(form) for key, form in forms.items()}
+                return types.InputRequiredResult(input_requests=requests, request_state=f"{rounds + 1}:{thread_id}")
+            key, form = next(iter(forms.items()))  # One at a time, so that each answer is stored as it is given.
+            try:
+                replies = {key: await ctx.session.elicit_form(form.message, form.schema, ctx.request_id)}
+            except MCPError:
+                return _shown(result)
+
+    async def _take(self, thread_id: str, replies: dict[str, Any]) -> bool:
+        """Stores the forms that were filled in, and says whether all were. To decline one is not to answer "no"."""
+        filled = {k: r for k, r in replies.items() if isinstance(r, types.ElicitResult) and r.action == "accept"}
+        refusals = []
+        for question in await self._desk.threads.questions(thread_id) if filled else ():
+            if reply := filled.get(question.id):
+                try:
+                    await self._desk.answer(thread_id, {question.id: Form(question).answer(reply.content or {})})
+                except InvalidAnswer as error:
+                    refusals.append(str(error))
+        if refusals:
+            raise InvalidAnswer(" ".join(refusals))
+        return len(filled) == len(replies)
+
+
+def _shows_forms(ctx: ServerRequestContext) -> bool:
+    offer = ctx.session.client_capabilities.elicitation if ctx.session.client_capabilities else None
+    return offer is not None and (offer.form is not None or offer.url is None)  # An empty offer means forms.
+
+
+def _request(form: Form) -> types.ElicitRequest:
+    return types.ElicitRequest(params=types.ElicitRequestFormParams(message=form.message, requested_schema=form.schema))
+
+
+def _shown(result: RunResult, refusal: str | None = None) -> types.CallToolResult:
+    """The state is left out: a workflow's output is what it chose to tell."""
+    error = refusal or (f"The thread {result.thread_id!r} failed: {result.error}" if result.error else None)
+    advice = _NEXT.get("asking" if result.status == "paused" and result.questions else result.status)
+    more = {"questions": result.questions, "wake_at": result.wake_at, "error": error, "next": advice}
+    shown = {"thread_id": result.thread_id, "status": result.status, "output": result.output}
+    shown = sendable(shown | {key: value for key, value in more.items() if value})
+    text = types.TextContent(text=json.dumps(shown, ensure_ascii=False))
+    return types.CallToolResult(content=[text], structured_content=shown, is_error=error is not None)
+
+
+def _tool_of(root: BaseNode[Any]) -> types.Tool:
+    given = dict(json_schema(root.input_type) or {"type": "string"})
+    shared = {"$defs": given.pop("$defs")} if "$defs" in given else {}  # References count from the top.
+    properties = {
+        "input": given,
+        "thread_id": _ID | {"description": "To go on with an earlier conversation. Leave it out for a new one."},
+        "request_id": _ID | {"description": "A call that repeats this id starts nothing new."},
+    }
+    schema = _object(properties, ["input"] if needs_input(root) else []) | shared
+    description = root.description or f"Runs the workflow {root.name}."
+    return types.Tool(name=root.name, description=description, input_schema=schema)
+
+
+def _about_thread(name: str, description: str, **more: Any) -> types.Tool:
+    schema = _object({"thread_id": _ID, **more}, ["thread_id", *more])
+    hints = types.ToolAnnotations(read_only_hint=name == _GET)
+    return types.Tool(name=name, description=description, input_schema=schema, annotations=hints)
+
+
+def _object(properties: dict[str, Any], required: list[str]) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}

@@ -1,0 +1,281 @@
+"""The AG-UI endpoint, as npm's @ag-ui/client sees it over a real socket."""
+
+import asyncio
+import json
+import operator
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import urllib.error
+import urllib.request
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Annotated, TypedDict
+
+import pydantic_ai
+import pytest
+import uvicorn
+from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.models.function import FunctionModel
+
+from ratoon import Agent, Event, FunctionTool, RetryConfig, UsageError, Workflow, node
+from ratoon.server import create_app
+from ratoon.testing import ScriptedModel, ToolCall
+
+CLIENT = Path(__file__).parent / "agui_client"
+
+
+@pytest.fixture(scope="module")
+def installed():
+    if os.environ.get("CI") == "true":
+        subprocess.run(["npm", "install", "--ignore-scripts", "--no-audit", "--no-fund"], cwd=CLIENT, check=True)
+    elif not shutil.which("node"):
+        pytest.skip("The AG-UI client needs Node.js.")
+    elif not (CLIENT / "node_modules").exists():
+        pytest.skip("The AG-UI client is not installed. Run `npm install` in tests/server/agui_client.")
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def serve(stack, tmp_path):
+    def serve(workflows, **options):
+        app = create_app(workflows, store=tmp_path / "threads.db", token="secret", **options)
+        listening = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1))
+        (thread := threading.Thread(target=server.run, args=([listening],))).start()
+        stack.callback(thread.join)
+        stack.callback(setattr, server, "should_exit", True)
+        return f"http://127.0.0.1:{listening.getsockname()[1]}/api/agui"
+
+    return serve
+
+
+@pytest.fixture
+def front_end(installed, serve, stack):
+    def front_end(workflows, path="", **options):
+        command = ["node", CLIENT / "front_end.js", serve(workflows, **options) + path, "secret"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
+        client = stack.enter_context(subprocess.Popen(command, **pipes))
+        stack.callback(client.kill)
+
+        def run(say=None, **parameters):
+            print(json.dumps({"say": say, **parameters}), file=client.stdin, flush=True)
+            seen = SimpleNamespace(**json.loads(client.stdout.readline()))
+            assert seen.refused is None
+            seen.last = seen.events[-1]
+            seen.texts = [m["content"] for m in seen.messages if m["role"] == "assistant" and m.get("content")]
+            seen.of = lambda kind: [event for event in seen.events if event["type"] == kind]
+            return seen
+
+        return run
+
+    return front_end
+
+
+def flow(*nodes, name="flow", **options):
+    return Workflow(name, [("START", *nodes)], **options)
+
+
+def answering(seen, value):
+    return [{"interruptId": each["id"], "status": "resolved", "payload": value} for each in seen.interrupts]
+
+
+def speaking(*attempts):
+    """A model that streams slowly, and raises the pieces that are exceptions."""
+    left = iter(attempts)
+
+    async def stream(messages, info):
+        await asyncio.sleep(0.3)
+        for piece in next(left):
+            if isinstance(piece, Exception):
+                raise piece
+            yield piece
+            await asyncio.sleep(0.03)
+
+    return FunctionModel(stream_function=stream)
+
+
+def shout(node_input: str):
+    return node_input.upper()
+
+
+@node(rerun_on_resume=True)
+async def approve(ctx, node_input: str):
+    return "sent" if await ctx.ask("Send it?", payload=node_input, response_schema=bool) else "kept"
+
+
+def test_a_workflow_without_agents_shows_its_steps_its_events_and_its_output(front_end):
+    def report(ctx, node_input):
+        ctx.emit("progress", {"done": 1})
+        yield Event(message="Working \ud800")
+        yield node_input
+
+    seen = front_end(flow(report, shout))("007")
+    assert seen.texts == ["Working ?", "007"]
+    assert [e["stepName"] for e in seen.of("STEP_STARTED")] == ["flow@1", "flow@1/report@1", "flow@1/shout@1"]
+    assert [(e["name"], e["value"]) for e in seen.of("CUSTOM")] == [("progress", {"done": 1})]
+    assert (seen.last["type"], seen.last["result"]) == ("RUN_FINISHED", "007")
+
+
+def test_a_message_is_json_if_the_first_node_takes_no_text(front_end):
+    def total(node_input: list[int]):
+        return {"sum": sum(node_input)}
+
+    run = front_end([flow(shout), flow(total, name="adding")], "/adding")
+    assert "must be JSON" in run("one and two").last["message"]
+    assert run("[1, 2]").texts == ['{"sum": 3}']
+
+
+def test_parallel_agents_stream_into_messages_of_their_own(front_end):
+    agents = tuple(Agent(name, "Talk.", model=speaking([f"{name}{n} " for n in range(5)])) for name in "ab")
+    seen = front_end(flow(agents))("go")
+    said = {m["name"]: m["content"] for m in seen.messages if m.get("name") in ("a", "b")}
+    assert said == {"a": "a0 a1 a2 a3 a4 ", "b": "b0 b1 b2 b3 b4 "}
+    deltas = [e["delta"] for e in seen.of("TEXT_MESSAGE_CONTENT")]
+    assert deltas.index("b0 ") < deltas.index("a4 ") and deltas.index("a0 ") < deltas.index("b4 ")
+
+
+def test_the_text_of_a_retried_request_is_taken_back(front_end):
+    model = speaking(["False ", "start", ModelHTTPError(503, "model")], ["All ", "well."])
+    seen = front_end(Agent("bot", "Talk.", model=model, retry_config=RetryConfig(initial_delay=0)))("go")
+    assert "False " in [e["delta"] for e in seen.of("TEXT_MESSAGE_CONTENT")]
+    assert [(m["role"], m["content"]) for m in seen.messages] == [("user", "go"), ("assistant", "All well.")]
+
+
+def refund(order: int):
+    return {"refunded": order}
+
+
+def exchanges(seen):
+    results = {m["toolCallId"]: json.loads(m["content"]) for m in seen.messages if m["role"] == "tool"}
+    calls = [call for m in seen.messages for call in m.get("toolCalls", ())]
+    return [(c["function"]["name"], json.loads(c["function"]["arguments"]), results.get(c["id"])) for c in calls]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda m: Agent("bot", "Help.", model=m, tools=[refund]),
+        lambda m: pydantic_ai.Agent(m, name="bot", tools=[refund]),
+    ],
+)
+def test_each_tool_call_has_its_own_arguments_and_result(front_end, make):
+    model = ScriptedModel([[ToolCall("refund", {"order": n}) for n in (1, 2)], "Both done."])
+    seen = front_end(flow(make(model)))("go")
+    assert exchanges(seen) == [("refund", {"order": n}, {"refunded": n}) for n in (1, 2)]
+    assert seen.texts == ["Both done."]
+
+
+def test_a_tool_that_needs_approval_gets_its_result_in_the_next_run(front_end):
+    model = ScriptedModel([ToolCall("refund", {"order": 7}), "Done."])
+    run = front_end(Agent("bot", "Help.", model=model, tools=[FunctionTool(refund, require_confirmation=True)]))
+    paused = run("go")
+    assert [each["toolCallId"] for each in paused.interrupts] == [paused.of("TOOL_CALL_START")[0]["toolCallId"]]
+    done = run(resume=answering(paused, True))
+    assert (exchanges(done), done.texts) == ([("refund", {"order": 7}, {"refunded": 7})], ["Done."])
+
+
+def test_a_question_is_an_interrupt_that_outlasts_an_unfit_answer(front_end):
+    run = front_end(flow(shout, approve))
+    (asked,) = (paused := run("hi")).interrupts
+    assert (asked["message"], asked["metadata"]["payload"]) == ("Send it?", "HI")
+    assert asked["responseSchema"] == {"type": "boolean"}
+    assert run(resume=answering(paused, "perhaps")).last["code"] == "InvalidAnswer"
+    done = run(resume=answering(paused, False))
+    assert (done.texts, done.interrupts) == (["kept"], [])
+    assert "flow@1/shout@1" not in [e["stepName"] for e in done.of("STEP_STARTED")]
+
+
+def test_cancelling_an_interrupt_ends_the_turn_and_frees_the_thread(front_end):
+    run = front_end(flow(approve))
+    (asked,) = run("one").interrupts
+    assert run(resume=[{"interruptId": asked["id"], "status": "cancelled"}]).last["outcome"] == {"type": "cancelled"}
+    assert run("two").interrupts[0]["metadata"]["payload"] == "two"
+
+
+def test_after_a_failure_the_same_message_retries_and_another_starts_afresh(front_end):
+    ran = []
+
+    def first(node_input):
+        ran.append(node_input)
+        return node_input
+
+    def second(node_input):
+        ran.append("second")
+        if node_input == "bad" or len(ran) == 2:
+            raise ValueError("out of paper")
+        return node_input
+
+    run = front_end(flow(first, second))
+    failed = run("a").last
+    assert failed["type"] == "RUN_ERROR" and "out of paper" in failed["message"]
+    assert (run().texts, ran) == (["a"], ["a", "second", "second"])
+    assert run("bad").last["type"] == "RUN_ERROR"
+    assert run("b").texts == ["a", "b"]
+
+
+class Notes(TypedDict, total=False):
+    log: Annotated[list[str], operator.add]
+    role: str
+    tone: str
+
+
+def note(ctx, node_input: str, role: str = "guest", tone: str = "plain"):
+    ctx.state["log"], ctx.state["role"] = [node_input], role
+    return f"{role} {tone}"
+
+
+@pytest.mark.parametrize(("opened", "said"), [((), "guest plain"), (["tone"], "guest warm")])
+def test_state_that_comes_back_writes_only_the_keys_that_were_opened(front_end, opened, said):
+    run = front_end(flow(note, state_schema=Notes), client_state=opened)
+    assert run("a").state == {"log": ["a"], "role": "guest"}
+    seen = run("b", edit={"role": "admin", "tone": "warm"})
+    assert (seen.texts[-1], seen.state["log"], seen.state["role"]) == (said, ["a", "b"], "guest")
+
+
+def test_a_key_with_a_reducer_cannot_be_opened():
+    with pytest.raises(UsageError, match="'log': that key has a reducer"):
+        create_app(flow(note, state_schema=Notes), store="memory", client_state=["log"])
+
+
+def post(url, run_id, *texts, token="secret"):
+    messages = [{"id": text, "role": "user", "content": text} for text in texts]
+    body = json.dumps({"threadId": "chat", "runId": run_id, "messages": messages}).encode()
+    headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        urllib.request.Request(url, body, headers)
+    ) as response:
+        return [json.loads(line.removeprefix(b"data: ")) for line in response if line.strip()]
+
+
+def test_a_repeated_run_id_is_told_again_and_runs_nothing(serve):
+    url = serve(flow(note, state_schema=Notes))
+    post(url, "one", "a")
+    *_, state, last = post(url, "one", "a")
+    assert (state["snapshot"]["log"], last["result"]) == (["a"], "guest plain")
+    post(url, "two", "b")
+    assert "earlier turn" in post(url, "one", "a")[-1]["message"]
+
+
+def test_a_paused_thread_refuses_a_message_and_shows_its_interrupts_to_a_run_without_one(serve):
+    url = serve(flow(approve))
+    outcome = post(url, "one", "a")[-1]["outcome"]
+    assert outcome["interrupts"][0]["id"] in post(url, "two", "b")[-1]["message"]
+    assert post(url, "three")[-1]["outcome"] == outcome
+
+
+@pytest.mark.parametrize(
+    ("path", "token", "status"), [("", "wrong", 401), ("/flow", "", 401), ("/nope", "secret", 404)]
+)
+def test_a_wrong_token_or_workflow_is_an_http_error(serve, path, token, status):
+    with pytest.raises(urllib.error.HTTPError, match=str(status)) as refusal:
+        post(serve(flow(shout)) + path, "one", "a", token=token)
+    refusal.value.close()
