@@ -99,6 +99,7 @@ function Unlock({ onUnlocked }: { onUnlocked(): void }) {
           Token
           <input
             type="password"
+            autocomplete="off"
             required
             pattern="[ -~]+"
             autofocus

@@ -109,6 +109,7 @@ def test_a_thread_is_started_from_a_form_watched_live_and_approved_in_the_inbox(
 
     expect(page.get_by_role("button", name="reviewer: 2 calls, running")).to_be_visible()
     expect(status(page)).to_have_text("running")
+    expect(section(page, "2 calls at work")).to_contain_text("model_request@1")
     inspector_app.may_finish.set()
     expect(status(page)).to_have_text("paused")
     expect(page.get_by_role("img", name="collect to sign_off, taken")).to_be_attached()

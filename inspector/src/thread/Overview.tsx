@@ -4,9 +4,10 @@ import { Answer } from "../forms/Answer";
 import { Start } from "../forms/Start";
 import { Problem, Section } from "../parts";
 import { threadLink } from "../route";
-import type { Outline, RunResult, Workflow } from "../shapes";
+import type { Call, Outline, RunResult, Workflow } from "../shapes";
 import { Value } from "../Value";
 import { isOver, type Streams } from "./live";
+import { labelOf } from "./rows";
 
 const MOST = 10;
 
@@ -49,6 +50,7 @@ export function Overview(props: {
           {[...props.streams].slice(0, MOST).map(([path, text]) => (
             <Stream key={path} path={path} text={text} />
           ))}
+          <Running calls={outline.calls} choose={props.choose} />
           {result.status === "completed" && (
             <Section title="Output">
               <Value value={result.output} />
@@ -68,6 +70,22 @@ export function Overview(props: {
         </div>
       )}
     </>
+  );
+}
+
+function Running({ calls, choose }: { calls: Call[]; choose(call: number): void }) {
+  const running = calls.filter((call) => call.status === "running");
+  const waiting = new Set(running.map((call) => call.parent));
+  const working = running.filter((call) => !waiting.has(call.id));
+  if (!working.length) return null;
+  return (
+    <Section title={`${count(working.length, "call")} at work`}>
+      {working.slice(0, MOST).map((call) => (
+        <button key={call.id} class="link" onClick={() => choose(call.id)}>
+          {labelOf(call)}
+        </button>
+      ))}
+    </Section>
   );
 }
 
