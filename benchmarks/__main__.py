@@ -17,6 +17,7 @@ SECTIONS = {
     "growth": "whether costs stay flat as work grows",
     "width": "the paths that the six workloads miss",
     "fleet": "worker processes on the server of --postgres",
+    "http": "requests, event streams and list pages of a server process",
 }
 STORES = ["memory", "sqlite", "postgres"]
 

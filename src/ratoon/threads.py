@@ -34,6 +34,7 @@ from ratoon.stores.protocol import Durability, Store, ThreadInfo, not_found
 _LONGEST_ID = 500
 _SHORT_SLEEP = 60.0
 _CANCEL_PATIENCE = 10.0
+_SLOWEST_LOOK, _EXISTS_LOOK = 0.5, 2.0
 
 
 class Threads:
@@ -82,6 +83,8 @@ class Threads:
         check_count("limit", limit)
         if status is not None and status not in STATUSES:
             raise UsageError(f"status is one of {', '.join(STATUSES)}, not {status!r}.")
+        if workflow is not None and not workflow.isprintable():  # No name is so, and a database may refuse the text.
+            return []
         last = await self.info(before) if isinstance(before, str) else before
         filters: dict[str, Any] = {"status": status, "workflow": workflow, "asking": asking, "search": search}
         found: list[ThreadInfo] = []
@@ -118,12 +121,13 @@ class Threads:
         thread = await self.info(thread_id)
         seq = thread.head.turn - 1 if after >= thread.head.turn - 1 else 0
         narrator, stop = Narrator({}, plain=self._plain), None
+        heard_at = found_at = monotonic()
         with self.store.audience.follow(thread_id) as follower:
             while True:
                 for record in await self.committer.read(self.store.read, thread.key, seq):
                     while follower.tokens and follower.tokens[0].seq <= seq:
                         yield follower.tokens.popleft()
-                    seq += 1
+                    seq, heard_at = seq + 1, monotonic()
                     stop = record[3] if record[0] == r.STATUS and record[3] != "running" else None
                     if event := narrator.event(seq, record, heard=seq <= after):
                         yield event
@@ -136,8 +140,11 @@ class Threads:
                     if last:
                         yield last
                     return
-                if not await follower.wait(POLL * 2) and (await self.info(thread_id)).key != thread.key:
+                if await follower.wait(self._next_look(thread, heard_at)) or monotonic() - found_at < _EXISTS_LOOK:
+                    continue
+                if (await self.info(thread_id)).key != thread.key:
                     raise not_found(thread_id, self.store)
+                found_at = monotonic()
 
     async def answer(
         self, thread_id: str, answers: Mapping[str, Any], *, state: Mapping[str, Any] | None = None
@@ -179,9 +186,10 @@ class Threads:
         return thread
 
     async def until_at_rest(self, thread_id: str) -> None:
+        thread, began = await self.info(thread_id), monotonic()
         with self.store.audience.follow(thread_id) as follower:
             while not await self._rests(thread_id):
-                await follower.wait(POLL)
+                await follower.wait(self._next_look(thread, began))
 
     async def resubmit(self, thread_id: str, *, on_divergence: OnDivergence = "fail") -> None:
         """Hands an unfinished thread, such as a failed one or a fork, to a worker or a server to resume."""
@@ -233,6 +241,12 @@ class Threads:
     async def _last_event(self, thread_id: str, seq: int) -> StreamEvent | None:
         return None
 
+    def _next_look(self, thread: ThreadInfo, quiet_since: float) -> float:
+        """Seconds until a follower asks the store. Only another process's commits come without a nudge."""
+        if thread.key in self.committer.mailboxes:
+            return _SLOWEST_LOOK
+        return min(POLL + (monotonic() - quiet_since) / 20, _SLOWEST_LOOK)
+
     async def _rests(self, thread_id: str) -> bool:
         """Whether a stopped thread will stay so. Where workers wake threads, a timer or new mail means it won't."""
         thread = await self.info(thread_id)
@@ -264,6 +278,12 @@ class Threads:
                 journal.summarise(
                     thread.head._replace(status="cancelled", questions=0, wake_at=None, seen=reading.posted)
                 )
+
+
+def status_of(thread: ThreadInfo) -> Status:
+    """A paused thread that a worker is about to take up counts as running, so that a client knows to wait."""
+    is_due = thread.posted > thread.head.seen or (thread.head.wake_at is not None and thread.head.wake_at <= time())
+    return "running" if thread.status == "paused" and is_due else thread.status
 
 
 def checked_id(what: str, given: Any) -> str:

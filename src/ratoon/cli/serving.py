@@ -23,10 +23,12 @@ def serve(
         int | None, typer.Option(min=1, metavar="N", help="How many threads at a time. Else 200, or 20 on PostgreSQL.")
     ] = None,
     direct: Direct = None,
+    client_state: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="A state key that AG-UI clients may write. Repeatable.")
+    ] = None,
 ) -> None:
     """Serve the HTTP API and the inspector, and run the threads."""
-    from ratoon.server import create_app  # It needs the extra.
-    from ratoon.server.hosting import Host
+    from ratoon.server import Host, create_app  # It needs the extra.
 
     given: dict[str, Any] = {"concurrency": concurrency, "direct": direct}
     options = {name: value for name, value in given.items() if value is not None}
@@ -34,7 +36,14 @@ def serve(
         raise UsageError(f"--{next(iter(options))} is for the worker, so with --no-worker it would do nothing.")
     workflows, schedules = load_work(app)
     served = create_app(
-        workflows, store=store, run_threads=not no_worker, schedules=schedules, model=model, grace=GRACE, **options
+        workflows,
+        store=store,
+        run_threads=not no_worker,
+        schedules=schedules,
+        client_state=client_state or (),
+        model=model,
+        grace=GRACE,
+        **options,
     )
     hosted = Host(served, host, port)
     log_as_text(served.state.desk.addresses)

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import AsyncIterable
+from contextlib import suppress
 from typing import Annotated, Any
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
 from fastapi.sse import EventSourceResponse, ServerSentEvent
@@ -17,9 +18,10 @@ from ratoon.core.tree import CallTree, Outline, one_call, outline
 from ratoon.runtime.reading import Reading
 from ratoon.server import shapes
 from ratoon.server.describing import described
-from ratoon.server.desk import Desk, status_of
+from ratoon.server.desk import Desk
 from ratoon.server.errors import as_json
 from ratoon.stores.protocol import ThreadInfo
+from ratoon.threads import status_of
 
 router = APIRouter()
 
@@ -40,10 +42,20 @@ async def _thread(desk: TheDesk, thread_id: Annotated[str, Path(description="Per
         raise ThreadNotFound(f"There is no thread {thread_id[:80]!r}: that cannot be a thread's id.") from None
 
 
+async def _before(
+    request: Request, before: Annotated[str | None, Query(description="The `next` of the page before.")] = None
+) -> str | None:
+    """It is a thread's id, so it may hold the lone surrogates that the framework replaces."""
+    query: bytes = request.scope["query_string"]
+    with suppress(KeyError, ValueError):
+        return parse_qs(query.decode(), errors="surrogatepass")["before"][-1]
+    return before
+
+
 Thread = Annotated[str, Depends(_thread)]
 Wait = Annotated[float, Query(ge=0, le=300, description="Seconds to wait for the next pause or end.")]
 Limit = Annotated[int, Query(ge=1, le=500)]
-Before = Annotated[str | None, Query(description="The `next` of the page before.")]
+Before = Annotated[str | None, Depends(_before)]
 TurnNumber = Annotated[int | None, Query(ge=1, description="By default the latest.")]
 
 
@@ -67,19 +79,19 @@ async def start(desk: TheDesk, body: shapes.Start, wait: Wait = 0) -> Response:
 @router.get("/threads", response_model=shapes.ThreadPage)
 async def threads(
     desk: TheDesk,
+    before: Before,
     status: Status | None = None,
     workflow: str | None = None,
     search: Annotated[str | None, Query(description="Text that the thread's id contains.")] = None,
     limit: Limit = 50,
-    before: Before = None,
 ) -> Response:
     """A page of threads, newest first."""
-    found = await desk.threads.threads(status=status, workflow=workflow, search=search, limit=limit + 1, before=before)
+    found = await desk.listed(status, workflow, search, limit + 1, before)
     return as_json({"threads": [_summary(thread) for thread in found[:limit]], "next": _next(found, limit)})
 
 
 @router.get("/inbox", response_model=shapes.InboxPage)
-async def inbox(desk: TheDesk, workflow: str | None = None, limit: Limit = 20, before: Before = None) -> Response:
+async def inbox(desk: TheDesk, before: Before, workflow: str | None = None, limit: Limit = 20) -> Response:
     """The open questions of a page of threads."""
     found = await desk.threads.threads(asking=True, workflow=workflow, limit=limit + 1, before=before)
     questions = []
@@ -144,6 +156,8 @@ async def fork(desk: TheDesk, thread: Thread, body: shapes.Fork, wait: Wait = 0)
 @router.get("/threads/{thread_id}/history", response_model=CallTree | None)
 async def history(desk: TheDesk, thread: Thread, turn: TurnNumber = None) -> Response:
     """A turn's call tree, with all of its values."""
+    if turn is not None:
+        _turn(await desk.threads.read(thread, all_turns=True), turn)
     return as_json(jsonable(await desk.threads.history(thread, turn=turn)))
 
 

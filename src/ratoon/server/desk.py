@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import replace
+from functools import partial
 from time import time
 from typing import Any
 
@@ -21,7 +22,7 @@ from ratoon.nodes.inputs import fitted_input
 from ratoon.runner import Runner
 from ratoon.runtime.program import OnDivergence
 from ratoon.stores.protocol import Store, ThreadInfo
-from ratoon.threads import Threads
+from ratoon.threads import Threads, status_of
 
 _WORKERS_OWN = ("concurrency", "queues", "direct", "grace")
 
@@ -128,6 +129,24 @@ class Desk:
         await self.threads.resubmit(thread_id, on_divergence=on_divergence)
         self._nudge()
 
+    async def listed(
+        self, status: Status | None, workflow: str | None, search: str | None, limit: int, before: str | None
+    ) -> list[ThreadInfo]:
+        """A page of threads, filtered by the status that is shown, which for a due thread is not the stored one."""
+        last = None if before is None else await self.threads.info(before)
+        page = partial(self.threads.threads, status=status, workflow=workflow, search=search, limit=limit)
+        found = more = await page(before=last)
+        if status == "running":
+            due = await self.threads.committer.read(self.threads.store.due, time())
+            fitting = [each for each in due if workflow in (None, each.workflow) and (search or "") in each.thread_id]
+            by_key = {each.key: each for each in [*fitting, *found] if last is None or each.key < last.key}
+            found = [by_key[key] for key in sorted(by_key, reverse=True)]
+        found = [each for each in found if status in (None, status_of(each))]
+        while len(found) < limit == len(more):
+            more = await page(before=more[-1])
+            found += [each for each in more if status in (None, status_of(each))]
+        return found[:limit]
+
     async def result(self, thread_id: str, wait: float = 0) -> RunResult:
         """With `wait`, after up to so many seconds of waiting for the next pause or end."""
         reader = await self.reader_of(thread_id)
@@ -155,9 +174,3 @@ class Desk:
     def _nudge(self) -> None:
         if isinstance(self._worker, LocalWorker):
             self._worker.nudge()
-
-
-def status_of(thread: ThreadInfo) -> Status:
-    """A paused thread that a worker is about to take up counts as running, so that a client knows to wait."""
-    is_due = thread.posted > thread.head.seen or (thread.head.wake_at is not None and thread.head.wake_at <= time())
-    return "running" if thread.status == "paused" and is_due else thread.status

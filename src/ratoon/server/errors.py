@@ -47,12 +47,19 @@ def problem(status: int, error: str, detail: str, headers: Mapping[str, str] | N
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(RatoonError)
     async def ours(_: Request, error: RatoonError) -> Response:
-        return problem(_STATUS.get(type(error), 422), type(error).__name__, str(error))
+        status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 422)
+        return problem(status, type(error).__name__, str(error))
 
     @app.exception_handler(RequestValidationError)
     async def unfit(_: Request, error: RequestValidationError) -> Response:
         causes = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5]]
+        if isinstance(error.body, bytes):
+            causes = ["Send the body as JSON, with `Content-Type: application/json`."]
         return problem(422, "UsageError", "; ".join(causes))
+
+    @app.exception_handler(Exception)
+    async def unexpected(_: Request, error: Exception) -> Response:
+        return problem(500, "InternalServerError", f"The request met a {type(error).__name__}. See the server's log.")
 
     @app.exception_handler(HTTPException)
     async def other(_: Request, error: HTTPException) -> Response:

@@ -2,7 +2,9 @@
 
 import hmac
 from collections.abc import Sequence
+from urllib.parse import unquote
 
+from anyio import BrokenResourceError
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -39,8 +41,24 @@ class Gate:
             if refusal := self._refusal(Headers(scope=scope)):
                 return await refusal(scope, receive, send_with_headers)
             if raw := scope.get("raw_path"):  # A thread id may hold a slash, so routes see it still escaped.
-                scope = {**scope, "path": raw.partition(b"?")[0].decode("latin-1")}
-        await self._app(scope, self._counted(receive), send_with_headers)
+                root = scope.get("root_path", "")
+                rest = raw.partition(b"?")[0].decode("latin-1").split("/")[root.count("/") + 1 :]
+                if unquote(escaped := "/".join(["", *rest])) == path:
+                    scope = {**scope, "path": root + escaped}
+        is_gone = False
+
+        async def watched() -> Message:
+            nonlocal is_gone
+            message = await receive()
+            is_gone = is_gone or message["type"] == "http.disconnect"
+            return message
+
+        try:
+            await self._app(scope, self._counted(watched), send_with_headers)
+        except* BrokenResourceError:
+            # FastAPI's event streams raise it if the client leaves while an event is on its way. That is no fault.
+            if not is_gone:
+                raise
 
     def _refusal(self, headers: Headers) -> ASGIApp | None:
         scheme, _, given = headers.get("authorization", "").partition(" ")
