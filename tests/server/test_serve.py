@@ -120,14 +120,12 @@ def test_threads_beyond_the_concurrency_wait_their_turn(site):
     assert server.rested("second")["output"] == 1
 
 
-def test_a_store_that_is_down_is_503_until_it_is_back(site, postgres):
-    server = site.serve(postgres.url(postgres.new_database()), RATOON_LEASE="1")
-    postgres.stop()
-    try:
-        assert server.get("/threads", timeout=90).json()["error"] == "StoreError"
-    finally:
-        postgres.start()
-    assert server.start("echo", 1)["output"] == 1
+def test_a_store_that_fails_is_a_503(site):
+    server = site.serve("store.db")
+    server.start("echo", 1, thread_id="t")
+    with closing(sqlite3.connect(site.folder / "store.db")) as db, db:
+        db.execute("UPDATE ledger SET records = x'00'")
+    assert server.call("GET", "/threads/t", expect=503)["error"] == "StoreError"
 
 
 @pytest.mark.parametrize("lifespan", ["with", "without"])
