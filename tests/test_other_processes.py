@@ -132,3 +132,23 @@ def test_a_sleep_keeps_its_deadline_and_is_cancelled_from_outside(start, store, 
     assert outside(store, deadline) == until
     assert said(start("sleep") if killed else process) == "cancelled None"
     assert said(start("0", "next")) == "completed []"
+
+
+FORKING = """
+import os, sys
+from ratoon import Runner
+
+runner = Runner(lambda: os.getpid(), store=sys.argv[1])
+runner.run_sync()
+if (child := os.fork()) == 0:
+    sys.exit(runner.run_sync(thread_id="child").output != os.getpid())
+results = [runner.run_sync().output for _ in range(5)]
+assert os.waitpid(child, 0)[1] == 0
+assert (results, runner.resume_sync("child").output) == ([os.getpid()] * 5, child)
+"""
+
+
+def test_a_runner_that_was_used_before_a_fork_works_on_both_sides(store):
+    if not isinstance(store, str) or not hasattr(os, "fork"):
+        pytest.skip("needs a store that processes share, and fork")
+    subprocess.run([sys.executable, "-c", FORKING, store], check=True, timeout=60)

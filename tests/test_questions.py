@@ -107,9 +107,8 @@ def test_each_visit_of_a_cycle_has_a_new_question(graph):
     assert len({*ids, thread.run().questions[0].id}) == 3
 
 
-@pytest.mark.parametrize("style", ["gather", "group", "wait"])
+@pytest.mark.parametrize("style", ["gather", "group", "wait", "generator"])
 def test_lanes_that_are_busy_between_calls_are_waited_for(chain, style):
-    @parent
     async def p(ctx: Context):
         async def lane(n):
             await asyncio.sleep(0.02 * n)
@@ -124,7 +123,10 @@ def test_lanes_that_are_busy_between_calls_are_waited_for(chain, style):
                 tasks = [group.create_task(lane(n)) for n in range(3)]
         return [task.result() for task in tasks]
 
-    thread = chain(p)
+    async def generator(ctx: Context):
+        yield await p(ctx)
+
+    thread = chain(parent(generator if style == "generator" else p))
     questions = thread.run().questions
     assert [q.message for q in questions] == ["0?", "1?", "2?"]
     assert thread.resume({questions[2].id: "c"}).questions == questions[:2]

@@ -6,6 +6,7 @@ looks inside. Were those attributes to go, a pause would come sooner and nothing
 
 import asyncio
 from collections.abc import Container, Iterable
+from types import FrameType
 from typing import Any
 
 # A task in one of these waits for other tasks, which the named local variable leads to.
@@ -47,19 +48,26 @@ def _awaited(task: "asyncio.Task[Any]") -> Iterable[Any] | None:
         return ()
     if waiter is None or waiter.done():
         return None
-    inner: Any = task.get_coro()
-    while hasattr(getattr(inner, "cr_await", None), "cr_code"):
-        inner = inner.cr_await
-    if (frame := getattr(inner, "cr_frame", None)) is None:
+    if (frame := _innermost(task.get_coro())) is None:
         return ()
     module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_qualname
     if module.startswith("ratoon."):
-        # The runtime's own waits are for calls. A generator's frames cannot be seen from here.
+        # The runtime's own waits are for calls.
         return [waiter] if isinstance(waiter, asyncio.Task) or hasattr(waiter, "_children") else ()
     if not module.startswith("asyncio.") or name not in _WAITS_FOR:
         return [waiter]
-    held = frame.f_locals.get(_WAITS_FOR[name], ())
+    held = frame.f_locals.get(_WAITS_FOR[name] or "", ())
     return [held] if asyncio.isfuture(held) else getattr(held, "_tasks", held)
+
+
+def _innermost(inner: Any) -> FrameType | None:
+    while hasattr(getattr(inner, "cr_await", None), "cr_code"):
+        inner = inner.cr_await
+    frame: FrameType | None = getattr(inner, "cr_frame", None)
+    if frame and frame.f_code.co_name == "absorb_all":  # The chain of awaits breaks off at a generator.
+        items = frame.f_locals["items"]
+        return _innermost(getattr(items, "ag_await", None)) or getattr(items, "ag_frame", None)
+    return frame
 
 
 def nobody_read(task: "asyncio.Task[Any]") -> bool:

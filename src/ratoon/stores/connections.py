@@ -18,6 +18,7 @@ from ratoon.stores.committer import PATIENCE
 
 T = TypeVar("T")
 Connection = psycopg.Connection[Any]
+_inherited: list[object] = []
 _PASSWORD = re.compile(r"://[^:/]*:(.*)@|[?&](?:ssl)?password=([^&]*)", re.DOTALL)
 _UNAMBIGUOUS = re.compile(r"\w+://([^@/?]*@)?[^@]*")
 _FINAL = (errors.DiskFull, errors.ProgramLimitExceeded, errors.InvalidPassword)
@@ -86,6 +87,12 @@ class Connections:
             if self._pool is not None:
                 self._pool = None
                 self._close()
+
+    def disown(self) -> None:
+        """In a forked child: leaves the connections open for the parent."""
+        if self._pool is not None:
+            self._close.detach()
+            _inherited.append(self._pool)
 
     def _open(self) -> "ConnectionPool[Connection]":
         with self._lock:

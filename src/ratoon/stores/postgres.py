@@ -132,6 +132,11 @@ class PostgresStore(SqlStore):
                     self.connections.use(partial(self._with, lambda: self.execute(_OWN["resign"], (name,))), 0.1)
             self.connections.close()
 
+    def after_fork(self, *, in_child: bool) -> None:
+        if in_child:  # Its threads are gone, and its sockets are the parent's.
+            self.connections.disown()
+            PostgresStore.__init__(self, self.connections.url)
+
     def _with(self, work: Callable[[], T], connection: Connection) -> T:
         self._local.connection = connection
         return work()

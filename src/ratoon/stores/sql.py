@@ -1,5 +1,6 @@
 """All that SQL stores share: the rows, and what is done with them. A subclass brings the connection."""
 
+import os
 import re
 import time
 from abc import abstractmethod
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
 from zlib import crc32
 
 from ratoon.core.errors import StoreError
@@ -38,6 +40,15 @@ class SqlStore(Store):
     def __init__(self) -> None:
         super().__init__()
         self._held: set[tuple[int, int]] = set()
+        _stores.add(self)
+
+    def before_fork(self) -> None:
+        """A connection must not be used, or even closed, on both sides of a fork."""
+
+    def after_fork(self, *, in_child: bool) -> None:
+        """The child starts afresh, and owns none of the parent's threads."""
+        if in_child:
+            self._held.clear()
 
     @abstractmethod
     def execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None: ...
@@ -251,6 +262,25 @@ class SqlStore(Store):
         if type(sealed) is not bytes or crc32(data := sealed[4:]).to_bytes(4) != sealed[:4]:
             raise StoreError(f"{self} is damaged: a row of a thread does not match its checksum.")
         return data
+
+
+def _before_fork() -> None:
+    _forking[:] = _stores
+    for store in _forking:
+        store.before_fork()
+
+
+def _after_fork(in_child: bool) -> None:
+    while _forking:
+        _forking.pop().after_fork(in_child=in_child)
+
+
+_stores: WeakSet[SqlStore] = WeakSet()
+_forking: list[SqlStore] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=lambda: _after_fork(False), after_in_child=lambda: _after_fork(True)
+    )
 
 
 def _sealed(data: bytes) -> bytes:

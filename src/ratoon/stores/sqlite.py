@@ -84,6 +84,19 @@ class SqliteStore(SqlStore):
                 self._close()
                 self._db = None
 
+    def before_fork(self) -> None:
+        self._lock.acquire()
+        if self._db is not None:
+            self._close()
+            self._db = None
+
+    def after_fork(self, *, in_child: bool) -> None:
+        super().after_fork(in_child=in_child)
+        if in_child:
+            self._presence, self._lock = None, threading.RLock()
+        else:
+            self._lock.release()
+
     def _leave(self) -> None:
         if self._presence:
             self._presence.leave()
