@@ -41,9 +41,12 @@ class Converter:
             raise UsageError(f"pydantic cannot check values against {self}: {error}") from None
 
     def __str__(self) -> str:
-        hint = self.annotation
-        hint = hint.__origin__ if get_origin(hint) is typing.Annotated else hint
-        return hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
+        return self.bare.__name__ if isinstance(self.bare, type) else str(self.bare).replace("typing.", "")
+
+    @property
+    def bare(self) -> Any:
+        """The annotation without the notes of `Annotated`."""
+        return self.annotation.__origin__ if get_origin(self.annotation) is typing.Annotated else self.annotation
 
     @cached_property
     def adapter(self) -> "TypeAdapter[Any]":

@@ -218,15 +218,13 @@ BUILT_IN: dict[type, Form] = {
     dt.timedelta: Form(8, lambda d: (d.days, d.seconds, d.microseconds), dt.timedelta),
     dt.timezone: _OFFSET,
     ZoneInfo: Form(10, _split_zone, ZoneInfo),
-    Decimal: Form(11, _as_text, Decimal),
+    Decimal: Form(11, _as_text, lambda text: Decimal(str(text))),  # Given a huge int, Decimal takes minutes.
     UUID: Form(12, lambda value: (value.bytes,), lambda data: UUID(bytes=data)),
     PosixPath: _PATH,
     WindowsPath: _PATH,
     PurePosixPath: Form(14, _as_text, PurePosixPath),
     PureWindowsPath: Form(15, _as_text, PureWindowsPath),
 }
-
-
 IMMUTABLE = frozenset(BUILT_IN) - {tuple, set, frozenset, dict}
 
 

@@ -159,8 +159,10 @@ class History:
                     self._turn(record)
                 else:
                     _READERS[record[0]](self, calls[record[2]], record)
-        except (LookupError, TypeError, ValueError) as error:
-            raise StoreError(f"Record {self.seq} of the thread is damaged: {error!r}") from error
+        except Exception as error:
+            raise StoreError(
+                f"Record {self.seq} of the thread is damaged: {type(error).__name__}: {error!s:.200}"
+            ) from error
 
     def input_of(self, call: Recorded) -> bytes:
         """A declared node's input is not stored again: it is the output that led to it."""
@@ -200,7 +202,7 @@ class History:
         call.ended_at, call.output, call.end = record[1], record[3], self.seq
         if record[4]:
             call.steering = Steering(*record[4])
-        if call.name[0] == "$":
+        if call.built_in:
             self.turns[-1].open.pop(call.id, None)
             if call.name not in ("$receive", "$poll") or call.output == _NO_MESSAGES:
                 return

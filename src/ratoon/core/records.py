@@ -1,4 +1,4 @@
-"""The ledger's records. This file is the stored format.
+"""The ledger's records. This file is the stored format, which docs/format.md describes as a whole.
 
 A record is a tuple `(kind, time, call, *fields)`. Its place in the thread, counted from 1, is its `seq`,
 and a call's id is the seq of the record that started it. Values are bytes (see `values`). The numbers

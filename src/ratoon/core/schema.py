@@ -29,8 +29,7 @@ class Field:
 
     def empty(self) -> Any:
         """What the first increment is added to. Without a container to start from, it is the value."""
-        hint = self.convert.annotation
-        hint = hint.__origin__ if get_origin(hint) is Annotated else hint
+        hint = self.convert.bare
         make = _EMPTY.get(get_origin(hint) or hint)
         return make() if make else UNSET
 

@@ -119,24 +119,25 @@ def outline(history: History, turn: Turn) -> Outline:
             "ended_at": call.ended_at,
             "attempts": call.retried + 1,
             "tokens": call.usage.total_tokens if call.usage else 0,
-            "via": None
-            if call.via is None
-            else [*call.via]
-            if isinstance(call.via, tuple)
-            else [call.via][: bool(call.via)],
+            "via": _led_to(call),
             "goto": bool(call.steering and call.steering.goto is not None),
         }
         for call, status in sorted(_statuses(turn).items(), key=lambda entry: entry[0].id)
     ]
-    turns = history.turns[-1].number
     return {
         "workflow": turn.name,
         "turn": turn.number,
-        "turns": turns,
+        "turns": history.turns[-1].number,
         "status": turn.status,
         "seq": history.seq,
         "calls": calls,
     }
+
+
+def _led_to(call: Recorded) -> list[int] | None:
+    if isinstance(call.via, int):
+        return [call.via] if call.via else []
+    return None if call.via is None else list(call.via)
 
 
 def _call(

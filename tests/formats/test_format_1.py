@@ -1,0 +1,139 @@
+"""A store that ratoon 0.1.0 wrote goes on under today's code, in SQLite and after a copy to PostgreSQL."""
+
+import asyncio
+import datetime as dt
+import importlib
+import re
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+from zlib import crc32
+
+import msgpack
+import pytest
+
+from ratoon import Runner, Threads
+from ratoon.core import records
+from ratoon.core.forms import BIG_INT, BY_CODE
+from ratoon.core.values import encode
+from ratoon.testing import Clock, ScriptedModel
+
+FOLDER = Path(__file__).parent / "v1"
+STATUSES = {
+    "paused": "paused",
+    "answered": "paused",
+    "completed": "completed",
+    "failed": "failed",
+    "sleeping": "paused",
+    "cancelled": "cancelled",
+    "chat é": "completed",
+    "values": "paused",
+    "agent": "paused",
+}
+
+
+@pytest.fixture
+def app(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    module = importlib.import_module("format1_app")
+    module.ran.clear()
+    return module
+
+
+@pytest.fixture
+def file(tmp_path):
+    return str(shutil.copy(FOLDER / "store.db", tmp_path))
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, file):
+    if request.param == "sqlite":
+        return file
+    url = request.getfixturevalue("postgres_url")
+    subprocess.run([sys.executable, "-m", "ratoon", "copy", file, url], check=True, capture_output=True)
+    return url
+
+
+def test_every_thread_goes_on_and_repeats_no_finished_work(app, store):
+    def runner(workflow, **options):
+        return Runner(workflow, store=store, **options)
+
+    def work_done():
+        done, app.ran[:] = app.ran[:], []
+        return done
+
+    async def main():
+        async with Threads(store) as threads:
+            assert {each.thread_id: each.status for each in await threads.threads()} == STATUSES
+
+        async with runner(app.approval) as approval:
+            ids = {each.message: each.id for each in (await approval.get("paused")).questions}
+            done = await approval.resume("paused", {ids["Send it?"]: {"approved": True}, ids["Who signs?"]: "legal"})
+            assert done.output == {"review": [10, 20, True, ""], "sign": "legal"}
+            assert done.state == {"log": ["reviewed", "signing"]}
+            assert (await approval.resume("answered")).output == {"review": [10, 20, True, "early"], "sign": "sales"}
+            assert work_done() == []
+
+        async with runner(app.payment) as payment:
+            assert (await payment.run(3, thread_id="completed", request_id="order 3")).output == "charged 30"
+            assert "The bank is down." in (await payment.get("failed")).error
+            assert (await payment.resume("failed")).output == "charged 40"
+            assert work_done() == ["charge"]
+
+        async with runner(app.reminder, clock=(clock := Clock(app.BEGAN))) as reminder:
+            clock.advance(days=2)
+            assert (await reminder.resume("sleeping")).wake_at == app.BEGAN + dt.timedelta(days=3)
+            clock.advance(days=1)
+            assert (await reminder.resume("sleeping")).output == (app.BEGAN, ("unused", 1))
+            assert (await reminder.run(thread_id="cancelled")).status == "paused"
+
+        async with runner(app.chat) as chat:
+            assert (await chat.run("turn 9", thread_id="chat é")).state == {"log": [f"turn {n + 1}" for n in range(9)]}
+
+        async with runner(app.keep) as keep:
+            (question,) = (await keep.get("values")).questions
+            done = await keep.resume("values", {question.id: True})
+            assert repr(done.output) == repr((app.VALUES, app.VALUES, True))
+            assert repr(done.state["kept"]) == repr(app.VALUES)
+            assert work_done() == []
+
+        async with runner(app.clerk, model=(model := ScriptedModel(["It is on its way."]))) as clerk:
+            (question,) = (await clerk.get("agent")).questions
+            assert (await clerk.resume("agent", {question.id: True})).output == "It is on its way."
+            assert work_done() == ["refund 40"]
+            (request,) = model.requests
+            assert "order 7 cost 40" in repr(request.messages)
+
+    asyncio.run(main())
+
+
+def test_the_store_can_be_read_as_the_manual_says_and_holds_every_form(app, file):
+    with closing(sqlite3.connect(file)) as db:
+        assert db.execute("SELECT * FROM pragma_application_id, pragma_user_version").fetchone() == (0x52544F4F, 1)
+        for table in ("snapshots", "mail", "requests", "cache"):
+            assert db.execute(f"SELECT * FROM {table}").fetchall(), table
+        (key,) = db.execute("SELECT id FROM threads WHERE name = ?", [b"values"]).fetchone()
+        rows = [row for (row,) in db.execute("SELECT records FROM ledger WHERE id >> 32 = ? ORDER BY id", [key])]
+    assert all(crc32(row[4:]).to_bytes(4) == row[:4] for row in rows)
+    kind, _, _, number, _, workflow, value, *_ = msgpack.unpackb(rows[0][4:])[0]
+    assert (kind, number, workflow, value) == (0, 1, "keep", encode(app.VALUES))
+    codes = set()
+    msgpack.unpackb(value, ext_hook=lambda code, _: codes.add(code), unicode_errors="surrogatepass")
+    assert codes == {BIG_INT, *BY_CODE}
+
+
+def test_the_manual_lists_every_kind_of_record_and_every_form():
+    manual = (FOLDER.parents[2] / "docs/format.md").read_text("utf-8")
+    kinds = {name: value for name, value in vars(records).items() if name.isupper() and type(value) is int}
+    listed = re.findall(r"^\| (\d+) \| ([A-Z]+) \|", manual.partition("## Mail")[0], re.M)
+    assert {name: int(number) for number, name in listed} == kinds
+    forms = re.findall(r"^\| (\d+) \|", manual.partition("## Values")[2], re.M)
+    assert set(map(int, forms)) == {BIG_INT, *BY_CODE}
+
+
+def test_the_store_is_one_file_and_names_no_folder_of_the_machine_that_made_it():
+    assert [each.name for each in FOLDER.glob("store.db*")] == ["store.db"]
+    assert set(re.findall(rb'File "([^"]*)"', (FOLDER / "store.db").read_bytes())) == {b"format1_app.py"}
