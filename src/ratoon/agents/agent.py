@@ -108,7 +108,7 @@ class Agent(ModelNode[T]):
             ("tools", tools, isinstance(tools, Iterable) and not isinstance(tools, str), "a list"),
         ):
             if not fits:
-                raise UsageError(f"The {option} of the agent {name!r} is {wanted}, not {value!r}.")
+                raise UsageError(f"The agent {name!r} takes {wanted} as its {option}, not {value!r}.")
         self.instruction, self.model, self.mode, self.max_requests = instruction, model, mode, max_requests
         self.output_schema, self.output_key = None if output_schema is str else output_schema, output_key
         self.model_settings = dict(model_settings or {})

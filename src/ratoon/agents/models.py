@@ -75,8 +75,9 @@ def _named(name: str, path: str) -> "Model":
                 return infer_model(name, lambda _: OllamaProvider("http://localhost:11434/v1"))
             return infer_model(name)
     except UserError as error:
-        hint = "" if rest else " Write provider:name, as in 'openai:gpt-5'."
-        raise UsageError(f"{path} cannot use the model {name!r}. {error}{hint}") from None
+        # pydantic-ai goes on to advise its own `Agent('test')`, which means something else here.
+        why = str(error).partition(" To try Pydantic AI")[0] if rest else "Write provider:name, as in 'openai:gpt-5'."
+        raise UsageError(f"{path} cannot use the model {name!r}. {why}") from None
 
 
 def _at_address(address: str, path: str) -> "Model":

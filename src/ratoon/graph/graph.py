@@ -60,7 +60,8 @@ class Graph:
         for name in (names := list(dict.fromkeys(names))):
             if name != END and name not in self.nodes:
                 raise UnknownRouteTarget(
-                    f"{who} {name!r}, which is no node of {self.name!r}. {near_misses(name, self.nodes)}"
+                    f"{who} {name!r}, which is no node of {self.name!r}. {near_misses(name, self.nodes)} "
+                    "List a node that no edge reaches in `nodes=`. Only `with_goto_parent` leaves a graph."
                 )
         return [name for name in names if name != END]
 

@@ -23,6 +23,15 @@ _NOT_SETTINGS = frozenset((
 ))  # fmt: skip
 
 
+_TAKEN: dict[str, Any] = {
+    "start": Callable,
+    "results": Cache | None,
+    "throttle": Throttle | None,
+    "policy": dict,
+    "binds": tuple,
+}
+"""Internal attributes with names that a subclass may well choose for its own, and the type that each must keep."""
+
 _queued: "WeakSet[BaseNode[Any]]" = WeakSet()
 
 
@@ -130,6 +139,14 @@ class BaseNode(Runnable, Generic[T_co]):
         if self.timeout is not None and not (type(self.timeout) in (int, float) and self.timeout > 0):
             raise UsageError(f"timeout of {name!r} is a number of seconds above 0, not {self.timeout!r}.")
         self.is_plain = self.timeout is None and self.throttle is None and self.results is None
+        # This runs at each `run_node`, so the usual node is let through without the loop.
+        if not (self.is_plain and callable(self.start) and type(self.policy) is dict and type(self.binds) is tuple):
+            for attribute, kind in _TAKEN.items():
+                if not isinstance(getattr(self, attribute), kind):
+                    raise UsageError(
+                        f"{type(self).__name__} sets `self.{attribute}`, which every node needs for itself. "
+                        f"Use another name, such as `self._{attribute}`."
+                    )
 
 
 def queued_nodes(queue: str) -> list[BaseNode[Any]]:

@@ -8,9 +8,10 @@ from contextvars import copy_context
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from ratoon.core.errors import UsageError
+from ratoon.core.fingerprint import brief
 from ratoon.core.outputs import name_of
 from ratoon.nodes.base import BaseNode, Policy, T_co
 from ratoon.nodes.closures import captured_by
@@ -41,9 +42,8 @@ class FunctionNode(BaseNode[T_co]):
         parameter_binding: Binding = "state",
         **policy: Unpack[Policy],
     ) -> None:
-        if not callable(func) or isinstance(func, type):
-            hint = " Make an instance of it." if isinstance(func, type) else ""
-            raise UsageError(f"A node is a function or a BaseNode, not {func!r}.{hint}")
+        if not callable(func) or isinstance(func, type | BaseNode):
+            raise UsageError(f"A node is a function or a BaseNode, not {brief(func)}. {_instead_of(func)}")
         if parameter_binding not in ("state", "node_input"):
             raise UsageError(f"parameter_binding is 'state' or 'node_input', not {parameter_binding!r}.")
         super().__init__(
@@ -73,6 +73,14 @@ class FunctionNode(BaseNode[T_co]):
             self.rerun_on_resume = self.has_context = self.takes_input = True
             self.retry_config = self.timeout = self.on_error = self.throttle = self.results = self.queue = None
             self.is_plain = True
+
+    if not TYPE_CHECKING:  # A type checker should go on flagging the call.
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            raise UsageError(
+                f"{self.name!r} is a node, so it cannot be called. Write `await ctx.run_node({self.name}, value)`, "
+                f"or `{self.name}.func(...)` for the bare function, which is not recorded."
+            )
 
     @cached_property
     def parameters(self) -> list[Parameter]:
@@ -104,9 +112,22 @@ class FunctionNode(BaseNode[T_co]):
         return _on_thread(call, partial(self.func, *ordered, **named))
 
 
+def _instead_of(given: Any) -> str:
+    """What somebody who gave this as a node most likely meant."""
+    if isinstance(given, type):
+        return "Make an instance of it." if issubclass(given, BaseNode) else "Wrap it in a function."
+    if isinstance(given, BaseNode):
+        return "It is a node already. To change its options, write `node(it, ...)`."
+    if isinstance(given, str):
+        return f"To name a node, write `@node(name={given!r})`."
+    if isinstance(given, set):
+        return "To fan out, write a tuple: `(first, second)`."
+    return "Pass the function without calling it, as in `ctx.run_node(work, item)`."
+
+
 def error_handler(function: Callable[..., Any], name: str) -> FunctionNode[Any]:
     """It takes the failed node's place, name and input. The error goes to `error`, or else to its first parameter."""
-    if not callable(function):
+    if not callable(function) or isinstance(function, BaseNode):
         raise UsageError(f"on_error of {name!r} is a function such as `def handle(error)`, not {function!r}.")
     handler: FunctionNode[Any] = FunctionNode(function, name=name)
     handler.rerun_on_resume = handler.has_context

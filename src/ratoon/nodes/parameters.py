@@ -18,6 +18,12 @@ from ratoon.runtime.context import Context
 
 Binding = Literal["state", "node_input"]
 _REQUIRED = inspect.Parameter.empty
+_MEANT = {
+    "context": "`ctx` to take the context",
+    "tool_context": "`ctx` to take the context",
+    "state": "`ctx` and read `ctx.state`",
+}
+"""Names that other libraries give a meaning to."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,8 +120,8 @@ def _default(call: Call, parameter: Parameter, fields: Mapping[str, Any] | None)
         return parameter.default
     where, known = ("the state", public_keys(call.cells)) if fields is None else ("its input", list(fields))
     hint = f"{near_misses(parameter.name, known)} " if known else ""
+    rename = _MEANT.get(parameter.name, "`node_input` to take the node's input")
     raise UsageError(
         f"{call} needs its parameter {parameter.name!r}, and {where} has no such key. "
-        f"{hint}Set the key, give the parameter a default, or name it "
-        "`node_input` to take the node's input."
+        f"{hint}Set the key, give the parameter a default, or name it {rename}."
     )
