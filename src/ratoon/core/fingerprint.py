@@ -12,16 +12,16 @@ from typing import Any
 from msgpack import ExtType
 
 from ratoon.core.forms import FROZENSET, PAIRS, SET
-from ratoon.core.values import CONTAINERS, check_lengths, damaged, decode, pack, unpack
+from ratoon.core.values import damaged, decode, pack, unpack
 
+_CONTAINERS = frozenset({*range(0x80, 0xA0), *range(0xDC, 0xE0)})  # msgpack's first bytes of maps and arrays
 _SHORT = 32
 
 
 def fingerprint(blob: bytes) -> bytes:
     """Equal for equal values of equal types, whatever the order of their sets and dicts, in any process."""
     try:
-        if blob[0] in CONTAINERS:
-            check_lengths(blob)
+        if blob[0] in _CONTAINERS:
             blob = pack(unpack(blob, ext_hook=_tag, list_hook=_sort_array, object_hook=_sort_map))
     except Exception as error:
         raise damaged(error) from error

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from msgpack import ExtType, Packer, Unpacker, unpackb
+from msgpack import ExtType, Packer, unpackb
 
 from ratoon.core.errors import LimitExceeded, RatoonError, StoreError, UnsupportedValue
 from ratoon.core.forms import BIG_INT, BY_CODE, Form, form_of
@@ -20,9 +20,6 @@ _NUMBERS = frozenset({type(None), bool, int, float})
 _TEXTS = frozenset({str, bytes})
 SCALARS = _NUMBERS | _TEXTS
 _PLAIN = SCALARS | {list, dict}
-CONTAINERS = frozenset({*range(0x80, 0xA0), *range(0xDC, 0xE0)})
-"""msgpack's first bytes of maps and arrays."""
-_HARMLESS = 4096
 _SHORT_TEXT, _LARGEST_BUFFER, _MOST_AT_ONCE = 2**16, 2**22, 2**22
 _idle_packers: list[Packer] = []
 """Making one takes longer than using it, and two threads cannot share one."""
@@ -190,14 +187,6 @@ def _plain_size(items: list[Any], levels: int) -> int:
     return size
 
 
-def check_lengths(blob: bytes) -> None:
-    """msgpack allocates what an array claims to hold, at each of 1,024 levels. Skipping through allocates nothing."""
-    if len(blob) > _HARMLESS and blob[0] in CONTAINERS:
-        unpacker = Unpacker(max_buffer_size=len(blob), read_size=len(blob))
-        unpacker.feed(blob)
-        unpacker.skip()
-
-
 def damaged(error: Exception) -> StoreError:
     return StoreError(f"A stored value is damaged: {type(error).__name__}: {error!s:.200}")
 
@@ -213,7 +202,6 @@ def _stop_at_tag(code: int, data: bytes) -> None:
 def decode(blob: bytes, *, plain: bool = False) -> Any:
     """A new copy of the value. With `plain`, no class is needed: objects come as dicts of their fields."""
     try:
-        check_lengths(blob)
         try:
             return unpackb(blob, ext_hook=_stop_at_tag, strict_map_key=False, unicode_errors="surrogatepass")
         except _Tagged:
