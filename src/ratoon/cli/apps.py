@@ -22,15 +22,13 @@ _NOT_THE_USERS = (str(Path(ratoon.__file__).parent), str(Path(importlib.__file__
 
 
 def load_app(app: str) -> BaseNode[Any]:
-    source, name, is_module = _parts(app)
-    module = _load(source, is_module)
+    module, source, name = _load(app)
     return _named(module, source, name) if name else _only_top(module, source)
 
 
 def load_tops(app: str) -> list[BaseNode[Any]]:
     """The node that APP names or, if it names none, all those that are part of no other."""
-    source, name, is_module = _parts(app)
-    module = _load(source, is_module)
+    module, source, name = _load(app)
     if name:
         return [_named(module, source, name)]
     return _all_tops(module, source) or [_only_top(module, source)]
@@ -38,8 +36,7 @@ def load_tops(app: str) -> list[BaseNode[Any]]:
 
 def load_work(app: str) -> tuple[list[BaseNode[Any]], list[Schedule]]:
     """`load_tops`, and the schedules at the module's top level. If APP names a node, only its own."""
-    source, name, is_module = _parts(app)
-    module = _load(source, is_module)
+    module, source, name = _load(app)
     schedules = list(dict.fromkeys(each for each in vars(module).values() if isinstance(each, Schedule)))
     if name:
         named = _named(module, source, name)
@@ -63,11 +60,13 @@ def _parts(app: str) -> tuple[str, str, bool]:
     return source, name, not source.endswith(".py") and all(part.isidentifier() for part in source.split("."))
 
 
-def _load(source: str, is_module: bool) -> ModuleType:
+def _load(app: str) -> tuple[ModuleType, str, str]:
+    """The module, and what stands before and after the colon."""
+    source, name, is_module = _parts(app)
     if not is_module and not os.path.isfile(source):
         raise UsageError(f"There is no file {source!r}. APP is file.py, file.py:name or module:name.")
     try:
-        return _import(source) if is_module else _run_file(Path(source).resolve())
+        return _import(source) if is_module else _run_file(Path(source).resolve()), source, name
     except (Exception, SystemExit) as error:
         raise UsageError(_why_not(source, error)) from None
 

@@ -1,5 +1,6 @@
 """Command-line text as values. It stays text (`007`, `no`) unless an annotation or a schema asks for more."""
 
+import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,10 +10,10 @@ from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from ratoon.core.conversion import Converter, Unfit
-from ratoon.core.errors import InvalidAnswer, UnsupportedValue, UsageError
+from ratoon.core.errors import InvalidAnswer, LimitExceeded, UnsupportedValue, UsageError
 from ratoon.core.fingerprint import brief
 from ratoon.core.results import Question
-from ratoon.core.values import encode
+from ratoon.core.values import Encoder, encode
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.function import FunctionNode
 from ratoon.nodes.inputs import needs_input
@@ -35,9 +36,13 @@ def input_text(text: str | None, path: str | None) -> str | None:
         return text
     if text is not None:
         raise UsageError("Give INPUT or --input-file, not both.")
+    most = Encoder().max_bytes
     try:
-        with open(0 if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
-            return file.read()
+        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+            data = file.read(most + 1)
+        if len(data) > most:
+            raise LimitExceeded(f"--input-file {path} is larger than {most:,} bytes. Give its path as INPUT instead.")
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except OSError as error:
         raise UsageError(f"--input-file {path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -136,6 +141,8 @@ def _storable(converted: Any, plain: Any) -> Any:
         encode(converted)
     except UnsupportedValue:
         return plain
+    except LimitExceeded:
+        pass  # The runner's limits are lower, and its error says whose value it is.
     return converted
 
 

@@ -26,6 +26,18 @@ from ratoon.runtime.program import OnDivergence
 from ratoon.stores.memory import MemoryStore
 
 T = TypeVar("T")
+_IN_MEMORY = "The thread was kept in memory only, so it cannot be resumed."
+
+
+def say_result(result: RunResult, waiting: str, questions: str) -> None:
+    """`waiting` and `questions` are the texts for what a paused thread needs."""
+    if waiting:
+        say(waiting)
+    if result.questions:
+        say(questions)
+    elif result.output is not None:
+        say(value_block(result.output))
+    remark(f"{mark(result.status)} Thread {line(result.thread_id)} {result.status}.")
 
 
 class Sitting:
@@ -106,9 +118,8 @@ class Sitting:
         except SystemExit as end:
             return self._failed(RatoonError(f"A node called sys.exit({end.code!r}). Return or raise instead."))
         except RatoonError as error:
-            if not self._began and not isinstance(
-                error, NodeFailed
-            ):  # A repeated request gets the first one's failure.
+            # A repeated request gets the first one's failure without beginning.
+            if not self._began and not isinstance(error, NodeFailed):
                 raise
             return self._failed(error)
         finally:
@@ -190,16 +201,12 @@ class Sitting:
     def _ended(self, result: RunResult, waiting: str) -> int:
         if self._as_json:
             say_json(result)
+        elif self._is_in_memory:
+            say_result(result, waiting, "\n\n".join([*map(described, result.questions), _IN_MEMORY]))
         else:
-            if waiting:
-                say(waiting)
-            if result.questions and self._is_in_memory:
-                say("\n\n".join([*map(described, result.questions), self._how_to("Go on with")]))
-            elif result.questions:
-                say(listed(result.questions, self._app, self._thread_id, self._store, kept=self._kept))
-            elif result.output is not None:
-                say(value_block(result.output))
-            remark(f"{mark(result.status)} Thread {line(self._thread_id)} {result.status}.")
+            say_result(
+                result, waiting, listed(result.questions, self._app, self._thread_id, self._store, kept=self._kept)
+            )
         return exits.code_of(result.status)
 
     def _failed(self, error: RatoonError) -> int:
@@ -216,9 +223,7 @@ class Sitting:
         return exits.FAILED
 
     def _how_to(self, lead: str, *options: str) -> str:
-        if self._is_in_memory:
-            return "The thread was kept in memory only, so it cannot be resumed."
-        return f"{lead}:\n  {self._resume_command(*options)}"
+        return _IN_MEMORY if self._is_in_memory else f"{lead}:\n  {self._resume_command(*options)}"
 
     def _resume_command(self, *options: str) -> str:
         return command("resume", [self._app, self._thread_id], [*options, *self._kept], store=self._store)

@@ -42,4 +42,8 @@ def _program() -> list[str]:
 def _quoted(word: str) -> str:
     if word.isprintable():
         return shlex.quote(word)
-    return "$'" + "".join(f"\\x{byte:02x}" for byte in word.encode(errors="surrogatepass")) + "'"
+    try:
+        data = os.fsencode(word)  # An argument that was not UTF-8 gets its own bytes back.
+    except UnicodeEncodeError:
+        data = word.encode(errors="surrogatepass")
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in data) + "'"

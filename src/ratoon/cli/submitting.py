@@ -8,12 +8,13 @@ import typer
 from ratoon.cli import exits
 from ratoon.cli.apps import load_app
 from ratoon.cli.options import App, Input, InputFile, Json, NewThread, RequestId, State, Store
-from ratoon.cli.output import coloured, dim, mark, remark, reserve_stdout, say, say_json
+from ratoon.cli.output import coloured, dim, remark, reserve_stdout, say, say_json
 from ratoon.cli.questions import answer_values, listed
 from ratoon.cli.reading import input_text, input_value, pairs, state_values
+from ratoon.cli.running import say_result
 from ratoon.cli.shell import command
 from ratoon.cli.stored import with_threads
-from ratoon.cli.text import line, safe, value_block
+from ratoon.cli.text import line, safe
 from ratoon.cli.waiting import waits
 from ratoon.core.errors import ThreadBusy, UsageError
 from ratoon.runner import Runner
@@ -98,11 +99,6 @@ async def _wait(runner: Runner, app: str, thread_id: str, store: str | None, as_
         remark(f"{coloured('Error:', 'failed')} {safe(result.error or '')}")
         remark(f"Finished work is kept. Try again with:\n  {command('resume', [app, thread_id], _LATER, store=store)}")
     else:
-        if waiting := waits(await runner.read(thread_id), app, store, resumable=False):
-            say(waiting)
-        if result.questions:
-            say(listed(result.questions, app, thread_id, store, kept=_LATER))
-        elif result.output is not None:
-            say(value_block(result.output))
-        remark(f"{mark(result.status)} Thread {line(thread_id)} {result.status}.")
+        waiting = waits(await runner.read(thread_id), app, store, resumable=False)
+        say_result(result, waiting, listed(result.questions, app, thread_id, store, kept=_LATER))
     return exits.code_of(result.status)
