@@ -1,5 +1,8 @@
+import subprocess
+import sys
 from dataclasses import dataclass
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
@@ -82,6 +85,11 @@ def test_a_cyclic_or_endless_value_is_refused(chain):
 def test_a_value_that_is_small_only_in_memory_is_refused(chain):
     with pytest.raises(LimitExceeded, match="67,108,864 bytes"):
         chain(lambda: nested(lambda v: [v, v], 60)).run()
+
+
+def test_each_limit_refuses_at_every_place_under_a_cap_on_memory_and_processor_time():
+    done = subprocess.run([sys.executable, Path(__file__).parent / "formats/excess.py"], capture_output=True, text=True)
+    assert (done.returncode, set(done.stdout.splitlines())) == (0, {"refused"}), done.stderr
 
 
 def test_the_size_limit_counts_stored_bytes(thread_of):

@@ -78,7 +78,9 @@ def test_a_paused_thread_holds_no_memory_task_or_file_handle(path):
         return len(draft), await ctx.ask("Send it?")
 
     def handles():
-        return len(asyncio.all_tasks()), threading.active_count(), len(os.listdir("/dev/fd"))
+        # Commits to a busy disk go to asyncio's own pool, which grows to its fixed size whenever that happens.
+        others = [each for each in threading.enumerate() if not each.name.startswith("asyncio_")]
+        return len(asyncio.all_tasks()), len(others), len(os.listdir("/dev/fd"))
 
     async def main():
         async with Runner(Workflow("w", [("START", review)]), store=path) as runner:

@@ -24,7 +24,8 @@ async def order(ctx):
     return shipped, (await ctx.now() - began).days, await ctx.receive("note")
 
 
-SCRIPT = {"answers": ["a", "b"], "messages": {"note": ["hi"]}}
+# `charge` runs on threads, so either lane may ask first. A list of answers would follow that order.
+SCRIPT = {"answers": {"Ship 1?": "a", "Ship 2?": "b"}, "messages": {"note": ["hi"]}}
 
 
 def test_a_clock_that_is_advanced_ends_a_long_sleep():
@@ -44,7 +45,8 @@ def test_a_harness_plays_answers_messages_timers_and_stand_ins(answers):
 
 
 def test_a_harness_pauses_when_its_script_runs_out():
-    assert [q.message for q in Harness(order, answers=["a"]).play_sync().questions] == ["Ship 2?"]
+    harness = Harness(order, answers=["a"], stand_ins={"charge": "free"})
+    assert [q.message for q in harness.play_sync().questions] == ["Ship 2?"]
 
 
 def test_a_misspelt_stand_in_is_an_error():
