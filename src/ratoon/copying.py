@@ -37,8 +37,12 @@ async def copy_thread(source: Threads, target: Threads, thread_id: str, *, move:
             if mail:
                 items = [item for _, item in mail]
                 await target.committer.submit(partial(target.store.post, copy.lease.thread.key, items, None))
-            turns = [(record, copy.append(record)) for record in records]
-            copy.save(None, *((each[8], seq) for each, seq in turns if each[0] == r.TURN and each[8] is not None))
+            requests = []
+            for record in records:
+                seq = copy.append(record)
+                if record[0] == r.TURN and (request_id := record[8]) is not None:
+                    requests.append((request_id, seq))
+            copy.save(None, *requests)
             copy.summarise(thread.head._replace(seen=0))
         if not move:
             return

@@ -1,12 +1,25 @@
 """What every store must do."""
 
+import asyncio
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 
 from ratoon import ThreadBusy, ThreadNotFound
+from ratoon.runtime.owner import owning
 from ratoon.stores import store_at
-from ratoon.stores.protocol import Batch, Head, Snapshot, Store
+from ratoon.stores.committer import Committer
+from ratoon.stores.protocol import Batch, Head, Lease, Snapshot, Store
+
+CLAIMS = """
+import sys
+from ratoon.stores import store_at
+store = store_at(sys.argv[1])
+print(store.commit([], [lambda: store.claim("t", None)]), flush=True)
+input()
+"""
 
 
 @pytest.fixture
@@ -100,9 +113,46 @@ def test_a_thread_is_due_at_its_deadline_or_when_paused_with_new_mail(opened):
     finished(opened, "sleeps", Head("paused", 1, wake_at=10.0))
     for name in ("submitted", "owned"):
         finished(opened, name, Head("running", 1, wake_at=0.0))
+    finished(opened, "cut off", Head("running", 1))
     claim(opened, "owned")
     due = [sorted(thread.thread_id for thread in opened.due(now)) for now in (9.0, 10.0)]
-    assert due == [["news", "submitted"], ["news", "sleeps", "submitted"]]
+    assert due == [["cut off", "news", "submitted"], ["cut off", "news", "sleeps", "submitted"]]
+
+
+def test_a_paused_thread_is_due_again_once_the_process_that_claimed_it_has_died(opened, store):
+    if isinstance(store, Store):
+        pytest.skip("A memory store dies with its process.")
+    finished(opened, "t", Head("paused", 1, wake_at=1.0))
+    with subprocess.Popen(
+        [sys.executable, "-c", CLAIMS, store], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as owner:
+        assert owner.stdout.readline() and opened.due(2.0) == []
+        owner.kill()
+    assert [thread.thread_id for thread in opened.due(2.0)] == ["t"]
+
+
+@pytest.mark.parametrize("is_quick", [True, False])
+@pytest.mark.parametrize("turns", range(1, 8))
+def test_a_task_that_is_cancelled_as_its_loop_ends_keeps_no_thread(opened, is_quick, turns, caplog):
+    finished(opened, "t", Head("paused", 1))
+    opened.quick = is_quick
+
+    async def own():
+        async with owning(Committer(opened), "t"):
+            pass
+
+    async def main():
+        task = asyncio.create_task(own())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+
+    asyncio.run(main())
+    if opened.executor:
+        opened.executor.shutdown()
+    lease = claim(opened, "t")
+    assert isinstance(lease, Lease) and not caplog.records
+    opened.abandon(lease)
 
 
 def test_a_request_is_known_to_its_own_thread(opened):

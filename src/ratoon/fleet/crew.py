@@ -59,15 +59,12 @@ class Crew:
                 schema_for=self._schema_for,
             )
         self._slots = asyncio.Semaphore(concurrency)
-        self._running: dict[asyncio.Task[None], str] = {}
-
-    def is_running(self, thread_id: str) -> bool:
-        return thread_id in self._running.values()
+        self._running: set[asyncio.Task[None]] = set()
 
     def start(self, workflow: str, thread_id: str) -> "asyncio.Task[None]":
         task = asyncio.create_task(self._run(self.served[workflow], thread_id))
-        self._running[task] = thread_id
-        task.add_done_callback(self._running.pop)
+        self._running.add(task)
+        task.add_done_callback(self._running.remove)
         return task
 
     def wind_down(self) -> None:

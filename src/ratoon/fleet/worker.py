@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ratoon.core.errors import StoreError, UsageError
 from ratoon.fleet.crew import DEFAULT_QUEUE, Crew, log
@@ -18,6 +18,10 @@ from ratoon.fleet.schedule import Schedule
 from ratoon.stores import store_at
 from ratoon.stores.protocol import Store
 from ratoon.threads import Threads
+
+if TYPE_CHECKING:
+    from ratoon.fleet.queue import Queue
+    from ratoon.stores.postgres import PostgresStore
 
 _SWEEP = 0.5
 _THOROUGH = 6
@@ -52,11 +56,12 @@ class Worker:
                 f"A worker needs a postgresql:// store, not {self._threads.store}. On one machine, `ratoon serve` "
                 "runs and wakes the threads of a SQLite store."
             )
+        self._store = cast("PostgresStore", self._threads.store)
         if isinstance(queues, str):
             raise UsageError(f"queues is a list: [{queues!r}].")
         self._schedules = list(schedules) if DEFAULT_QUEUE in queues else []
         roots = [*workflows, *(schedule.workflow for schedule in self._schedules)]
-        self.crew = Crew(roots, self._threads.store, concurrency=concurrency, queues=queues, **runner_options)
+        self.crew = Crew(roots, self._store, concurrency=concurrency, queues=queues, **runner_options)
         if not self.crew.served:  # To procrastinate, no queue means every queue.
             raise UsageError("A worker needs something to run: give it a workflow, or the queue of a node.")
         self._concurrency, self._direct, self._grace = concurrency, direct, grace
@@ -67,8 +72,7 @@ class Worker:
     @property
     def addresses(self) -> list[str]:
         """Those that it connects to, with their passwords."""
-        store: Any = self._threads.store
-        return [store.connections.url, *([self._direct] if self._direct else [])]
+        return [self._store.connections.url, *([self._direct] if self._direct else [])]
 
     def stop(self) -> None:
         """`run` lets the calls in flight finish, for `grace` seconds at most, hands their threads on, and returns."""
@@ -78,15 +82,14 @@ class Worker:
     async def run(self) -> None:
         from ratoon.fleet.queue import Queue  # It needs the extra, and by now the store has shown that to be there.
 
-        store: Any = self._threads.store
-        queue = Queue(store, self._direct, self.crew, self._schedules)
+        queue = Queue(self._store, self._direct, self.crew, self._schedules)
         try:
-            await self._threads.committer.submit(partial(store.sweep, list(self.crew.served), thorough=True))
+            await self._sweep(thorough=True)
             async with queue.opened():
-                chores = [asyncio.create_task(queue.serve(self._concurrency)), asyncio.create_task(self._sweep(queue))]
+                chores = [asyncio.create_task(queue.serve(self._concurrency)), asyncio.create_task(self._patrol(queue))]
                 self.ready.set()
                 work = [*self.crew.served, *(f"{each.name} at {each.cron!r}" for each in self._schedules)]
-                log.info("Ready on %s, %d at a time: %s.", store, self._concurrency, ", ".join(work))
+                log.info("Ready on %s, %d at a time: %s.", self._store, self._concurrency, ", ".join(work))
                 try:
                     stopping = asyncio.create_task(self._stopping.wait())
                     done, _ = await asyncio.wait([stopping, *chores], return_when=asyncio.FIRST_COMPLETED)
@@ -101,13 +104,15 @@ class Worker:
             await self.crew.finish(self._grace)
             await self._threads.close()
 
-    async def _sweep(self, queue: Any) -> None:
-        store: Any = self._threads.store
+    async def _sweep(self, *, thorough: bool) -> None:
+        await self._threads.committer.submit(partial(self._store.sweep, list(self.crew.served), thorough=thorough))
+
+    async def _patrol(self, queue: "Queue") -> None:
         for turn in count(1):
             await asyncio.sleep(_SWEEP)
             thorough = not turn % _THOROUGH
             try:
-                await self._threads.committer.submit(partial(store.sweep, list(self.crew.served), thorough=thorough))
+                await self._sweep(thorough=thorough)
             except StoreError as error:
                 log.warning("%s", error)
             if thorough:

@@ -26,7 +26,38 @@ class Writer(Protocol):
     def failed(self, error: RatoonError) -> None: ...
 
 
-Work = tuple[list[Writer], list[Batch], list[Job], list["asyncio.Future[Any]"]]
+class _Submitted(asyncio.Future[Any]):
+    """A job, and its result. A thread that it claims for a task that is cancelled is given up again.
+
+    That cannot be left to the event loop, which after Ctrl-C may close before the commit has ended.
+    """
+
+    def __init__(self, job: Job, store: Store) -> None:
+        super().__init__()
+        self._job, self._store, self._value, self._is_wanted = job, store, None, True
+
+    def __call__(self) -> Any:
+        self._value = self._job()
+        self._give_up_if_unwanted()
+        return self._value
+
+    def cancel(self, msg: Any = None) -> bool:
+        """A task calls this even when the result is in, if it has not yet woken to take it."""
+        self._is_wanted = False
+        self._give_up_if_unwanted()
+        return super().cancel(msg)
+
+    def settle(self, value: Any) -> None:
+        if not self.cancelled():
+            (self.set_exception if isinstance(value, RatoonError) else self.set_result)(value)
+
+    def _give_up_if_unwanted(self) -> None:
+        if not self._is_wanted and isinstance(self._value, Lease):
+            self._store.abandon(self._value)
+
+
+Work = tuple[list[Writer], list[Batch], list[_Submitted]]
+Outcome = tuple[list[Lease], list[Any]] | BaseException
 
 
 class Committer:
@@ -35,8 +66,7 @@ class Committer:
     def __init__(self, store: Store) -> None:
         self.store, self.loop = store, asyncio.get_running_loop()
         self._writers: list[Writer] = []
-        self._jobs: list[Job] = []
-        self._results: list[asyncio.Future[Any]] = []
+        self._jobs: list[_Submitted] = []
         self._ready = getattr(self.loop, "_ready", True)  # A loop that does not show its queue may always have work.
         self._yield_at = 0.0
         self.mailboxes: dict[int, Callable[[int], None]] = {}
@@ -88,9 +118,8 @@ class Committer:
         """Runs a job in the next commit."""
         if not self._jobs:
             self.loop.call_soon(self.flush)
-        self._jobs.append(job)
-        self._results.append(result := self.loop.create_future())
-        return result
+        self._jobs.append(submitted := _Submitted(job, self.store))
+        return submitted
 
     def enlist(self, writer: Writer) -> None:
         """The writer has something for the next commit."""
@@ -104,9 +133,9 @@ class Committer:
         if self._committing:
             self._wanted = True
         elif self._writers or self._jobs:
-            writers, jobs, results = self._writers, self._jobs, self._results
-            self._writers, self._jobs, self._results, self._committing = [], [], [], True
-            self._commit((writers, [writer.batch() for writer in writers], jobs, results), 0.0)
+            writers, jobs = self._writers, self._jobs
+            self._writers, self._jobs, self._committing = [], [], True
+            self._commit((writers, [writer.batch() for writer in writers], jobs), 0.0)
 
     def _lingered(self) -> None:
         self._lingering = False
@@ -114,21 +143,20 @@ class Committer:
 
     def _commit(self, work: Work, locked_since: float) -> None:
         if not self.store.quick:
-            committing = self.loop.run_in_executor(self.store.executor, self._try, work)
-            committing.add_done_callback(lambda done: self._conclude(work, done.result(), locked_since))
-        else:
-            self._conclude(work, self._try(work), locked_since)
+            with suppress(RuntimeError):  # A loop that is shutting down has no threads left to wait on.
+                committing = self.loop.run_in_executor(self.store.executor, self._try, work)
+                committing.add_done_callback(lambda done: self._conclude(work, done.result(), locked_since))
+                return
+        self._conclude(work, self._try(work), locked_since)
 
-    def _try(self, work: Work) -> tuple[list[Lease], list[Any]] | BaseException:
+    def _try(self, work: Work) -> Outcome:
         try:
             return self.store.commit(work[1], work[2])
         except BaseException as error:
             return error
 
-    def _conclude(
-        self, work: Work, outcome: tuple[list[Lease], list[Any]] | BaseException, locked_since: float
-    ) -> None:
-        writers, batches, _, results = work
+    def _conclude(self, work: Work, outcome: Outcome, locked_since: float) -> None:
+        writers, batches, jobs = work
         if isinstance(outcome, Locked):
             began = locked_since or time.monotonic()
             try:
@@ -141,7 +169,7 @@ class Committer:
             failure = outcome if isinstance(outcome, RatoonError) else self._unexpected(outcome)
             for writer in writers:
                 writer.failed(failure)
-            values = [failure] * len(results)
+            values = [failure] * len(jobs)
         else:
             fenced, values = outcome
             for writer, batch in zip(writers, batches, strict=True):
@@ -149,23 +177,13 @@ class Committer:
                     writer.failed(_taken_over(batch.lease))
                 else:
                     writer.written(batch)
-        if results:
-            self._deliver(results, values)
+        for job, value in zip(jobs, values, strict=True):
+            job.settle(value)
         if self._wanted:
             self._wanted = False
             self.loop.call_soon(self.flush)
         if isinstance(outcome, KeyboardInterrupt | SystemExit):
             raise outcome
-
-    def _deliver(self, results: "list[asyncio.Future[Any]]", values: list[Any]) -> None:
-        for result, value in zip(results, values, strict=True):
-            if result.cancelled():
-                if isinstance(value, Lease):
-                    self.submit(partial(self.store.abandon, value))
-            elif isinstance(value, RatoonError):
-                result.set_exception(value)
-            else:
-                result.set_result(value)
 
     def _pause(self, began: float) -> float:
         waited = time.monotonic() - began

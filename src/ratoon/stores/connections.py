@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 import psycopg
 from psycopg import errors
+from psycopg.pq import TransactionStatus
 from psycopg_pool import ConnectionPool
 
 from ratoon.core.errors import StoreError, UsageError
@@ -49,6 +50,15 @@ def _parsed(url: str) -> dict[str, Any]:
     )
 
 
+def _roll_back(connection: Connection) -> None:
+    """Closing it would do in any state, but the pool logs a warning for each connection that comes back closed."""
+    if connection.info.transaction_status == TransactionStatus.INERROR:
+        with suppress(psycopg.Error):
+            connection.rollback()
+    if connection.info.transaction_status != TransactionStatus.IDLE:
+        connection.close()
+
+
 class Connections:
     def __init__(self, url: str, prepare: Callable[[Connection], None]) -> None:
         self.url, self._prepare, self._given = url, prepare, _parsed(url)
@@ -65,8 +75,7 @@ class Connections:
                 try:
                     return work(connection)
                 finally:
-                    if connection.info.transaction_status != psycopg.pq.TransactionStatus.IDLE:
-                        connection.close()  # That rolls back, whatever state it is in.
+                    _roll_back(connection)
                     pool.putconn(connection)
             except psycopg.Error as error:
                 is_passing = isinstance(error, psycopg.OperationalError | errors.IdleInTransactionSessionTimeout)

@@ -82,7 +82,7 @@ class Journal:
         try:
             while not self._released:
                 await self._next_commit()
-        except RatoonError:
+        except BaseException:  # Cancelled too: the loop may close before it gets to the commit.
             self.committer.store.abandon(self.lease)
             raise
 

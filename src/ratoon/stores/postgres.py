@@ -29,13 +29,8 @@ _shared = SqlStore.queries
 class PostgresStore(SqlStore):
     quick, remote, has_workers = False, True, True
     contains = "position(? IN name) > 0"
-    queries = _shared | _OWN
-    queries |= {
-        "owned": _shared["owned"] + " ORDER BY id FOR UPDATE",
-        "find_to_claim": _shared["find"] + " FOR UPDATE",
-        "claim": _shared["claim"].replace(" WHERE", ", job = NULL WHERE"),
-        "old": _shared["old"] + " FOR UPDATE SKIP LOCKED",
-    }
+    for_update = " FOR UPDATE"
+    queries = _shared | _OWN | {"old": _shared["old"] + " FOR UPDATE SKIP LOCKED"}
 
     def __init__(self, url: str) -> None:
         super().__init__()
@@ -93,14 +88,13 @@ class PostgresStore(SqlStore):
             renew = weakref.WeakMethod(self._renew)  # The thread must not keep a forgotten store alive.
             self._heartbeat = Heartbeat(self.lease_seconds, lambda name: (bound := renew()) and bound(name))
             self._stop_beating = weakref.finalize(self, self._heartbeat.stop)
-        return self._heartbeat.name
+        self.name = self._heartbeat.name
+        return self.name
 
     def term(self) -> int:
         return self._heartbeat.term() if self._heartbeat else 0
 
-    def is_alive(self, owner: str, key: int, epoch: int) -> bool:
-        if owner == self.owner():
-            return self.holds(key, epoch)
+    def is_present(self, owner: str) -> bool:
         return bool(self.execute(_OWN["owners"], (owner,)).fetchall()) and not died_here(owner)
 
     def abandon(self, lease: Lease) -> None:
@@ -113,7 +107,7 @@ class PostgresStore(SqlStore):
             if owner != self.owner() and died_here(owner):
                 self.execute(_OWN["expire"], (owner,))
         if thorough:
-            self.execute(_OWN["forget_jobs"])
+            self.execute(_OWN["forget_jobs"], (self.lease_seconds,))
             self.execute(_OWN["forget_owners"])
         self._enqueue(_OWN["candidates"], list(workflows))
 
@@ -146,7 +140,7 @@ class PostgresStore(SqlStore):
             self.execute(_OWN["end_stalled"], (self.lease_seconds,))
             self.execute(_OWN["renew"], (name, self.lease_seconds))
             for lease in self._abandoned[:]:
-                self.execute(self.queries["release"], (lease.thread.key, lease.epoch))
+                self.execute(_OWN["release_abandoned"], (lease.thread.key, lease.epoch, name))
                 self._abandoned.remove(lease)
 
         self.connections.use(partial(self._with, work), self.lease_seconds / 5)

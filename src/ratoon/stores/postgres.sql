@@ -52,6 +52,21 @@ END $$;
 -- name: append
 SELECT ratoon.append(?, ?, ?, ?)
 
+-- name: claim
+UPDATE threads SET owner = ?, epoch = epoch + 1, workflow = ?, job = NULL WHERE id = ?
+
+-- name: due
+-- The tests of `job` exclude nothing, but let the planner use the partial indexes. The concatenation keeps it from
+-- reading every paused thread through the index on status.
+SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen, posted, owner, epoch
+FROM threads WHERE turn > 0 AND id = ANY(ARRAY(
+    SELECT id FROM threads WHERE (job IS NULL OR job IS NOT NULL) AND wake_at <= ? AND status || '' = 'paused'
+    UNION ALL
+    SELECT id FROM threads WHERE job IS NULL AND (status = 'running' OR (status = 'paused' AND posted > seen))
+    UNION ALL
+    SELECT id FROM threads WHERE job IS NOT NULL AND (status = 'running' OR (status || '' = 'paused' AND posted > seen))
+))
+
 -- name: begin
 -- Everything is local to the transaction, for a pooler's sake. A frozen process must not keep its row locks.
 -- The heartbeat waits for this transaction, which therefore waits only briefly for a lock, and is then tried again.
@@ -73,6 +88,10 @@ WHERE application_name = 'ratoon commit' AND datname = current_database() AND us
 -- name: renew
 INSERT INTO owners VALUES (?, clock_timestamp() + ? * interval '1s', 0)
 ON CONFLICT (name) DO UPDATE SET expires = excluded.expires
+
+-- name: release_abandoned
+-- If the claim was rolled back, its epoch may be another owner's by now.
+UPDATE threads SET owner = NULL WHERE id = ? AND epoch = ? AND owner = ?
 
 -- name: expire
 UPDATE owners SET expires = clock_timestamp() WHERE name = ?
@@ -107,8 +126,14 @@ workflow = ANY(?) AND id IN (
 UPDATE threads SET job = ? WHERE id = ?
 
 -- name: forget_jobs
+-- A claim clears `job`. So a job that is gone, or began a lease ago, is not going to wake its thread.
 UPDATE threads t SET job = NULL WHERE id IN (
     SELECT id FROM threads lost
-    WHERE job IS NOT NULL AND NOT EXISTS (SELECT FROM ratoon.procrastinate_jobs j WHERE j.id = lost.job)
+    WHERE job IS NOT NULL AND NOT EXISTS (
+        SELECT FROM ratoon.procrastinate_jobs j WHERE j.id = lost.job AND (j.status = 'todo' OR EXISTS (
+            SELECT FROM ratoon.procrastinate_events e
+            WHERE e.job_id = j.id AND e.at > clock_timestamp() - ? * interval '1s'
+        ))
+    )
     FOR UPDATE SKIP LOCKED
 )

@@ -9,7 +9,7 @@ import os
 import sqlite3
 import time
 import weakref
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 
@@ -40,15 +40,20 @@ def has_died(folder: Path, name: str) -> bool:
     if not name.isalnum() or not (folder / name).exists():
         return False
     try:
-        _lock(folder / name).close()
+        with closing(_connect(folder / name)) as reader:  # A shared lock, so that two who ask do not see each other.
+            reader.execute("PRAGMA schema_version")
     except sqlite3.OperationalError:
         return False
     return True
 
 
-def _lock(path: Path) -> sqlite3.Connection:
+def _connect(path: Path) -> sqlite3.Connection:
     uri = f"{path.as_uri()}?mode=rw"
-    lock = sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
+    return sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
+
+
+def _lock(path: Path) -> sqlite3.Connection:
+    lock = _connect(path)
     try:
         lock.execute("PRAGMA journal_mode = MEMORY")
         lock.execute("BEGIN EXCLUSIVE")

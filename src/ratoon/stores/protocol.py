@@ -90,6 +90,11 @@ class Batch(NamedTuple):
     reply: tuple[int, Item] | None = None
     """Mail for another thread, by its key."""
 
+    @property
+    def has_extras(self) -> bool:
+        """Whether it changes anything besides the ledger."""
+        return any(self[3:])
+
 
 class Store(ABC):
     """The threads of any number of workflows. Pass `runner.store` to another runner to share it."""
@@ -124,7 +129,7 @@ class Store(ABC):
 
     @abstractmethod
     def abandon(self, lease: Lease) -> None:
-        """Gives up a thread without writing, after a commit has failed."""
+        """Gives up a thread without writing, when no commit can be counted on to do it."""
 
     @abstractmethod
     def find(self, thread_id: str) -> ThreadInfo | None: ...
@@ -166,7 +171,7 @@ class Store(ABC):
 
     @abstractmethod
     def due(self, now: float) -> list[ThreadInfo]:
-        """The threads without an owner that were submitted, or are paused with new mail or past a deadline."""
+        """The threads without a living owner that stand as running, or are paused with new mail or past a deadline."""
 
     @abstractmethod
     def request(self, key: int, request_id: str) -> int:

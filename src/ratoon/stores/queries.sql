@@ -21,7 +21,7 @@ UPDATE threads SET owner = ?, epoch = epoch + 1, workflow = ? WHERE id = ?
 INSERT INTO ledger (id, records) SELECT ?, ? FROM threads WHERE id = ? AND epoch = ? AND owner IS NOT NULL
 
 -- name: owned
-SELECT id, epoch FROM threads WHERE id IN ({keys}) AND owner IS NOT NULL
+SELECT id, epoch FROM threads WHERE id IN ({keys}) AND owner IS NOT NULL ORDER BY id
 
 -- name: add_records
 INSERT INTO ledger (id, records) VALUES (?, ?)
@@ -58,9 +58,12 @@ DELETE FROM mail WHERE id = ?
 SELECT id, posted FROM threads WHERE id IN ({keys}) AND posted > 0
 
 -- name: due
-SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen, posted
-FROM threads WHERE owner IS NULL AND id IN (
-    SELECT id FROM threads WHERE wake_at <= ? UNION SELECT id FROM threads WHERE posted > seen AND status || '' = 'paused'
+-- The concatenation keeps SQLite from reading every paused thread through the index on status.
+SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen, posted, owner, epoch
+FROM threads WHERE turn > 0 AND id IN (
+    SELECT id FROM threads WHERE status = 'running'
+    UNION ALL SELECT id FROM threads WHERE wake_at <= ? AND status || '' = 'paused'
+    UNION ALL SELECT id FROM threads WHERE posted > seen AND status || '' = 'paused'
 )
 
 -- name: add_request

@@ -5,6 +5,8 @@ import re
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -36,9 +38,13 @@ class Cursor(Protocol):
 class SqlStore(Store):
     queries = named_statements("queries.sql")
     contains = "instr(name, ?) > 0"
+    for_update = ""
+    """What locks the rows that a query finds, where a transaction does not lock the whole store."""
 
     def __init__(self) -> None:
         super().__init__()
+        self.name: str | None = None
+        """What `owner` last gave. Reading it does not make this object an owner."""
         self._held: set[tuple[int, int]] = set()
         _stores.add(self)
 
@@ -70,7 +76,8 @@ class SqlStore(Store):
         """The name under which this store object owns threads."""
 
     @abstractmethod
-    def is_alive(self, owner: str, key: int, epoch: int) -> bool: ...
+    def is_present(self, owner: str) -> bool:
+        """Whether the store object of that name is still alive."""
 
     def may_be_due(self, key: int) -> None:
         """This transaction has given the thread a reason to run. A store with a queue acts on that."""
@@ -79,15 +86,15 @@ class SqlStore(Store):
         """Notes that this object has taken a thread, or has let it go."""
         (self._held.add if held else self._held.discard)((lease.thread.key, lease.epoch))
 
-    def holds(self, key: int, epoch: int) -> bool:
-        return (key, epoch) in self._held
-
     def holds_any(self) -> bool:
         return bool(self._held)
 
+    def damaged(self, how: str) -> StoreError:
+        return StoreError(f"The store {self} is damaged: {how}. Restore it from a backup.")
+
     def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> tuple[list[Lease], list[Any]]:
         rows = [list(_rows(batch.records, batch.seq)) for batch in batches]
-        if len(batches) == 1 == len(rows[0]) and not jobs and not any(batches[0][3:]):
+        if len(batches) == 1 == len(rows[0]) and not jobs and not batches[0].has_extras:
             lease, ((seq, row),) = batches[0].lease, rows[0]
             arguments = lease.thread.key << 32 | seq, row, lease.thread.key, lease.epoch
             written = self.writing(lambda: self.execute(self.queries["append"], arguments).rowcount, 1)
@@ -119,7 +126,7 @@ class SqlStore(Store):
         if not batches:
             return []
         keys = ",".join(f"{batch.lease.thread.key:d}" for batch in batches)
-        owned = set(self.execute(self.queries["owned"].format(keys=keys)).fetchall())
+        owned = set(self.execute(self.queries["owned"].format(keys=keys) + self.for_update).fetchall())
         changes: dict[str, list[Sequence[Any]]] = {name: [] for name in _CHANGES}
         fenced, replies, now = [], [], time.time()
         for batch, its_rows in zip(batches, rows, strict=True):
@@ -127,7 +134,7 @@ class SqlStore(Store):
                 fenced.append(batch.lease)
                 continue
             changes["add_records"] += [(key << 32 | seq, row) for seq, row in its_rows]
-            if not any(batch[3:]):
+            if not batch.has_extras:
                 continue
             changes["consume"] += [(key << 32 | number,) for number in batch.consumed]
             changes["add_mail"] += [(key << 32 | number, _sealed(pack(item))) for number, item in batch.returned]
@@ -153,15 +160,14 @@ class SqlStore(Store):
             made := self.execute(queries["create"], (name, workflow, now, now, self.owner(), name)).fetchall()
         ):
             lease = Lease(ThreadInfo(thread_id, made[0][0], workflow, now, now, Head()), 1)
-        elif found := self.execute(queries.get("find_to_claim", queries["find"]), (name,)).fetchall():
-            *columns, owner, epoch = found[0]
-            if owner is not None and self.is_alive(owner, columns[1], epoch):
+        elif found := self.execute(queries["find"] + self.for_update, (name,)).fetchall():
+            if self._is_owned(row := found[0], self.is_present):
                 raise busy(thread_id)
-            if not columns[6]:
+            if not (thread := _info(row)).head.turn:
                 if workflow is None:
                     raise not_found(thread_id, self)
-                columns[2] = workflow
-            lease = Lease(_info(columns), epoch + 1)
+                thread = replace(thread, workflow=workflow)
+            lease = Lease(thread, row[-1] + 1)
             self.execute(queries["claim"], (self.owner(), lease.thread.workflow, lease.thread.key))
         else:
             raise not_found(thread_id, self)
@@ -181,7 +187,7 @@ class SqlStore(Store):
         records = list(chain.from_iterable(parts))
         first = rows[0][0] - len(parts[0]) - (key << 32)
         if first > after or first + len(records) != rows[-1][0] - (key << 32):
-            raise StoreError(f"{self} is damaged: some records of a thread are missing.")
+            raise self.damaged("some records of a thread are missing")
         return records[after - first :]
 
     def snapshot(self, key: int) -> Snapshot | None:
@@ -226,7 +232,11 @@ class SqlStore(Store):
         return dict(self._select(self.queries["posted"].format(keys=",".join(f"{key:d}" for key in keys))))
 
     def due(self, now: float) -> list[ThreadInfo]:
-        return [_info(row) for row in self._select(self.queries["due"], now)]
+        def work() -> list[ThreadInfo]:
+            rows, is_present = self.execute(self.queries["due"], (now,)).fetchall(), cache(self.is_present)
+            return [_info(row) for row in rows if not self._is_owned(row, is_present)]
+
+        return self.reading(work, [])
 
     def request(self, key: int, request_id: str) -> int:
         return next((row[0] for row in self._select(self.queries["request"], key, _name(request_id))), 0)
@@ -249,6 +259,11 @@ class SqlStore(Store):
             self._erase(key)
         return len(old)
 
+    def _is_owned(self, row: Sequence[Any], is_present: Callable[[str], bool]) -> bool:
+        """A row still names an owner that has died, or that could not commit its release."""
+        key, owner, epoch = row[1], *row[-2:]
+        return owner is not None and ((key, epoch) in self._held if owner == self.name else is_present(owner))
+
     def _erase(self, key: int) -> None:
         for table in ("ledger", "mail"):
             self.execute(self.queries["delete_rows"].format(table=table), (key << 32, key + 1 << 32))
@@ -260,7 +275,7 @@ class SqlStore(Store):
 
     def _opened(self, sealed: bytes) -> bytes:
         if type(sealed) is not bytes or crc32(data := sealed[4:]).to_bytes(4) != sealed[:4]:
-            raise StoreError(f"{self} is damaged: a row of a thread does not match its checksum.")
+            raise self.damaged("a row of a thread does not match its checksum")
         return data
 
 
@@ -293,7 +308,7 @@ def _rows(records: list[Record], last: int) -> Iterator[tuple[int, bytes]]:
         if records:
             yield last, _sealed(data)
         return
-    data, half = b"", len(records) // 2
+    data, half = b"", len(records) // 2  # Or each level of halving would keep its own packed copy.
     yield from _rows(records[:-half], last - half)
     yield from _rows(records[-half:], last)
 

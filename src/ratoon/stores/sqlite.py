@@ -39,7 +39,8 @@ class SqliteStore(SqlStore):
         return self._db.execute(sql, arguments)
 
     def execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
-        if rows and self._db is not None:
+        assert self._db is not None
+        if rows:
             self._db.executemany(sql, rows)
 
     def reading(self, work: Callable[[], T], if_missing: T) -> T:
@@ -56,11 +57,10 @@ class SqliteStore(SqlStore):
 
     def owner(self) -> str:
         self._presence = self._presence or Presence(self._owners)
-        return self._presence.name
+        self.name = self._presence.name
+        return self.name
 
-    def is_alive(self, owner: str, key: int, epoch: int) -> bool:
-        if self._presence and owner == self._presence.name:
-            return self.holds(key, epoch)
+    def is_present(self, owner: str) -> bool:
         return is_present(self._owners, owner)
 
     def abandon(self, lease: Lease) -> None:
@@ -79,23 +79,25 @@ class SqliteStore(SqlStore):
 
     def close(self) -> None:
         with self._lock:
-            if self._db is not None and not self.holds_any():
+            if not self.holds_any():
                 self._leave()
-                self._close()
-                self._db = None
+                self._disconnect()
 
     def before_fork(self) -> None:
         self._lock.acquire()
-        if self._db is not None:
-            self._close()
-            self._db = None
+        self._disconnect()
 
     def after_fork(self, *, in_child: bool) -> None:
         super().after_fork(in_child=in_child)
         if in_child:
-            self._presence, self._lock = None, threading.RLock()
+            self._presence, self.name, self._lock = None, None, threading.RLock()
         else:
             self._lock.release()
+
+    def _disconnect(self) -> None:
+        if self._db is not None:
+            self._db = None
+            self._close()
 
     def _leave(self) -> None:
         if self._presence:
@@ -113,8 +115,11 @@ class SqliteStore(SqlStore):
                 db.execute("BEGIN IMMEDIATE")
                 return work()
         except (sqlite3.Error, OSError) as error:
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL):
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL):
                 raise Locked from None
+            if code == sqlite3.SQLITE_CORRUPT:
+                raise self.damaged(str(error)) from error
             raise StoreError(f"The store {self} failed: {error}. What it had committed is kept.") from error
         finally:
             self._lock.release()
