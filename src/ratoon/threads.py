@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from time import monotonic, time
@@ -12,7 +13,7 @@ from typing import Any, Self
 from ratoon.core import mail as m
 from ratoon.core import records as r
 from ratoon.core.errors import ThreadBusy, UsageError
-from ratoon.core.events import Narrator, StreamEvent
+from ratoon.core.events import StreamEvent
 from ratoon.core.fingerprint import brief
 from ratoon.core.history import Recorded
 from ratoon.core.records import STATUSES, Status
@@ -22,7 +23,8 @@ from ratoon.core.tree import CallTree, call_tree
 from ratoon.core.values import Encoder
 from ratoon.runtime.answering import Answers
 from ratoon.runtime.clock import Clock, Span, seconds
-from ratoon.runtime.owner import owning
+from ratoon.runtime.following import Following
+from ratoon.runtime.owner import hand_to_worker, owning, read_turn
 from ratoon.runtime.program import OnDivergence, check_on_divergence
 from ratoon.runtime.reading import Reading
 from ratoon.runtime.retry import check_count
@@ -32,9 +34,7 @@ from ratoon.stores.committer import POLL, Committer
 from ratoon.stores.protocol import Durability, Store, ThreadInfo, not_found
 
 _LONGEST_ID = 500
-_SHORT_SLEEP = 60.0
 _CANCEL_PATIENCE = 10.0
-_SLOWEST_LOOK, _EXISTS_LOOK = 0.5, 2.0
 
 
 class Threads:
@@ -118,33 +118,11 @@ class Threads:
         """
         if type(after) is not int or after < 0:
             raise UsageError(f"after is the seq of an event, or 0, not {after!r}.")
-        thread = await self.info(thread_id)
-        seq = thread.head.turn - 1 if after >= thread.head.turn - 1 else 0
-        narrator, stop = Narrator({}, plain=self._plain), None
-        heard_at = found_at = monotonic()
-        with self.store.audience.follow(thread_id) as follower:
-            while True:
-                for record in await self.committer.read(self.store.read, thread.key, seq):
-                    while follower.tokens and follower.tokens[0].seq <= seq:
-                        yield follower.tokens.popleft()
-                    seq, heard_at = seq + 1, monotonic()
-                    stop = record[3] if record[0] == r.STATUS and record[3] != "running" else None
-                    if event := narrator.event(seq, record, heard=seq <= after):
-                        yield event
-                while follower.tokens and follower.tokens[0].seq <= seq:
-                    yield follower.tokens.popleft()
-                if stop in ("completed", "cancelled") or (stop and not through_pauses and await self._rests(thread_id)):
-                    last = await self._last_event(thread_id, seq) if seq > after else None
-                    if await self.committer.read(self.store.read, thread.key, seq):
-                        continue  # It has gone on since, so that result may tell of events that were not given yet.
-                    if last:
-                        yield last
-                    return
-                if await follower.wait(self._next_look(thread, heard_at)) or monotonic() - found_at < _EXISTS_LOOK:
-                    continue
-                if (await self.info(thread_id)).key != thread.key:
-                    raise not_found(thread_id, self.store)
-                found_at = monotonic()
+        following = Following(self.committer, await self.info(thread_id))
+        last = partial(self._last_event, thread_id)
+        async with aclosing(following.events(after, through_pauses, self._plain, last)) as events:
+            async for event in events:
+                yield event
 
     async def answer(
         self, thread_id: str, answers: Mapping[str, Any], *, state: Mapping[str, Any] | None = None
@@ -186,20 +164,16 @@ class Threads:
         return thread
 
     async def until_at_rest(self, thread_id: str) -> None:
-        thread, began = await self.info(thread_id), monotonic()
-        with self.store.audience.follow(thread_id) as follower:
-            while not await self._rests(thread_id):
-                await follower.wait(self._next_look(thread, began))
+        """Returns once the thread has stopped, and no worker is about to take it up."""
+        await Following(self.committer, await self.info(thread_id)).until_at_rest()
 
     async def resubmit(self, thread_id: str, *, on_divergence: OnDivergence = "fail") -> None:
         """Hands an unfinished thread, such as a failed one or a fork, to a worker or a server to resume."""
         check_on_divergence(on_divergence)
         async with owning(self.committer, checked_id("thread id", thread_id)) as journal:
-            if not (thread := journal.lease.thread).has_ended:
-                reading = await Reading.of(self.committer, thread, thread.head.turn - 1)
-                journal.seq = journal.committed = reading.history.seq
-                journal.append((r.STATUS, time(), thread.head.turn, "running", None, None, None, None, on_divergence))
-                journal.summarise(thread.head._replace(status="running", wake_at=0.0))
+            if not journal.lease.thread.has_ended:
+                await read_turn(journal)
+                hand_to_worker(journal, on_divergence)
 
     async def delete(self, thread_id: str) -> None:
         """Removes the thread with all its records. One that is being run is refused: cancel it first."""
@@ -241,22 +215,9 @@ class Threads:
     async def _last_event(self, thread_id: str, seq: int) -> StreamEvent | None:
         return None
 
-    def _next_look(self, thread: ThreadInfo, quiet_since: float) -> float:
-        """Seconds until a follower asks the store. Only another process's commits come without a nudge."""
-        if thread.key in self.committer.mailboxes:
-            return _SLOWEST_LOOK
-        return min(POLL + (monotonic() - quiet_since) / 20, _SLOWEST_LOOK)
-
-    async def _rests(self, thread_id: str) -> bool:
-        """Whether a stopped thread will stay so. Where workers wake threads, a timer or new mail means it won't."""
-        thread = await self.info(thread_id)
-        soon = time() + (0 if thread.head.questions else _SHORT_SLEEP)
-        will_wake = thread.posted > thread.head.seen or (thread.head.wake_at is not None and thread.head.wake_at < soon)
-        return not (self.store.has_workers and thread.status == "paused" and will_wake) and thread.status != "running"
-
     async def _less_answered(self, thread: ThreadInfo) -> ThreadInfo:
         """The stored count includes the questions whose answers no executor has seen yet."""
-        if not thread.head.questions or thread.posted <= thread.head.seen:
+        if not (thread.head.questions and thread.has_news):
             return thread
         still_open = (await Reading.of(self.committer, thread, thread.head.turn - 1)).questions(plain=True)
         return replace(thread, head=thread.head._replace(questions=len(still_open)))
@@ -269,9 +230,8 @@ class Threads:
     async def _cancel_unowned(self, thread_id: str, turn: int) -> None:
         async with owning(self.committer, thread_id) as journal:
             if not (thread := journal.lease.thread).has_ended and thread.head.turn == turn:
-                reading = await Reading.of(self.committer, thread, turn - 1)
-                journal.seq = journal.committed = reading.history.seq
-                journal.append((r.STATUS, time(), turn, "cancelled", (), None, None, None))
+                reading = await read_turn(journal)
+                journal.append(r.status(turn, "cancelled", questions=()))
                 if origin := reading.history.turns[-1].origin:
                     journal.reply(origin.key, (m.ANSWER, origin.call, None, ()))
                 journal.consume(*(number for number, item in reading.mail if item[0] != m.MESSAGE))
@@ -282,8 +242,7 @@ class Threads:
 
 def status_of(thread: ThreadInfo) -> Status:
     """A paused thread that a worker is about to take up counts as running, so that a client knows to wait."""
-    is_due = thread.posted > thread.head.seen or (thread.head.wake_at is not None and thread.head.wake_at <= time())
-    return "running" if thread.status == "paused" and is_due else thread.status
+    return "running" if thread.status == "paused" and thread.is_due(time()) else thread.status
 
 
 def checked_id(what: str, given: Any) -> str:

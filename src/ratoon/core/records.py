@@ -6,6 +6,7 @@ and the order of fields never change; a later format may add kinds, and fields a
 """
 
 from collections.abc import Sequence
+from time import time
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from ratoon.core.state import Write
@@ -129,3 +130,16 @@ def placed(writes: Sequence[Write], seq: int) -> tuple[Any, ...]:
         stored.append(write.ref or (write.key, write.blob, write.adds))
         write.ref = write.ref or (seq, len(stored) - 1)
     return tuple(stored)
+
+
+def status(
+    turn: int,
+    new: Status,
+    *,
+    questions: Sequence[int] | None = None,
+    progress: Any = None,
+    failure: Failure | None = None,
+    wake_at: float | None = None,
+) -> Record:
+    """A STATUS record. Without `questions` or `progress`, those of the last pause stand."""
+    return (STATUS, time(), turn, new, questions, progress, failure, wake_at)

@@ -14,9 +14,9 @@ from ratoon.fleet.remote import elsewhere, workflow_of
 from ratoon.nodes.base import BaseNode, queued_nodes
 from ratoon.nodes.programs import schema_under
 from ratoon.runner import Runner
-from ratoon.runtime.driver import Driver
 from ratoon.runtime.program import Shift
 from ratoon.runtime.retry import check_count
+from ratoon.runtime.waking import wake
 from ratoon.stores.protocol import Store
 
 log = logging.getLogger("ratoon")
@@ -97,8 +97,9 @@ class Crew:
         async with self._slots:
             try:
                 with suppress(ThreadBusy, ThreadNotFound):  # Its owner sees to it, or it was deleted.
-                    driver = Driver(runner.program, runner.committer, thread_id, None)
-                    if not self._shift.is_over and (result := await driver.wake(self._shift)):
+                    if self._shift.is_over:
+                        return
+                    if result := await wake(runner.program, runner.committer, thread_id, self._shift):
                         log.info("Thread %r %s.", thread_id, result.status)
             except StoreError as error:
                 log.warning("Thread %r stopped, and will go on later. %s", thread_id, error)

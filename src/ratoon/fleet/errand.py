@@ -9,8 +9,7 @@ from ratoon.core.records import Origin, literal
 from ratoon.core.state import Write
 from ratoon.core.values import encode
 from ratoon.runtime.call import Call
-from ratoon.runtime.owner import owning
-from ratoon.runtime.reading import Reading
+from ratoon.runtime.owner import hand_to_worker, owning, read_turn
 from ratoon.stores.protocol import Head
 
 _UNDER_WAY = ("running", "paused")
@@ -33,13 +32,10 @@ async def send_off(call: Call, workflow: str, keys: list[str]) -> None:
                 await execution.mailbox.fetch()
                 if call.id in execution.mailbox.answers or thread.status in _UNDER_WAY:
                     return
-                history = (await Reading.of(committer, thread, thread.head.turn - 1)).history
-                journal.seq = journal.committed = history.seq
-                last = history.turns[-1]
+                last = (await read_turn(journal)).history.turns[-1]
                 if last.origin and (last.origin.key, last.origin.call) == (origin.key, origin.call):
                     # The same turn, even if it was cancelled, so that what it has finished stays finished.
-                    journal.append((r.STATUS, time(), last.id, "running", None, None, None, None))
-                    journal.summarise(thread.head._replace(status="running", wake_at=0.0))
+                    hand_to_worker(journal)
                     return
                 number = last.number + 1
             cells = call.cells

@@ -17,6 +17,14 @@ _usual = gc.get_threshold()
 
 
 class Burst:
+    @classmethod
+    def among(cls, backlog: int) -> "Burst":
+        """For a run that starts while that many commits wait. Many runs at once are a burst too."""
+        burst = cls()
+        if backlog == MANY // 10:
+            burst.begin()
+        return burst
+
     def begin(self) -> None:
         global _usual
         with _lock:

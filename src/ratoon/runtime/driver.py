@@ -4,30 +4,28 @@ Whatever was read of a thread before it was owned may be out of date, so each st
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from time import monotonic, time
+from time import monotonic
 from typing import Any, NamedTuple
 
 from ratoon.core import records as r
-from ratoon.core.errors import LimitExceeded, ThreadBusy, UnsupportedValue, UsageError
-from ratoon.core.failures import error_of, failure_of
-from ratoon.core.mail import ANSWER
+from ratoon.core.errors import ThreadBusy, UsageError
+from ratoon.core.failures import error_of
 from ratoon.core.results import RunResult
 from ratoon.runtime.answering import Answers
-from ratoon.runtime.collector import MANY, Burst
-from ratoon.runtime.execution import Execution, failed_reply
+from ratoon.runtime.collector import Burst
+from ratoon.runtime.execution import Execution
 from ratoon.runtime.ledger import Ledger
 from ratoon.runtime.listener import Listener
 from ratoon.runtime.owner import owning
-from ratoon.runtime.program import OnDivergence, Program, Shift
+from ratoon.runtime.program import OnDivergence, Program
 from ratoon.runtime.reading import Reading
 from ratoon.stores.committer import POLL, Committer
 from ratoon.stores.journal import Journal
 from ratoon.stores.protocol import ThreadInfo, not_found
 
-_SUSPECT, _TO_BLAME = 2, 5
 _PATIENCE = 2.0
 """How long a request waits for an owner that has recorded no turn yet, and so may be the same request."""
 
@@ -76,13 +74,13 @@ class Driver:
                 await asyncio.sleep(POLL)
 
     async def start(self, given: Input) -> RunResult:
-        with closing(self._burst()) as burst:
+        with closing(Burst.among(self.committer.backlog)) as burst:
             async with owning(self.committer, self.thread_id, self.program.root.name) as journal:
                 if (thread := journal.lease.thread).head.turn:
                     if await self._turn_of(thread, given):
                         raise _Moved
                     self._check_may_start(thread)
-                ledger = await self._load(journal, burst)
+                ledger = await Ledger.owned(self.program, journal, burst)
                 record, snapshot = ledger.begin_turn(given.blob, given.state, given.request_id)
                 turn = self._seq = journal.append(record)
                 journal.save(snapshot, *([] if given.request_id is None else [(given.request_id, turn)]))
@@ -100,41 +98,17 @@ class Driver:
             return ledger.result()
         return await self._caught_up(await self._go_on(answers))
 
-    async def wake(self, shift: Shift) -> RunResult | None:
-        """What a worker does with a thread that may be due. One that has failed waits for a person."""
-        with closing(self._burst()) as burst:
-            async with owning(self.committer, self.thread_id) as journal, AsyncExitStack() as stack:
-                if journal.head.status not in ("running", "paused"):
-                    return None
-                ledger = await self._load_or_fail(journal, burst)
-                restarts = ledger.reading.history.turns[-1].restarts
-                if restarts >= _SUSPECT:
-                    await stack.enter_async_context(_quarantined(shift, journal))
-                if shift.is_over:
-                    return None
-                journal.append((r.STATUS, time(), journal.head.turn, "running", None, None, None, None))
-                choice: Any = ledger.reading.history.turns[-1].on_divergence
-                execution = Execution(self.program, journal, ledger, choice, None, burst)
-                if restarts >= _TO_BLAME:
-                    execution.fail(
-                        LimitExceeded(
-                            f"The thread {self.thread_id!r} was cut off {restarts} times in a row before any call "
-                            "finished, so it seems to kill its workers. Mend that, and resume it."
-                        )
-                    )
-                return await execution.run()
-
     async def _go_on(self, answers: Answers | None, still: Callable[[Journal], bool] = bool) -> RunResult:
-        with closing(self._burst()) as burst:
+        with closing(Burst.among(self.committer.backlog)) as burst:
             async with owning(self.committer, self.thread_id) as journal:
-                ledger = await self._load(journal, burst)
+                ledger = await Ledger.owned(self.program, journal, burst)
                 if not still(journal):
                     raise _Moved
                 while answers and not await answers.post(self.committer, ledger.reading):
                     ledger.reading = await Reading.of(self.committer, await self._info(), journal.head.turn - 1)
                 if journal.lease.thread.has_ended:
                     return ledger.result()
-                self._seq = journal.append((r.STATUS, time(), journal.head.turn, "running", None, None, None, None))
+                self._seq = journal.append(r.status(journal.head.turn, "running"))
                 return await self._execute(journal, ledger, burst)
 
     async def _execute(self, journal: Journal, ledger: Ledger, burst: Burst) -> RunResult:
@@ -146,7 +120,7 @@ class Driver:
         """Mail that came just as the run paused was meant for this executor, so it goes on."""
         while result.status == "paused" and not self.program.rehearsal:
             thread, paused_at = await self._find(), self._seq
-            if not thread or thread.status != "paused" or thread.posted <= thread.head.seen:
+            if not (thread and thread.status == "paused" and thread.has_news):
                 break
             try:
                 result = await self._go_on(None, lambda journal: journal.seq == self._seq)
@@ -193,31 +167,6 @@ class Driver:
             return 0
         return await self.committer.read(self.committer.store.request, thread.key, given.request_id)
 
-    async def _load(self, journal: Journal, burst: Burst) -> Ledger:
-        ledger = await Ledger.load(self.program, self.committer, journal.lease.thread, burst)
-        journal.seq = journal.committed = ledger.reading.history.seq
-        return ledger
-
-    async def _load_or_fail(self, journal: Journal, burst: Burst) -> Ledger:
-        """A thread that this code cannot read would be due for ever, so it is marked as failed."""
-        try:
-            return await self._load(journal, burst)
-        except (UsageError, UnsupportedValue) as error:
-            turn, failure = journal.head.turn, failure_of(error, self.program.root.name)
-            history = (await Reading.of(self.committer, journal.lease.thread, turn - 1)).history
-            journal.seq = journal.committed = history.seq
-            journal.append((r.STATUS, time(), turn, "failed", None, None, failure, None))
-            if origin := history.turns[-1].origin:
-                journal.reply(origin.key, (ANSWER, origin.call, failed_reply(failure), ()))
-            journal.summarise(journal.head._replace(status="failed", wake_at=None))
-            raise
-
-    def _burst(self) -> Burst:
-        burst = Burst()
-        if self.committer.backlog == MANY // 10:
-            burst.begin()
-        return burst
-
     def _check_may_start(self, thread: ThreadInfo) -> None:
         if not thread.has_ended:
             answers = ", answers" if thread.head.questions else ""
@@ -227,23 +176,6 @@ class Driver:
                 "or use another id."
             )
         check_workflow(self.program, thread)
-
-
-@asynccontextmanager
-async def _quarantined(shift: Shift, journal: Journal) -> AsyncIterator[None]:
-    """Only until one of its calls finishes, or a long innocent thread would hold up all the other suspects."""
-
-    def leave() -> None:
-        journal.on_commit = None
-        shift.quarantine.release()
-
-    await shift.quarantine.acquire()
-    journal.on_commit = lambda records: leave() if any(record[0] == r.FINISH for record in records) else None
-    try:
-        yield
-    finally:
-        if journal.on_commit is not None:
-            leave()
 
 
 def check_workflow(program: Program, thread: ThreadInfo) -> None:

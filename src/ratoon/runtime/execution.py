@@ -111,7 +111,7 @@ class Execution:
 
     def fail(self, error: RatoonError) -> NoReturn:
         failure = failure_of(error, self.turn.name)
-        self.journal.append((r.STATUS, time(), self.turn.id, "failed", None, None, failure, None))
+        self.journal.append(r.status(self.turn.id, "failed", failure=failure))
         self.summarise("failed")
         self._reply(failed_reply(failure))
         raise error.with_traceback(None)
@@ -231,7 +231,8 @@ class Execution:
 
     def _end(self, stop: _Stop, output: Any) -> RunResult:
         progress = self.turn.progress.changes(stop.writes) if stop.status == "paused" else None
-        self.journal.append((r.STATUS, time(), self.turn.id, stop.status, stop.calls, progress, None, stop.wake_at))
+        record = r.status(self.turn.id, stop.status, questions=stop.calls, progress=progress, wake_at=stop.wake_at)
+        self.journal.append(record)
         self.questions.open = set(stop.calls)
         self.summarise(stop.status, stop.wake_at)
         if stop.status != "paused":

@@ -34,4 +34,4 @@ def forked(
         kept.append((r.GIVE, time(), call.id, literal(given)))
     turn.status = "running"
     shown = [*turn.written(), *(given if call.parent and schema is schema_at(turn.root or call) else ())]
-    return [*kept, (r.STATUS, time(), turn.id, "paused", None, turn.progress.changes(shown), None, None)]
+    return [*kept, r.status(turn.id, "paused", progress=turn.progress.changes(shown))]

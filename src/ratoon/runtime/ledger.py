@@ -16,6 +16,7 @@ from ratoon.runtime.collector import Burst
 from ratoon.runtime.program import Program
 from ratoon.runtime.reading import Reading
 from ratoon.stores.committer import Committer
+from ratoon.stores.journal import Journal
 from ratoon.stores.protocol import Snapshot, ThreadInfo
 
 _GIVEN = "The run's state="
@@ -46,6 +47,13 @@ class Ledger:
             return cls(program, Reading(thread, History(), []))
         snapshot = await committer.read(committer.store.snapshot, thread.key) if thread.head.turn > 1 else None
         return cls(program, await Reading.of(committer, thread, snapshot.seq if snapshot else 0, burst), snapshot)
+
+    @classmethod
+    async def owned(cls, program: Program, journal: Journal, burst: Burst) -> "Ledger":
+        """Also sets the journal to go on where the records end."""
+        ledger = await cls.load(program, journal.committer, journal.lease.thread, burst)
+        journal.seq = journal.committed = ledger.reading.history.seq
+        return ledger
 
     def result(self) -> RunResult:
         thread, turn = self.reading.thread, self.reading.history.turns[-1]

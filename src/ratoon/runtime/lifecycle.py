@@ -1,9 +1,11 @@
 """The life of a call. Every node, question and timer goes through `run_call`, and nothing else runs a body.
 
-match a record ──settled──> hand back its result
-     │
-record the start ─> run the body ─> record the result ─> commit ─> hand it back
-                        └─ failed ─> record that ─> try again, or raise
+The way of one call::
+
+    match a record ──settled──> hand back its result
+         │
+    record the start ─> run the body ─> record the result ─> commit ─> hand it back
+                            └─ failed ─> record that ─> try again, or raise
 """
 
 import asyncio

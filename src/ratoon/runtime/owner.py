@@ -4,7 +4,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
+from ratoon.core import records as r
 from ratoon.core.errors import RatoonError
+from ratoon.runtime.program import OnDivergence
+from ratoon.runtime.reading import Reading
 from ratoon.stores.committer import Committer
 from ratoon.stores.journal import Journal
 
@@ -22,3 +25,17 @@ async def owning(committer: Committer, thread_id: str, create_as: str | None = N
             await journal.release()
         raise
     await journal.release()
+
+
+async def read_turn(journal: Journal) -> Reading:
+    """Reads the latest turn of an owned thread, and sets the journal to go on where that ends."""
+    reading = await Reading.of(journal.committer, journal.lease.thread, journal.head.turn - 1)
+    journal.seq = journal.committed = reading.history.seq
+    return reading
+
+
+def hand_to_worker(journal: Journal, on_divergence: OnDivergence | None = None) -> None:
+    """Makes the latest turn due. Without `on_divergence`, a choice that has not been used yet stands."""
+    record = r.status(journal.head.turn, "running")
+    journal.append(record if on_divergence is None else (*record, on_divergence))
+    journal.summarise(journal.head._replace(status="running", wake_at=0.0))

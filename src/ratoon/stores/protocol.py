@@ -56,6 +56,15 @@ class ThreadInfo:
         """Whether it can take a new input."""
         return self.head.status in ("completed", "cancelled")
 
+    @property
+    def has_news(self) -> bool:
+        """Whether it has mail that no executor has seen."""
+        return self.posted > self.head.seen
+
+    def is_due(self, by: float) -> bool:
+        """Whether mail, or a timer up to that time, gives it something to do."""
+        return self.has_news or (self.head.wake_at is not None and self.head.wake_at <= by)
+
 
 class Lease(NamedTuple):
     """Ownership of a thread. Each new owner has a higher epoch, and only the latest can write."""
