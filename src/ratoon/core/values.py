@@ -187,6 +187,10 @@ def _plain_size(items: list[Any], levels: int) -> int:
     return size
 
 
+def damaged(error: Exception) -> StoreError:
+    return StoreError(f"A stored value is damaged: {type(error).__name__}: {error!s:.200}")
+
+
 class _Tagged(Exception):
     """The value is more than plain msgpack."""
 
@@ -206,7 +210,7 @@ def decode(blob: bytes, *, plain: bool = False) -> Any:
     except RatoonError:
         raise
     except Exception as error:
-        raise StoreError(f"A stored value is damaged: {type(error).__name__}: {error}") from error
+        raise damaged(error) from error
 
 
 class _Fields(dict[str, Any]):
