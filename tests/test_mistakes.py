@@ -2,7 +2,18 @@
 
 import pytest
 
-from ratoon import Agent, BaseNode, JoinNode, NodeOutput, Runner, UnknownRouteTarget, UsageError, Workflow, node
+from ratoon import (
+    Agent,
+    BaseNode,
+    JoinNode,
+    NodeOutput,
+    RatoonError,
+    Runner,
+    UnknownRouteTarget,
+    UsageError,
+    Workflow,
+    node,
+)
 
 
 def run(workflow):
@@ -60,3 +71,25 @@ def test_calling_a_node_like_a_function_shows_run_node():
     with pytest.raises(UsageError, match=r"await ctx.run_node\(work, value\)"):
         work(1)
     assert work.func(1) == 1
+
+
+@pytest.mark.parametrize("method", ["ask", "receive"])
+def test_a_forgotten_await_approves_nothing(method):
+    paid = []
+
+    @node(rerun_on_resume=True)
+    async def pay(ctx):
+        if getattr(ctx, method)("Pay?"):
+            paid.append(True)
+
+    with pytest.raises(UsageError, match=f"Write `await ctx.{method}"):
+        run(pay)
+    assert paid == []
+
+
+def test_state_that_is_set_as_an_attribute_is_not_lost_in_silence():
+    def note(ctx):
+        ctx.state.reason = "late"
+
+    with pytest.raises(RatoonError, match="has no attribute 'reason'"):
+        run(note)

@@ -253,5 +253,6 @@ def checked_id(what: str, given: Any) -> str:
 
 def checked_mapping(option: str, given: Any) -> Mapping[str, Any]:
     if given is not None and not isinstance(given, Mapping):
-        raise UsageError(f"{option} is a dict, not {brief(given)}.")
+        key = "question.id" if option == "answers" else "key"
+        raise UsageError(f"{option} is a dict, not {brief(given)}. Write `{{{key}: value}}`.")
     return given or {}

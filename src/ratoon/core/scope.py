@@ -27,6 +27,12 @@ _SHOWN = 256
 class Scope(MutableMapping[str, Any]):
     """`ctx.state`: a mapping that can be read and assigned to."""
 
+    # Without slots, `ctx.state.key = value` would be taken, and lost.
+    __slots__ = (
+        "_cells", "_depth", "_encoder", "_latest", "_lent", "_outdated", "_own", "_path", "_reads", "_recent",
+        "_schema", "_settled", "_signature", "_touched", "_unsigned", "clock", "running",
+    )  # fmt: skip
+
     def __init__(
         self, cells: Cells, schema: Schema, encoder: Encoder, path: str, depth: int = 0, reads: set[str] | None = None
     ) -> None:

@@ -101,7 +101,7 @@ def reduced(reducer: Callable[[Any, Any], Any] | None, total: Any, increment: An
     except Exception as error:
         raise UsageError(
             f"{by} wrote {brief(increment)} to the state key {key!r}, and its reducer raised "
-            f"{type(error).__name__}: {error}"
+            f"{type(error).__name__}: {error}. A write is what the reducer adds, such as `[item]` for a list."
         ) from error
 
 

@@ -15,6 +15,7 @@ from ratoon.core.errors import UsageError
 from ratoon.core.outputs import Event, NodeOutput, RequestInput, Routes
 from ratoon.core.results import Usage
 from ratoon.core.values import NONE, decode, pack
+from ratoon.runtime.awaiting import must_be_awaited
 from ratoon.runtime.built_ins import Now, Poll, Receive, Sleep, Uuid, call_built_in
 from ratoon.runtime.call import Call, Runnable
 from ratoon.runtime.clock import Span, seconds
@@ -230,6 +231,7 @@ class Context:
         timeout: Span | None = None,
         default: Any = ...,
     ) -> Any: ...
+    @must_be_awaited
     async def ask(
         self,
         message: str,
@@ -270,6 +272,7 @@ class Context:
             length = duration.timestamp() - call.execution.clock.now()
         await call_built_in(call, Sleep(length), seen=crc32(repr(duration).encode()))
 
+    @must_be_awaited
     async def receive(self, topic: str, timeout: Span | None = None, *, default: Any = _NO_DEFAULT) -> Any:
         """The next message that `runner.send` left on this topic. Without one, the thread pauses until it comes.
 

@@ -103,8 +103,7 @@ async def _recall(call: Call, replay: Replay, siblings: Children) -> bool:
         return False
     call.past, call.id, call.run_id, call.branch = past, past.id, past.run_id, past.branch
     if not replay.script.passes(past.id):
-        await replay.script.reach(past.id)
-        await asyncio.sleep(0)  # So that what had ended before it began is delivered before it, too.
+        await replay.script.reach(past.id, is_start=True)
         if (scope := siblings.parent.scope) is not None:
             call.began = scope.clock = scope.clock + 1
     if not past.settled or (past.refused and not _leads_somewhere(past, siblings)):

@@ -37,7 +37,8 @@ class Script:
             self._release()
         return True
 
-    async def reach(self, seq: int) -> None:
+    async def reach(self, seq: int, *, is_start: bool = False) -> None:
+        """A start takes one more turn of the loop, so that what had ended before it is delivered before it, too."""
         loop = self._children.parent.execution.loop
         heapq.heappush(self._waiters, (seq, next(self._arrivals), waiter := loop.create_future()))
         if seq <= self._moments[self._at]:
@@ -46,6 +47,8 @@ class Script:
             self._watch = asyncio.create_task(self._skip_gaps())
         try:
             await waiter
+            if is_start:
+                await asyncio.sleep(0)
         finally:
             self._waking -= not waiter.cancelled()
 
