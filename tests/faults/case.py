@@ -50,8 +50,9 @@ class Process:
 
     def signal_after(self, seconds, number):
         self._process.join(seconds)
-        if self._process.exitcode is None:
+        if is_running := self._process.exitcode is None:
             os.kill(self._process.pid, number)
+        return is_running
 
     def end(self):
         """("returned", value), (an error's name, its message), or ("died", exit code)."""

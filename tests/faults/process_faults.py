@@ -75,14 +75,15 @@ def ctrl_c(case, scene):
 
 
 def ctrl_c_twice(case, scene):
-    """The second one interrupts whatever Python is doing, so only the store is checked."""
+    """The second one interrupts whatever Python is doing, even asyncio's own clean-up, so only the store is checked."""
     process = case.fork(lambda: victim.to_the_end_sync(Runner(victim.workflow, store=case.store), case.id))
     process.signal_after(scene.instant(), signal.SIGINT)
     process.signal_after(scene.random.uniform(0, 0.002), signal.SIGINT)
+    is_stuck = process.signal_after(10, signal.SIGKILL)
     outcome = process.end()
     case.finish()
     if outcome != RIGHT:
-        scene.struck(outcome[0])
+        scene.struck("did not exit" if is_stuck else outcome[0])
 
 
 def ctrl_c_cli(case, scene):

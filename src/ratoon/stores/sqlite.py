@@ -120,7 +120,8 @@ class SqliteStore(SqlStore):
                 raise Locked from None
             if code == sqlite3.SQLITE_CORRUPT:
                 raise self.damaged(str(error)) from error
-            raise StoreError(f"The store {self} failed: {error}. What it had committed is kept.") from error
+            hint = " Its disk may be full, or over a quota." if code == sqlite3.SQLITE_IOERR else ""
+            raise StoreError(f"The store {self} failed: {error}.{hint} What it had committed is kept.") from error
         finally:
             self._lock.release()
 
