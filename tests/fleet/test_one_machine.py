@@ -39,19 +39,42 @@ def test_a_suspect_that_finishes_a_call_no_longer_holds_up_the_others(tmp_path):
 
         runner = Runner(workflow := Workflow("w", [("START", stuck, meet)]), store=tmp_path / "a.db")
         threads = [await runner.submit(), await runner.submit()]
-        for is_last in (False, False, True):
-            worker = LocalWorker([workflow], store=runner.store, grace=0)
-            running = asyncio.create_task(worker.run())
-            if is_last:
-                mended.set()
-                statuses = [(await runner.wait(thread)).status for thread in threads]
-            for _ in threads:
-                await begun.acquire()
-            worker.stop()
-            await running
+        for thread in threads * 2:
+            crashing = asyncio.create_task(runner.resume(thread))
+            await begun.acquire()
+            crashing.cancel()
+            await asyncio.wait([crashing])
+        mended.set()
+        worker = LocalWorker([workflow], store=runner.store)
+        running = asyncio.create_task(worker.run())
+        statuses = [(await runner.wait(thread)).status for thread in threads]
+        worker.stop()
+        await running
         return statuses
 
     assert asyncio.run(asyncio.wait_for(main(), 20)) == ["completed"] * 2
+
+
+def test_a_call_that_many_stops_cut_off_is_not_blamed_for_them(tmp_path):
+    async def main():
+        begun, mended = asyncio.Semaphore(0), asyncio.Event()
+
+        async def long():
+            begun.release()
+            await mended.wait()
+
+        runner = Runner(workflow := Workflow("w", [("START", long)]), store=tmp_path / "a.db")
+        thread = await runner.submit()
+        for _ in range(8):
+            worker = LocalWorker([workflow], store=runner.store, grace=0)
+            running = asyncio.create_task(worker.run())
+            await begun.acquire()
+            worker.stop()
+            await running
+        mended.set()
+        return (await runner.resume(thread)).status
+
+    assert asyncio.run(asyncio.wait_for(main(), 20)) == "completed"
 
 
 def test_a_move_keeps_the_original_if_mail_comes_while_it_is_copied(store, tmp_path):

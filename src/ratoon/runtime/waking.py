@@ -1,5 +1,6 @@
 """What a worker does with a thread that may be due, and with one that keeps killing its workers."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from typing import Any
@@ -43,7 +44,13 @@ async def wake(program: Program, committer: Committer, thread_id: str, shift: Sh
                         "finished, so it seems to kill its workers. Mend that, and resume it."
                     )
                 )
-            return await execution.run()
+            try:
+                return await execution.run()
+            except asyncio.CancelledError:
+                if shift.is_over:  # The worker's grace ran out. That is no crash, and must not count as one.
+                    journal.append(r.status(turn.id, "paused", wake_at=0.0))
+                    execution.summarise("paused", 0.0)
+                raise
 
 
 async def _load_or_fail(program: Program, journal: Journal, burst: Burst) -> Ledger:
