@@ -6,16 +6,12 @@ from ratoon.core import records as r
 from ratoon.core.errors import ThreadBusy, UsageError
 from ratoon.runtime.owner import owning
 from ratoon.stores.protocol import Store, ThreadInfo
-from ratoon.threads import Threads
+from ratoon.threads import Threads, every_thread
 
 
 async def threads_to_copy(source: Threads) -> list[str]:
     """Oldest first, so that the target lists them in the same order."""
-    ids: list[str] = []
-    page: list[ThreadInfo] = []
-    while page := await source.threads(limit=1000, before=page[-1] if page else None):
-        ids += [thread.thread_id for thread in page if not _runs_a_call(thread)]
-    return ids[::-1]
+    return [thread.thread_id async for thread in every_thread(source) if not _runs_a_call(thread)][::-1]
 
 
 async def copy_thread(source: Threads, target: Threads, thread_id: str, *, move: bool = False) -> None:

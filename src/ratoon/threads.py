@@ -240,6 +240,14 @@ class Threads:
                 )
 
 
+async def every_thread(threads: Threads, status: Status | None = None) -> AsyncIterator[ThreadInfo]:
+    """Newest first, a page at a time."""
+    page: list[ThreadInfo] = []
+    while page := await threads.threads(status=status, limit=1000, before=page[-1] if page else None):
+        for thread in page:
+            yield thread
+
+
 def status_of(thread: ThreadInfo) -> Status:
     """A paused thread that a worker is about to take up counts as running, so that a client knows to wait."""
     return "running" if thread.status == "paused" and thread.is_due(time()) else thread.status

@@ -13,8 +13,7 @@ from ratoon.cli.output import bold, mark, reserve_stdout, say, say_json
 from ratoon.cli.stored import existing, with_threads
 from ratoon.cli.text import counted, line, safe
 from ratoon.runner import Runner
-from ratoon.stores.protocol import ThreadInfo
-from ratoon.threads import Threads
+from ratoon.threads import Threads, every_thread
 
 
 def check(app: App, model: Model = None, store: Store = None, as_json: Json = False) -> None:
@@ -45,7 +44,5 @@ async def _unfinished(threads: Threads) -> Counter[str]:
     """How many each workflow has."""
     counts: Counter[str] = Counter()
     for status in ("paused", "failed", "running"):
-        page: list[ThreadInfo] = []
-        while page := await threads.threads(status=status, limit=1000, before=page[-1] if page else None):
-            counts.update(thread.workflow for thread in page)
+        counts.update([thread.workflow async for thread in every_thread(threads, status)])
     return counts
