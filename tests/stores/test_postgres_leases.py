@@ -23,6 +23,7 @@ from ratoon import Context, Runner, ThreadBusy, node
 def freeze():
     print("frozen", flush=True)
     os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(0.1)  # The signal may reach another thread first.
 
 def freeze_in_the_next_transaction(store):
     execute_many = store.execute_many
@@ -32,8 +33,11 @@ def freeze_in_the_next_transaction(store):
         if fault == "in a transaction":
             freeze()
         else:
-            with store._local.connection.pipeline():
-                store.execute("SELECT 1").fetchall()
+            with (connection := store._local.connection).pipeline():
+                if fault == "in a pipeline":
+                    store.execute("SELECT 1").fetchall()
+                connection.pgconn.send_flush_request()
+                connection.pgconn.flush()
                 freeze()
         execute_many(sql, rows)
 
@@ -52,7 +56,7 @@ async def app(ctx: Context):
     first = [await ctx.run_node(step, n) for n in range(2)]
     if fault == "between calls":
         freeze()
-    if fault in ("in a transaction", "in a pipeline"):
+    if fault in ("in a transaction", "in a pipeline", "after a flush"):
         freeze_in_the_next_transaction(runner.store)
         await ctx.ask("Recording a question takes a transaction.")
     return [*first, await ctx.run_node(step, 2)]
@@ -125,7 +129,8 @@ def test_a_clock_that_is_ahead_takes_nothing_over(owner, postgres_url, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("fault", "kept"), [("in a call", 1), ("between calls", 2), ("in a transaction", 2), ("in a pipeline", 2)]
+    ("fault", "kept"),
+    [("in a call", 1), ("between calls", 2), ("in a transaction", 2), ("in a pipeline", 2), ("after a flush", 2)],
 )
 def test_a_frozen_owner_that_was_taken_over_writes_nothing_and_starts_no_call(owner, postgres_url, fault, kept):
     process = owner(fault, skew=86400)

@@ -80,10 +80,10 @@ ON CONFLICT (name) DO UPDATE SET receipt = excluded.receipt, expires = excluded.
 WHERE owners.receipt < excluded.receipt
 
 -- name: end_stalled
--- The server does not count a transaction as idle if its client froze in the middle of a request or a pipeline.
+-- The server's idle timeout does not run if the client froze inside a request or a pipeline, whatever state it shows.
 SELECT pg_terminate_backend(pid) FROM pg_stat_activity
 WHERE application_name = 'ratoon commit' AND datname = current_database() AND usename = current_user
-    AND state = 'active' AND wait_event_type = 'Client' AND state_change < clock_timestamp() - ? * interval '1s'
+    AND state <> 'idle' AND wait_event_type = 'Client' AND state_change < clock_timestamp() - ? * interval '1s'
 
 -- name: renew
 INSERT INTO owners VALUES (?, clock_timestamp() + ? * interval '1s', 0)
