@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Callable, Generator
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextlib import closing
 from contextvars import copy_context
 from copy import copy
@@ -149,7 +149,7 @@ async def _on_thread(call: Call, body: Callable[[], Any]) -> Any:
     # A lambda, or a decorator's sync wrapper, may hand back an async body.
     if inspect.isasyncgen(result):
         return await absorb_all(call, result)
-    return await result if inspect.iscoroutine(result) else result
+    return await result if isinstance(result, Coroutine) else result
 
 
 def _run_sync(call: Call, body: Callable[[], Any]) -> tuple[Any, BaseException | None]:
