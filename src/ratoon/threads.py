@@ -219,7 +219,7 @@ class Threads:
         """The stored count includes the questions whose answers no executor has seen yet."""
         if not (thread.head.questions and thread.has_news):
             return thread
-        still_open = (await Reading.of(self.committer, thread, thread.head.turn - 1)).questions(plain=True)
+        still_open = (await Reading.latest(self.committer, thread)).questions(plain=True)
         return replace(thread, head=thread.head._replace(questions=len(still_open)))
 
     async def _post(self, thread: ThreadInfo, item: m.Item) -> None:

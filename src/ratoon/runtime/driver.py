@@ -105,7 +105,7 @@ class Driver:
                 if not still(journal):
                     raise _Moved
                 while answers and not await answers.post(self.committer, ledger.reading):
-                    ledger.reading = await Reading.of(self.committer, await self._info(), journal.head.turn - 1)
+                    ledger.reading = await Reading.latest(self.committer, await self._info())
                 if journal.lease.thread.has_ended:
                     return ledger.result()
                 self._seq = journal.append(r.status(journal.head.turn, "running"))

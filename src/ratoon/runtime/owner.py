@@ -29,7 +29,7 @@ async def owning(committer: Committer, thread_id: str, create_as: str | None = N
 
 async def read_turn(journal: Journal) -> Reading:
     """Reads the latest turn of an owned thread, and sets the journal to go on where that ends."""
-    reading = await Reading.of(journal.committer, journal.lease.thread, journal.head.turn - 1)
+    reading = await Reading.latest(journal.committer, journal.lease.thread)
     journal.seq = journal.committed = reading.history.seq
     return reading
 

@@ -29,6 +29,11 @@ class Reading:
             raise StoreError(f"{committer.store} has no records of the thread {thread.thread_id!r}.")
         return cls(thread, history, mail)
 
+    @classmethod
+    async def latest(cls, committer: Committer, thread: ThreadInfo) -> "Reading":
+        """Only its latest turn."""
+        return await cls.of(committer, thread, thread.head.turn - 1)
+
     @property
     def posted(self) -> int:
         return max(self.thread.posted, self.mail[-1][0]) if self.mail else self.thread.posted

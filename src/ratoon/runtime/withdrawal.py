@@ -17,6 +17,6 @@ async def withdraw(committer: Committer, thread_id: str) -> None:
 
 
 async def withdraw_calls_of(committer: Committer, thread: ThreadInfo) -> None:
-    for call in (await Reading.of(committer, thread, thread.head.turn - 1)).history.calls.values():
+    for call in (await Reading.latest(committer, thread)).history.calls.values():
         if call.wait and call.wait[1] and not call.built_in and call.output is None:
             await withdraw(committer, call.wait[1])

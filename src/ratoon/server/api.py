@@ -96,7 +96,7 @@ async def inbox(desk: TheDesk, before: Before, workflow: str | None = None, limi
     found = await desk.threads.threads(asking=True, workflow=workflow, limit=limit + 1, before=before)
     questions = []
     for thread in found[:limit]:
-        reading = await Reading.of(desk.threads.committer, thread, thread.head.turn - 1)
+        reading = await Reading.latest(desk.threads.committer, thread)
         asked_at = {call.asked.id: call.started_at for call in reading.history.turns[-1].open.values() if call.asked}
         where = {"thread_id": thread.thread_id, "workflow": thread.workflow}
         questions += [{**where, "asked_at": asked_at[q.id], "question": q} for q in reading.questions(plain=True)]

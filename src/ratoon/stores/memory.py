@@ -127,8 +127,7 @@ class MemoryStore(Store):
 
     def due(self, now: float) -> list[ThreadInfo]:
         def is_due(info: ThreadInfo) -> bool:
-            has_cause = info.posted > info.head.seen or (info.head.wake_at is not None and info.head.wake_at <= now)
-            return info.head.turn > 0 and (info.status == "running" or (info.status == "paused" and has_cause))
+            return info.head.turn > 0 and (info.status == "running" or (info.status == "paused" and info.is_due(now)))
 
         with self._lock:
             return [thread.info for thread in self._by_key.values() if not thread.owned and is_due(thread.info)]
