@@ -9,7 +9,7 @@ from hashlib import sha256
 from typing import Any
 
 from ratoon.blocking import block_on
-from ratoon.core.errors import UsageError
+from ratoon.core.errors import Damaged, UsageError
 from ratoon.core.events import StreamEvent
 from ratoon.core.history import History, Recorded
 from ratoon.core.results import RunResult
@@ -161,8 +161,11 @@ class Runner(Threads):
 
     async def cancel(self, thread_id: str) -> RunResult:
         """Ends the unfinished turn, wherever it runs, and returns once it has stopped. A finished one stays."""
-        await super().cancel(thread_id)
-        return await self.get(thread_id)
+        thread = await super().cancel(thread_id)
+        try:
+            return await self.get(thread_id)
+        except Damaged as error:
+            return RunResult(thread_id, thread.status, error=str(error))
 
     async def fork(
         self, thread_id: str, *, at: str, new_thread_id: str | None = None, state: State = None

@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic, time
@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from ratoon.core import mail as m
 from ratoon.core import records as r
-from ratoon.core.errors import ThreadBusy, UsageError
+from ratoon.core.errors import Damaged, ThreadBusy, UsageError
 from ratoon.core.events import StreamEvent
 from ratoon.core.fingerprint import brief
 from ratoon.core.history import Recorded
@@ -160,7 +160,8 @@ class Threads:
                     await follower.wait(POLL)
                 thread = await self.info(thread_id)
         if self.store.remote and thread.status == "cancelled":
-            await withdraw_calls_of(self.committer, thread)
+            with suppress(Damaged):
+                await withdraw_calls_of(self.committer, thread)
         return thread
 
     async def until_at_rest(self, thread_id: str) -> None:
@@ -194,6 +195,12 @@ class Threads:
         await self.committer.read(self.store.shrink)
         return total
 
+    async def clear_cache(self, node: str | None = None) -> int:
+        """Removes the cached results of the nodes with that name, or all of them. Returns how many there were."""
+        if node is not None and not (isinstance(node, str) and node.isprintable()):
+            raise UsageError(f"clear_cache takes a node's name, not {brief(node)}.")
+        return await self.committer.submit(partial(self.store.evict, node))
+
     @property
     def committer(self) -> Committer:
         committer: Committer | None = getattr(self._local, "committer", None)
@@ -219,7 +226,10 @@ class Threads:
         """The stored count includes the questions whose answers no executor has seen yet."""
         if not (thread.head.questions and thread.has_news):
             return thread
-        still_open = (await Reading.latest(self.committer, thread)).questions(plain=True)
+        try:
+            still_open = (await Reading.latest(self.committer, thread)).questions(plain=True)
+        except Damaged:
+            return thread
         return replace(thread, head=thread.head._replace(questions=len(still_open)))
 
     async def _post(self, thread: ThreadInfo, item: m.Item) -> None:
@@ -230,7 +240,11 @@ class Threads:
     async def _cancel_unowned(self, thread_id: str, turn: int) -> None:
         async with owning(self.committer, thread_id) as journal:
             if not (thread := journal.lease.thread).has_ended and thread.head.turn == turn:
-                reading = await read_turn(journal)
+                try:
+                    reading = await read_turn(journal)
+                except Damaged:  # No record can be added, but its row can say that nobody is to run it.
+                    journal.summarise(thread.head._replace(status="cancelled", questions=0, wake_at=None))
+                    return
                 journal.append(r.status(turn, "cancelled", questions=()))
                 if origin := reading.history.turns[-1].origin:
                     journal.reply(origin.key, (m.ANSWER, origin.call, None, ()))

@@ -64,8 +64,8 @@ def test_one_owner_at_a_time_and_an_earlier_one_writes_nothing(opened):
     opened.abandon(first)
     second = claim(opened, "t")
     for stale in (Batch(first, 2, [(1,)]), Batch(first, 1, [], Head("completed", 1), release=True)):
-        assert opened.commit([stale])[0] == [first]
-    assert opened.commit([Batch(second, 2, [(2,)])])[0] == []
+        assert list(opened.commit([stale])[0]) == [first]
+    assert opened.commit([Batch(second, 2, [(2,)])])[0] == {}
     assert (opened.read(first.thread.key, 0), opened.find("t").status) == ([(0,), (2,)], "running")
     assert isinstance(claim(opened, "t"), ThreadBusy)
 
@@ -164,7 +164,7 @@ def test_a_request_is_known_to_its_own_thread(opened):
 
 def test_a_cached_entry_lasts_until_it_expires(opened):
     for key, entry, expires in [(b"a", b"old", 5.0), (b"a", b"new", 10.0), (b"b", b"kept", None)]:
-        job(opened, opened.cache, key, entry, expires)
+        job(opened, opened.cache, key, "node", entry, expires)
     assert [opened.cached(b"a", 9.0), opened.cached(b"a", 10.0), opened.cached(b"c", 0.0)] == [b"new", None, None]
     job(opened, opened.prune, 0.0, None, 10.0)
     assert [opened.cached(b"a", 0.0), opened.cached(b"b", 1e12)] == [None, b"kept"]

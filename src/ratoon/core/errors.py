@@ -63,6 +63,10 @@ class StoreError(RatoonError):
     """The store cannot be opened, read or written. What was committed before is intact."""
 
 
+class Damaged(StoreError):
+    """The store answers, but what it holds for one thread cannot be read. Its other threads may be whole."""
+
+
 class NodeFailed(RatoonError):
     """A node raised an exception of its own.
 

@@ -78,7 +78,7 @@ class Cache:
         entry = pack([[(name, _digest(call, name)) for name in reads], call.output, call.steering, writes])
         committer, clock = call.execution.journal.committer, call.execution.clock
         expires = None if self._ttl is None else clock.now() + self._ttl
-        await committer.submit(partial(committer.store.cache, key, entry, expires))
+        await committer.submit(partial(committer.store.cache, key, call.node.name, entry, expires))
 
 
 _BRANCH = "$branch"

@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from ratoon.core.errors import RatoonError, StoreError, ThreadBusy
-from ratoon.stores.protocol import Batch, Job, Lease, Locked, Store
+from ratoon.core.errors import RatoonError, StoreError
+from ratoon.stores.protocol import Batch, Committed, Job, Lease, Locked, Store
 
 T = TypeVar("T")
 LINGER = 0.025
@@ -57,7 +57,7 @@ class _Submitted(asyncio.Future[Any]):
 
 
 Work = tuple[list[Writer], list[Batch], list[_Submitted]]
-Outcome = tuple[list[Lease], list[Any]] | BaseException
+Outcome = Committed | BaseException
 
 
 class Committer:
@@ -71,7 +71,8 @@ class Committer:
         self._yield_at = 0.0
         self.mailboxes: dict[int, Callable[[int], None]] = {}
         """For each thread that is being run, who is told how much mail it has had."""
-        self._looking: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self._next_look: asyncio.Handle | None = None
+        self._looking: asyncio.Task[None] | None = None
         self._committing = self._lingering = self._wanted = False
 
     @property
@@ -97,22 +98,26 @@ class Committer:
 
     def watch(self, key: int, notice: Callable[[int], None]) -> None:
         self.mailboxes[key] = notice
-        self._looking = self._looking or self.loop.call_later(POLL, self.look_for_mail)
+        if not (self._next_look or self._looking):
+            self._next_look = self.loop.call_later(POLL, self.look_for_mail)
 
     def look_for_mail(self) -> None:
         """One query for all threads that run on this loop."""
-        if isinstance(self._looking, asyncio.TimerHandle):
-            self._looking.cancel()
-            self._looking = self.loop.create_task(self._look()) if self.mailboxes else None
+        if self._next_look:
+            self._next_look.cancel()
+            self._next_look = None
+            if self.mailboxes:
+                self._looking = self.loop.create_task(self._look())
+                self._looking.add_done_callback(self._looked)
 
     async def _look(self) -> None:
-        try:
-            with suppress(StoreError):  # The next commit will meet the same trouble, and report it.
-                for key, posted in (await self.read(self.store.posted, list(self.mailboxes))).items():
-                    if notice := self.mailboxes.get(key):
-                        notice(posted)
-        finally:
-            self._looking = self.loop.call_later(POLL, self.look_for_mail)
+        with suppress(StoreError):  # The next commit will meet the same trouble, and report it.
+            for key, posted in (await self.read(self.store.posted, list(self.mailboxes))).items():
+                if notice := self.mailboxes.get(key):
+                    notice(posted)
+
+    def _looked(self, _: object) -> None:
+        self._looking, self._next_look = None, self.loop.call_later(POLL, self.look_for_mail)
 
     def submit(self, job: Callable[[], T]) -> "asyncio.Future[T]":
         """Runs a job in the next commit."""
@@ -174,7 +179,7 @@ class Committer:
             fenced, values = outcome
             for writer, batch in zip(writers, batches, strict=True):
                 if fenced and batch.lease in fenced:
-                    writer.failed(_taken_over(batch.lease))
+                    writer.failed(fenced[batch.lease])
                 else:
                     writer.written(batch)
         for job, value in zip(jobs, values, strict=True):
@@ -195,7 +200,3 @@ class Committer:
         error = StoreError(f"A commit to {self.store} was cut short by {type(cause).__name__}: {cause}")
         error.__cause__ = cause
         return error
-
-
-def _taken_over(lease: Lease) -> ThreadBusy:
-    return ThreadBusy(f"Another executor has taken over the thread {lease.thread.thread_id!r}. This one stopped.")

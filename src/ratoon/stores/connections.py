@@ -63,7 +63,7 @@ class Connections:
     def __init__(self, url: str, prepare: Callable[[Connection], None]) -> None:
         self.url, self._prepare, self._given = url, prepare, _parsed(url)
         self._pool: ConnectionPool[Connection] | None = None
-        self._lock = threading.Lock()
+        self._lock, self._was_writable = threading.Lock(), False
 
     def use(self, work: Callable[[Connection], T], patience: float = PATIENCE) -> T:
         """`work` may be called again after its connection was lost, so it must be safe to repeat."""
@@ -74,11 +74,15 @@ class Connections:
                 connection = pool.getconn(timeout=min(2.0, patience))
                 try:
                     return work(connection)
+                except errors.ReadOnlySqlTransaction:
+                    pool.drain()  # They all lead to a server that has been demoted. New ones find its successor.
+                    raise
                 finally:
                     _roll_back(connection)
                     pool.putconn(connection)
             except psycopg.Error as error:
                 is_passing = isinstance(error, psycopg.OperationalError | errors.IdleInTransactionSessionTimeout)
+                is_passing |= isinstance(error, errors.ReadOnlySqlTransaction) and self._was_writable
                 waited = time.monotonic() - began
                 if not is_passing or isinstance(error, _FINAL) or self._pool is None or waited > patience:
                     cause = without_password(self.url, " ".join(str(error).split()))
@@ -89,7 +93,8 @@ class Connections:
 
     def options(self) -> dict[str, Any]:
         # A pooler may hand each statement to another server connection, where nothing has been prepared.
-        return {"prepare_threshold": None} | {key: value for key, value in _DEFAULTS.items() if key not in self._given}
+        defaults = _DEFAULTS | ({"target_session_attrs": "read-write"} if "," in self._given.get("host", "") else {})
+        return {"prepare_threshold": None} | {key: value for key, value in defaults.items() if key not in self._given}
 
     def close(self) -> None:
         with self._lock:
@@ -109,6 +114,8 @@ class Connections:
                 # By itself first. A pool would hide a wrong address or password behind its retries.
                 with psycopg.connect(self.url, autocommit=True, **self.options()) as connection:
                     self._prepare(connection)
+                    # One that never was is a mistake to report at once, not a failover to wait for.
+                    self._was_writable |= connection.execute("SHOW transaction_read_only").fetchall() == [("off",)]
                 options = {"autocommit": True, **self.options()}
                 # It gives up on a connection soon, because its own waits between tries grow without a bound.
                 self._pool = ConnectionPool(

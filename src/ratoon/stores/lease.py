@@ -1,6 +1,7 @@
 """A process's claim to be alive, for a store that several machines share."""
 
 import getpass
+import logging
 import os
 import tempfile
 import threading
@@ -11,6 +12,8 @@ from pathlib import Path
 
 from ratoon.core.errors import StoreError, UsageError
 from ratoon.stores.presence import Presence, has_died
+
+log = logging.getLogger("ratoon")
 
 
 def lease_seconds() -> float:
@@ -46,12 +49,19 @@ class Heartbeat:
             self._presence.leave()
 
     def _beat(self) -> None:
+        has_warned = False
         while not self._ended.wait(self._seconds / 5):
             began = time.monotonic(), time.time()
-            with suppress(StoreError, OSError):
+            try:
                 self._renew(self.name)
-                self._term += not self.term()
-                self._renewed = began
+            except StoreError as error:
+                if not (has_warned or self._ended.is_set()):
+                    log.warning("This process cannot renew its lease, so others may take its threads over. %s", error)
+                has_warned = True
+                continue
+            self._term += not self.term()
+            self._renewed, has_warned = began, False
+            with suppress(OSError, KeyError):
                 os.utime(_folder() / self.name)
 
 

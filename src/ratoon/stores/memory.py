@@ -5,11 +5,24 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, islice, takewhile
-from typing import Any
 
+from ratoon.core.errors import RatoonError
 from ratoon.core.mail import Item, Mail
 from ratoon.core.records import Record, Status
-from ratoon.stores.protocol import Batch, Head, Job, Lease, Snapshot, Store, ThreadInfo, attempt, busy, not_found
+from ratoon.stores.protocol import (
+    Batch,
+    Committed,
+    Head,
+    Job,
+    Lease,
+    Snapshot,
+    Store,
+    ThreadInfo,
+    attempt,
+    busy,
+    not_found,
+    taken_over,
+)
 
 
 @dataclass(slots=True)
@@ -26,7 +39,7 @@ class _Thread:
 class MemoryStore(Store):
     def __init__(self) -> None:
         super().__init__()
-        self._cache: dict[bytes, tuple[bytes, float | None]] = {}
+        self._cache: dict[bytes, tuple[str, bytes, float | None]] = {}
         self._by_id: dict[str, _Thread] = {}
         self._by_key: dict[int, _Thread] = {}
         self._keys = count(1)
@@ -35,13 +48,13 @@ class MemoryStore(Store):
     def __str__(self) -> str:
         return "this runner's memory store"
 
-    def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> tuple[list[Lease], list[Any]]:
-        fenced = []
+    def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> Committed:
+        fenced: dict[Lease, RatoonError] = {}
         with self._lock:
             for lease, _, records, head, snapshot, release, consumed, requests, returned, reply in batches:
                 thread = self._by_key.get(lease.thread.key)
                 if thread is None or thread.epoch != lease.epoch or not thread.owned:
-                    fenced.append(lease)
+                    fenced[lease] = taken_over(lease)
                     continue
                 thread.records += records
                 if head:
@@ -136,11 +149,15 @@ class MemoryStore(Store):
         return self._by_key[key].requests.get(request_id, 0) if key in self._by_key else 0
 
     def cached(self, key: bytes, now: float) -> bytes | None:
-        entry, expires = self._cache.get(key, (None, None))
+        _, entry, expires = self._cache.get(key, (None, None, None))
         return entry if expires is None or expires > now else None
 
-    def cache(self, key: bytes, entry: bytes, expires: float | None) -> None:
-        self._cache[key] = entry, expires
+    def cache(self, key: bytes, node: str, entry: bytes, expires: float | None) -> None:
+        self._cache[key] = node, entry, expires
+
+    def evict(self, node: str | None) -> int:
+        before, self._cache = self._cache, {k: kept for k, kept in self._cache.items() if node not in (None, kept[0])}
+        return len(before) - len(self._cache)
 
     def delete(self, thread_id: str) -> None:
         if thread := self._by_id.get(thread_id):

@@ -11,9 +11,12 @@ from hashlib import sha256
 from itertools import count
 from typing import Any, TypeVar
 
+from psycopg.errors import InsufficientPrivilege
+
 from ratoon.core.errors import StoreError
+from ratoon.stores.committer import PATIENCE
 from ratoon.stores.connections import Connection, Connections, without_password
-from ratoon.stores.lease import Heartbeat, died_here, lease_seconds
+from ratoon.stores.lease import Heartbeat, died_here, lease_seconds, log
 from ratoon.stores.protocol import Lease
 from ratoon.stores.sql import Cursor, SqlStore, named_statements, thread_id_of
 
@@ -41,13 +44,19 @@ class PostgresStore(SqlStore):
         self._receipts = count(1)
         self._heartbeat: Heartbeat | None = None
         self._abandoned: list[Lease] = []
+        self._may_terminate = True
         self.executor = ThreadPoolExecutor(5, thread_name_prefix="ratoon-store")
 
     def __str__(self) -> str:
         return without_password(self.connections.url)
 
     def execute(self, sql: str, arguments: Sequence[Any] = ()) -> Cursor:
-        return self._local.connection.execute(_translated(sql), arguments, binary=True)  # type: ignore[no-any-return]
+        connection: Connection = self._local.connection
+        if self._local.limits_waits:
+            return connection.execute(_translated(sql), arguments, binary=True)
+        with connection.pipeline():
+            connection.execute(_OWN["limit_waits"])
+            return connection.execute(_translated(sql), arguments, binary=True)
 
     def execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
         if len(rows) == 1:
@@ -59,8 +68,8 @@ class PostgresStore(SqlStore):
         return self.connections.use(partial(self._with, work))
 
     def writing(self, work: Callable[[], T], statements: int) -> T:
-        if statements <= 1:
-            return self.connections.use(partial(self._with, work))  # An append can be repeated as it is.
+        if statements <= 1:  # An append can be repeated as it is.
+            return self.connections.use(partial(self._with, work, limits_waits=True))
         with self._writing:
             seconds, receipt = self.lease_seconds, next(self._receipts)
             begin = _OWN["begin"].format(owner=self.owner(), seconds=seconds, wait=seconds / 5, receipt=receipt)
@@ -72,7 +81,7 @@ class PostgresStore(SqlStore):
                     pass
                 if begun.rowcount:  # Otherwise the receipt is there: the last try did commit.
                     self._local.touched = touched = set[int]()
-                    outcome[:] = [self._with(work, connection)]
+                    outcome[:] = [self._with(work, connection, limits_waits=True)]
                     if touched:
                         self._enqueue("id = ANY(?)", list(touched))
                 connection.execute("COMMIT")
@@ -131,19 +140,32 @@ class PostgresStore(SqlStore):
             self.connections.disown()
             PostgresStore.__init__(self, self.connections.url)
 
-    def _with(self, work: Callable[[], T], connection: Connection) -> T:
-        self._local.connection = connection
+    def _with(self, work: Callable[[], T], connection: Connection, *, limits_waits: bool = False) -> T:
+        """`limits_waits` says that the work sets its own limit on waiting for a lock."""
+        self._local.connection, self._local.limits_waits = connection, limits_waits
         return work()
 
     def _renew(self, name: str) -> None:
         def work() -> None:
-            self.execute(_OWN["end_stalled"], (self.lease_seconds,))
+            self._end_stalled()
             self.execute(_OWN["renew"], (name, self.lease_seconds))
             for lease in self._abandoned[:]:
                 self.execute(_OWN["release_abandoned"], (lease.thread.key, lease.epoch, name))
                 self._abandoned.remove(lease)
 
         self.connections.use(partial(self._with, work), self.lease_seconds / 5)
+
+    def _end_stalled(self) -> None:
+        if self._may_terminate:
+            try:
+                self.execute(_OWN["end_stalled"], (self.lease_seconds,))
+            except InsufficientPrivilege:
+                self._may_terminate = False
+                log.warning(
+                    "The store %s does not let ratoon call pg_terminate_backend. A process that freezes in the middle "
+                    "of a commit will hold its threads until its connection ends.",
+                    self,
+                )
 
     def _enqueue(self, which: str, argument: list[Any]) -> None:
         """In the same transaction as whatever made them due. A thread has one job at most."""
@@ -192,10 +214,10 @@ def _translated(sql: str) -> str:
 
 def _prepare(connection: Connection) -> None:
     """Makes or migrates the tables. Of many processes that start at once, one does it and the others wait."""
-    if _version(connection) == len(_VERSIONS):
-        return
     with connection.transaction():
-        connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        connection.execute(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{PATIENCE}s'")
+        if _version(connection) == len(_VERSIONS):
+            return
         connection.execute("SELECT pg_advisory_xact_lock(%s)", (_MIGRATING,))
         if not (version := _version(connection)):
             if not connection.execute("SELECT FROM pg_namespace WHERE nspname = 'ratoon'").rowcount:

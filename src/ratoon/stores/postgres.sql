@@ -49,11 +49,32 @@ BEGIN
     END IF;
 END $$;
 
+-- name: 2
+ALTER TABLE cache ADD COLUMN node text NOT NULL DEFAULT '';
+
+-- A failover can lose the last commits, and with them a claim or the records before this row. So the fence also
+-- tests the owner's name and the row before. The wait for a lock is short, and the store tries again.
+DROP FUNCTION append;
+CREATE FUNCTION append(place bigint, data bytea, thread bigint, its_epoch bigint, its_owner text, previous bigint)
+RETURNS SETOF boolean LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
+BEGIN
+    PERFORM FROM ratoon.threads WHERE id = thread AND epoch = its_epoch AND owner = its_owner
+        AND EXISTS (SELECT FROM ratoon.ledger WHERE id = previous) FOR SHARE;
+    IF FOUND THEN
+        INSERT INTO ratoon.ledger VALUES (place, data) ON CONFLICT DO NOTHING;
+        RETURN NEXT true;
+    END IF;
+END $$;
+
 -- name: append
-SELECT ratoon.append(?, ?, ?, ?)
+SELECT ratoon.append(?, ?, ?, ?, ?, ?)
+
+-- name: limit_waits
+-- For the statements that follow in one pipeline. A setting of the session would stay behind on a pooler.
+SELECT set_config('lock_timeout', '2s', true)
 
 -- name: claim
-UPDATE threads SET owner = ?, epoch = epoch + 1, workflow = ?, job = NULL WHERE id = ?
+UPDATE threads SET owner = ?, epoch = ?, workflow = ?, job = NULL WHERE id = ?
 
 -- name: due
 -- The tests of `job` exclude nothing, but let the planner use the partial indexes. The concatenation keeps it from

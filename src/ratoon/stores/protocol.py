@@ -13,6 +13,8 @@ from ratoon.stores.audience import Audience
 
 Durability: TypeAlias = Literal["power", "process"]
 Job: TypeAlias = Callable[[], Any]
+Committed: TypeAlias = tuple[dict["Lease", RatoonError], list[Any]]
+"""The leases whose batches were left out, each with the reason, and the results of the jobs."""
 
 
 class Locked(Exception):
@@ -126,10 +128,10 @@ class Store(ABC):
         return 1
 
     @abstractmethod
-    def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> tuple[list[Lease], list[Any]]:
+    def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> Committed:
         """Writes the batches and then runs the jobs, all or nothing.
 
-        Returns the leases that are no longer the latest, whose batches were left out, and the jobs' results.
+        A batch is left out if its lease is no longer the latest, or if the ledger does not end where it begins.
         """
 
     @abstractmethod
@@ -190,8 +192,12 @@ class Store(ABC):
     def cached(self, key: bytes, now: float) -> bytes | None: ...
 
     @abstractmethod
-    def cache(self, key: bytes, entry: bytes, expires: float | None) -> None:
+    def cache(self, key: bytes, node: str, entry: bytes, expires: float | None) -> None:
         """A job."""
+
+    @abstractmethod
+    def evict(self, node: str | None) -> int:
+        """A job: removes the cached results of the nodes with that name, or all, and counts them."""
 
     @abstractmethod
     def delete(self, thread_id: str) -> None:
@@ -223,6 +229,10 @@ def busy(thread_id: str) -> ThreadBusy:
         f"The thread {thread_id!r} is being run by another executor. Wait for it to pause or end. "
         "If that process dies, resume works at once on its machine, and elsewhere when its lease runs out."
     )
+
+
+def taken_over(lease: Lease) -> ThreadBusy:
+    return ThreadBusy(f"Another executor has taken over the thread {lease.thread.thread_id!r}. This one stopped.")
 
 
 def not_found(thread_id: str, store: Store) -> ThreadNotFound:

@@ -15,13 +15,15 @@ SELECT ?, ?, ?, ?, 'running', 0, 0, 0, 0, 0, ?, 1 WHERE NOT EXISTS (SELECT 1 FRO
 ON CONFLICT (name) DO NOTHING RETURNING id
 
 -- name: claim
-UPDATE threads SET owner = ?, epoch = epoch + 1, workflow = ? WHERE id = ?
+UPDATE threads SET owner = ?, epoch = ?, workflow = ? WHERE id = ?
 
 -- name: append
-INSERT INTO ledger (id, records) SELECT ?, ? FROM threads WHERE id = ? AND epoch = ? AND owner IS NOT NULL
+INSERT INTO ledger (id, records) SELECT ?, ? FROM threads
+WHERE id = ? AND epoch = ? AND owner = ? AND EXISTS (SELECT 1 FROM ledger WHERE id = ?)
 
 -- name: owned
-SELECT id, epoch FROM threads WHERE id IN ({keys}) AND owner IS NOT NULL ORDER BY id
+SELECT id, epoch, (SELECT max(l.id) FROM ledger l WHERE l.id > t.id << 32 AND l.id < (t.id + 1) << 32), posted
+FROM threads t WHERE id IN ({keys}) AND owner = ? ORDER BY id
 
 -- name: add_records
 INSERT INTO ledger (id, records) VALUES (?, ?)
@@ -76,8 +78,11 @@ SELECT turn FROM requests WHERE thread = ? AND name = ?
 SELECT entry FROM cache WHERE key = ? AND (expires IS NULL OR expires > ?)
 
 -- name: cache
-INSERT INTO cache (key, entry, expires) VALUES (?, ?, ?)
+INSERT INTO cache (key, node, entry, expires) VALUES (?, ?, ?, ?)
 ON CONFLICT (key) DO UPDATE SET entry = excluded.entry, expires = excluded.expires
+
+-- name: evict
+DELETE FROM cache WHERE node = coalesce(?, node)
 
 -- name: expire_cache
 DELETE FROM cache WHERE expires <= ?

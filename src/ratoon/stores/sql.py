@@ -13,11 +13,24 @@ from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 from zlib import crc32
 
-from ratoon.core.errors import StoreError
+from ratoon.core.errors import Damaged, RatoonError, StoreError
 from ratoon.core.mail import Item, Mail
 from ratoon.core.records import Record, Status
 from ratoon.core.values import pack, unpack
-from ratoon.stores.protocol import Batch, Head, Job, Lease, Snapshot, Store, ThreadInfo, attempt, busy, not_found
+from ratoon.stores.protocol import (
+    Batch,
+    Committed,
+    Head,
+    Job,
+    Lease,
+    Snapshot,
+    Store,
+    ThreadInfo,
+    attempt,
+    busy,
+    not_found,
+    taken_over,
+)
 
 T = TypeVar("T")
 _ROW_RECORDS, _ROW_BYTES = 4096, 16 * 2**20
@@ -90,18 +103,19 @@ class SqlStore(Store):
         return bool(self._held)
 
     def damaged(self, how: str) -> StoreError:
-        return StoreError(f"The store {self} is damaged: {how}. Restore it from a backup.")
+        return Damaged(f"The store {self} is damaged: {how}. Restore it from a backup.")
 
-    def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> tuple[list[Lease], list[Any]]:
+    def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> Committed:
         rows = [list(_rows(batch.records, batch.seq)) for batch in batches]
         if len(batches) == 1 == len(rows[0]) and not jobs and not batches[0].has_extras:
             lease, ((seq, row),) = batches[0].lease, rows[0]
-            arguments = lease.thread.key << 32 | seq, row, lease.thread.key, lease.epoch
-            written = self.writing(lambda: self.execute(self.queries["append"], arguments).rowcount, 1)
-            return [] if written else [lease], []
+            key, previous = lease.thread.key, seq - len(batches[0].records)
+            arguments = key << 32 | seq, row, key, lease.epoch, self.name, key << 32 | previous
+            if self.writing(lambda: self.execute(self.queries["append"], arguments).rowcount, 1):
+                return {}, []
         claimed: list[Lease] = []
 
-        def work() -> tuple[list[Lease], list[Any]]:
+        def work() -> Committed:
             while claimed:  # By a try that did not commit.
                 self.hold(claimed.pop(), False)
             fenced, results = self._write(batches, rows), []
@@ -121,17 +135,24 @@ class SqlStore(Store):
                 self.hold(batch.lease, False)
         return outcome
 
-    def _write(self, batches: Sequence[Batch], rows: list[list[tuple[int, bytes]]]) -> list[Lease]:
+    def _write(self, batches: Sequence[Batch], rows: list[list[tuple[int, bytes]]]) -> dict[Lease, RatoonError]:
         """Each kind of change goes in one round, however many threads there are."""
+        fenced: dict[Lease, RatoonError] = {}
         if not batches:
-            return []
+            return fenced
         keys = ",".join(f"{batch.lease.thread.key:d}" for batch in batches)
-        owned = set(self.execute(self.queries["owned"].format(keys=keys) + self.for_update).fetchall())
+        found = self.execute(self.queries["owned"].format(keys=keys) + self.for_update, (self.name,)).fetchall()
+        owned = {(key, epoch): (last - (key << 32) if last else 0, posted) for key, epoch, last, posted in found}
         changes: dict[str, list[Sequence[Any]]] = {name: [] for name in _CHANGES}
-        fenced, replies, now = [], [], time.time()
+        replies, now = [], time.time()
         for batch, its_rows in zip(batches, rows, strict=True):
             if (key := batch.lease.thread.key, batch.lease.epoch) not in owned:
-                fenced.append(batch.lease)
+                fenced[batch.lease] = taken_over(batch.lease)
+                continue
+            if not _follows(batch, *owned[key, batch.lease.epoch]):
+                fenced[batch.lease] = self._lost_commits(batch.lease)
+                changes["release"].append((key, batch.lease.epoch))
+                self.may_be_due(key)
                 continue
             changes["add_records"] += [(key << 32 | seq, row) for seq, row in its_rows]
             if not batch.has_extras:
@@ -160,6 +181,8 @@ class SqlStore(Store):
             made := self.execute(queries["create"], (name, workflow, now, now, self.owner(), name)).fetchall()
         ):
             lease = Lease(ThreadInfo(thread_id, made[0][0], workflow, now, now, Head()), 1)
+            if (lease.thread.key, 1) in self._held:
+                lease = self._take(lease.thread, 1)
         elif found := self.execute(queries["find"] + self.for_update, (name,)).fetchall():
             if self._is_owned(row := found[0], self.is_present):
                 raise busy(thread_id)
@@ -167,12 +190,24 @@ class SqlStore(Store):
                 if workflow is None:
                     raise not_found(thread_id, self)
                 thread = replace(thread, workflow=workflow)
-            lease = Lease(thread, row[-1] + 1)
-            self.execute(queries["claim"], (self.owner(), lease.thread.workflow, lease.thread.key))
+            lease = self._take(thread, row[-1] + 1)
         else:
             raise not_found(thread_id, self)
         self.hold(lease, True)
         return lease
+
+    def _take(self, thread: ThreadInfo, epoch: int) -> Lease:
+        # A failover may have lost a claim that this process still acts on. That one must not pass for the new one.
+        while (thread.key, epoch) in self._held:
+            epoch += 1
+        self.execute(self.queries["claim"], (self.owner(), epoch, thread.workflow, thread.key))
+        return Lease(thread, epoch)
+
+    def _lost_commits(self, lease: Lease) -> StoreError:
+        return StoreError(
+            f"The store {self} has lost the last commits of the thread {lease.thread.thread_id!r}, as it can in a "
+            "failover to a replica that lags. This executor stopped. A resume goes on from what was kept."
+        )
 
     def find(self, thread_id: str) -> ThreadInfo | None:
         found = [_info(row) for row in self._select(self.queries["find"], _name(thread_id))]
@@ -244,8 +279,11 @@ class SqlStore(Store):
     def cached(self, key: bytes, now: float) -> bytes | None:
         return next((self._opened(row[0]) for row in self._select(self.queries["cached"], key, now)), None)
 
-    def cache(self, key: bytes, entry: bytes, expires: float | None) -> None:
-        self.execute(self.queries["cache"], (key, _sealed(entry), expires))
+    def cache(self, key: bytes, node: str, entry: bytes, expires: float | None) -> None:
+        self.execute(self.queries["cache"], (key, node, _sealed(entry), expires))
+
+    def evict(self, node: str | None) -> int:
+        return self.execute(self.queries["evict"], (node,)).rowcount
 
     def delete(self, thread_id: str) -> None:
         lease = self.claim(thread_id, None)
@@ -296,6 +334,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=lambda: _after_fork(False), after_in_child=lambda: _after_fork(True)
     )
+
+
+def _follows(batch: Batch, last: int, posted: int) -> bool:
+    """Whether the store still has all that the batch rests on: the records before it, and the mail that was seen."""
+    if max((batch.head.seen if batch.head else 0, *batch.consumed)) > posted:
+        return False
+    return not batch.seq or batch.seq - len(batch.records) == last  # With no seq, the ledger was not even read.
 
 
 def _sealed(data: bytes) -> bytes:

@@ -37,3 +37,7 @@ CREATE TABLE requests (
 ) WITHOUT ROWID;
 
 CREATE TABLE cache (key BLOB PRIMARY KEY, entry BLOB NOT NULL, expires REAL);
+
+-- name: 2
+-- A cached result is evicted by its node's name.
+ALTER TABLE cache ADD COLUMN node TEXT NOT NULL DEFAULT '';

@@ -13,7 +13,7 @@ from ratoon.core.history import History, Recorded
 from ratoon.core.results import RunResult
 from ratoon.core.values import encode
 from ratoon.stores.memory import MemoryStore
-from ratoon.stores.protocol import Batch, Job, Lease
+from ratoon.stores.protocol import Batch, Committed, Job
 from ratoon.testing.clock import Clock
 from ratoon.testing.harness import Harness
 from ratoon.testing.replies import given_replies
@@ -48,7 +48,7 @@ class _Remembering(MemoryStore):
         self._clock, self.is_on = clock, False
         self.moments: list[tuple[MemoryStore, float]] = []
 
-    def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> tuple[list[Lease], list[Any]]:
+    def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> Committed:
         outcome = super().commit(batches, jobs)
         if self.find(_THREAD) and self.is_on:
             self.moments.append((self.crashed(), self._clock.now()))
