@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from hashlib import sha256
+from time import time
 from typing import Any
 
 import psycopg
@@ -11,6 +13,7 @@ from procrastinate import App, JobContext, PsycopgConnector, RetryStrategy
 from procrastinate.exceptions import ProcrastinateException
 from procrastinate.jobs import Status
 from procrastinate.manager import JobManager
+from psycopg_pool import AsyncConnectionPool
 
 from ratoon.core.errors import RatoonError, StoreError, UsageError
 from ratoon.fleet.crew import Crew, log
@@ -21,6 +24,28 @@ from ratoon.stores.postgres import WAKE, PostgresStore, queue_of, woken_thread
 _TROUBLE = (ProcrastinateException, psycopg.Error, OSError)
 _FINISH_TRIES = 4
 """One more than the pool has connections, each of which may have been lost."""
+_LOOK, _LOOK_UNTOLD = 1.0, 0.2
+"""Seconds between looks for jobs, where the server tells of new ones and where it cannot."""
+_ADOPT_TICKS = """
+UPDATE procrastinate_periodic_defers SET periodic_id = %(id)s WHERE task_name = %(task)s AND periodic_id = ''
+AND NOT EXISTS (SELECT FROM procrastinate_periodic_defers WHERE task_name = %(task)s AND periodic_id = %(id)s)
+"""
+"""Format 1 kept a schedule's last tick without its timetable."""
+_SKIP_TICK = """
+INSERT INTO procrastinate_periodic_defers (task_name, periodic_id, defer_timestamp)
+SELECT %(task)s::varchar, %(id)s::varchar, %(tick)s
+WHERE NOT EXISTS (SELECT FROM procrastinate_periodic_defers WHERE task_name = %(task)s AND periodic_id = %(id)s)
+ON CONFLICT DO NOTHING
+"""
+
+
+class _Pool(AsyncConnectionPool[Any]):
+    @asynccontextmanager
+    async def connection(self, timeout: float | None = None) -> AsyncIterator[Any]:
+        """One transaction in our schema. Behind a pooler, a setting of the session would reach other programs."""
+        async with super().connection(timeout) as connection:
+            await connection.execute("SET LOCAL search_path = ratoon")
+            yield connection
 
 
 class _Jobs(JobManager):
@@ -41,11 +66,11 @@ class Queue:
         if not self._url.startswith(("postgresql://", "postgres://")):
             raise UsageError("direct is the server's own postgresql:// address.")
         self._options = store.connections.options()
-        del self._options["prepare_threshold"]
+        self._schedules, self._listens = schedules, False
         connector = PsycopgConnector(
             conninfo=self._url,
             kwargs=self._options,
-            configure=_in_our_schema,
+            pool_factory=_Pool,
             min_size=1,
             max_size=3,
             reconnect_timeout=1,
@@ -61,7 +86,12 @@ class Queue:
     async def opened(self) -> AsyncIterator[None]:
         try:
             # By itself first. A pool would hide a wrong address or password behind its retries.
-            await (await psycopg.AsyncConnection.connect(self._url, **self._options)).close()
+            async with await psycopg.AsyncConnection.connect(self._url, **self._options) as connection:
+                self._listens = await _has_own_session(connection)
+                await connection.execute("SET LOCAL search_path = ratoon")
+                # In one order, so that workers that start together cannot deadlock.
+                for schedule in sorted(self._schedules, key=_task_of):
+                    await _begin_ticks(connection, schedule)
             await self._app.open_async()
         except _TROUBLE as error:
             raise StoreError(
@@ -81,7 +111,8 @@ class Queue:
                     concurrency=concurrency,
                     delete_jobs="always",
                     install_signal_handlers=False,
-                    fetch_job_polling_interval=1.0,
+                    listen_notify=self._listens,
+                    fetch_job_polling_interval=_LOOK if self._listens else _LOOK_UNTOLD,
                     shutdown_graceful_timeout=0,
                     update_heartbeat_interval=self._lease / 5,
                     stalled_worker_timeout=3600,
@@ -103,11 +134,7 @@ class Queue:
         await asyncio.shield(self._crew.start(self._workflows[context.job.queue], woken_thread(thread)))
 
     def _add(self, schedule: Schedule) -> None:
-        if not croniter.is_valid(schedule.cron):
-            raise UsageError(
-                f'The schedule {schedule.name!r} has {schedule.cron!r}, no cron expression such as "0 3 * * *".'
-            )
-        if (name := f"ratoon.tick.{queue_of(schedule.name)}") in self._app.tasks:
+        if (name := _task_of(schedule)) in self._app.tasks:
             raise UsageError(f"The app has two schedules named {schedule.name!r}. Give one a `name=`.")
 
         async def tick(timestamp: int) -> None:
@@ -120,12 +147,29 @@ class Queue:
         # A queue of its own, so that only workers that know the schedule take its ticks.
         self._workflows[queue := queue_of(f"$tick {schedule.name}")] = schedule.workflow.name
         retry = RetryStrategy(max_attempts=100, wait=2, retry_exceptions=[StoreError, asyncio.CancelledError])  # type: ignore[list-item]
-        self._app.periodic(cron=schedule.cron)(self._app.task(name=name, queue=queue, retry=retry)(tick))
+        task = self._app.task(name=name, queue=queue, retry=retry)(tick)
+        self._app.periodic(cron=schedule.cron, periodic_id=_timetable_of(schedule))(task)
 
     def _why(self, error: BaseException) -> str:
         return without_password(self._url, " ".join(str(error.__cause__ or error).split()))
 
 
-async def _in_our_schema(connection: "psycopg.AsyncConnection[Any]") -> None:
-    await connection.execute("SET search_path = ratoon")
-    await connection.commit()
+async def _has_own_session(connection: "psycopg.AsyncConnection[Any]") -> bool:
+    """A pooler greets with a process id of its own making. There, a LISTEN would stay on a shared connection."""
+    found = await connection.execute("SELECT pg_backend_pid()")
+    return await found.fetchone() == (connection.info.backend_pid,)
+
+
+async def _begin_ticks(connection: "psycopg.AsyncConnection[Any]", schedule: Schedule) -> None:
+    """procrastinate catches up on the latest tick. For a timetable that is new, that one is put down as done."""
+    names = {"task": _task_of(schedule), "id": _timetable_of(schedule)}
+    await connection.execute(_ADOPT_TICKS, names)
+    await connection.execute(_SKIP_TICK, names | {"tick": round(croniter(schedule.cron, time()).get_prev(float))})
+
+
+def _task_of(schedule: Schedule) -> str:
+    return f"ratoon.tick.{queue_of(schedule.name)}"
+
+
+def _timetable_of(schedule: Schedule) -> str:
+    return sha256(schedule.cron.encode()).hexdigest()[:12]

@@ -34,8 +34,8 @@ class Worker:
         await Worker([workflow], store="postgresql://...").run()
 
     It runs `concurrency` threads at a time. `queues` may name those of `node(queue=)`; workflows themselves are
-    on "default". The queue needs LISTEN, so if `store` is a transaction pooler, give the server's own address
-    as `direct`. Other options are a `Runner`'s.
+    on "default". If `store` is a pooler, the worker looks for work five times a second. With the server's own
+    address as `direct`, it is told at once. Other options are a `Runner`'s.
     """
 
     def __init__(
