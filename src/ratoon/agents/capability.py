@@ -26,6 +26,7 @@ from ratoon.agents.models import model_for
 from ratoon.agents.prompts import as_text
 from ratoon.agents.requests import Requests
 from ratoon.agents.tools import confirmed, traced_as_tool
+from ratoon.core.plain import has_fields, jsonable
 from ratoon.nodes.base import BaseNode
 from ratoon.runtime.context import Context
 
@@ -141,5 +142,16 @@ class _ToolCall(BaseNode[dict[str, Any]]):
             kind = next(name for name, cls in _SIGNALS.items() if isinstance(signal, cls))
             return {"raised": kind, "with": getattr(signal, "message", None) or getattr(signal, "metadata", None)}
         whole = isinstance(result, ToolReturn)
-        returned = _RETURN.dump_python(result if whole else ToolReturn(result), mode="json", exclude_defaults=False)
-        return {"returned": returned, "whole": whole}
+        given = result if whole else ToolReturn(result)
+        shown = replace(given, return_value=_by_class_rules(given.return_value))
+        return {"returned": _RETURN.dump_python(shown, mode="json", fallback=jsonable), "whole": whole}
+
+
+def _by_class_rules(value: Any) -> Any:
+    """The app's objects as JSON. pydantic-ai's own, such as images, stay for it to send as files."""
+    if isinstance(value, dict):
+        return {key: _by_class_rules(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(map(_by_class_rules, value))
+    is_theirs = any(base.__module__.startswith("pydantic_ai.") for base in type(value).__mro__)
+    return jsonable(value) if has_fields(value) and not is_theirs else value

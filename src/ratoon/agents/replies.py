@@ -14,6 +14,7 @@ from pydantic_ai.tools import ToolDefinition
 from ratoon.core.answers import converter
 from ratoon.core.conversion import Unfit
 from ratoon.core.errors import UsageError
+from ratoon.core.incoming import Masked
 
 FINAL = "final_result"
 _FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.S)
@@ -27,7 +28,8 @@ class Expected:
         if output_schema is None:
             return
         try:
-            self._adapter = converter(output_schema).adapter
+            convert = converter(output_schema)
+            self._adapter, self._incoming = convert.adapter, convert.incoming
             self._schema = self._adapter.json_schema()
         except Exception as error:
             raise UsageError(f"The output_schema of {path} has no JSON Schema: {error}") from None
@@ -65,12 +67,22 @@ class Expected:
         if not text.lstrip().startswith(("{", "[")) and (fenced := _FENCED.search(text)):
             text = fenced[1]
         try:
-            return self._adapter.validate_json(self._unwrapped(text)), text
+            return self._adapter.validate_json(self._as_read(self._unwrapped(text))), text
+        except Masked as error:
+            raise Unfit(str(error)) from None
         except ValidationError as error:
             problems = error.errors(include_url=False)[:10]
             raise Unfit(
                 "; ".join(f"{'.'.join(map(str, p['loc']))}: {p['msg']}".lstrip(": ") for p in problems)
             ) from None
+
+    def _as_read(self, text: str) -> str:
+        """A model may repeat an object as it was shown, which is not always as its class reads it."""
+        try:
+            data = json.loads(text) if self._incoming.differs else None
+        except (ValueError, RecursionError):
+            return text
+        return text if data is None or (read := self._incoming.read(data)) == data else json.dumps(read)
 
     def _unwrapped(self, text: str) -> str:
         try:

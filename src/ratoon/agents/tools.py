@@ -3,14 +3,14 @@
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import is_dataclass
 from functools import cached_property
 from typing import Any
 
 from ratoon.agents.arguments import Arguments, read_docstring, signature_type
 from ratoon.core.conversion import Converter, Unfit
 from ratoon.core.errors import UsageError
-from ratoon.core.plain import jsonable
+from ratoon.core.plain import has_fields, jsonable
+from ratoon.core.revealed import revealed
 from ratoon.graph.edges import START
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import as_node
@@ -80,14 +80,16 @@ class BaseTool(BaseNode[Any]):
         return self.description
 
     async def run(self, ctx: Context, node_input: Any) -> Any:
-        given = {} if node_input is None else node_input
-        if type(given) is not self._parameters and (is_dataclass(given) or hasattr(given, "__pydantic_fields__")):
-            given = jsonable(given)  # An agent's structured output, say.
+        given = shown = {} if node_input is None else node_input
+        if type(given) is not self._parameters and has_fields(given):  # An agent's structured output, say.
+            shown = jsonable(given)
+            # Arguments that only a JSON Schema describes are bound for another program, such as an MCP server.
+            given = shown if isinstance(self._parameters, dict) else revealed(given, by_alias=False)
         try:
             arguments = self.arguments.converted(given)
         except Unfit as error:
             raise UsageError(f"{ctx.node_path} got unfit arguments: {error}.") from None
-        if await self._needs_confirmation(arguments) and not await confirmed(ctx, self.name, given):
+        if await self._needs_confirmation(arguments) and not await confirmed(ctx, self.name, shown):
             return REFUSED
         return await self.call(ctx, arguments)
 

@@ -17,6 +17,7 @@ from ratoon.core.values import Encoder, encode
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.function import FunctionNode
 from ratoon.nodes.inputs import needs_input
+from ratoon.nodes.shown_state import by_key_name
 from ratoon.nodes.workflow import Workflow, nodes_within
 
 _KINDS: dict[str, tuple[type, str]] = {
@@ -69,7 +70,8 @@ def input_value(root: BaseNode[Any], text: str | None) -> Any:
 
 
 def state_values(root: BaseNode[Any], texts: Mapping[str, str]) -> dict[str, Any]:
-    return {key: _typed(text, next(_annotations_of(root, key), Any), f"--state {key}") for key, text in texts.items()}
+    named = by_key_name(root, texts)
+    return {key: _typed(text, next(_annotations_of(root, key), Any), f"--state {key}") for key, text in named.items()}
 
 
 def json_value(text: str) -> Any:
@@ -119,8 +121,9 @@ def _typed(text: str, hint: Any, whose: str) -> Any:
     if _takes_text(hint):
         return text
     convert = Converter(hint)
-    with suppress(ValueError):
-        value = convert.adapter.validate_json(text)
+    with suppress(ValueError, Unfit):
+        is_as_written = not convert.incoming.differs
+        value = convert.adapter.validate_json(text) if is_as_written else convert(json.loads(text))
         if not isinstance(value, Decimal):  # As a JSON number it has been through a float.
             return _storable(value, json.loads(text))
     try:

@@ -21,6 +21,7 @@ from ratoon.cli.waiting import waits
 from ratoon.core.errors import InvalidAnswer, NodeFailed, RatoonError, ReplayDivergence, ThreadBusy, UsageError
 from ratoon.core.events import StreamEvent
 from ratoon.core.results import RunResult
+from ratoon.nodes.shown_state import with_shown_state
 from ratoon.runner import Runner
 from ratoon.runtime.program import OnDivergence
 from ratoon.stores.memory import MemoryStore
@@ -200,7 +201,7 @@ class Sitting:
 
     def _ended(self, result: RunResult, waiting: str) -> int:
         if self._as_json:
-            say_json(result)
+            say_json(with_shown_state(self._runner.workflow, result))
         elif self._is_in_memory:
             say_result(result, waiting, "\n\n".join([*map(described, result.questions), _IN_MEMORY]))
         else:
@@ -218,7 +219,7 @@ class Sitting:
         if self._as_json:
             result = RunResult(self._thread_id, "failed")
             with suppress(RatoonError):  # It may be the store that failed.
-                result = asyncio.run(self._runner.get(self._thread_id))
+                result = with_shown_state(self._runner.workflow, asyncio.run(self._runner.get(self._thread_id)))
             say_json(replace(result, status="failed", error=result.error or str(error)))
         return exits.FAILED
 

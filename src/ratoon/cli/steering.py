@@ -15,6 +15,7 @@ from ratoon.cli.stored import only_thread, split_app, with_threads
 from ratoon.cli.text import counted, line
 from ratoon.core.errors import ThreadBusy, UsageError
 from ratoon.core.results import RunResult
+from ratoon.nodes.shown_state import with_shown_state
 from ratoon.runner import Runner
 from ratoon.threads import Threads
 
@@ -99,7 +100,7 @@ def fork(
 
     result = with_threads(Runner(root, store=store), work)
     if as_json:
-        return say_json(result)
+        return say_json(with_shown_state(root, result))
     say(line(result.thread_id))
     remark(f"Forked. Run it with:\n  {command('resume', [app, result.thread_id], store=store)}")
 

@@ -17,6 +17,7 @@ from ratoon.cli.stored import with_threads
 from ratoon.cli.text import line, safe
 from ratoon.cli.waiting import waits
 from ratoon.core.errors import ThreadBusy, UsageError
+from ratoon.nodes.shown_state import with_shown_state
 from ratoon.runner import Runner
 from ratoon.stores.memory import MemoryStore
 
@@ -94,7 +95,7 @@ async def _wait(runner: Runner, app: str, thread_id: str, store: str | None, as_
     remark(dim(f"Thread {line(thread_id)}"))  # Now, since Ctrl-C ends only the waiting.
     result = await runner.wait(thread_id)
     if as_json:
-        say_json(result)
+        say_json(with_shown_state(runner.workflow, result))
     elif result.status == "failed":
         remark(f"{coloured('Error:', 'failed')} {safe(result.error or '')}")
         remark(f"Finished work is kept. Try again with:\n  {command('resume', [app, thread_id], _LATER, store=store)}")

@@ -13,14 +13,16 @@ from typing import Any, get_args, get_origin
 from ratoon.core.classes import find_class, remember
 from ratoon.core.conversion import Converter, Unfit
 from ratoon.core.errors import UnsupportedValue, UsageError
+from ratoon.core.incoming import with_secrets
 from ratoon.core.plain import jsonable
+from ratoon.core.revealed import revealed
 from ratoon.core.values import NONE, decode, encode
 
 _SIMPLE = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 
-def expectation(response_schema: Any, path: str) -> tuple[bytes, bytes]:
-    """The encoded JSON Schema and type of a question."""
+def expectation(response_schema: Any, path: str, payload: Any = None) -> tuple[bytes, bytes]:
+    """The encoded JSON Schema and type of a question. A payload of that type fits the schema as it is shown."""
     if response_schema is None:
         return NONE, NONE
     try:
@@ -30,7 +32,9 @@ def expectation(response_schema: Any, path: str) -> tuple[bytes, bytes]:
         if isinstance(response_schema, type) and response_schema in _SIMPLE:
             schema = {"type": _SIMPLE[response_schema]}
         else:
-            schema = converter(response_schema).adapter.json_schema()
+            from ratoon.core.answer_schemas import answer_schema
+
+            schema = answer_schema(converter(response_schema).adapter, payload)
         return encode(schema), encode(_described(response_schema))
     except Exception as error:
         raise UsageError(
@@ -46,10 +50,13 @@ def converter(hint: Any) -> Converter:
 _cached_converter = lru_cache(256)(Converter)
 
 
-def checked(value: Any, schema: bytes, described: bytes) -> Any:
-    """The answer, converted to the question's type if that is loaded. Raises `Unfit`."""
+def checked(value: Any, schema: bytes, described: bytes, payload: Any = None) -> Any:
+    """The answer, converted to the question's type if that is loaded. Raises `Unfit`.
+
+    It may be the payload as that was shown, so what was hidden there and has not been replaced is put back.
+    """
     if schema == NONE:
-        return value
+        return with_secrets(value, payload)
     try:
         tree = decode(described)
         hint = None if tree is None else _rebuilt(tree)
@@ -57,11 +64,14 @@ def checked(value: Any, schema: bytes, described: bytes) -> Any:
         hint = None
     if hint is None:
         check_json(jsonable(value), decode(schema))
-        return value
+        return with_secrets(value, payload) if described == NONE else value
     convert = converter(hint)
-    value = convert(value)
+    value = value if type(value) is hint else convert.returned(value, payload)
     if _has_lost_detail(tree):
-        check_json(convert.adapter.dump_python(value, mode="json", by_alias=True), decode(schema))
+        try:  # The schema describes what the type reads or, if the payload is of that type, what it writes.
+            check_json(convert.adapter.dump_python(value, mode="json", by_alias=True, warnings=False), decode(schema))
+        except (Unfit, ValueError):
+            check_json(revealed(value, by_alias=True), decode(schema), quote=not convert.incoming.hides)
     return value
 
 
@@ -71,7 +81,8 @@ def _validator_class(schema: dict[str, Any]) -> Any:
     return validators.validator_for(schema, default=Draft202012Validator)
 
 
-def check_json(value: Any, schema: dict[str, Any]) -> None:
+def check_json(value: Any, schema: dict[str, Any], *, quote: bool = True) -> None:
+    """Raises `Unfit`, which quotes the value unless told not to, or the schema has a field that is never shown."""
     from jsonschema.exceptions import best_match
     from referencing import Registry
     from referencing.exceptions import Unresolvable
@@ -84,7 +95,9 @@ def check_json(value: Any, schema: dict[str, Any]) -> None:
         raise Unfit(f"the question's schema refers to {missing.ref!r}, which is not part of it") from None
     if error is not None:
         where = ".".join(map(str, error.absolute_path))
-        raise Unfit(f"{where}: {error.message[:300]}" if where else error.message[:300])
+        may_quote = quote and "'writeOnly': True" not in repr(schema)
+        message = (error.message if may_quote else error.message.replace(repr(error.instance), "the value", 1))[:300]
+        raise Unfit(f"{where}: {message}" if where else message)
 
 
 def _described(hint: Any) -> list[Any]:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, get_args, get_origin
 import typing_extensions
 
 from ratoon.core.errors import UsageError
-from ratoon.core.fingerprint import brief
+from ratoon.core.incoming import Incoming
+from ratoon.core.quoting import brief_outward
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -29,16 +30,33 @@ class Converter:
     def __call__(self, value: Any) -> Any:
         if type(value) is self.annotation or self.annotation is Any:
             return value
+        return self.returned(value, None)
+
+    def returned(self, value: Any, original: Any) -> Any:
+        """For a value that may be `original` as `jsonable` showed it, edited or not. What that hid is put back."""
         try:
-            return self.adapter.validator.validate_python(value)
+            incoming = self.incoming
+            data = incoming.read(value, original) if incoming.differs or original is not None else value
+            return incoming.validated(self.adapter.validator, data)
         except ValueError as error:
             problems = error.errors(include_url=False)[:3] if hasattr(error, "errors") else []
             reasons = [": ".join(filter(None, (".".join(map(str, p["loc"])), p["msg"]))) for p in problems]
-            raise Unfit(f"{brief(value)} is no {self} ({'; '.join(reasons) or error})") from None
+            raise Unfit(f"{self._quoted(value)} is no {self} ({'; '.join(reasons) or error})") from None
         except (TypeError, RuntimeError) as error:
             if type(error).__name__ != "PydanticUserError":
                 raise
             raise UsageError(f"pydantic cannot check values against {self}: {error}") from None
+
+    def _quoted(self, value: Any) -> str:
+        """An error is stored and shown, so it holds nothing that the value's class or the wanted one would hide."""
+        if value is not None and self.incoming.hides:
+            return f"the {type(value).__name__}"
+        return brief_outward(value)
+
+    @cached_property
+    def incoming(self) -> Incoming:
+        # Copying builds the schema of a class that names one which was defined later.
+        return Incoming(dict(self.adapter.core_schema))
 
     def __str__(self) -> str:
         return self.bare.__name__ if isinstance(self.bare, type) else str(self.bare).replace("typing.", "")

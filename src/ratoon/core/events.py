@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from ratoon.core import records as r
 from ratoon.core.history import Recorded
+from ratoon.core.plain import readable
 from ratoon.core.records import Failure, Record
 from ratoon.core.results import Question, moment
 from ratoon.core.state import MESSAGES
@@ -105,4 +106,4 @@ class Narrator:
         return updates
 
     def _decode(self, blob: bytes) -> Any:
-        return decode(blob, plain=self._plain)
+        return readable(blob, plain=self._plain)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ratoon.core import records as r
 from ratoon.core.errors import StoreError
+from ratoon.core.plain import readable
 from ratoon.core.progress import Progress
 from ratoon.core.records import Bound, Failure, Origin, Record, Request, Status, Steering, Via
 from ratoon.core.results import Question, Usage, moment
@@ -96,7 +97,7 @@ class Recorded:
 
     def question(self, *, plain: bool = False) -> Question:
         assert self.asked and self.input and self.parent
-        message, payload, *_ = decode(self.input, plain=plain)
+        message, payload, *_ = readable(self.input, plain=plain)
         schema = decode(self.asked.schema)
         deadline = moment(self.wait[0]) if self.wait else None
         return Question(self.asked.id, self.asker, message, payload, schema, self.asked.changed, deadline)

@@ -6,10 +6,10 @@ from typing import Any, Literal, TypeAlias
 from typing_extensions import TypedDict
 
 from ratoon.core.history import History, Recorded, Turn
+from ratoon.core.plain import readable
 from ratoon.core.records import Status
 from ratoon.core.results import Question, Usage
 from ratoon.core.state import MESSAGES
-from ratoon.core.values import decode
 
 CallStatus: TypeAlias = Status | Literal["interrupted"]
 """A call is `paused` while all that is left of it is an open question, and `interrupted` if its turn stopped first."""
@@ -103,7 +103,7 @@ def call_tree(history: History, turn: Turn | None = None, *, plain: bool = True)
 
 def one_call(history: History, call: Recorded) -> CallTree:
     turn = next(turn for turn in reversed(history.turns) if turn.id < call.id)
-    return _call(history, call, call.path, _statuses(turn)[call], [], True)
+    return _call(history, call, call.path, _statuses(turn)[call], [], False)
 
 
 def outline(history: History, turn: Turn) -> Outline:
@@ -153,9 +153,9 @@ def _call(
         status=status,
         started_at=call.started_at,
         ended_at=call.ended_at,
-        input=decode(history.input_of(call), plain=plain),
-        output=None if call.output is None else decode(call.output, plain=plain),
-        writes=[StateWrite(write.key, decode(write.blob, plain=plain), write.adds) for write in own],
+        input=readable(history.input_of(call), plain=plain),
+        output=None if call.output is None else readable(call.output, plain=plain),
+        writes=[StateWrite(write.key, readable(write.blob, plain=plain), write.adds) for write in own],
         error=failure and CallError(failure.path, failure.error_type, failure.message, failure.traceback),
         attempts=call.retried + 1,
         question=call.question(plain=plain) if call.asked else None,

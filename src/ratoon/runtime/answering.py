@@ -9,9 +9,11 @@ from ratoon.core import mail as m
 from ratoon.core.answers import checked
 from ratoon.core.conversion import Unfit
 from ratoon.core.errors import InvalidAnswer, UnsupportedValue, UsageError
-from ratoon.core.fingerprint import brief, fingerprint
+from ratoon.core.fingerprint import fingerprint
 from ratoon.core.history import History, Recorded
 from ratoon.core.mail import Item, answers_in
+from ratoon.core.plain import readable
+from ratoon.core.quoting import brief_outward
 from ratoon.core.schema import Schema
 from ratoon.core.values import Encoder, decode
 from ratoon.runtime.reading import Reading
@@ -68,7 +70,7 @@ class Answers:
         if first is None:
             raise InvalidAnswer(f"The question {key} has passed its deadline.")
         if fingerprint(first) != fingerprint(blob):
-            shown = brief(decode(first, plain=True))
+            shown = brief_outward(readable(first))
             raise InvalidAnswer(f"The question {key} was answered with {shown}, and an answer is final.")
         kept = [(write.key, write.blob) for write in call.writes] if call.output else posted[call.id][3]
         if state and _prints(self._encoded_state(call, state)) != _prints(kept):
@@ -80,7 +82,7 @@ class Answers:
         whose = f"The answer to {call.asked.id} at {call.asker}"
         try:
             self.encoder.encode(value, whose)  # Limits first: validating a value that is too deep could crash.
-            return self.encoder.encode(checked(value, call.asked.schema, call.asked.type), whose)
+            return self.encoder.encode(checked(value, call.asked.schema, call.asked.type, _payload(call)), whose)
         except Unfit as error:
             raise InvalidAnswer(f"{whose} does not fit: {error}.") from None
         except UnsupportedValue as error:
@@ -88,12 +90,20 @@ class Answers:
 
     def _encoded_state(self, call: Recorded, state: Any) -> tuple[tuple[str, bytes], ...]:
         if not isinstance(state, Mapping):
-            raise InvalidAnswer(f"The state of an answer is a dict, not {brief(state)}.")
+            raise InvalidAnswer(f"The state of an answer is a dict, not {brief_outward(state)}.")
         schema, by = self.schema_at(call), f"The answer at {call.asker}"
         try:
             return tuple((k, schema.write(k, v, by, self.encoder.encode, _no_cell).blob) for k, v in state.items())
         except (UsageError, UnsupportedValue) as error:
             raise InvalidAnswer(str(error)) from None
+
+
+def _payload(call: Recorded) -> Any:
+    """None without its classes: what is read then holds masks, which must not pass for the real values."""
+    try:
+        return decode(call.input)[1] if call.input else None
+    except UnsupportedValue:
+        return None
 
 
 def _prints(state: Iterable[tuple[str, bytes]]) -> dict[str, object]:

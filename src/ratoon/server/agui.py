@@ -17,9 +17,11 @@ from fastapi.responses import StreamingResponse
 
 from ratoon.core.conversion import Converter, Unfit
 from ratoon.core.errors import RatoonError, ThreadBusy, ThreadNotFound, UsageError
+from ratoon.core.revealed import revealed
 from ratoon.core.state import MESSAGES
 from ratoon.core.values import NONE, decode
 from ratoon.nodes.inputs import fitted_input
+from ratoon.nodes.shown_state import by_key_name, shown_state
 from ratoon.runner import Runner
 from ratoon.runtime.driver import check_workflow
 from ratoon.server.agui_events import Telling
@@ -94,7 +96,9 @@ class _Run:
         given = None if said is None else self._input(said)
         if thread and thread.status == "failed":
             history = (await runner.read(self._id)).history
-            if sendable(decode(history.turns[-1].input or NONE)) == sendable(fitted_input(runner.workflow, given)):
+            inputs = decode(history.turns[-1].input or NONE), fitted_input(runner.workflow, given)
+            before, now = (revealed(each, by_alias=False) for each in inputs)
+            if before == now:
                 await self._desk.resume(self._id)
                 return history.seq
             await runner.cancel(self._id)  # A chat has no other way past a failure.
@@ -150,8 +154,9 @@ class _Run:
 
     async def _edits(self, thread: ThreadInfo | None) -> dict[str, Any]:
         """A value that only came back is no write. As JSON it may have lost its type."""
-        sent = self._body.state if isinstance(self._body.state, dict) else {}
+        root = self._runner.workflow
+        sent = by_key_name(root, self._body.state) if isinstance(self._body.state, dict) else {}
         if not (keys := sorted(self._writable & sent.keys())):
             return {}
-        state = (await self._runner.get(self._id)).state if thread else {}
+        state = by_key_name(root, shown_state(root, (await self._runner.get(self._id)).state)) if thread else {}
         return {key: sent[key] for key in keys if key not in state or sendable(state[key]) != sent[key]}

@@ -13,8 +13,9 @@ from ag_ui import core as ag
 
 from ratoon.agents.retries import REQUEST
 from ratoon.core.events import StreamEvent
+from ratoon.core.plain import readable
 from ratoon.core.results import Question, RunResult
-from ratoon.core.values import decode
+from ratoon.nodes.shown_state import shown_state
 from ratoon.runner import Runner
 from ratoon.server.agui_messages import Transcript
 from ratoon.server.texts import sendable, text_of
@@ -40,8 +41,8 @@ class Telling:
 
     async def events(self) -> AsyncIterator[ag.BaseEvent]:
         thread = await self._runner.info(self._asked.thread_id)
-        self._state = sendable((await self._runner.get(thread.thread_id)).state)
-        yield ag.StateSnapshotEvent(snapshot=self._state)
+        self._state = (await self._runner.get(thread.thread_id)).state
+        yield self._snapshot(self._state)
         async for event in self._runner.events(thread.thread_id, after=thread.head.turn - 1):
             is_new = event.seq > self._heard or event.kind in ("token", "result")
             for each in self._told(event, is_new):
@@ -50,7 +51,7 @@ class Telling:
                 records = await self._runner.committer.read(
                     self._runner.store.read, thread.key, self._tools[event.path] - 1
                 )
-                given = decode(records[0][_INPUT], plain=True)
+                given = readable(records[0][_INPUT])
                 arguments = given[0] if isinstance(given, list) else given  # A pydantic-ai tool's come with more.
                 for each in self._chat.call(call_id, event.name or "", text_of(arguments)):
                     yield each
@@ -91,8 +92,8 @@ class Telling:
             case "state" if path.count("/") <= 1:  # Deeper writes may be a subgraph's own.
                 fields = self._runner.program.schema.fields
                 if written := {k: v for k, v in event.data.items() if k not in fields or not fields[k].reducer}:
-                    self._state = self._state | sendable(written)
-                    yield ag.StateSnapshotEvent(snapshot=self._state)
+                    self._state = self._state | written
+                    yield self._snapshot(self._state)
             case "result":
                 yield from self._ending(event.data)
         if call_id:
@@ -103,6 +104,9 @@ class Telling:
         elif has_ended and path in self._steps:
             del self._steps[path]
             yield ag.StepFinishedEvent(step_name=text_of(path))
+
+    def _snapshot(self, state: dict[str, Any]) -> ag.BaseEvent:
+        return ag.StateSnapshotEvent(snapshot=sendable(shown_state(self._runner.workflow, state)))
 
     def _note(self, text: str) -> None:
         self._said.append(text)
@@ -119,7 +123,7 @@ class Telling:
         if output is not None and output not in self._said:
             yield from self._say(self._runner.workflow.name, output)
         yield from (ag.StepFinishedEvent(step_name=text_of(path)) for path in reversed(self._steps))
-        yield ag.StateSnapshotEvent(snapshot=sendable(result.state))
+        yield self._snapshot(result.state)
         if result.status == "failed":
             yield ag.RunErrorEvent(message=text_of(result.error), code="Failed")
             return

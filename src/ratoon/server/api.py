@@ -15,6 +15,7 @@ from ratoon.core.plain import jsonable
 from ratoon.core.records import Status
 from ratoon.core.results import RunResult
 from ratoon.core.tree import CallTree, Outline, one_call, outline
+from ratoon.nodes.shown_state import with_shown_state
 from ratoon.runtime.reading import Reading
 from ratoon.server import shapes
 from ratoon.server.describing import described
@@ -60,7 +61,11 @@ TurnNumber = Annotated[int | None, Query(ge=1, description="By default the lates
 
 
 async def _result(desk: Desk, thread_id: str, wait: float = 0) -> Response:
-    return as_json(jsonable(await desk.result(thread_id, wait)))
+    return await _shown(desk, thread_id, await desk.result(thread_id, wait))
+
+
+async def _shown(desk: Desk, thread_id: str, value: RunResult | CallTree | None) -> Response:
+    return as_json(jsonable(with_shown_state(await desk.root_of(thread_id), value)))
 
 
 @router.get("/workflows", response_model=list[shapes.WorkflowShape])
@@ -99,7 +104,7 @@ async def inbox(desk: TheDesk, before: Before, workflow: str | None = None, limi
         reading = await Reading.latest(desk.threads.committer, thread)
         asked_at = {call.asked.id: call.started_at for call in reading.history.turns[-1].open.values() if call.asked}
         where = {"thread_id": thread.thread_id, "workflow": thread.workflow}
-        questions += [{**where, "asked_at": asked_at[q.id], "question": q} for q in reading.questions(plain=True)]
+        questions += [{**where, "asked_at": asked_at[q.id], "question": q} for q in reading.questions()]
     return as_json({"questions": jsonable(questions), "next": _next(found, limit)})
 
 
@@ -147,7 +152,8 @@ async def resume(desk: TheDesk, thread: Thread, body: shapes.Resume | None = Non
 async def fork(desk: TheDesk, thread: Thread, body: shapes.Fork, wait: Wait = 0) -> Response:
     """Makes a thread that has what finished before the call at a path. It stays paused unless `resume` is set."""
     runner = await desk.runner_of(thread)
-    made = await runner.fork(thread, at=body.at, new_thread_id=body.new_thread_id, state=body.state)
+    state = await desk.returned_state(runner, thread, body.state)
+    made = await runner.fork(thread, at=body.at, new_thread_id=body.new_thread_id, state=state)
     if body.resume:
         await desk.resume(made.thread_id)
     return await _result(desk, made.thread_id, wait)
@@ -158,7 +164,7 @@ async def history(desk: TheDesk, thread: Thread, turn: TurnNumber = None) -> Res
     """A turn's call tree, with all of its values."""
     if turn is not None:
         _turn(await desk.threads.read(thread, all_turns=True), turn)
-    return as_json(jsonable(await desk.threads.history(thread, turn=turn)))
+    return await _shown(desk, thread, await desk.threads.history(thread, turn=turn))
 
 
 @router.get("/threads/{thread_id}/calls", response_model=Outline)
@@ -174,7 +180,7 @@ async def call(desk: TheDesk, thread: Thread, call_id: int) -> Response:
     reading = await desk.threads.read(thread, all_turns=call_id < (await desk.threads.info(thread)).head.turn)
     if (found := reading.history.calls.get(call_id)) is None or found.parent is None:
         raise NodeNotFound(f"The thread {thread!r} has no call with the id {call_id}.")
-    return as_json(jsonable(one_call(reading.history, found)))
+    return await _shown(desk, thread, one_call(reading.history, found))
 
 
 @router.get("/threads/{thread_id}/events", response_class=EventSourceResponse)
@@ -187,10 +193,11 @@ async def events(
 ) -> AsyncIterable[ServerSentEvent]:
     """The stored events and then live ones, up to the next pause or end. Tokens are not stored, and have no id."""
     try:
-        reader = await desk.reader_of(thread)
+        reader, root = await desk.reader_of(thread), await desk.root_of(thread)
         async for event in reader.events(thread, after=last_event_id or after, through_pauses=follow):
             seq = None if event.kind == "token" else str(event.seq)
-            yield ServerSentEvent(raw_data=json.dumps(jsonable(event)), event=event.kind, id=seq)
+            shown = jsonable(with_shown_state(root, event))
+            yield ServerSentEvent(raw_data=json.dumps(shown), event=event.kind, id=seq)
     except RatoonError as error:  # The status line has gone out long ago.
         yield ServerSentEvent(raw_data=json.dumps({"error": type(error).__name__, "detail": str(error)}), event="error")
 

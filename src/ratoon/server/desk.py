@@ -10,21 +10,29 @@ from functools import partial
 from time import time
 from typing import Any
 
-from ratoon.core.errors import NodeNotFound, ThreadBusy, UsageError, near_misses
+from ratoon.core.errors import NodeNotFound, ThreadBusy, ThreadNotFound, UsageError, near_misses
 from ratoon.core.failures import error_of
+from ratoon.core.plain import readable
 from ratoon.core.records import Status
 from ratoon.core.results import RunResult
-from ratoon.core.values import decode
 from ratoon.fleet.local import LocalWorker
 from ratoon.fleet.schedule import Schedule
 from ratoon.fleet.worker import Worker
+from ratoon.nodes.base import BaseNode
 from ratoon.nodes.inputs import fitted_input
+from ratoon.nodes.shown_state import returned_state
 from ratoon.runner import Runner
 from ratoon.runtime.program import OnDivergence
 from ratoon.stores.protocol import Store, ThreadInfo
 from ratoon.threads import Threads, status_of
 
 _WORKERS_OWN = ("concurrency", "queues", "direct", "grace")
+
+
+class _ThreadsWithClasses(Threads):
+    """The server has the app, so values are read with their classes and go out by those classes' rules."""
+
+    _plain = False
 
 
 class Desk:
@@ -36,7 +44,7 @@ class Desk:
         schedules: Iterable[Schedule],
         options: Mapping[str, Any],
     ) -> None:
-        self.threads = Threads(store, durability=options.get("durability", "power"))
+        self.threads = _ThreadsWithClasses(store, durability=options.get("durability", "power"))
         self.threads.store.has_workers = self.threads.store.audience.expected = True
         self._run_threads, self._schedules, self._options = run_threads, list(schedules), options
         if not self.threads.store.remote and (self._schedules or "direct" in options or "queues" in options):
@@ -101,6 +109,20 @@ class Desk:
         """A store may also hold the threads of other apps. Those can be read and answered, but not run."""
         return self.runners.get((await self.threads.info(thread_id)).workflow, self.threads)
 
+    async def root_of(self, thread_id: str) -> BaseNode[Any] | None:
+        reader = await self.reader_of(thread_id)
+        return reader.workflow if isinstance(reader, Runner) else None
+
+    async def returned_state(self, reader: Threads, thread_id: str | None, sent: Any) -> Any:
+        """State from a client, which may be sending back what it was shown of the thread's."""
+        if not sent or not isinstance(reader, Runner):
+            return sent
+        reader.program.encoder.encode(sent, "The state")  # Limits first: validating what is too deep could crash.
+        state: dict[str, Any] = {}
+        with suppress(ThreadNotFound):
+            state = (await reader.get(thread_id)).state if thread_id else {}
+        return returned_state(reader.workflow, reader.program.schema, sent, state)
+
     async def start(
         self, workflow: str | None, thread_id: str | None, given: Any, state: Any, request_id: str | None
     ) -> str:
@@ -110,12 +132,14 @@ class Desk:
         runner = self.runner(workflow)
         runner.program.encoder.encode(given, "The input")  # Limits first: validating what is too deep could crash.
         value = fitted_input(runner.workflow, given)
+        state = await self.returned_state(runner, thread_id, state)
         started = await runner.submit(value, thread_id=thread_id, state=state, request_id=request_id)
         self._nudge()
         return started
 
     async def answer(self, thread_id: str, answers: Mapping[str, Any], state: Any = None) -> None:
-        await (await self.reader_of(thread_id)).answer(thread_id, answers, state=state)
+        reader = await self.reader_of(thread_id)
+        await reader.answer(thread_id, answers, state=await self.returned_state(reader, thread_id, state))
         if (await self.threads.info(thread_id)).status == "failed":
             with suppress(ThreadBusy):
                 await self.threads.resubmit(thread_id)
@@ -165,11 +189,9 @@ class Desk:
     async def _without_state(self, thread_id: str) -> RunResult:
         reading = await self.threads.read(thread_id)
         turn = reading.history.turns[-1]
-        output = decode(turn.root.output, plain=True) if turn.root and turn.root.output else None
+        output = readable(turn.root.output) if turn.root and turn.root.output else None
         error = str(error_of(turn.failure)) if turn.failure else None
-        return RunResult(
-            thread_id, turn.status, output, {}, reading.questions(plain=True), turn.total, error, turn.wake_at
-        )
+        return RunResult(thread_id, turn.status, output, {}, reading.questions(), turn.total, error, turn.wake_at)
 
     def _nudge(self) -> None:
         if isinstance(self._worker, LocalWorker):

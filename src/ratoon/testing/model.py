@@ -21,7 +21,7 @@ from pydantic_ai.usage import RequestUsage
 from ratoon.agents.prompts import as_text
 from ratoon.agents.requests import current_request
 from ratoon.core.errors import UsageError
-from ratoon.core.plain import jsonable
+from ratoon.core.revealed import revealed
 from ratoon.testing.calls import ToolCall
 from ratoon.testing.replies import given_replies
 
@@ -85,7 +85,12 @@ class ScriptedModel(FunctionModel):
 def _parts(reply: Any, info: AgentInfo) -> list[TextPart | ToolCallPart]:
     calls = reply if isinstance(reply, list) else [reply]
     if calls and all(isinstance(call, ToolCall) for call in calls):
-        return [ToolCallPart(call.name, as_text(call.args), f"call_{os.urandom(6).hex()}") for call in calls]
-    if info.output_tools and isinstance(jsonable(reply), dict):
-        return [ToolCallPart(info.output_tools[0].name, as_text(reply))]
-    return [TextPart(as_text(reply))]
+        return [ToolCallPart(call.name, _written(call.args), f"call_{os.urandom(6).hex()}") for call in calls]
+    if info.output_tools and isinstance(revealed(reply, by_alias=True), dict):
+        return [ToolCallPart(info.output_tools[0].name, _written(reply))]
+    return [TextPart(_written(reply))]
+
+
+def _written(value: Any) -> str:
+    """A model writes what a class reads, so an object in a script arrives whole."""
+    return as_text(revealed(value, by_alias=True))

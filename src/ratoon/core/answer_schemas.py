@@ -1,0 +1,64 @@
+"""The JSON Schema of an answer that may be the question's payload, sent back as it was shown.
+
+pydantic's schema describes what a class reads. For the classes in the payload, this one describes what they write.
+"""
+
+from collections import defaultdict, deque
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+
+from ratoon.core.core_schemas import Node, computed_keys, keys_of, object_in
+from ratoon.core.plain import fields_of, has_fields, jsonable
+
+
+def answer_schema(adapter: TypeAdapter[Any], payload: Any) -> dict[str, Any]:
+    instances = _instances(payload)
+
+    class AsShown(GenerateJsonSchema):
+        def model_schema(self, schema: Any) -> dict[str, Any]:
+            return _as_shown(super().model_schema(schema), schema, instances[schema["cls"]])
+
+        def dataclass_schema(self, schema: Any) -> dict[str, Any]:
+            return _as_shown(super().dataclass_schema(schema), schema, instances[schema["cls"]])
+
+    return adapter.json_schema(schema_generator=AsShown)
+
+
+def _instances(payload: Any) -> dict[type, list[Any]]:
+    found, queue = defaultdict(list), [payload]
+    for value in queue:
+        if has_fields(value):
+            found[type(value)].append(value)
+            queue += fields_of(value).values()
+        elif isinstance(value, dict | list | tuple | set | frozenset | deque):
+            queue += value.values() if isinstance(value, dict) else value
+    return found
+
+
+def _as_shown(described: dict[str, Any], node: Node, instances: list[Any]) -> dict[str, Any]:
+    if not instances or "properties" not in described or (inner := object_in(node)) is None:
+        return described
+    properties, required = {}, []
+    for key in keys_of(inner):
+        read_as = next((path[0] for path in key.inward if len(path) == 1), key.name)
+        if (field := described["properties"].get(read_as)) is None:
+            continue
+        if key.has_own_serializer and not key.is_excluded:
+            field = _admitting(field, [each[key.outward] for each in map(jsonable, instances) if key.outward in each])
+        properties[key.outward] = field | {"writeOnly": True} if key.is_excluded else field
+        if read_as in described.get("required", ()) and not key.is_excluded:
+            required.append(key.outward)
+    if described.get("additionalProperties") is False:
+        properties |= {key: {"readOnly": True} for key in computed_keys(inner)}
+    rest = {word: value for word, value in described.items() if word != "required"}
+    return rest | {"properties": properties} | ({"required": required} if required else {})
+
+
+def _admitting(field: dict[str, Any], shown: list[Any]) -> dict[str, Any]:
+    """A serializer may write what the field would not take, such as a mask."""
+    from jsonschema import Draft202012Validator
+
+    fits = "$ref" not in repr(field) and all(map(Draft202012Validator(field).is_valid, shown))
+    return field if fits else {"anyOf": [field, {"enum": shown}]}
