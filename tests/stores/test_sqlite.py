@@ -85,3 +85,11 @@ def test_many_processes_make_and_use_one_store_at_once(tmp_path):
     processes = [subprocess.Popen([sys.executable, "-c", program, tmp_path / "ledger.db"]) for _ in range(5)]
     assert [process.wait(60) for process in processes] == [0] * 5
     assert execute(tmp_path / "ledger.db", "SELECT count(*) FROM threads WHERE status = 'completed'") == [[(150,)]]
+
+
+def test_an_sqlite_that_is_too_old_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.34.1")
+    with pytest.raises(StoreError, match=r"needs SQLite 3\.35\.0 or later, and this Python has SQLite 3\.34\.1"):
+        used(tmp_path / "ledger.db")
+    assert not list(tmp_path.iterdir())

@@ -1,16 +1,21 @@
 """Whether the owner of a thread is still alive, on one machine.
 
 Each owner holds a lock on an empty file of its own, which the system frees the moment the process dies.
-A process id would not do: ids are reused, and containers that share a volume have their own. The lock is
-taken through SQLite, whose locking works on every platform and is not inherited by a forked child.
+A process id would not do: ids are reused, and containers that share a volume have their own.
 """
 
 import os
 import sqlite3
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
+
+from ratoon.stores import locks
+from ratoon.stores.protocol import Locked
+
+_descriptors: set[int] = set()
 
 
 class Presence:
@@ -37,34 +42,59 @@ def is_present(folder: Path, name: str) -> bool:
 
 def has_died(folder: Path, name: str) -> bool:
     """Whether its file is here, and nobody holds the lock."""
-    if not name.isalnum() or not (folder / name).exists():
+    if not name.isalnum():
         return False
     try:
-        with closing(_connect(folder / name)) as reader:  # A shared lock, so that two who ask do not see each other.
-            reader.execute("PRAGMA schema_version")
-    except sqlite3.OperationalError:
+        _share(folder / name)
+    except (Locked, OSError, sqlite3.OperationalError):
         return False
     return True
 
 
-def _connect(path: Path) -> sqlite3.Connection:
-    uri = f"{path.as_uri()}?mode=rw"
-    return sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
+def _share(path: Path) -> None:
+    """Takes a shared lock for a moment, so that two who ask do not see each other."""
+    if not locks.IS_POSIX:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True, timeout=0)) as reader:
+            reader.execute("PRAGMA schema_version")
+        return
+    with path.open("rb", buffering=0) as file:
+        locks.lock_for_process(file.fileno(), "shared", 0, 0)
+        locks.lock_file(file.fileno(), "shared")
 
 
-def _lock(path: Path) -> sqlite3.Connection:
-    lock = _connect(path)
+def _lock(path: Path) -> Callable[[], None]:
+    """Returns what frees the lock."""
+    if not locks.IS_POSIX:
+        return locks.lock_through_sqlite(path).close
+    _descriptors.add(descriptor := os.open(path, os.O_RDWR))
+
+    def free() -> None:
+        _descriptors.discard(descriptor)
+        os.close(descriptor)
+
     try:
-        lock.execute("PRAGMA journal_mode = MEMORY")
-        lock.execute("BEGIN EXCLUSIVE")
-    except sqlite3.Error:
-        lock.close()
+        if locks.has_range_locks(descriptor):
+            locks.lock_range(descriptor, "exclusive", 0, 0)
+        else:
+            locks.lock_file(descriptor, "exclusive")
+    except BaseException:
+        free()
         raise
-    return lock
+    return free
 
 
-def _leave(lock: sqlite3.Connection, path: Path, pid: int) -> None:
+def _leave(free: Callable[[], None], path: Path, pid: int) -> None:
     if pid == os.getpid():
-        lock.close()
+        free()
         with suppress(OSError):
             path.unlink()
+
+
+def _close_inherited() -> None:
+    """Or a forked child would keep a dead parent's threads busy for as long as it lived."""
+    while _descriptors:
+        os.close(_descriptors.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from ratoon.core.errors import StoreError
+from ratoon.stores.guards import guard_for, in_transaction
 from ratoon.stores.presence import Presence, is_present
 from ratoon.stores.protocol import Durability, Lease, Locked
 from ratoon.stores.sql import Cursor, SqlStore, named_statements
@@ -17,6 +18,8 @@ from ratoon.stores.sql import Cursor, SqlStore, named_statements
 T = TypeVar("T")
 APPLICATION_ID = int.from_bytes(b"RTOO")
 _VERSIONS = list(named_statements("sqlite.sql").values())
+_OLDEST_SQLITE = (3, 35, 0)
+"""The first with RETURNING."""
 _SLOW = 0.002
 """A disk whose commits take longer than this is waited for on a thread."""
 
@@ -50,7 +53,7 @@ class SqliteStore(SqlStore):
 
     def writing(self, work: Callable[[], T], statements: int) -> T:
         began = perf_counter()
-        outcome = self._connected(work, statements > 1)
+        outcome = self._connected(work, True)
         self._commit_time += (perf_counter() - began - self._commit_time) / 16
         self.quick = self._commit_time < _SLOW
         return outcome
@@ -71,11 +74,44 @@ class SqliteStore(SqlStore):
                 self._leave()
 
     def shrink(self) -> None:
-        def work() -> None:
-            assert self._db is not None
-            self._db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
+        def vacuum() -> None:
+            # Python takes one step of a statement that gives no columns, and each step frees one page.
+            for _ in range(self.execute("PRAGMA freelist_count").fetchall()[0][0]):
+                self.execute("PRAGMA incremental_vacuum(1)").fetchall()
 
-        self.reading(work, None)
+        def restart_log() -> None:
+            """The first commit after a whole checkpoint starts the log again, and cuts its file to the limit."""
+            self.execute("PRAGMA journal_size_limit = 0").fetchall()
+            self.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+
+        if self._db is None and not self.path.exists():
+            return
+        if not self._lock.acquire(blocking=False):
+            raise Locked
+        try:
+            self._connected(vacuum, True)
+            # A TRUNCATE checkpoint would want the write lock that the guard holds.
+            self._guard.without_writers(lambda: self.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall())
+            try:
+                self._connected(restart_log, True)
+            finally:
+                self.execute("PRAGMA journal_size_limit = -1").fetchall()
+        except (sqlite3.Error, OSError) as error:
+            self._fail(error)
+        finally:
+            self._lock.release()
+
+    def copy_into(self, target: sqlite3.Connection) -> None:
+        """Copies the store as it is at one instant, and in the format that it has. Others go on writing."""
+        source = SqliteStore(self.path, self._durability)
+        try:
+            db = source._connect()
+        except (sqlite3.Error, OSError) as error:
+            self._fail(error)
+        try:
+            db.backup(target)  # In one step, since a copy in several starts again after each commit.
+        finally:
+            source._close()
 
     def close(self) -> None:
         with self._lock:
@@ -104,45 +140,68 @@ class SqliteStore(SqlStore):
             self._presence.leave()
             self._presence = None
 
-    def _connected(self, work: Callable[[], T], in_transaction: bool) -> T:
+    def _connected(self, work: Callable[[], T], writes: bool) -> T:
         if not self._lock.acquire(blocking=False):
             raise Locked
         try:
             db = self._db or self._open()
-            if not in_transaction:
+            if db.in_transaction:
                 return work()
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                return work()
+            return self._guard.write(db, work) if writes else self._guard.read(work)
         except (sqlite3.Error, OSError) as error:
-            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL):
-                raise Locked from None
-            if code == sqlite3.SQLITE_CORRUPT:
-                raise self.damaged(str(error)) from error
-            hint = " Its disk may be full, or over a quota." if code == sqlite3.SQLITE_IOERR else ""
-            raise StoreError(f"The store {self} failed: {error}.{hint} What it had committed is kept.") from error
+            self._fail(error)
         finally:
             self._lock.release()
 
+    def _fail(self, error: sqlite3.Error | OSError) -> NoReturn:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL):
+            raise Locked from None
+        if code == sqlite3.SQLITE_CORRUPT:
+            raise self.damaged(str(error)) from error
+        hint = " Its disk may be full, or over a quota." if code == sqlite3.SQLITE_IOERR else ""
+        raise StoreError(f"The store {self} failed: {error}.{hint} What it had committed is kept.") from error
+
     def _open(self) -> sqlite3.Connection:
+        db = self._connect()
+        try:
+            if self._guard.read(lambda: self._version(db)) < len(_VERSIONS):
+                self._guard.write(db, lambda: self._migrate(db))
+        except BaseException:
+            self._close()
+            raise
+        self._db = db
+        return db
+
+    def _connect(self) -> sqlite3.Connection:
+        """Makes a store that is not there, and leaves an older one in its format."""
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise StoreError(
+                f"The store {self} needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later, and this Python has "
+                f"SQLite {sqlite3.sqlite_version}. Use a Python with a later one, or a PostgreSQL store."
+            )
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with suppress(FileExistsError):
             self.path.touch(0o600, exist_ok=False)
         self._refuse_other_files()
         db = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
+        self._guard = guard_for(self.path, self._owners)
+        self._close = weakref.finalize(self, self._guard.close, db)
         try:
-            db.execute(f"PRAGMA synchronous = {'FULL' if self._durability == 'power' else 'NORMAL'}")
-            db.execute(f"PRAGMA fullfsync = {self._durability == 'power'}")  # macOS's plain fsync is not enough.
-            if self._version(db) < len(_VERSIONS):
-                self._migrate(db)
-            db.execute("PRAGMA journal_mode = WAL")
-            # A short log is soon reused, and syncing a file that does not grow takes half the time.
-            db.execute("PRAGMA wal_autocheckpoint = 128")
+            with self._guard.door():
+                db.execute(f"PRAGMA synchronous = {'FULL' if self._durability == 'power' else 'NORMAL'}")
+                db.execute(f"PRAGMA fullfsync = {self._durability == 'power'}")  # macOS's plain fsync is not enough.
+                if not self._version(db):
+                    db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+                    in_transaction(db, lambda: self._migrate(db))
+                db.execute("PRAGMA journal_mode = WAL")
+                # A short log is soon reused, and syncing a file that does not grow takes half the time.
+                db.execute("PRAGMA wal_autocheckpoint = 128")
+                self._version(db)  # The first read in WAL mode makes the log's index.
+                self._guard.attach()
         except BaseException:
-            db.close()
+            self._close()
             raise
-        self._db, self._close = db, weakref.finalize(self, db.close)
         return db
 
     def _refuse_other_files(self) -> None:
@@ -184,14 +243,11 @@ class SqliteStore(SqlStore):
         return version
 
     def _migrate(self, db: sqlite3.Connection) -> None:
-        db.execute("PRAGMA auto_vacuum = INCREMENTAL")
-        with db:
-            db.execute("BEGIN IMMEDIATE")
-            version = self._version(db)
-            if not version and db.execute("SELECT 1 FROM sqlite_master").fetchall():
-                raise self._not_ours()
-            for script in _VERSIONS[version:]:
-                for statement in script.split(";"):
-                    db.execute(statement)
-            db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-            db.execute(f"PRAGMA user_version = {len(_VERSIONS)}")
+        version = self._version(db)
+        if not version and db.execute("SELECT 1 FROM sqlite_master").fetchall():
+            raise self._not_ours()
+        for script in _VERSIONS[version:]:
+            for statement in script.split(";"):
+                db.execute(statement)
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        db.execute(f"PRAGMA user_version = {len(_VERSIONS)}")
