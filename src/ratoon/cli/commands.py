@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from ratoon.cli import checking, copying, following, mcp, serving, steering, submitting, working
+from ratoon.cli import backup, checking, copying, following, mcp, serving, steering, submitting, working
 from ratoon.cli.apps import load_app
 from ratoon.cli.listing import Page, list_questions, list_threads
 from ratoon.cli.options import (
@@ -170,5 +170,6 @@ for each in (
     mcp.mcp,
     serving.serve,
     copying.copy,
+    backup.backup,
 ):
     cli.command()(each)
