@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import uuid
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,17 +47,26 @@ def what_is_missing():
 class Postgres:
     """It runs inside a `with` block. The user `postgres` needs no password; every other user does."""
 
+    def __init__(self, replica_of=None):
+        self._primary = replica_of
+
     def __enter__(self):
         self.folder, self.port = server_folder(), free_port()
         self._data = self.folder / "data"
-        self._call("initdb", "--no-sync", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C")
+        if self._primary:
+            self._call("pg_basebackup", "--no-sync", "--checkpoint=fast", "--dbname", self._primary.url())
+            (self._data / "standby.signal").touch()
+        else:
+            self._call("initdb", "--no-sync", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C")
         (self._data / "pg_hba.conf").write_text(
             "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n"
+            "host replication postgres 127.0.0.1/32 trust\n"
         )
         # No test cuts the power, and what the server has written outlives it without fsync.
         (self._data / "postgresql.auto.conf").write_text(
             f"port = {self.port}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = ''\n"
             "fsync = off\nmax_connections = 300\n"
+            + (f"primary_conninfo = '{self._primary.url()}'\n" if self._primary else "")
         )
         self.start()
         return self
@@ -77,6 +87,17 @@ class Postgres:
         self.stop(mode)
         self.start()
 
+    def fall_behind(self):
+        """A replica takes all that its primary has committed so far, and nothing after that."""
+        ((position,),) = sql(self._primary.url(), "SELECT pg_current_wal_flush_lsn()::text")
+        self._wait_until("SELECT pg_last_wal_replay_lsn() >= %s::pg_lsn", position)
+        sql(self.url(), "ALTER SYSTEM SET primary_conninfo = ''")
+        sql(self.url(), "SELECT pg_reload_conf()")
+        self._wait_until("SELECT count(*) = 0 FROM pg_stat_wal_receiver")
+
+    def promote(self):
+        self._call("pg_ctl", "promote", "--wait")
+
     def url(self, database="postgres"):
         return f"postgresql://postgres@127.0.0.1:{self.port}/{database}"
 
@@ -85,6 +106,12 @@ class Postgres:
         name = f"test_{uuid.uuid4().hex}"
         sql(self.url(), f"CREATE DATABASE {name}")
         return name
+
+    def _wait_until(self, question, *arguments):
+        deadline = time.monotonic() + 30
+        while sql(self.url(), question, *arguments) != [(True,)]:
+            assert time.monotonic() < deadline, question
+            time.sleep(0.01)
 
     def _call(self, name, *arguments):
         command = [program(name), "--pgdata", self._data, *arguments]

@@ -94,7 +94,7 @@ def ctrl_c_cli(case, scene):
     else:
         _, paused = case.start(victim.to_the_question).end()
         arguments = ["resume", app, case.id, "--answer", f"{paused.questions[0].id}=yes", *arguments]
-    process = case.fork(partial(_command, arguments))
+    process = case.fork(partial(command, arguments))
     process.signal_after(scene.instant(), signal.SIGINT)
     kind, code = process.end()
     endings = [("SystemExit", "0"), ("SystemExit", "3"), ("SystemExit", "130"), ("died", 130), ("died", -signal.SIGINT)]
@@ -106,6 +106,6 @@ def ctrl_c_cli(case, scene):
         scene.struck("exit code 130")
 
 
-def _command(arguments):
+def command(arguments):
     sys.argv = ["ratoon", *arguments]
     main()

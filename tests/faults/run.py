@@ -22,11 +22,12 @@ import process_faults as process
 import store_faults as store
 import victim
 from case import Case
+from failover import failover
 from postgres import Postgres
 
 from ratoon import Runner
 
-BOTH, SQLITE = ("sqlite", "postgres"), ("sqlite",)
+BOTH, SQLITE, POSTGRES = ("sqlite", "postgres"), ("sqlite",), ("postgres",)
 FAULTS = {
     fault.__name__: (fault, count, stores)
     for fault, count, stores in [
@@ -41,6 +42,9 @@ FAULTS = {
         (store.truncated, 200, SQLITE),
         (store.truncated_log, 100, SQLITE),
         (store.locked, 30, BOTH),
+        (store.files_read, 100, BOTH),
+        (store.files_read_elsewhere, 100, SQLITE),
+        (failover, 30, POSTGRES),
     ]
 }
 

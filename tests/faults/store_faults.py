@@ -1,19 +1,24 @@
 """Faults of the store. Each function plays one thread, and counts what happened to it."""
 
+import fcntl
 import os
 import resource
 import shutil
 import signal
 import sqlite3
 import subprocess
+import tempfile
+import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import victim
+from case import Case
 from postgres import sql
 from process_faults import RIGHT
 
+from ratoon import ThreadBusy
 from ratoon.stores import committer
 
 _NOBODY = 65534
@@ -145,3 +150,53 @@ def locked(case, scene):
     repeats = case.finish()
     assert ending != "right" or not repeats
     scene.struck(ending)
+
+
+def files_read(case, scene, has_range_locks=True):
+    """Processes open and close the store's files and the owners' without pause, and so in commits and checkpoints too.
+
+    Three run a thread each. A fourth keeps trying to take the first one's thread, on a new connection each time.
+    """
+    folder = _own_file(case, scene.folder).parent
+    if scene.is_postgres:
+        case.store = scene.store
+
+    def read_files():
+        while True:
+            for parent, _, names in os.walk(folder):
+                for name in names:
+                    with suppress(OSError):
+                        os.close(os.open(Path(parent, name), os.O_RDONLY))
+            time.sleep(0.0001)
+
+    def first():
+        tempfile.tempdir = str(folder)  # A PostgreSQL store keeps its owners' files there.
+        if not has_range_locks:
+            vars(fcntl).pop("F_OFD_SETLK", None)
+        threading.Thread(target=read_files, daemon=True).start()
+
+    async def insist(runner, thread_id):
+        while True:
+            with suppress(ThreadBusy):
+                return await victim.to_the_end(runner, thread_id)
+            runner.store.close()
+            time.sleep(0.002)
+
+    cases = [case, Case(case.store, scene.folder), Case(case.store, scene.folder)]
+    processes = []
+    for each in [case, *cases]:
+        processes.append(each.start(insist, first=first))
+        time.sleep(scene.instant() / 2)
+    causes = [] if has_range_locks else ["lost its locks"]
+    endings = {_stopped(process, *causes) for process in processes}
+    for each in cases:
+        assert each.finish() == 0 or "StoreError" in endings, "a live thread was taken over"
+    if not scene.is_postgres:
+        with closing(sqlite3.connect(case.store)) as db:
+            assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+    scene.struck("StoreError" if "StoreError" in endings else "right")
+
+
+def files_read_elsewhere(case, scene):
+    """The same as on a system without Linux's open-file-description locks, where a run may stop."""
+    files_read(case, scene, has_range_locks=False)

@@ -9,8 +9,9 @@ import pytest
 from postgres import what_is_missing
 
 SLICES = {
-    "sqlite": "kill=8 race=2 ctrl_c=3 ctrl_c_cli=1 size_limit=2 read_only=2 truncated=4 truncated_log=2 locked=2",
-    "postgres": "kill=6 race=2 ctrl_c=2 read_only=1",
+    "sqlite": "kill=8 race=2 ctrl_c=3 ctrl_c_cli=1 size_limit=2 read_only=2 truncated=4 truncated_log=2 locked=2 "
+    "files_read=3 files_read_elsewhere=3",
+    "postgres": "kill=6 race=2 ctrl_c=2 read_only=1 files_read=1 failover=1",
 }
 
 
