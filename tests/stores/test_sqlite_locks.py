@@ -19,7 +19,7 @@ from ratoon.stores.protocol import Locked
 fcntl = pytest.importorskip("fcntl")
 RUN = "import ratoon\nratoon.Runner(lambda: 1, store=path).run_sync()"
 CONNECT = "import sqlite3\ndb = sqlite3.connect(path, timeout=0, isolation_level=None)\n"
-ADD = "INSERT INTO cache VALUES (randomblob(8), zeroblob(5000), NULL)"
+ADD = "INSERT INTO cache (key, entry) VALUES (randomblob(8), zeroblob(5000))"
 
 
 class Site:
