@@ -47,6 +47,12 @@ def failover(case, scene):
         assert outcome == RIGHT or outcome[0] in ("StoreError", "ThreadBusy"), outcome
         inbox = case.fork(lambda: command(["inbox", "--store", case.store]))
         assert inbox.end() == ("SystemExit", "0"), inbox.output
-        case.finish()
+        case.check()
+        assert case.start().end() == RIGHT
+        case.check()
+    # A graph step's key follows from the record of the step before it, which may be among the lost.
+    scene.tally["threads in which a lost call got another key"] += (
+        len({key for _, key in case.notes("ran")}) > victim.CALLS
+    )
     if kept < committed:
         scene.struck("went on" if outcome == RIGHT else outcome[0])
