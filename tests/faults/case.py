@@ -12,7 +12,7 @@ from pathlib import Path
 
 import victim
 
-from ratoon import RatoonError, Runner
+from ratoon import RatoonError, Runner, StoreError
 from ratoon.core.history import History
 from ratoon.stores import store_at
 
@@ -45,7 +45,7 @@ class Process:
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
         except (RatoonError, KeyboardInterrupt, SystemExit) as error:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-            outcome = type(error).__name__, str(error)
+            outcome = "StoreError" if isinstance(error, StoreError) else type(error).__name__, str(error)
         sender.send(outcome)
 
     def signal_after(self, seconds, number):
