@@ -21,6 +21,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    Json,
     RootModel,
     SecretStr,
     computed_field,
@@ -140,7 +141,7 @@ register_type(Fraction, lambda f: (f.numerator, f.denominator), lambda pair: Fra
         ([Fraction(1, 2), Point(1, 2), Size.SMALL, Word("w")], [[1, 2], [1, 2], [1, 2], "w"]),
         ([Counter("aa"), OrderedDict(a=1), defaultdict(list), deque([1])], [{"a": 2}, {"a": 1}, {}, [1]]),
         ({(1, 2): float("nan"), None: "\ud800", 1: 2**14000}, {"[1, 2]": "nan", "null": "\ud800", "1": hex(2**14000)}),
-        ([timedelta(seconds=90), b"ab", ZoneInfo("Europe/Paris")], ["PT1M30S", "YWI=", "Europe/Paris"]),
+        ([timedelta(seconds=90), b"ab", ZoneInfo("Europe/Paris")], ["PT1M30S", "ab", "Europe/Paris"]),
     ],
     ids=range(9),
 )
@@ -245,7 +246,20 @@ def sent_back(payload, response_schema, edit=lambda shown: shown):
     return got[0] if got else done.json()
 
 
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="allow", ser_json_timedelta="float")
+    wait: timedelta
+    parsed: Json[list[int]]
+    level: int = Field(exclude_if=lambda level: level == 1)
+
+
+class Kitten(Cat):
+    pass
+
+
 ROUND_TRIPS = [
+    (Settings(wait=1.5, parsed="[1]", level=1), Settings),
+    (Kitten(lives=2), Cat),
     (account(), Account),
     ({"a": [account()]}, dict[str, list[Account]]),
     ([account()], Annotated[list[Account], Field(min_length=1)]),
@@ -310,6 +324,9 @@ def test_a_mask_never_becomes_the_secret():
     with pytest.raises(Unfit, match="token is the mask of a secret"):
         Converter(Login)(jsonable(Login(user="a", token="s")))
     old = {"user": "a", "token": SecretStr("s")}
+    settings = Settings(wait=1, parsed="[1]", level=1, key=SecretStr("s"))
+    edited = Converter(Settings).returned(jsonable(settings) | {"parsed": [2]}, settings)
+    assert edited == settings.model_copy(update={"parsed": [2]})
     assert Converter(Any).returned(jsonable(old) | {"user": "b"}, old) == old | {"user": "b"}
 
 

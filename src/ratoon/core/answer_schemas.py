@@ -3,6 +3,7 @@
 pydantic's schema describes what a class reads. For the classes in the payload, this one describes what they write.
 """
 
+import re
 from collections import defaultdict, deque
 from typing import Any
 
@@ -10,7 +11,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from ratoon.core.core_schemas import Node, computed_keys, keys_of, object_in
-from ratoon.core.plain import fields_of, has_fields, jsonable
+from ratoon.core.plain import fields_of, has_fields, or_why_not
 
 
 def answer_schema(adapter: TypeAdapter[Any], payload: Any) -> dict[str, Any]:
@@ -30,7 +31,8 @@ def _instances(payload: Any) -> dict[type, list[Any]]:
     found, queue = defaultdict(list), [payload]
     for value in queue:
         if has_fields(value):
-            found[type(value)].append(value)
+            for cls in type(value).__mro__:
+                found[cls].append(value)
             queue += fields_of(value).values()
         elif isinstance(value, dict | list | tuple | set | frozenset | deque):
             queue += value.values() if isinstance(value, dict) else value
@@ -41,24 +43,32 @@ def _as_shown(described: dict[str, Any], node: Node, instances: list[Any]) -> di
     if not instances or "properties" not in described or (inner := object_in(node)) is None:
         return described
     properties, required = {}, []
+    shown = [each for each in map(or_why_not, instances) if isinstance(each, dict)]
     for key in keys_of(inner):
         read_as = next((path[0] for path in key.inward if len(path) == 1), key.name)
         if (field := described["properties"].get(read_as)) is None:
             continue
-        if key.has_own_serializer and not key.is_excluded:
-            field = _admitting(field, [each[key.outward] for each in map(jsonable, instances) if key.outward in each])
+        values = [each[key.outward] for each in shown if key.outward in each]
+        if values and (key.has_own_serializer or "$ref" not in repr(field)):
+            field = _admitting(field, values)
         properties[key.outward] = field | {"writeOnly": True} if key.is_excluded else field
-        if read_as in described.get("required", ()) and not key.is_excluded:
+        if read_as in described.get("required", ()) and len(values) == len(shown) and not key.is_excluded:
             required.append(key.outward)
-    if described.get("additionalProperties") is False:
-        properties |= {key: {"readOnly": True} for key in computed_keys(inner)}
     rest = {word: value for word, value in described.items() if word != "required"}
+    if described.get("additionalProperties") is False and (computed := computed_keys(inner)):
+        # Not among the properties, each of which a form would ask for.
+        rest["patternProperties"] = {f"^{re.escape(key)}$": {"readOnly": True} for key in computed}
     return rest | {"properties": properties} | ({"required": required} if required else {})
 
 
 def _admitting(field: dict[str, Any], shown: list[Any]) -> dict[str, Any]:
-    """A serializer may write what the field would not take, such as a mask."""
+    """A serializer or a setting may have written what the field's schema does not allow, such as a mask."""
     from jsonschema import Draft202012Validator
 
-    fits = "$ref" not in repr(field) and all(map(Draft202012Validator(field).is_valid, shown))
-    return field if fits else {"anyOf": [field, {"enum": shown}]}
+    distinct = {repr(value): value for value in shown}.values()
+    validator = None if "$ref" in repr(field) else Draft202012Validator(field)
+    unfit = [value for value in distinct if not (validator and validator.is_valid(value))]
+    if not unfit:
+        return field
+    is_text = field.get("type") == "string" and all(isinstance(value, str) for value in unfit)
+    return {"anyOf": [field, {"enum": unfit}]} | ({"type": "string"} if is_text else {})  # So a form takes text.

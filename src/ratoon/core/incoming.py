@@ -53,7 +53,8 @@ class Incoming:
         has_secret = any(map(holds_secret, nodes))
         self.hides = has_secret or any(key.is_excluded or key.has_own_serializer for key in keys)
         self.hides |= any("serialization" in node for node in nodes if node["type"] in ("model", "dataclass"))
-        self.differs = has_secret or any(key.is_renamed for key in keys) or any(map(computed_keys, nodes))
+        reshaped = any(computed_keys(node) or node["type"] == "json" for node in nodes)
+        self.differs = has_secret or reshaped or any(key.is_renamed for key in keys)
         """Whether what is written differs from what is read. If not, there is nothing to do without an original."""
 
     def read(self, sent: Any, original: Any = None) -> Any:
@@ -91,6 +92,8 @@ class Incoming:
             choices = node["choices"].values() if kind == "tagged-union" else node["choices"]
             options = [each[0] if isinstance(each, tuple) else each for each in choices]
             return self._read(max(options, key=lambda each: self._likeness(each, sent, was)), sent, was, at)
+        if kind == "json" and type(sent) is not str:  # It is written parsed, and read as text.
+            return _json_text(sent) or sent
         if inner := self._inner(node):
             return self._read(inner, sent, was, at)
         if kind == "any" and not was:
@@ -195,6 +198,8 @@ class Incoming:
                     old = Original(was.held.get(key.name), was.shown[key.outward])
                 path = own if own and len(own) == 1 else key.inward[0]
                 moved.append((path, self._read(key.schema, given[0], old, (*at, key.outward))))
+        if was:
+            data = {k: item if k in inward else self._read(_ANY, item, was.under(k), at) for k, item in data.items()}
         for path, item in moved:
             data = _with(data, path, item)
         return data

@@ -89,7 +89,7 @@ _WRITERS: list[tuple[Any, Callable[[Any], Any]]] = [
     (str, str.__str__),
     (int, lambda value: jsonable(int.__int__(value))),
     (float, lambda value: jsonable(float.__float__(value))),
-    (bytes, lambda value: b64encode(value).decode()),
+    (bytes, lambda value: (value if _is_text(value) else b64encode(value)).decode()),
     (dict, lambda value: jsonable(dict(value))),
     (list | tuple | deque, lambda value: list(map(jsonable, value))),
     (set | frozenset, lambda value: sorted(map(jsonable, value), key=repr)),

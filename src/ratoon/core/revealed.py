@@ -19,8 +19,6 @@ def revealed(value: Any, *, by_alias: bool) -> Any:
         return {json_key(key): revealed(item, by_alias=by_alias) for key, item in value.items()}
     if isinstance(value, list | tuple | deque):
         return [revealed(item, by_alias=by_alias) for item in value]
-    if isinstance(value, bytes) and value.decode(errors="replace").encode() == value:
-        return value.decode()
     return jsonable(value)
 
 

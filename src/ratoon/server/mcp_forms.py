@@ -16,7 +16,7 @@ class Form:
         self._id, schema = question.id, sendable(question.schema) or {"type": "string"}
         shown = [question.message or f"{question.path} needs an answer.", question.changed, question.payload]
         self.message = "\n\n".join(text_of(each) for each in shown if each is not None)
-        fields = {name: _field(each, schema) for name, each in schema.get("properties", {}).items() if _is_asked(each)}
+        fields = {name: _field(each, schema) for name, each in schema.get("properties", {}).items()}
         self._is_object, self._is_json = bool(fields) and all(fields.values()), False
         required = schema.get("required", [])
         if not self._is_object:
@@ -34,10 +34,6 @@ class Form:
             return json.loads(filled[_ANSWER]) if self._is_json else filled[_ANSWER]
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidAnswer(f"The answer to {self._id} must be JSON: {error}.") from None
-
-
-def _is_asked(schema: Any) -> bool:
-    return not (isinstance(schema, dict) and schema.get("readOnly"))
 
 
 def _field(schema: Any, whole: dict[str, Any]) -> dict[str, Any] | None:
