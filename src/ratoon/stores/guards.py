@@ -290,7 +290,8 @@ def _borrow(file: Path) -> int:
     wanted = file.stat()
     for spare in list(_spare):
         with suppress(OSError, ValueError):  # Another thread has taken it.
-            if os.path.samestat(os.fstat(spare[1]), wanted):
+            is_enough = locks.is_writable(spare[1]) or not os.access(file, os.W_OK)
+            if is_enough and os.path.samestat(os.fstat(spare[1]), wanted):
                 _spare.remove(spare)
                 return spare[1]
     return locks.open_for_locks(file)

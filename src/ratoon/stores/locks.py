@@ -45,6 +45,10 @@ def lock_range(descriptor: int, kind: Kind, start: int, length: int) -> None:
         fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _request(kind, start, length))
     except (BlockingIOError, PermissionError):
         raise Locked from None
+    except OSError as error:
+        if error.errno == errno.EBADF and not is_writable(descriptor):
+            raise PermissionError("its files are read-only for this user") from None
+        raise
 
 
 def lock_for_process(descriptor: int, kind: Kind, start: int, length: int) -> None:
