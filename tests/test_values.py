@@ -2,7 +2,6 @@ import datetime as dt
 import enum
 import subprocess
 import sys
-from collections import defaultdict
 from dataclasses import dataclass, field
 from decimal import Decimal
 from fractions import Fraction
@@ -106,7 +105,7 @@ def test_values_are_the_same_live_and_replayed(chain):
             assert got == expected or expected != expected
 
 
-@pytest.mark.parametrize("value", [object(), defaultdict(list), [{"f": print}], Frozen(range(3))])
+@pytest.mark.parametrize("value", [object(), range(3), [{"f": print}], Frozen(range(3))])
 def test_another_type_is_refused_at_the_node_that_made_it(chain, value):
     with pytest.raises(UnsupportedValue, match=r"make@1 holds a \w+\.\w+.*register_type"):
         chain(node(lambda: value, name="make")).run()

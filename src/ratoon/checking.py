@@ -3,7 +3,9 @@
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
-from ratoon.core.errors import NodeFailed, RatoonError
+from ratoon.core.errors import NodeFailed, RatoonError, UnsupportedValue
+from ratoon.core.mail import ANSWER, MESSAGE, Mail
+from ratoon.core.values import decode
 from ratoon.runner import Runner
 from ratoon.runtime.owner import owning
 from ratoon.runtime.rehearsal import Rehearsal
@@ -38,12 +40,24 @@ async def _problem(original: Runner, thread: ThreadInfo) -> str | None:
             for record in records:
                 journal.append(record)
             journal.summarise(thread.head._replace(seen=0))
+        _read_mail(await original.committer.read(original.store.mail, thread.key, 0))
         await runner.resume(thread.thread_id)
+        rehearsal.read_ahead()
     except RatoonError as error:
-        if not (thread.status == "failed" and isinstance(error, NodeFailed)):
-            return str(error)
-        return None  # It failed before too, and a resume would try it again.
+        failed_again = thread.status == "failed" and isinstance(error, NodeFailed)
+        if failed_again and not isinstance(error.__cause__, UnsupportedValue):
+            return None  # It failed before too, and a resume would try it again.
+        return str(error)
     if unused := [call.path for call in rehearsal.unused()]:
         more = f" and {len(unused) - 3:,} more" if len(unused) > 3 else ""
         return f"The code does not reach the finished work at {', '.join(unused[:3])}{more}."
     return None
+
+
+def _read_mail(mail: Mail) -> None:
+    """Answers and messages that have not been used are not in the records."""
+    for _, item in mail:
+        if item[0] in (ANSWER, MESSAGE) and item[2]:
+            decode(item[2])
+        for _, blob in item[3] if item[0] == ANSWER else ():
+            decode(blob)

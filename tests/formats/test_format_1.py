@@ -17,6 +17,7 @@ import pytest
 
 from ratoon import Runner, Threads
 from ratoon.core import records
+from ratoon.core.fingerprint import fingerprint
 from ratoon.core.forms import BIG_INT, BY_CODE
 from ratoon.core.values import encode
 from ratoon.testing import Clock, ScriptedModel
@@ -119,10 +120,11 @@ def test_the_store_can_be_read_as_the_manual_says_and_holds_every_form(app, file
         rows = [row for (row,) in db.execute("SELECT records FROM ledger WHERE id >> 32 = ? ORDER BY id", [key])]
     assert all(crc32(row[4:]).to_bytes(4) == row[:4] for row in rows)
     kind, _, _, number, _, workflow, value, *_ = msgpack.unpackb(rows[0][4:])[0]
-    assert (kind, number, workflow, value) == (0, 1, "keep", encode(app.VALUES))
+    assert (kind, number, workflow) == (0, 1, "keep")
+    assert fingerprint(value) == fingerprint(encode(app.VALUES))
     codes = set()
     msgpack.unpackb(value, ext_hook=lambda code, _: codes.add(code), unicode_errors="surrogatepass")
-    assert codes == {BIG_INT, *BY_CODE}
+    assert codes == {*range(16), *range(32, 38)}
 
 
 def test_the_manual_lists_every_kind_of_record_and_every_form():
@@ -130,7 +132,8 @@ def test_the_manual_lists_every_kind_of_record_and_every_form():
     kinds = {name: value for name, value in vars(records).items() if name.isupper() and type(value) is int}
     listed = re.findall(r"^\| (\d+) \| ([A-Z]+) \|", manual.partition("## Mail")[0], re.M)
     assert {name: int(number) for number, name in listed} == kinds
-    forms = re.findall(r"^\| (\d+) \|", manual.partition("## Values")[2], re.M)
+    values = (FOLDER.parents[2] / "docs/format-values.md").read_text("utf-8")
+    forms = re.findall(r"^\| (\d+) \|", manual.partition("## Values")[2] + values, re.M)
     assert set(map(int, forms)) == {BIG_INT, *BY_CODE}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ratoon.core.errors import LimitExceeded, UnsupportedValue
 from ratoon.core.fingerprint import fingerprint
-from ratoon.core.forms import IMMUTABLE, has_plain_fields
+from ratoon.core.forms import IMMUTABLE, as_scalar, has_plain_fields
 from ratoon.core.values import SCALARS, decode, encode
 
 _SHARED = SCALARS | IMMUTABLE
@@ -47,7 +47,8 @@ def unchanged(copy: Any, original: Any) -> bool:
         return True
     kind = type(copy)
     if kind is not type(original):
-        return False
+        convert = None if kind in SCALARS else as_scalar(kind)
+        return convert is not None and unchanged(convert(copy), original)
     if kind is list:
         return len(copy) == len(original) and (all(map(is_, copy, original)) or all(map(unchanged, copy, original)))
     if kind is dict or (kind not in _SHARED and has_plain_fields(copy) and has_plain_fields(original)):

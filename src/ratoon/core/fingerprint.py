@@ -11,7 +11,9 @@ from typing import Any
 
 from msgpack import ExtType
 
-from ratoon.core.forms import FROZENSET, PAIRS, SET
+from ratoon.core.forms import COUNTER, DATACLASS, DEFAULTDICT, FROZENSET, PAIRS, SET
+from ratoon.core.labels import MASK
+from ratoon.core.shapes import is_dataclass, is_model, is_named_tuple, shape_of
 from ratoon.core.values import damaged, decode, pack, unpack
 
 _CONTAINERS = frozenset({*range(0x80, 0xA0), *range(0xDC, 0xE0)})  # msgpack's first bytes of maps and arrays
@@ -29,8 +31,9 @@ def fingerprint(blob: bytes) -> bytes:
 
 
 def _tag(code: int, data: bytes) -> ExtType:
-    # A class's module depends on how the program was started.
-    return ExtType(code, data.rpartition(b":")[2] if code >= 32 else data)
+    # A class's module depends on how the program was started, and format 1 has nothing after the name.
+    name = data.partition(b"\0")[0] if code > 32 else data
+    return ExtType(code, name.rpartition(b":")[2] if code >= 32 else data)
 
 
 def _sort_map(mapping: dict[Any, Any]) -> dict[Any, Any]:
@@ -43,8 +46,11 @@ def _sort_array(items: list[Any]) -> list[Any]:
     if items and type(tag := items[0]) is ExtType:
         if tag.code in (SET.code, FROZENSET.code):
             return [tag, *sorted(map(pack, items[1:]))]
-        if tag.code == PAIRS.code:
-            return [tag, *sorted(map(pack, zip(items[1::2], items[2::2], strict=True)))]
+        if tag.code in (PAIRS.code, COUNTER.code, DEFAULTDICT.code):
+            at = 2 if tag.code == DEFAULTDICT.code else 1
+            return [*items[:at], *sorted(map(pack, zip(items[at::2], items[at + 1 :: 2], strict=True)))]
+        if tag.code == DATACLASS.code:
+            return items[:2]  # Format 1 does not say which attributes are no fields.
     return items
 
 
@@ -52,6 +58,20 @@ class _Brief(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:
         # Python refuses to print the decimals of a very long one.
         return super().repr_int(x, level) if x.bit_length() < 2000 else f"<an int of {x.bit_length():,} bits>"
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        # An object's own repr shows the fields that its class keeps from leaving.
+        cls = type(x)
+        if is_model(cls) or is_dataclass(cls) or is_named_tuple(cls):
+            shape = shape_of(cls)
+            declared = getattr(cls, "__dataclass_fields__", {})
+            fields = [
+                f"{name}={MASK if shape.shown.get(name) is True else self.repr1(getattr(x, name, None), level - 1)}"
+                for name, field in (shape.fields.items() if level > 0 else ())
+                if shape.shown.get(name) is not False and getattr(field.info or declared.get(name), "repr", True)
+            ]
+            return f"{cls.__name__}({', '.join(fields[:6])}{', ...' if len(fields) > 6 else ''})"
+        return self.repr_dict(x, level) if isinstance(x, dict) else super().repr_instance(x, level)
 
 
 _brief = _Brief()
@@ -63,7 +83,7 @@ brief = _brief.repr
 def difference(label: str, before: bytes, after: bytes) -> str:
     """The first few places where two values differ, such as `input['at'] was 1 and is now 2`."""
     places = _differences(label, decode(before, plain=True), decode(after, plain=True))
-    return "; ".join(islice(places, 3)) or f"{label} is of another type"
+    return "; ".join(islice(places, 3)) or f"{label} is of another type, or differs in a hidden field"
 
 
 def _shared_start(old: str, new: str) -> int:

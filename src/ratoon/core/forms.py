@@ -1,24 +1,28 @@
 """How each type that msgpack lacks is taken apart and put together again.
 
-A form has a code, which is part of the stored format. Objects are rebuilt without calling `__init__` or
-any validator: those ran when the value was made, and a store must not choose code to run.
+A form has a code, which is part of the stored format. The codes 16 to 23 are kept free.
 """
 
+import builtins
 import dataclasses
 import datetime as dt
-import sys
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from decimal import Decimal
 from enum import Enum, Flag
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
 from typing import Any, NamedTuple, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from ratoon.core.classes import class_name, find_class, remember, same_class
+from ratoon.core import arrays, objects
+from ratoon.core.classes import class_name, remember, same_class
 from ratoon.core.errors import UnsupportedValue, UsageError
+from ratoon.core.labels import MASK, Label, label_of
+from ratoon.core.shapes import extends, is_dataclass, is_model, is_named_tuple
 
 T = TypeVar("T")
 
@@ -27,122 +31,36 @@ class Form(NamedTuple):
     code: int
     split: Callable[[Any], Iterable[Any]]
     build: Callable[..., Any]
-    """Takes the parts. A form that has `plain` stands for many classes, and takes the class's name first."""
+    """Takes the parts. A form that has `plain` stands for many classes, and takes a `Label` first."""
     plain: Callable[..., Any] | None = None
     """What a reader without the class shows."""
 
 
-def _class(name: str, fits: Callable[[type], bool], kind: str) -> Any:
-    if not fits(cls := find_class(name)):
-        raise UnsupportedValue(f"A stored value is the {kind} {name}, but that class is no {kind} now.")
-    return cls
-
-
-def _lacks(name: str, field: str) -> UnsupportedValue:
-    return UnsupportedValue(f"A stored {name} was made before its field {field!r}. Give the field a default.")
-
-
-def _pydantic(cls: type, module: str, base: str) -> bool:
-    # No value can be pydantic's before pydantic is loaded, and loading it takes longer than all of ratoon.
-    return issubclass(cls, getattr(sys.modules.get(module), base, ()))
-
-
-def _is_model(cls: type) -> bool:
-    return _pydantic(cls, "pydantic.main", "BaseModel")
-
-
 def _is_url(cls: type) -> bool:
-    return _pydantic(cls, "pydantic.networks", "AnyUrl")
+    return extends(cls, "pydantic.networks", "AnyUrl")
 
 
-def _is_dataclass(cls: type) -> bool:
-    # One that extends a dict or an exception holds more than its attributes.
-    return dataclasses.is_dataclass(cls) and not issubclass(cls, dict | list | set | tuple | str | BaseException)
+def _is_secret(cls: type) -> bool:
+    return any(extends(cls, "pydantic.types", base) for base in ("SecretStr", "SecretBytes", "Secret"))
 
 
-def _is_named_tuple(cls: type) -> bool:
-    return issubclass(cls, tuple) and hasattr(cls, "_fields")
-
-
-def _attributes(value: object) -> dict[str, Any]:
-    cls = type(value)
-    return {
-        name: item
-        for name, item in getattr(value, "__dict__", {}).items()
-        if not name.startswith("__") and not isinstance(getattr(cls, name, None), cached_property)
-    }
-
-
-def _split_dataclass(value: Any) -> tuple[Any, ...]:
-    fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
-    return (fields | _attributes(value),)
-
-
-def _build_dataclass(name: str, stored: dict[str, Any]) -> Any:
-    cls = _class(name, _is_dataclass, "dataclass")
-    value = object.__new__(cls)
-    for field in dataclasses.fields(cls):
-        if field.name in stored:
-            object.__setattr__(value, field.name, stored.pop(field.name))
-        elif field.default is not dataclasses.MISSING:
-            object.__setattr__(value, field.name, field.default)
-        elif field.default_factory is not dataclasses.MISSING:
-            object.__setattr__(value, field.name, field.default_factory())
-        elif field.init:
-            raise _lacks(name, field.name)
-    getattr(value, "__dict__", {}).update(stored)
-    return value
-
-
-def _split_model(value: Any) -> tuple[Any, ...]:
-    held = value.__dict__
-    fields = {name: held[name] for name in value.__pydantic_fields__ if name in held}
-    unset = [name for name in fields if name not in value.__pydantic_fields_set__]
-    return fields, unset or None, value.__pydantic_extra__, value.__pydantic_private__
-
-
-def _build_model(name: str, stored: dict[str, Any], unset: list[str] | None, extra: Any, private: Any) -> Any:
-    cls = _class(name, _is_model, "pydantic model")
-    fields: dict[str, Any] = {}
-    for key, field in cls.__pydantic_fields__.items():
-        if key in stored:
-            fields[key] = stored[key]
-        elif field.is_required():
-            raise _lacks(name, key)
-        else:
-            fields[key] = field.get_default(call_default_factory=True, validated_data=fields)
-    value = object.__new__(cls)
-    object.__setattr__(value, "__dict__", fields)
-    given = (stored.keys() & fields).difference(unset or ()).union(extra or ())
-    object.__setattr__(value, "__pydantic_fields_set__", given)
-    if not cls.__pydantic_root_model__:
-        object.__setattr__(value, "__pydantic_extra__", extra)
-    if private is not None or not cls.__pydantic_root_model__:
-        object.__setattr__(value, "__pydantic_private__", private)
-    return value
-
-
-def _build_named_tuple(name: str, stored: dict[str, Any]) -> Any:
-    cls = _class(name, _is_named_tuple, "NamedTuple")
-    known = cls._field_defaults | stored
-    if missing := [field for field in cls._fields if field not in known]:
-        raise _lacks(name, missing[0])
-    return tuple.__new__(cls, [known[field] for field in cls._fields])
+def _build_secret(label: Label, value: Any) -> Any:
+    return label.cls(_is_secret, "secret")(value)
 
 
 def _split_enum(member: Enum) -> tuple[Any, ...]:
     return member.name, member.value if type(member.value) in (str, int, float, bool) else None
 
 
-def _build_enum(name: str, member: str, value: Any) -> Any:
-    cls = _class(name, lambda cls: issubclass(cls, Enum), "Enum")
+def _build_enum(label: Label, member: str, value: Any) -> Any:
+    cls = label.cls(lambda cls: issubclass(cls, Enum), "Enum")
     if issubclass(cls, Flag):
         return cls(value)
     if member in cls.__members__:
         return cls[member]
     if renamed := [each for each in cls if value is not None and each.value == value]:
         return renamed[0]
-    raise UnsupportedValue(f"A stored value is {name}.{member}, and the Enum has no such member now.")
+    raise UnsupportedValue(f"A stored value is {label.name}.{member}, and the Enum has no such member now.")
 
 
 def _split_offset(zone: dt.tzinfo) -> tuple[Any, ...]:
@@ -156,7 +74,29 @@ def _split_zone(zone: ZoneInfo) -> tuple[str]:
 
 
 def _split_time(value: dt.datetime | dt.time) -> tuple[Any, ...]:
-    return value.replace(tzinfo=None).isoformat(), value.tzinfo, value.fold
+    zone = value.tzinfo
+    if zone is not None and type(zone) is not dt.timezone and not (type(zone) is ZoneInfo and zone.key):
+        zone = zone if type(zone) in _registered else _standard_zone(value)
+    return value.replace(tzinfo=None).isoformat(), zone, value.fold
+
+
+def _standard_zone(value: dt.datetime | dt.time) -> dt.tzinfo | None:
+    """For another library's zone: the ZoneInfo of its name if that surely means the same, or else its offset."""
+    zone, name = value.tzinfo, None
+    if (offset := value.utcoffset()) is None:
+        return None
+    if extends(type(zone), "pydantic_core", "TzInfo"):
+        return dt.timezone(offset)
+    # pytz has `zone`, and dateutil the path of a file.
+    key = getattr(zone, "key", None) or getattr(zone, "zone", None) or getattr(zone, "_filename", None)
+    if isinstance(key, str) and isinstance(value, dt.datetime):
+        with suppress(LookupError, ValueError, OSError):
+            named = ZoneInfo(key.rpartition("zoneinfo/")[2])
+            if all(value.replace(tzinfo=named, fold=fold).utcoffset() == offset for fold in (0, 1)):
+                return named
+    with suppress(NotImplementedError):
+        name = value.tzname()
+    return dt.timezone(offset, name) if name else dt.timezone(offset)
 
 
 def _time_builder(cls: Any) -> Callable[..., Any]:
@@ -165,6 +105,35 @@ def _time_builder(cls: Any) -> Callable[..., Any]:
 
 def _as_text(value: object) -> tuple[str]:
     return (str(value),)
+
+
+def _split_pairs(mapping: dict[Any, Any]) -> Iterable[Any]:
+    return chain.from_iterable(mapping.items())
+
+
+def _paired(*parts: Any) -> dict[Any, Any]:
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+_FACTORY_NAMES = ("list", "dict", "set", "frozenset", "tuple", "int", "float", "bool", "str", "bytes")
+_FACTORIES: dict[str | None, Any] = {name: getattr(builtins, name) for name in _FACTORY_NAMES}
+_FACTORIES |= {None: None, "Counter": Counter, "OrderedDict": OrderedDict, "deque": deque, "Decimal": Decimal}
+
+
+def _split_defaultdict(value: defaultdict[Any, Any]) -> Iterable[Any]:
+    name = getattr(value.default_factory, "__name__", None)
+    if _FACTORIES.get(name) is not value.default_factory:
+        raise UnsupportedValue(
+            f"a defaultdict of {name or 'a callable'}, which cannot be stored. "
+            "Give it a builtin such as list or int, or put `dict(...)` around it."
+        )
+    return name, *_split_pairs(value)
+
+
+def _build_defaultdict(name: Any, *parts: Any) -> defaultdict[Any, Any]:
+    if name not in _FACTORIES:
+        raise ValueError("a defaultdict names no known factory")
+    return defaultdict(_FACTORIES[name], _paired(*parts))
 
 
 _registered: dict[type, tuple[str, Callable[[Any], Any]]] = {}
@@ -187,7 +156,8 @@ def register_type(
     _registered[cls], _decoders[name] = (name, encode), decode
 
 
-def _build_registered(name: str, data: Any) -> Any:
+def _build_registered(label: Label, data: Any) -> Any:
+    name = label.name
     decode = _decoders.get(name) or next((d for n, d in _decoders.items() if same_class(n, name)), None)
     if decode is None:
         raise UnsupportedValue(f"A stored value is a {name}. Call register_type for it before it is read.")
@@ -203,7 +173,9 @@ def _build_registered(name: str, data: Any) -> Any:
 BIG_INT = 0
 SET = Form(2, iter, lambda *items: set(items))
 FROZENSET = Form(3, iter, lambda *items: frozenset(items))
-PAIRS = Form(4, lambda d: chain.from_iterable(d.items()), lambda *p: dict(zip(p[::2], p[1::2], strict=True)))
+PAIRS = Form(4, _split_pairs, _paired)
+COUNTER = Form(24, _split_pairs, lambda *parts: Counter(_paired(*parts)))
+DEFAULTDICT = Form(27, _split_defaultdict, _build_defaultdict)
 _OFFSET = Form(9, _split_offset, dt.timezone)
 _PATH = Form(13, _as_text, Path)
 
@@ -228,22 +200,60 @@ BUILT_IN: dict[type, Form] = {
 IMMUTABLE = frozenset(BUILT_IN) - {tuple, set, frozenset, dict}
 
 
-def _itself(data: Any) -> Any:
+# A program may have a registration for one of these, and values that were stored by it.
+_COLLECTIONS: dict[type, Form] = {
+    Counter: COUNTER,
+    OrderedDict: Form(25, _split_pairs, lambda *parts: OrderedDict(_paired(*parts))),
+    deque: Form(26, lambda value: (value.maxlen, *value), lambda maxlen, *items: deque(items, maxlen)),
+    defaultdict: DEFAULTDICT,
+}
+
+
+def _itself(_: Label, data: Any) -> Any:
     return data
 
 
 _REGISTERED = Form(32, lambda value: (_registered[type(value)][1](value),), _build_registered, _itself)
+MODEL = Form(33, objects.split_model, objects.build_model, objects.show_model)
+DATACLASS = Form(35, objects.split_dataclass, objects.build_dataclass, objects.show_dataclass)
+_NAMED_TUPLE = Form(36, lambda value: (value._asdict(),), objects.build_named_tuple, Label.shown)
+WITH_FIELDS = frozenset({MODEL.code, DATACLASS.code, _NAMED_TUPLE.code})
 _BY_KIND: list[tuple[Callable[[type], bool], Form]] = [
-    (_is_model, Form(33, _split_model, _build_model, lambda fields, _, extra, __: fields | (extra or {}))),
+    (is_model, MODEL),
     (
         lambda cls: issubclass(cls, Enum),
-        Form(34, _split_enum, _build_enum, lambda member, value: member if value is None else value),
+        Form(34, _split_enum, _build_enum, lambda _, member, value: member if value is None else value),
     ),
-    (_is_dataclass, Form(35, _split_dataclass, _build_dataclass, _itself)),
-    (_is_named_tuple, Form(36, lambda value: (value._asdict(),), _build_named_tuple, _itself)),
-    (_is_url, Form(37, _as_text, lambda name, text: _class(name, _is_url, "URL")(text), _itself)),
+    (is_dataclass, DATACLASS),
+    (is_named_tuple, _NAMED_TUPLE),
+    (_is_url, Form(37, _as_text, lambda label, text: label.cls(_is_url, "URL")(text), _itself)),
+    (_is_secret, Form(38, lambda value: (value.get_secret_value(),), _build_secret, lambda *_: MASK)),
 ]
-BY_CODE = {form.code: form for form in (*BUILT_IN.values(), _REGISTERED, *(form for _, form in _BY_KIND))}
+_ARRAY = Form(39, arrays.split_array, arrays.build_array, arrays.show_array)
+_FORMS = (*BUILT_IN.values(), *_COLLECTIONS.values(), _REGISTERED, _ARRAY, *(form for _, form in _BY_KIND))
+BY_CODE = {form.code: form for form in _FORMS}
+
+# Not `str(value)`, which a subclass can override.
+_BASES: dict[type, Callable[[Any], Any]] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    bytes: bytes.__bytes__,
+}
+
+
+def as_scalar(cls: type) -> Callable[[Any], Any] | None:
+    """For a class that is stored as a plain str, bytes or number, what turns its values into one."""
+    return None if cls in _registered else _as_scalar(cls)
+
+
+@lru_cache(1024)
+def _as_scalar(cls: Any) -> Callable[[Any], Any] | None:
+    if _kind_of(cls) or dataclasses.is_dataclass(cls):
+        return None
+    if arrays.is_number(cls):
+        return cls.item  # type: ignore[no-any-return]
+    return next((convert for base, convert in _BASES.items() if issubclass(cls, base)), None)
 
 
 @lru_cache(1024)
@@ -256,20 +266,22 @@ def has_plain_fields(value: Any) -> bool:
     cls: Any = type(value)
     if (form := _kind_of(cls)) is None or cls in _registered:
         return False
-    if form.split is _split_model:
+    if form is MODEL:
         return not (value.__pydantic_extra__ is not None or getattr(value, "__pydantic_private__", None))
-    return form.split is _split_dataclass and not hasattr(cls, "__slots__") and not hasattr(cls, "__copy__")
+    return form is DATACLASS and not hasattr(cls, "__slots__") and not hasattr(cls, "__copy__")
 
 
 def form_of(cls: type) -> tuple[Form, str]:
-    """The form of a class, and the name that is stored with it, if it needs one."""
+    """The form of a class, and the label that is stored with it, if it needs one."""
     if form := BUILT_IN.get(cls):
         return form, ""
     if cls in _registered:
         return _REGISTERED, _registered[cls][0]
     if form := _kind_of(cls):
-        return form, remember(cls)
-    if _pydantic(cls, "pydantic_core", "TzInfo"):
+        return form, label_of(cls) if form.code in WITH_FIELDS else remember(cls)
+    if form := _COLLECTIONS.get(cls) or (_ARRAY if arrays.is_array(cls) else None):
+        return form, ""
+    if extends(cls, "pydantic_core", "TzInfo"):
         return _OFFSET, ""
     if cls.__name__ == "coroutine":
         raise UnsupportedValue("a coroutine, which cannot be stored. Is an `await` missing?")

@@ -7,7 +7,6 @@ that was changed in place counts as a write.
 
 from bisect import bisect
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
-from hashlib import sha256
 from typing import Any
 from zlib import crc32
 
@@ -16,12 +15,10 @@ from ratoon.core.copies import copy_of, looks_unchanged, unchanged
 from ratoon.core.errors import UnsupportedValue, UsageError
 from ratoon.core.fingerprint import fingerprint
 from ratoon.core.records import Bound
+from ratoon.core.sameness import bound_mark
 from ratoon.core.schema import Schema
 from ratoon.core.state import EVERY_KEY, Cell, Cells, Given, Write, applied, public_keys
 from ratoon.core.values import SCALARS, Encoder, pack
-
-_SHOWN = 256
-"""A bound value up to this size is recorded whole, so that a divergence can show it."""
 
 
 class Scope(MutableMapping[str, Any]):
@@ -189,13 +186,10 @@ class Scope(MutableMapping[str, Any]):
         return bound or None, crc32(pack(others), self._signature if reads_more else 0)
 
     def _sign(self, write: Write) -> None:
-        key, mark = write.key, write.blob
+        key = write.key
         if (before := self._own.get(key)) is not None:
             self._signature ^= crc32(pack((key, fingerprint(before))))
-        if len(mark) > _SHOWN or (write.adds and before):
-            summed = fingerprint(before) if write.adds and before else b""
-            mark = pack(f"<value {sha256(summed + fingerprint(mark)).hexdigest()[:32]}>")
-        self._own[key] = mark
+        self._own[key] = mark = bound_mark(write.blob, before if write.adds else None)
         self._signature ^= crc32(pack((key, fingerprint(mark))))
 
     def _settle(self) -> None:

@@ -13,7 +13,8 @@ from rpds import HashTrieMap
 
 from ratoon.core.copies import copy_of
 from ratoon.core.errors import StateConflict, UsageError
-from ratoon.core.fingerprint import brief, fingerprint
+from ratoon.core.fingerprint import brief
+from ratoon.core.sameness import same_value
 from ratoon.core.values import decode
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Write:
 
     def check_agrees(self, other: "Write") -> None:
         """Two parallel writes to one key may stand only if they are the same."""
-        if self.blob != other.blob and fingerprint(self.blob) != fingerprint(other.blob):
+        if self.blob != other.blob and not same_value(self.blob, other.blob):
             mine, theirs = (brief(decode(write.blob, plain=True)) for write in (self, other))
             raise StateConflict(
                 f"{self.by} wrote {mine} and {other.by} wrote {theirs} to the state key {self.key!r}, in "

@@ -4,6 +4,7 @@ The bytes are msgpack. What msgpack lacks is an array that starts with an extens
 a form (see `forms`). Nothing is packed inside an extension, so decoding never recurses.
 """
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,8 @@ from typing import Any
 from msgpack import ExtType, Packer, unpackb
 
 from ratoon.core.errors import LimitExceeded, RatoonError, StoreError, UnsupportedValue
-from ratoon.core.forms import BIG_INT, BY_CODE, Form, form_of
+from ratoon.core.forms import BIG_INT, BY_CODE, PAIRS, Form, as_scalar, form_of
+from ratoon.core.labels import Label
 
 NONE = b"\xc0"
 _NUMBERS = frozenset({type(None), bool, int, float})
@@ -118,6 +120,9 @@ class _Lowering:
             items = list(value.values())
         else:
             if kind not in self._tags:
+                if convert := as_scalar(kind):
+                    self._nested([scalar := convert(value)], 0)
+                    return scalar
                 form, name = form_of(kind)
                 self._tags[kind] = ExtType(form.code, name.encode()), form.split
             tag, split = self._tags[kind]
@@ -125,7 +130,7 @@ class _Lowering:
             if tag.code > 32 and type(items[0]) is dict:
                 inside = levels  # The dict of an object's fields is not a level of its own.
         # A date is no level, though it has parts, and so has its zone.
-        if levels <= 0 and (levels < -2 or isinstance(value, list | dict | tuple | set | frozenset)):
+        if levels <= 0 and (levels < -2 or isinstance(value, list | dict | tuple | set | frozenset | deque)):
             raise self._limits.too_deep()
         lowered: Any = items
         for index in self._nested(items, inside):
@@ -133,7 +138,9 @@ class _Lowering:
                 if lowered is items:
                     lowered = items.copy()
                 lowered[index] = low
-        if tag is not None:
+        if tag is not None and tag.code == PAIRS.code and SCALARS.issuperset(map(type, lowered[::2])):
+            lowered = PAIRS.build(*lowered)  # Its keys were of subclasses, and it is stored as it will come back.
+        elif tag is not None:
             lowered = [tag, *lowered]
         elif kind is dict:
             lowered = value if lowered is items else dict(zip(value, lowered, strict=True))
@@ -200,7 +207,10 @@ def _stop_at_tag(code: int, data: bytes) -> None:
 
 
 def decode(blob: bytes, *, plain: bool = False) -> Any:
-    """A new copy of the value. With `plain`, no class is needed: objects come as dicts of their fields."""
+    """A new copy of the value. With `plain`, no class is needed: objects come as dicts of their fields.
+
+    Those leave out what the class excludes, and mask secrets and what only a serializer may show.
+    """
     try:
         try:
             return unpackb(blob, ext_hook=_stop_at_tag, strict_map_key=False, unicode_errors="surrogatepass")
@@ -225,6 +235,7 @@ class _Raising:
 
     def __init__(self, plain: bool) -> None:
         self._plain, self._unused = plain, 0
+        self._tags: dict[tuple[int, bytes], tuple[Form, Label]] = {}
 
     def read(self, blob: bytes) -> Any:
         value = unpack(blob, ext_hook=self._tag, list_hook=self._build)
@@ -236,17 +247,17 @@ class _Raising:
         if code == BIG_INT:
             return int.from_bytes(data, signed=True)
         self._unused += 1
-        return BY_CODE[code], data
+        return self._tags.get((code, data)) or self._tags.setdefault((code, data), (BY_CODE[code], Label(data)))
 
     def _build(self, items: list[Any]) -> Any:
         head = items[0] if items else None
         if type(head) is not tuple or len(head) != 2 or type(head[0]) is not Form:
             return items
         self._unused -= 1
-        form, name = head
+        form, label = head
         if form.plain is None:
             return form.build(*items[1:])
         if not self._plain:
-            return form.build(name.decode(), *items[1:])
-        shown = form.plain(*items[1:])
+            return form.build(label, *items[1:])
+        shown = form.plain(label, *items[1:])
         return _Fields(shown) if type(shown) is dict else shown

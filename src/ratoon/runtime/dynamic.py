@@ -6,7 +6,7 @@ from typing import Any
 
 from ratoon.core.errors import NodeNotFound, UsageError
 from ratoon.core.fingerprint import brief
-from ratoon.core.matching import identity_of
+from ratoon.core.matching import is_given_the_same
 from ratoon.core.state import laid_over
 from ratoon.core.values import NONE, decode
 from ratoon.runtime.attempt import Asked
@@ -113,10 +113,8 @@ async def _run_once(call: Call, children: Children) -> Call:
             pass
     if known is not None:
         first, replay = await call.execution.recorded(known), children.replay
-        same = identity_of(first) == call.identity()
-        if same or not (
-            call.execution.on_divergence == "rerun" or (replay and replay.matcher.expects(call.identity()))
-        ):
+        same = is_given_the_same(first, call.input, call.bound)
+        if same or not (call.execution.on_divergence == "rerun" or (replay and replay.expects(call))):
             if not same and call.execution.on_divergence == "fail":
                 diverge(call, first)
             call.output, call.steering = first.output, first.steering

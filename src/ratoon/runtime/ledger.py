@@ -1,7 +1,8 @@
 """A thread's state, which is the sum of its turns' writes. A snapshot now and then saves adding them all up."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from time import time
 from typing import Any
 
@@ -10,7 +11,7 @@ from ratoon.core.failures import error_of
 from ratoon.core.history import History, Turn
 from ratoon.core.records import Record, literal
 from ratoon.core.results import RunResult
-from ratoon.core.state import EMPTY, Cells, Write, applied, values_of
+from ratoon.core.state import EMPTY, Cells, Write, applied, laid_over, values_of
 from ratoon.core.values import NONE, decode, encode, pack, unpack
 from ratoon.runtime.collector import Burst
 from ratoon.runtime.program import Program
@@ -26,18 +27,28 @@ _RECORDS_PER_SNAPSHOT, _BYTES_PER_RECORD = 32, 4096
 class Ledger:
     def __init__(self, program: Program, reading: Reading, snapshot: Snapshot | None = None) -> None:
         self._program, self.reading, self._snapshot = program, reading, snapshot
-        self.cells = EMPTY
-        """The state with which the latest turn began."""
+        self._recorded = EMPTY
+        """The state with which the latest turn began, as the records have it."""
         self.schema, turns = program.schema, reading.history.turns
         if turns and (origin := turns[-1].origin):  # It brought all of its state along.
             self.schema, turns = program.schema_for(origin), turns[-1:]
         elif snapshot:
             stored = unpack(snapshot.state)
-            self.cells = EMPTY.update({key: Write(key, blob, by="An earlier turn") for key, blob in stored.items()})
+            self._recorded = EMPTY.update({key: Write(key, blob, by="An earlier turn") for key, blob in stored.items()})
         for turn in turns:
-            self.cells = applied(self.cells, turn.writes, self.schema)
+            self._recorded = applied(self._recorded, turn.writes, self.schema)
             if turn is not turns[-1]:
-                self.cells = self.after(turn)
+                self._recorded = self._recorded_after(turn)
+
+    @cached_property
+    def cells(self) -> Cells:
+        """The state with which the latest turn began, and the defaults of keys that the schema has gained since."""
+        return self._with_defaults(self._recorded, self.schema.fields)
+
+    def _with_defaults(self, cells: Cells, keys: Iterable[str]) -> Cells:
+        fields = self.schema.fields
+        makers = {key: fields[key].default for key in keys if key in fields and key not in cells}
+        return laid_over(cells, {key: decode(encode(make())) for key, make in makers.items() if make})
 
     @classmethod
     async def load(
@@ -67,7 +78,7 @@ class Ledger:
     ) -> tuple[Record, Snapshot | None]:
         """The record of the next turn and, if the ledger has grown enough to be worth it, a snapshot."""
         history, schema, encoder = self.reading.history, self._program.schema, self._program.encoder
-        cells = self.after(history.turns[-1]) if history.turns else EMPTY
+        cells = self._recorded_after(history.turns[-1]) if history.turns else EMPTY
         defaults = schema.defaults(cells).items()
         writes = [Write(k, encoder.encode(v, f"The default of {k!r}")) for k, v in defaults if k not in state]
         writes += [schema.write(key, value, _GIVEN, encoder.encode, cells.get) for key, value in state.items()]
@@ -79,14 +90,20 @@ class Ledger:
             blobs = {key: c.blob if isinstance(c, Write) else encode(c.value) for key, c in cells.items()}
             snapshot = Snapshot(history.seq, pack(blobs))
         self.reading.history = History(history.seq, [record])
-        self.cells = applied(cells, self.reading.history.turns[-1].writes, schema)
+        self.cells = self._recorded = applied(cells, self.reading.history.turns[-1].writes, schema)
         return record, snapshot
 
     def after(self, turn: Turn) -> Cells:
-        writes: Sequence[Write] = turn.written()
-        if not self._program.root.shares_state and turn.status not in ("completed", "paused"):
-            writes = ()
-        return applied(self.cells, writes, self.schema)
+        return applied(self.cells, self._kept_writes(turn), self.schema)
+
+    def _recorded_after(self, turn: Turn) -> Cells:
+        """Without new keys, whose defaults the next turn records, unless this one has added to them."""
+        writes = self._kept_writes(turn)
+        cells = self._with_defaults(self._recorded, (write.key for write in writes if write.adds))
+        return applied(cells, writes, self.schema)
+
+    def _kept_writes(self, turn: Turn) -> Sequence[Write]:
+        return turn.written() if self._program.root.shares_state or turn.status in ("completed", "paused") else ()
 
 
 def new_salt() -> str:

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from ratoon.core import records as r
 from ratoon.core.errors import NodeTimeoutError, UsageError
-from ratoon.core.fingerprint import brief, difference, fingerprint
+from ratoon.core.fingerprint import brief, difference
 from ratoon.core.history import Recorded
 from ratoon.core.records import Request, Steering, literal
 from ratoon.core.results import Question, moment
+from ratoon.core.sameness import same_value
 from ratoon.core.state import compacted
-from ratoon.core.values import NONE, decode, encode
+from ratoon.core.values import NONE, decode, encode, pack, unpack
 from ratoon.runtime.built_ins import BuiltIn, call_built_in
 from ratoon.runtime.call import Call, RunAgain
 from ratoon.runtime.replay import ASK, REQUEST, children_of
@@ -155,7 +156,8 @@ def _changed(call: Call) -> str | None:
         return None
     before, after = decode(old.input, plain=True), decode(call.input, plain=True)
     changes = [f"The message was {brief(before[0])}"] if before[0] != after[0] else []
-    if fingerprint(old_payload := encode(decode(old.input)[1])) != fingerprint(new := encode(decode(call.input)[1])):
+    old_payload, new = (pack(unpack(blob)[1]) for blob in (old.input, call.input))
+    if not same_value(old_payload, new):
         changes.append(difference("The payload", old_payload, new))
     return ". ".join(changes) + "." if changes else None
 

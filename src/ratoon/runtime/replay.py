@@ -8,7 +8,7 @@ from typing import NoReturn
 from ratoon.core import records as r
 from ratoon.core.errors import ReplayDivergence
 from ratoon.core.history import Recorded
-from ratoon.core.matching import Group, Matcher, group, what_changed
+from ratoon.core.matching import Group, Identity, Matcher, group, what_changed
 from ratoon.runtime.call import Call
 from ratoon.runtime.children import Children
 from ratoon.runtime.script import Script
@@ -45,8 +45,19 @@ class Replay:
     def misses_any(self) -> bool:
         return any(self.matcher.all_missed())
 
+    def expects(self, call: Call) -> bool:
+        """Whether there is a record that the call could claim."""
+        return bool(self.matcher.expects(call.identity()) or self._recorded_as(call))
+
+    def _recorded_as(self, call: Call) -> Identity | None:
+        if call.via is not None or not self.matcher.unclaimed:
+            return None
+        return self.matcher.recorded_as(group(call.node.name, call.run_id), call.input, call.bound)
+
     def claim(self, call: Call) -> Recorded | None:
         record = self.matcher.claim(call.identity(), call.after, call.seen)
+        if record is None and (earlier := self._recorded_as(call)):
+            record = self.matcher.claim(earlier, call.after, call.seen)
         if record is not None and record.left:
             call.execution.journal.append((r.CLAIM, time(), record.id, None))
         return record

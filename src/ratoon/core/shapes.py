@@ -1,0 +1,185 @@
+"""What a model, a dataclass or a NamedTuple declares, as far as its stored objects depend on it.
+
+A digest of this is stored with each object, to tell later whether the class has changed. It covers the names,
+types, limits and kinds of validators. Defaults, aliases, order and documentation can change without harm.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterable
+from enum import Enum
+from functools import cached_property, lru_cache, partial
+from hashlib import sha256
+from typing import Annotated, Any, NamedTuple
+
+from ratoon.core.annotations import described, hints_of, parts_of
+
+_SETTINGS = ("extra", "str_to_lower", "str_to_upper", "str_strip_whitespace", "str_min_length", "str_max_length")
+_SERIALIZERS = ("PlainSerializer", "WrapSerializer")
+_SIMPLE = (str, bytes, int, float, bool, type(None))
+
+
+def extends(cls: type, module: str, base: str) -> bool:
+    """No value can be a library's before that is loaded, and loading it may take longer than all of ratoon."""
+    return issubclass(cls, getattr(sys.modules.get(module), base, ()))
+
+
+def is_model(cls: type) -> bool:
+    return extends(cls, "pydantic.main", "BaseModel")
+
+
+def is_dataclass(cls: type) -> bool:
+    # One that extends a dict or an exception holds more than its attributes.
+    return dataclasses.is_dataclass(cls) and not issubclass(cls, dict | list | set | tuple | str | BaseException)
+
+
+def is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+def _digest(value: object) -> str:
+    return sha256(ascii(value).encode()).hexdigest()[:10]
+
+
+class Declared(NamedTuple):
+    """A field or a private attribute."""
+
+    hint: Any
+    default: Any = dataclasses.MISSING
+    factory: Callable[..., Any] | None = None
+    info: Any = None
+    """pydantic's FieldInfo, if it has one."""
+
+
+class Shape:
+    def __init__(self, cls: Any) -> None:
+        self.cls = cls
+        self.is_pydantic = is_model(cls) or "__pydantic_fields__" in vars(cls)
+        if is_model(cls) and not cls.__pydantic_complete__:
+            cls.model_rebuild(raise_errors=False)
+        self.config = getattr(cls, "model_config" if is_model(cls) else "__pydantic_config__", {})
+        self.fields = _fields(cls, self.is_pydantic)
+        self.private = {name: _declared(Any, each) for name, each in getattr(cls, "__private_attributes__", {}).items()}
+        self.digest = self.digest_of(self.fields)
+
+    def decorators(self, kind: str, field: str | None = None) -> list[Any]:
+        """What pydantic knows of the class's validators or serializers, or of one field's."""
+        infos = [each.info for each in getattr(getattr(self.cls, "__pydantic_decorators__", None), kind, {}).values()]
+        return [info for info in infos if field is None or {field, "*"} & {*info.fields}]
+
+    def digest_of(self, names: Iterable[str]) -> str:
+        """The digest that the class had when it had only these of its fields."""
+        return _digest([self._descriptions.get(name) for name in ["", *sorted(names)]])
+
+    @cached_property
+    def _descriptions(self) -> dict[str, object]:
+        # A reader may have `Page` without `Page[int]`. The parameters are in the name.
+        origin = getattr(self.cls, "__pydantic_generic_metadata__", {}).get("origin")
+        if origin is not None:
+            return shape_of(origin)._descriptions
+        settings = [(key, self.config[key]) for key in _SETTINGS if self.config.get(key) not in (None, "ignore")]
+        return {"": (settings, sorted(each.mode for each in self.decorators("model_validators")))} | {
+            name: (name, described(field.hint), sorted(each.mode for each in self.decorators("field_validators", name)))
+            for name, field in self.fields.items()
+        }
+
+    @cached_property
+    def shown(self) -> dict[str, str | bool]:
+        """The fields that do not leave as they are: False if excluded, True if masked, else the name to show.
+
+        The name "" is that of a RootModel's only field.
+        """
+        shown: dict[str, str | bool] = {}
+        for name, field in self.fields.items():
+            infos = [field.info, *getattr(field.hint, "__metadata__", ())]
+            if any(map(_excludes, infos)):
+                shown[name] = False
+            elif self._is_serialized(name):
+                shown[name] = True
+            elif getattr(self.cls, "__pydantic_root_model__", False):
+                shown[name] = ""
+            elif alias := next(filter(None, (getattr(each, "serialization_alias", None) for each in infos)), None):
+                shown |= {name: alias} if alias != name else {}
+        return shown
+
+    def _is_serialized(self, name: str) -> bool:
+        encoded = list(self.config.get("json_encoders") or ())
+        return bool(self.decorators("model_serializers") or self.decorators("field_serializers", name)) or any(
+            type(part).__name__ in _SERIALIZERS or _excludes(part) or part in encoded
+            for part in parts_of(self.fields[name].hint)
+        )
+
+
+shape_of: Callable[[type], Shape] = lru_cache(1024)(Shape)
+
+
+def _excludes(info: Any) -> bool:
+    return type(info).__name__ == "FieldInfo" and bool(info.exclude or info.exclude_if)
+
+
+def _declared(hint: Any, info: Any) -> Declared:
+    has_default = type(info.default).__name__ != "PydanticUndefinedType"
+    notes = getattr(info, "metadata", None)
+    hint = Annotated[(hint, *notes)] if notes else hint
+    return Declared(hint, info.default if has_default else dataclasses.MISSING, info.default_factory, info)
+
+
+def _fields(cls: Any, is_pydantic: bool) -> dict[str, Declared]:
+    if is_pydantic:
+        return {
+            name: _declared(info.annotation, info)
+            for name, info in cls.__pydantic_fields__.items()
+            if not info.init_var
+        }
+    if is_named_tuple(cls):
+        hints = hints_of(cls)
+        return {n: Declared(hints.get(n, Any), cls._field_defaults.get(n, dataclasses.MISSING)) for n in cls._fields}
+    if not is_dataclass(cls):
+        return {}
+    hints, fields = hints_of(cls), {}
+    for field in dataclasses.fields(cls):
+        hint = hints.get(field.name, Any)
+        if type(field.default).__name__ == "FieldInfo":
+            fields[field.name] = _declared(hint, field.default)
+        else:
+            factory = None if field.default_factory is dataclasses.MISSING else field.default_factory
+            fields[field.name] = Declared(hint, field.default, factory)
+    return fields
+
+
+@lru_cache(1024)
+def traits_of(cls: Any) -> str:
+    """A digest of all that may tell two classes of one name apart: also defaults, constants, methods and bases."""
+    shape, trait = shape_of(cls), partial(_trait, depth=3)
+    fields = [
+        (trait(field.default), getattr(field.info, "description", None), trait(list(parts_of(field.hint))))
+        for field in shape.fields.values()
+    ]
+    members = sorted((name, trait(each)) for name, each in vars(cls).items() if name[0] != "_" or name == "__doc__")
+    bases = [base.__name__ for base in cls.__mro__[1:2]]
+    arguments = getattr(cls, "__pydantic_generic_metadata__", {}).get("args", ())
+    return _digest([shape.digest, shape.shown, fields, members, bases, trait(arguments)])
+
+
+def _trait(value: Any, depth: int) -> object:
+    if type(value) in _SIMPLE:
+        return value
+    if not depth:
+        return None
+    if isinstance(value, type):
+        return value.__name__, list(getattr(value, "__pydantic_fields__", getattr(value, "__dataclass_fields__", ())))
+    if isinstance(value, Enum):
+        return _trait(value.value, depth - 1)
+    if type(value) in (list, tuple):
+        return [_trait(each, depth - 1) for each in value]
+    function = getattr(value, "fget", None) if isinstance(value, property) else value
+    function = function.__func__ if isinstance(function, classmethod | staticmethod) else function
+    if type(function) is not type(_trait):
+        return None
+    held: list[object] = [each for each in function.__code__.co_consts if type(each) is str]
+    for cell in function.__closure__ or ():
+        try:
+            held.append(cell.cell_contents if type(cell.cell_contents) in _SIMPLE else None)
+        except ValueError:  # The variable has no value yet.
+            continue
+    return held
