@@ -61,9 +61,9 @@ class State(BaseModel):
 @node(rerun_on_resume=True)
 async def body(ctx):
     order = await ctx.run_node(load)
+    await ctx.run_node(use, [Order(qty="1")], run_id="own")
     for question in ("First?", "Second?"):
         await ctx.run_node(use, order)
-        await ctx.run_node(use, [Order(qty="1")], run_id=question)
         for value in (order, [order] * 4, [order] * 50, [Order(qty=str(n)) for n in range(50)]):
             ctx.state["order"] = value
             ctx.state["orders"] = [order]
@@ -86,7 +86,7 @@ def test_a_new_field_repeats_no_call_and_no_question(app, old, more):
     flow = PARENT if "UUID" not in more else PARENT.replace(", [Order(qty=str(n)) for n in range(50)]", "")
     app(old, flow, "run")
     assert app(f"{old}; {more}", flow, "check") == "[None]"
-    assert app(f"{old}; {more}", flow).split() == ["used"] * (5 if "UUID" in more else 6) + ["paused"]
+    assert app(f"{old}; {more}", flow).split() == ["used"] * (4 if "UUID" in more else 5) + ["paused"]
     assert app(f"{old}; {more}", flow) == "3"
 
 

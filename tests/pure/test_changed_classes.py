@@ -13,7 +13,7 @@ from ratoon.core.sameness import same_value
 from ratoon.core.values import decode, encode, pack, unpack
 
 IMPORTS = """
-import dataclasses
+import enum
 from dataclasses import dataclass, field
 from typing import *
 from uuid import UUID, uuid4
@@ -206,3 +206,18 @@ def test_a_hidden_field_counts_as_a_change_but_is_in_no_message(deploy):
     assert fingerprint(before) != fingerprint(after)
     assert "hidden field" in difference("input", before, after)
     assert "h4sh" not in difference("input", before, after) + brief([a()])
+
+
+@pytest.mark.parametrize(
+    ("field", "given"),
+    [
+        ("n: int" + CENTS, 2),
+        ("n: Annotated[list[str], BeforeValidator(lambda text: text.split())]", "a b"),
+        ("n: Json[list[int]]", "[1]"),
+        ("n: enum.Enum('Size', {'S': 's'})\n model_config = {'use_enum_values': True}", "s"),
+    ],
+)
+def test_a_validated_field_keeps_its_value_when_another_field_changes(deploy, stored, field, given):
+    blob = stored(deploy(f"{MODEL}\n off: str\n {field}").A(n=given, off="5"))
+    new = deploy(f"{MODEL}\n rebate: int = Field(validation_alias='off')\n {field}")
+    assert decode(blob) == new.A(n=given, off=5)

@@ -22,7 +22,15 @@ _LIMITS: dict[str, Callable[[Any, Any], Any]] = {
     "pattern": lambda value, pattern: re.search(pattern, value),
 }
 _RULES = (*_LIMITS, "multiple_of", "max_digits", "decimal_places", "strip_whitespace", "to_lower", "to_upper")
-_VALIDATORS = ("AfterValidator", "BeforeValidator", "PlainValidator", "WrapValidator")
+VALIDATORS = (
+    "AfterValidator",
+    "BeforeValidator",
+    "PlainValidator",
+    "WrapValidator",
+    "Json",
+    "EncodedStr",
+    "EncodedBytes",
+)
 _UNIONS = (typing.Union, UnionType)
 
 
@@ -73,7 +81,7 @@ def described(hint: Any, within: tuple[Any, ...] = ()) -> str:
     else:
         text = getattr(origin or hint, "__name__", "") + "".join(f"[{described(each, within)}]" for each in arguments)
     rules = [f"{rule}={value}" for note in notes for rule in _RULES if (value := getattr(note, rule, None)) is not None]
-    return " ".join([text, *sorted(rules), *(kind for note in notes if (kind := type(note).__name__) in _VALIDATORS)])
+    return " ".join([text, *sorted(rules), *(kind for note in notes if (kind := type(note).__name__) in VALIDATORS)])
 
 
 def parts_of(hint: Any, within: tuple[Any, ...] = ()) -> Iterator[Any]:

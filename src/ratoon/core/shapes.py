@@ -6,13 +6,13 @@ types, limits and kinds of validators. Defaults, aliases, order and documentatio
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from enum import Enum
 from functools import cached_property, lru_cache, partial
 from hashlib import sha256
 from typing import Annotated, Any, NamedTuple
 
-from ratoon.core.annotations import described, hints_of, parts_of
+from ratoon.core.annotations import VALIDATORS, described, hints_of, parts_of
 
 _SETTINGS = ("extra", "str_to_lower", "str_to_upper", "str_strip_whitespace", "str_min_length", "str_max_length")
 _SERIALIZERS = ("PlainSerializer", "WrapSerializer")
@@ -67,20 +67,33 @@ class Shape:
         infos = [each.info for each in getattr(getattr(self.cls, "__pydantic_decorators__", None), kind, {}).values()]
         return [info for info in infos if field is None or {field, "*"} & {*info.fields}]
 
-    def digest_of(self, names: Iterable[str]) -> str:
+    def digest_of(self, names: Collection[str]) -> str:
         """The digest that the class had when it had only these of its fields."""
-        return _digest([self._descriptions.get(name) for name in ["", *sorted(names)]])
+        whole = _digest([self._descriptions.get(name) for name in ["", *sorted(names)]])
+        return ".".join([whole, *(self.validated[name] for name in sorted(names) if name in self.validated)])
+
+    @cached_property
+    def validated(self) -> dict[str, str]:
+        """A digest of each field that has validators, by which they are not applied twice if another field changes."""
+        return {
+            name: _digest(self._descriptions[name])[:5]
+            for name, field in self._origin.fields.items()
+            if self.decorators("field_validators", name)
+            or any(type(part).__name__ in VALIDATORS for part in parts_of(field.hint))
+        }
+
+    @property
+    def _origin(self) -> "Shape":
+        """A reader may have `Page` without `Page[int]`, so both have one digest. The parameters are in the name."""
+        origin = getattr(self.cls, "__pydantic_generic_metadata__", {}).get("origin")
+        return self if origin is None else shape_of(origin)
 
     @cached_property
     def _descriptions(self) -> dict[str, object]:
-        # A reader may have `Page` without `Page[int]`. The parameters are in the name.
-        origin = getattr(self.cls, "__pydantic_generic_metadata__", {}).get("origin")
-        if origin is not None:
-            return shape_of(origin)._descriptions
         settings = [(key, self.config[key]) for key in _SETTINGS if self.config.get(key) not in (None, "ignore")]
         return {"": (settings, sorted(each.mode for each in self.decorators("model_validators")))} | {
             name: (name, described(field.hint), sorted(each.mode for each in self.decorators("field_validators", name)))
-            for name, field in self.fields.items()
+            for name, field in self._origin.fields.items()
         }
 
     @cached_property

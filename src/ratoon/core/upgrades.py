@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import InitVar
+from enum import Enum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -29,8 +30,10 @@ class Contents(NamedTuple):
 
 def upgraded(shape: Shape, digest: str, old: Contents) -> Contents:
     """What an object holds under today's class. `digest` is its class's when it was stored, and "" in format 1."""
-    if digest:
-        kept = set(old.fields) if digest in (shape.digest, shape.digest_of(old.fields)) else set()
+    if digest in (shape.digest, shape.digest_of(old.fields)):
+        kept = set(old.fields)
+    elif digest:
+        kept = {name for name in old.fields if shape.validated.get(name) in digest.split(".")}
     else:
         kept = {name for name, value in old.fields.items() if name in shape.fields and _fits(shape, name, value)}
     is_open = shape.config.get("extra") == "allow"
@@ -69,6 +72,8 @@ def _copies(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _fits(shape: Shape, name: str, value: Any) -> bool:
     field = shape.fields[name]
+    if shape.config.get("use_enum_values") and any(isinstance(part, type(Enum)) for part in parts_of(field.hint)):
+        return True
     if type(value) is type(field.default) and value is not None:
         with suppress(ValueError):  # An array compares item by item.
             if value == field.default:
@@ -124,7 +129,7 @@ def _validated(shape: Shape, old: Contents, kept: Collection[str], has_digest: b
                 lost = [name for name in data if name not in shape.fields and shape.config.get("extra") != "allow"]
                 raise _dropped(shape, lost[0]) if lost else _lacks(shape, where) from None
             raise _unfit(shape, where, at_fault[0]["msg"]) from None
-        if not problems and len(kept) != len(old.fields):
+        if not problems and len(kept) != len(old.fields) and not shape.validated.keys() & {*kept}:
             raise _unfit(shape, "", f"a validator raised {type(error).__name__}") from error
         return _by_field(shape, old, {*kept, *(str(each["loc"][0]) for each in problems)})
     if (lost_key := _first_dropped(shape, data, value)) is not None:
@@ -203,7 +208,8 @@ def _matters(shape: Shape, data: dict[str, Any], key: str, value: Any) -> bool:
 
 def _by_field(shape: Shape, old: Contents, kept: Collection[str], *, insists: bool = True) -> Contents:
     """Each field by its annotation alone. Unless it `insists`, a value that cannot be converted stays."""
-    fields = old.fields | {name: value for name, value in (old.extra or {}).items() if name in shape.fields}
+    fields = {_renamed(shape, name, old.fields): value for name, value in old.fields.items()}
+    fields |= {name: value for name, value in (old.extra or {}).items() if name in shape.fields}
     for name, value in fields.items():
         if name not in shape.fields:
             raise _dropped(shape, name)
@@ -220,6 +226,15 @@ def _by_field(shape: Shape, old: Contents, kept: Collection[str], *, insists: bo
             raise _lacks(shape, name)
     extra = old.extra and {name: value for name, value in old.extra.items() if name not in filled}
     return Contents(filled, [*(old.unset or ()), *(name for name in filled if name not in fields)], extra, old.private)
+
+
+def _renamed(shape: Shape, name: str, stored: Collection[str]) -> str:
+    """The new field that has this name among its aliases."""
+    for new, field in shape.fields.items() if name not in shape.fields else ():
+        alias = getattr(field.info, "validation_alias", None)
+        if new not in stored and name in getattr(alias, "choices", [alias]):
+            return new
+    return name
 
 
 @lru_cache(1024)
