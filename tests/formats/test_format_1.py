@@ -132,7 +132,7 @@ def test_the_manual_lists_every_kind_of_record_and_every_form():
     kinds = {name: value for name, value in vars(records).items() if name.isupper() and type(value) is int}
     listed = re.findall(r"^\| (\d+) \| ([A-Z]+) \|", manual.partition("## Mail")[0], re.M)
     assert {name: int(number) for number, name in listed} == kinds
-    values = (FOLDER.parents[2] / "docs/format-values.md").read_text("utf-8")
+    values = (FOLDER.parents[2] / "docs/format/values.md").read_text("utf-8")
     forms = re.findall(r"^\| (\d+) \|", manual.partition("## Values")[2] + values, re.M)
     assert set(map(int, forms)) == {BIG_INT, *BY_CODE}
 
