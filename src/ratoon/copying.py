@@ -5,6 +5,7 @@ from functools import partial
 from ratoon.core import records as r
 from ratoon.core.errors import ThreadBusy, UsageError
 from ratoon.runtime.owner import owning
+from ratoon.runtime.withdrawal import CANCEL_PATIENCE, withdraw_calls_of
 from ratoon.stores.protocol import Store, ThreadInfo
 from ratoon.threads import Threads, every_thread
 
@@ -22,6 +23,8 @@ async def copy_thread(source: Threads, target: Threads, thread_id: str, *, move:
         raise _exists(target, thread_id)
     async with owning(source.committer, thread_id) as original:
         thread = original.lease.thread
+        if move:  # Or a call would run on here while the target runs it too.
+            await withdraw_calls_of(source.committer, thread.key, CANCEL_PATIENCE)
         records = await source.committer.read(source.store.read, thread.key, 0)
         mail = await source.committer.read(source.store.mail, thread.key, 0)
         async with owning(target.committer, thread_id, thread.workflow) as copy:
@@ -39,7 +42,7 @@ async def copy_thread(source: Threads, target: Threads, thread_id: str, *, move:
                 if record[0] == r.TURN and (request_id := record[8]) is not None:
                     requests.append((request_id, seq))
             copy.save(None, *requests)
-            copy.summarise(thread.head._replace(seen=0))
+            copy.summarise(thread.head._replace(seen=0, misfit=None, tried_by=""))
         if not move:
             return
         # Not awaited here: it shares the commit that lets the thread go, so no worker can take it in between.

@@ -4,14 +4,13 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from time import monotonic, time
 from typing import Any, Self
 
 from ratoon.core import mail as m
-from ratoon.core import records as r
 from ratoon.core.errors import Damaged, ThreadBusy, UsageError
 from ratoon.core.events import StreamEvent
 from ratoon.core.fingerprint import brief
@@ -28,13 +27,12 @@ from ratoon.runtime.owner import hand_to_worker, owning, read_turn
 from ratoon.runtime.program import OnDivergence, check_on_divergence
 from ratoon.runtime.reading import Reading
 from ratoon.runtime.retry import check_count
-from ratoon.runtime.withdrawal import withdraw_calls_of
+from ratoon.runtime.withdrawal import CANCEL_PATIENCE, cancel_unowned, withdraw_calls_of
 from ratoon.stores import store_at
 from ratoon.stores.committer import POLL, Committer
 from ratoon.stores.protocol import Durability, Store, ThreadInfo, not_found
 
 _LONGEST_ID = 500
-_CANCEL_PATIENCE = 10.0
 
 
 class Threads:
@@ -149,19 +147,18 @@ class Threads:
             await self._post(thread, (m.CANCEL, turn))
         with self.store.audience.follow(thread_id) as follower:
             while not thread.has_ended and thread.head.turn == turn:
-                if monotonic() - began > _CANCEL_PATIENCE:
+                if monotonic() - began > CANCEL_PATIENCE:
                     raise ThreadBusy(
                         f"The executor of the thread {thread_id!r} has not stopped yet; a node may be blocking its "
                         "event loop. The cancel is stored, and takes effect as soon as it can."
                     )
                 try:
-                    await self._cancel_unowned(thread_id, turn)
+                    await cancel_unowned(self.committer, thread_id, turn)
                 except ThreadBusy:
                     await follower.wait(POLL)
                 thread = await self.info(thread_id)
         if self.store.remote and thread.status == "cancelled":
-            with suppress(Damaged):
-                await withdraw_calls_of(self.committer, thread)
+            await withdraw_calls_of(self.committer, thread.key, CANCEL_PATIENCE)
         return thread
 
     async def until_at_rest(self, thread_id: str) -> None:
@@ -177,14 +174,22 @@ class Threads:
                 hand_to_worker(journal, on_divergence)
 
     async def delete(self, thread_id: str) -> None:
-        """Removes the thread with all its records. One that is being run is refused: cancel it first."""
+        """Removes the thread with all its records, and stops and removes its queued calls.
+
+        One that is being run is refused: cancel it first.
+        """
         await self.info(thread_id)
-        await self.committer.submit(partial(self.store.delete, thread_id))
+        # Owned meanwhile, or a worker would send off again the calls that are being stopped.
+        async with owning(self.committer, thread_id) as journal:
+            await withdraw_calls_of(self.committer, journal.lease.thread.key, CANCEL_PATIENCE)
+            # Not awaited here: it shares the commit that lets the thread go, so no worker can take it in between.
+            removal = self.committer.submit(partial(self.store.delete, thread_id))
+        await removal
 
     async def prune(self, older_than: Span, *, workflow: str | None = None) -> int:
         """Deletes the threads that completed or were cancelled longer ago than that, and gives the space back.
 
-        Returns how many there were. Cached results that have expired go too.
+        Their queued calls go with them. Returns how many threads that makes. Cached results that have expired go too.
         """
         if (age := seconds(older_than, "older_than")) < 0:
             raise UsageError(f"older_than cannot be negative, but is {older_than!r}.")
@@ -236,22 +241,6 @@ class Threads:
         if not await self.committer.submit(partial(self.store.post, thread.key, [item], None)):
             raise not_found(thread.thread_id, self.store)
         self.committer.look_for_mail()
-
-    async def _cancel_unowned(self, thread_id: str, turn: int) -> None:
-        async with owning(self.committer, thread_id) as journal:
-            if not (thread := journal.lease.thread).has_ended and thread.head.turn == turn:
-                try:
-                    reading = await read_turn(journal)
-                except Damaged:  # No record can be added, but its row can say that nobody is to run it.
-                    journal.summarise(thread.head._replace(status="cancelled", questions=0, wake_at=None))
-                    return
-                journal.append(r.status(turn, "cancelled", questions=()))
-                if origin := reading.history.turns[-1].origin:
-                    journal.reply(origin.key, (m.ANSWER, origin.call, None, ()))
-                journal.consume(*(number for number, item in reading.mail if item[0] != m.MESSAGE))
-                journal.summarise(
-                    thread.head._replace(status="cancelled", questions=0, wake_at=None, seen=reading.posted)
-                )
 
 
 async def every_thread(threads: Threads, status: Status | None = None) -> AsyncIterator[ThreadInfo]:

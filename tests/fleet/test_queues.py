@@ -86,9 +86,14 @@ def test_a_call_that_its_failed_caller_withdrew_goes_on_after_a_resume_however_l
     assert len(fleet.notes("first")) == 1
 
 
-def test_a_caller_fails_if_the_queues_worker_lacks_its_reducers(fleet):
-    fleet.ready(fleet.launch(), fleet.launch("--queue", "gpu", app=f"{app.__file__}:double"))
-    assert "Run the same app on every queue" in fleet.wait(app.spread, fleet.submit(app.spread, 1)).error
+def test_a_call_waits_for_a_worker_of_its_queue_that_has_its_callers_reducers(fleet):
+    fleet.open("gate")
+    _, unfit = fleet.ready(fleet.launch(), fleet.launch("--queue", "gpu", app=f"{app.__file__}:double"))
+    thread = fleet.submit(app.spread, 1)
+    fleet.until(lambda: "Run the same app on every queue" in unfit.log())
+    assert "waits for a worker with other code" in fleet.command("ls", "--store", fleet.url).stdout
+    fleet.worker("--queue", "gpu")
+    assert fleet.wait(app.spread, thread).state == {"log": [1, -1]}
 
 
 def test_a_caller_that_is_moved_to_one_machine_runs_its_queued_call_in_place(fleet):

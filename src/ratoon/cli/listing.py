@@ -45,6 +45,7 @@ def summary(thread: ThreadInfo) -> dict[str, Any]:
         "updated_at": thread.updated_at,
         "open_questions": thread.head.questions,
         "tokens": thread.head.tokens,
+        "waits_for": thread.waits_for,
     }
 
 
@@ -101,4 +102,9 @@ def _table(threads: Sequence[ThreadInfo]) -> str:
     head, *body = [[cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=True)] for row in rows]
     for cells, thread in zip(body, threads, strict=True):
         cells[2] = coloured(cells[2], thread.status)
-    return "\n".join([dim("  ".join(head)), *("  ".join(cells).rstrip() for cells in body)])
+    lines = [dim("  ".join(head))]
+    for cells, thread in zip(body, threads, strict=True):
+        lines.append("  ".join(cells).rstrip())
+        if thread.waits_for:
+            lines.append(dim(f"  waits for {line(thread.waits_for)}"))
+    return "\n".join(lines)

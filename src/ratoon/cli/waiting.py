@@ -20,6 +20,8 @@ def waits(reading: Reading, app: str, store: str | None, kept: Sequence[str] = (
     lines = [f"{mark('paused')} {_described(call)}" for call in calls[:_LISTED]]
     if len(calls) > _LISTED:
         lines.append(f"… and {len(calls) - _LISTED:,} more")
+    if thread.waits_for:
+        lines.append(f"{mark('paused')} It waits for {line(thread.waits_for)}")
     if not resumable:
         return "\n".join(lines)
     topics = dict.fromkeys(call.wait[1] for call in calls[:_LISTED] if call.wait)

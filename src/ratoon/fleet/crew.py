@@ -14,6 +14,7 @@ from ratoon.fleet.remote import elsewhere, workflow_of
 from ratoon.nodes.base import BaseNode, queued_nodes
 from ratoon.nodes.programs import schema_under
 from ratoon.runner import Runner
+from ratoon.runtime.execution import CannotReplay
 from ratoon.runtime.program import Shift
 from ratoon.runtime.retry import check_count
 from ratoon.runtime.waking import wake
@@ -37,7 +38,7 @@ class Crew:
     ) -> None:
         """With `queues`, it is part of a fleet and serves those. Without, every node runs in place."""
         check_count("concurrency", concurrency)
-        self.store, self._shift = store, Shift()
+        self.store, self.shift = store, Shift()
         self.runners: dict[str, Runner] = {}
         """One for each workflow, by name."""
         for workflow in workflows:
@@ -54,7 +55,7 @@ class Crew:
             runner.program = replace(
                 runner.program,
                 in_place=_IN_PLACE,
-                shift=self._shift,
+                shift=self.shift,
                 substitute=substitute,
                 schema_for=self._schema_for,
             )
@@ -69,7 +70,7 @@ class Crew:
 
     def wind_down(self) -> None:
         """From now on no new call starts. Each thread is let go once its calls in flight have finished."""
-        self._shift.is_over = True
+        self.shift.is_over = True
 
     async def finish(self, grace: float) -> None:
         """Calls that take longer than `grace` are cancelled, and run again wherever their threads go on."""
@@ -94,10 +95,12 @@ class Crew:
         async with self._slots:
             try:
                 with suppress(ThreadBusy, ThreadNotFound):  # Its owner sees to it, or it was deleted.
-                    if self._shift.is_over:
+                    if self.shift.is_over:
                         return
-                    if result := await wake(runner.program, runner.committer, thread_id, self._shift):
+                    if result := await wake(runner.program, runner.committer, thread_id, self.shift):
                         log.info("Thread %r %s.", thread_id, result.status)
+            except CannotReplay as error:
+                log.warning("Thread %r is left for a worker with other code. %s", thread_id, error)
             except StoreError as error:
                 log.warning("Thread %r stopped, and will go on later. %s", thread_id, error)
             except RatoonError as error:

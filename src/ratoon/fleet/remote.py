@@ -15,8 +15,9 @@ from ratoon.core.errors import RatoonError
 from ratoon.core.failures import error_of
 from ratoon.core.records import Failure, Steering
 from ratoon.core.results import Usage
+from ratoon.core.state import Write
 from ratoon.core.values import decode, unpack
-from ratoon.fleet.errand import errand_of, send_off
+from ratoon.fleet.errand import errand_of, keep_time, send_off
 from ratoon.nodes.base import BaseNode
 from ratoon.runtime.call import Call, Runnable
 from ratoon.runtime.withdrawal import withdraw
@@ -33,6 +34,8 @@ class _Reply(NamedTuple):
     output: bytes
     steering: Any
     writes: Any
+    overdue: bool = False
+    """Whether it failed for want of a worker, and so without its retries and its `on_error`."""
 
 
 def workflow_of(node: BaseNode[Any]) -> str:
@@ -45,58 +48,77 @@ def elsewhere(node: Runnable) -> Runnable:
 
 
 class _Elsewhere(Runnable):
-    """Retries, timeouts and limits apply where the node runs, so this has none."""
+    """Retries, timeouts and limits apply where the node runs, so this retries or recovers only if it got no worker."""
 
-    def __init__(self, node: BaseNode[Any]) -> None:
+    def __init__(self, node: BaseNode[Any], *, recovers: bool = True) -> None:
         self._node, self.name, self.binds, self.takes_input = node, node.name, node.binds, node.takes_input
         self.lays_input_over_state = node.lays_input_over_state
+        if recovers:
+            self.retry_config, self.on_error = node.retry_config, node.on_error
 
     async def start(self, call: Call) -> None:
         execution, past, head = call.execution, call.past, call.execution.journal.lease.thread.head
         call.depends_on_outside()
+        call.node, now = _Elsewhere(self._node, recovers=False), execution.clock.now()
         try:
             if not (past and past.wait) or past.cancelled or past.failure:
-                await self._begin(call)
-            elif head.status == "running" or (head.wake_at or 0) <= execution.clock.now():
-                await self._send(call)  # After a crash, or when it is time to look again. Not for every reply.
-            reply = await self._reply(call)
+                look_at = await self._begin(call)
+            elif head.status == "running" or (head.wake_at or 0) <= now or call.attempt > 1:
+                look_at = await self._send(call)  # After a crash, or when it is time to look again.
+            elif self._node.timeout is None:  # Not for every reply to another call.
+                look_at = now + _LOOK_AGAIN
+            else:
+                look_at = min(now + _LOOK_AGAIN, head.wake_at or now)
+            reply = await self._reply(call, look_at)
         except asyncio.CancelledError:
             if not execution.halted:
                 with suppress(RatoonError):
                     await withdraw(execution.journal.committer, errand_of(call))
             raise
+        # The reply stays in the mail until it has been read, in case only another worker's code can do that.
+        for key, blob, *adds in reply.writes:
+            if any(adds):
+                call.schema.adder(Write(key, blob, True, call.path))
+        writes = [(key, decode(blob)) for key, blob, *_ in reply.writes]
+        _collect(call)
         if any(reply.usage):
             execution.spend((r.USAGE, time(), call.id, *reply.usage, None), Usage(*reply.usage))
         if reply.failure:
+            call.node = self if reply.overdue else call.node
             raise error_of(Failure(*reply.failure))
-        for key, blob in reply.writes:
-            call.state()[key] = decode(blob)
+        for key, value in writes:
+            call.state()[key] = value
         call.output, call.steering = reply.output, reply.steering and Steering(*reply.steering)
 
-    async def _begin(self, call: Call) -> None:
+    async def _begin(self, call: Call) -> float:
         execution, mailbox = call.execution, call.execution.mailbox
         if call.id in mailbox.answers and not _succeeded(mailbox.answers[call.id][1][2]):
             _collect(call)  # It is about the try before, which ended after this call had stopped.
         # On record first, so that a cancel finds the errand.
         execution.journal.append((r.WAIT, time(), call.id, None, errand_of(call)))
-        await self._send(call)
+        look_at = await self._send(call)
         if call.id not in mailbox.answers:
-            await mailbox.wait(call, call.id, execution.clock.now() + _IN_PLACE, pauses=False)
+            await mailbox.wait(call, call.id, min(look_at, execution.clock.now() + _IN_PLACE), pauses=False)
+        return look_at
 
-    async def _reply(self, call: Call) -> _Reply:
-        mailbox, clock = call.execution.mailbox, call.execution.clock
+    async def _reply(self, call: Call, look_at: float) -> _Reply:
+        mailbox = call.execution.mailbox
         while True:
-            if call.id in mailbox.answers or await mailbox.wait(call, call.id, clock.now() + _LOOK_AGAIN, pauses=True):
-                if (value := _collect(call)) is None:
-                    raise RatoonError(f"The thread {errand_of(call)!r}, which ran {call}, was cancelled.")
-                if value != m.WITHDRAWN:
+            if call.id in mailbox.answers or await mailbox.wait(call, call.id, look_at, pauses=True):
+                if value := mailbox.answers[call.id][1][2]:
                     return _Reply(*unpack(value, use_list=False))
-            await self._send(call)
+                if _collect(call) != m.WITHDRAWN:
+                    raise RatoonError(f"The thread {errand_of(call)!r}, which ran {call}, was cancelled.")
+            look_at = await self._send(call)
 
-    async def _send(self, call: Call) -> None:
+    async def _send(self, call: Call) -> float:
+        """Returns when to look after the call again."""
+        left, timeout = None, self._node.timeout
         if call.id not in call.execution.mailbox.answers:
             keys = list(call.cells) if self._node.has_context else [key for key in self.binds if key in call.cells]
             await send_off(call, workflow_of(self._node), keys)
+            left = None if timeout is None else await keep_time(call, timeout)
+        return call.execution.clock.now() + min(left or _LOOK_AGAIN, _LOOK_AGAIN)
 
 
 def _collect(call: Call) -> bytes | None:

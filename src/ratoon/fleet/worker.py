@@ -3,6 +3,9 @@
 A job is only a hint. Whether a thread is due stands in the thread's own row, and who may run it is decided by
 its lease. So a job that comes twice does nothing, and one that is lost is made again by the sweep. Timers are
 found by that sweep too, through an index: as scheduled jobs, every fetch would have to step over all of them.
+
+A thread that some worker could not replay gets no job, which the same worker might take again and again. Each worker
+looks for those that it has not tried.
 """
 
 import asyncio
@@ -26,6 +29,8 @@ if TYPE_CHECKING:
 _SWEEP = 0.5
 _THOROUGH = 6
 """Every so many sweeps also looks for the jobs of dead workers."""
+_TRIES_AHEAD = 200
+"""How many more threads that others could not replay a worker picks than it has places for."""
 
 
 class Worker:
@@ -66,6 +71,7 @@ class Worker:
             raise UsageError("A worker needs something to run: give it a workflow, or the queue of a node.")
         self._concurrency, self._direct, self._grace = concurrency, direct, grace
         self._stopping = asyncio.Event()
+        self._trying: dict[str, asyncio.Task[None]] = {}
         self.ready = asyncio.Event()
         """Set once it has reached the store."""
 
@@ -107,12 +113,21 @@ class Worker:
     async def _sweep(self, *, thorough: bool) -> None:
         await self._threads.committer.submit(partial(self._store.sweep, list(self.crew.served), thorough=thorough))
 
+    async def _try_set_aside(self) -> None:
+        crew, most = self.crew, self._concurrency + _TRIES_AHEAD
+        self._trying = {thread_id: task for thread_id, task in self._trying.items() if not task.done()}
+        found = await self._threads.committer.read(self._store.untried, list(crew.served), crew.shift.name, most)
+        for thread_id, workflow in found:
+            if thread_id not in self._trying and len(self._trying) < most:
+                self._trying[thread_id] = crew.start(workflow, thread_id)
+
     async def _patrol(self, queue: "Queue") -> None:
         for turn in count(1):
             await asyncio.sleep(_SWEEP)
             thorough = not turn % _THOROUGH
             try:
                 await self._sweep(thorough=thorough)
+                await self._try_set_aside()
             except StoreError as error:
                 log.warning("%s", error)
             if thorough:

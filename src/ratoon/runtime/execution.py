@@ -8,11 +8,12 @@ from time import time
 from typing import Any, NoReturn
 
 from ratoon.core import records as r
-from ratoon.core.errors import RatoonError, UnknownRouteTarget
+from ratoon.core.errors import NodeNotFound, RatoonError, ReplayDivergence, UnknownRouteTarget
 from ratoon.core.events import StreamEvent
 from ratoon.core.failures import failure_of
 from ratoon.core.history import Recorded
 from ratoon.core.mail import ANSWER, WITHDRAWN
+from ratoon.core.misfit import on_misfit
 from ratoon.core.records import Failure, Record, Status, Steering
 from ratoon.core.results import Question, RunResult, Usage, moment
 from ratoon.core.state import Write, applied, values_of
@@ -28,6 +29,7 @@ from ratoon.runtime.program import OnDivergence, Program
 from ratoon.runtime.questions import Questions
 from ratoon.runtime.replay import children_of
 from ratoon.runtime.tracing import tracer
+from ratoon.runtime.withdrawal import withdraw_calls_of
 from ratoon.stores.journal import Journal
 from ratoon.stores.protocol import Head
 
@@ -46,7 +48,14 @@ class _Stop:
     by_caller: bool = False
 
 
+class CannotReplay(Exception):
+    """A worker's code does not fit what the thread has on record. The text says how."""
+
+
 class Execution:
+    waited = 0.0
+    """The seconds that a queued call waited for this worker."""
+
     def __init__(
         self,
         program: Program,
@@ -67,7 +76,7 @@ class Execution:
         self.halted = False
         self.loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._reading, self.turn = ledger.reading, ledger.reading.history.turns[-1]
-        self._usage = self.turn.total
+        self._usage, self._replays = self.turn.total, bool(self.turn.children)
         self._earlier_tokens = journal.head.tokens - self._usage.total_tokens
         self._outcome: asyncio.Future[Call | _Stop | BaseException] = self.loop.create_future()
         self.questions, self.mailbox = Questions(self), Mailbox(self, ledger.reading.posted)
@@ -100,11 +109,13 @@ class Execution:
                 await asyncio.wait([task], timeout=_CLEAN_UP)
         if isinstance(outcome, Call):
             self._reply(self._result(outcome))
-            return self._end(_Stop("completed", writes=outcome.writes), decode(outcome.output or NONE))
+            return self._end(_Stop("completed", writes=outcome.writes), outcome.output or NONE)
         if isinstance(outcome, _Stop):
             if outcome.status == "cancelled":
+                if committer.store.remote:  # Whoever cancelled it may have missed a call that was just being sent off.
+                    await withdraw_calls_of(committer, key)
                 self._reply(WITHDRAWN if outcome.by_caller else None)
-            return self._end(outcome, None)
+            return self._end(outcome, NONE)
         if not isinstance(outcome, RatoonError):
             raise outcome
         self.fail(outcome)
@@ -118,13 +129,22 @@ class Execution:
 
     async def admit(self, call: Call) -> None:
         """The last thing before a body runs, where the thread may have been lost or is to be handed on."""
-        if (shift := self.program.shift) and shift.is_over and call.past is None and call.node.name[0] != "$":
+        if (shift := self.program.shift) and call.past and self.on_divergence == "fail" and not call.recovering:
+            self._check_steps(call, call.past)
+        if shift and shift.is_over and call.past is None and call.node.name[0] != "$":
             self._hands_on = True
             await self.mailbox.wait(call, call.id, None, pauses=True)
         if (term := self.journal.committer.store.term()) != self._term or not term:
             self.journal.append((r.CLAIM, time(), self.turn.id, None))  # It changes nothing, but must pass the fence.
             await self.journal.commit()
             self._term = term
+
+    def time_allowed(self, call: Call, timeout: float) -> float:
+        """The first attempt at a queued call has spent some of its timeout on the wait for a worker."""
+        if call.parent is not self._top:
+            return timeout
+        waited, self.waited = self.waited, 0.0
+        return timeout - waited
 
     def cancel(self, *, by_caller: bool = False) -> None:
         self.halt(_Stop("cancelled", by_caller=by_caller))
@@ -152,6 +172,8 @@ class Execution:
     def halt(self, outcome: Call | _Stop | BaseException) -> None:
         """Ends the execution. Calls in flight are cancelled without a record, and a resume runs them again."""
         if not self.halted:
+            if isinstance(outcome, ReplayDivergence) and self.program.shift and self._replays and self._is_running():
+                outcome = CannotReplay(str(outcome))
             self.halted = True
             self._outcome.set_result(outcome)
             if self._top.children and self._top.children.open:
@@ -187,9 +209,28 @@ class Execution:
     def summarise(self, status: Status = "running", wake_at: float | None = None) -> None:
         asking = len(self.questions.open) - len(self.mailbox.answers.keys() & self.questions.open)
         tokens = self._earlier_tokens + self._usage.total_tokens
-        self.journal.summarise(Head(status, self.turn.id, asking, tokens, wake_at, self.mailbox.seen))
+        caller = self.journal.head.caller
+        self.journal.summarise(Head(status, self.turn.id, asking, tokens, wake_at, self.mailbox.seen, caller))
+
+    def _is_running(self) -> bool:
+        """Whether the root call is open. An error that comes after that is a failure that it has recorded."""
+        return bool(self._top.children and self._top.children.open)
+
+    def _cannot_replay(self, error: RatoonError) -> None:
+        self.on_loop(self.halt, CannotReplay(str(error)))
+
+    def _check_steps(self, call: Call, past: Recorded) -> None:
+        """A graph that lacks a node which the thread has reached would go past it."""
+        steps = (each for each in past.children if each.via is not None and not (each.built_in or each.left))
+        try:
+            for name in {each.name for each in steps if each.has_work or not (each.failure or each.cancelled)}:
+                call.node.find(name)
+        except NodeNotFound as error:
+            self._cannot_replay(error)
+            raise
 
     async def _run_root(self) -> None:
+        on_misfit.set(self._cannot_replay if self.program.shift else None)
         top = self._top
         root = Call(self, top, self.program.root, top.input, top.cells, top.schema, None)
         root.via, root.run_id = 0, self.turn.number
@@ -213,7 +254,8 @@ class Execution:
     def _result(self, root: Call) -> bytes | None:
         if not self.turn.origin:
             return None
-        return pack([astuple(self._usage), None, root.output, root.steering, [(w.key, w.blob) for w in root.writes]])
+        writes = [(write.key, write.blob, write.adds) for write in root.writes]
+        return pack([astuple(self._usage), None, root.output, root.steering, writes])
 
     def _reply(self, value: bytes | None) -> None:
         """Mails the outcome, with the commit that ends the turn, to the thread that this one runs a call for."""
@@ -229,7 +271,9 @@ class Execution:
             except RatoonError as error:
                 self.halt(error)
 
-    def _end(self, stop: _Stop, output: Any) -> RunResult:
+    def _end(self, stop: _Stop, blob: bytes) -> RunResult:
+        # Nobody reads a worker's result, so a class that only the result needs must not hold the thread up.
+        output = None if self.program.shift else decode(blob)
         progress = self.turn.progress.changes(stop.writes) if stop.status == "paused" else None
         record = r.status(self.turn.id, stop.status, questions=stop.calls, progress=progress, wake_at=stop.wake_at)
         self.journal.append(record)
@@ -237,13 +281,13 @@ class Execution:
         self.summarise(stop.status, stop.wake_at)
         if stop.status != "paused":
             self.mailbox.clear_out()
-        state = values_of(applied(self._top.cells, stop.writes, self._top.schema))
+        state = {} if self.program.shift else values_of(applied(self._top.cells, stop.writes, self._top.schema))
         thread_id, questions = self.journal.lease.thread.thread_id, list(stop.questions)
         return RunResult(thread_id, stop.status, output, state, questions, self._usage, None, moment(stop.wake_at))
 
 
-def failed_reply(failure: Failure) -> bytes:
-    return pack([(), failure, None, None, ()])
+def failed_reply(failure: Failure, *, overdue: bool = False) -> bytes:
+    return pack([(), failure, None, None, (), overdue])
 
 
 def writes_so_far(call: Call) -> Sequence[Write]:

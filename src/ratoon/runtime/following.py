@@ -1,23 +1,31 @@
 """Following a thread from outside, whoever runs it: by a nudge in the same process, and by looking otherwise."""
 
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic, time
 
 from ratoon.core import records as r
+from ratoon.core.errors import ThreadBusy
 from ratoon.core.events import Narrator, StreamEvent
 from ratoon.stores.committer import POLL, Committer
 from ratoon.stores.protocol import ThreadInfo, not_found
 
+log = logging.getLogger("ratoon")
 _SHORT_SLEEP = 60.0
 """A follower stays through a sleep of up to this many seconds."""
 _SLOWEST_LOOK, _EXISTS_LOOK = 0.5, 2.0
+_REMARK_AFTER = 5.0
+"""A shorter wait for a worker is not worth a warning."""
 
 
 @dataclass
 class Following:
     committer: Committer
     thread: ThreadInfo
+    _looked_at: float = field(default_factory=monotonic)
+    _misfit_since: float | None = None
+    _told: str | None = None
 
     async def events(
         self, after: int, through_pauses: bool, plain: bool, last_event: Callable[[int], Awaitable[StreamEvent | None]]
@@ -46,14 +54,34 @@ class Following:
                         yield last
                     return
                 if not await follower.wait(self._next_look(heard_at)) and monotonic() - found_at >= _EXISTS_LOOK:
-                    await self._now()
+                    await self._notice_waiting(await self._now(), gives_up=not through_pauses)
                     found_at = monotonic()
 
     async def until_at_rest(self) -> None:
         began = monotonic()
         with self.committer.store.audience.follow(self.thread.thread_id) as follower:
             while not await self._rests():
+                if monotonic() - self._looked_at >= _SLOWEST_LOOK:
+                    await self._notice_waiting(await self._now(), gives_up=True)
                 await follower.wait(self._next_look(began))
+
+    async def _notice_waiting(self, thread: ThreadInfo, *, gives_up: bool) -> None:
+        """Says so if the thread or a queued call of it lacks a worker. Other code may never come, so that ends."""
+        store, self._looked_at = self.committer.store, monotonic()
+        calls = await self.committer.read(store.calls_of, thread.key) if thread.status == "paused" else []
+        misfits = [each for each in (thread, *calls) if each.head.misfit is not None]
+        late = [each for each in (thread, *calls) if each.is_handed_on and time() - each.updated_at > _REMARK_AFTER]
+        self._misfit_since = (self._misfit_since or self._looked_at) if misfits else None
+        if waiting := next(iter(misfits or late), None):
+            whose = "The thread" if waiting is thread else "A queued call of the thread"
+            text = f"{whose} {thread.thread_id!r} waits for {waiting.waits_for}"
+            if gives_up and self._misfit_since and self._looked_at - self._misfit_since > _SHORT_SLEEP:
+                error = ThreadBusy(f"{text} It goes on once there is such a worker. Or resume or cancel it yourself.")
+                error.thread_id = thread.thread_id
+                raise error
+            if text != self._told:
+                self._told = text
+                log.warning("%s", text)
 
     async def _now(self) -> ThreadInfo:
         """A new thread under the same id is not the one that was followed."""

@@ -38,4 +38,4 @@ def hand_to_worker(journal: Journal, on_divergence: OnDivergence | None = None) 
     """Makes the latest turn due. Without `on_divergence`, a choice that has not been used yet stands."""
     record = r.status(journal.head.turn, "running")
     journal.append(record if on_divergence is None else (*record, on_divergence))
-    journal.summarise(journal.head._replace(status="running", wake_at=0.0))
+    journal.summarise(journal.head._replace(status="running", wake_at=0.0, misfit=None, tried_by=""))

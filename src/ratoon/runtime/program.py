@@ -1,6 +1,7 @@
 """What a runner runs, and how."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, get_args
@@ -25,6 +26,8 @@ class Shift:
     """What the threads of one worker share."""
 
     def __init__(self) -> None:
+        self.name = os.urandom(6).hex()
+        """It stands for the worker's code, which no checksum could: it may be in any module that a node reaches."""
         self.is_over = False
         """Whether the worker is stopping, so that no new call may start."""
         self.quarantine = asyncio.Lock()

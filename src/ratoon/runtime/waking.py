@@ -1,34 +1,48 @@
-"""What a worker does with a thread that may be due, and with one that keeps killing its workers."""
+"""What a worker does with a thread that may be due, one that its code cannot replay, and one that kills workers."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from time import time
 from typing import Any
 
 from ratoon.core import records as r
-from ratoon.core.errors import LimitExceeded, UnsupportedValue, UsageError
-from ratoon.core.failures import failure_of
-from ratoon.core.mail import ANSWER
+from ratoon.core.errors import Damaged, LimitExceeded, StoreError
+from ratoon.core.history import Turn
 from ratoon.core.results import RunResult
 from ratoon.runtime.collector import Burst
-from ratoon.runtime.execution import Execution, failed_reply
+from ratoon.runtime.execution import CannotReplay, Execution
 from ratoon.runtime.ledger import Ledger
-from ratoon.runtime.owner import owning, read_turn
+from ratoon.runtime.overdue import end_if_overdue, waited
+from ratoon.runtime.owner import owning
 from ratoon.runtime.program import Program, Shift
 from ratoon.stores.committer import Committer
 from ratoon.stores.journal import Journal
 
 _SUSPECT, _TO_BLAME = 2, 5
 """After so many restarts in a row with no call finished, a thread runs apart from other suspects, and then fails."""
+_LONGEST_REASON = 1000
 
 
 async def wake(program: Program, committer: Committer, thread_id: str, shift: Shift) -> RunResult | None:
-    """Runs it to its next pause or end. One that has failed is left for a person."""
+    """Runs it to its next pause or end. One that has failed is left for a person.
+
+    Raises `CannotReplay` once it has set the thread aside for a worker with other code.
+    """
     with closing(Burst.among(committer.backlog)) as burst:
         async with owning(committer, thread_id) as journal, AsyncExitStack() as stack:
-            if journal.head.status not in ("running", "paused"):
+            thread = journal.lease.thread
+            if not thread.is_under_way or shift.name in thread.head.tried_by:
                 return None
-            ledger = await _load_or_fail(program, journal, burst)
+            if await end_if_overdue(journal, program.root.timeout):
+                return RunResult(thread_id, "failed")
+            try:
+                ledger = await Ledger.owned(program, journal, burst)
+            except Exception as error:
+                if isinstance(error, StoreError) and not isinstance(error, Damaged):
+                    raise  # The store is out of reach, which says nothing about the thread.
+                _set_aside(journal, shift, error)
+                raise CannotReplay(str(error)) from error
             turn = ledger.reading.history.turns[-1]
             if turn.restarts >= _SUSPECT:
                 await stack.enter_async_context(_quarantined(shift, journal))
@@ -37,6 +51,7 @@ async def wake(program: Program, committer: Committer, thread_id: str, shift: Sh
             journal.append(r.status(turn.id, "running"))
             on_divergence: Any = turn.on_divergence
             execution = Execution(program, journal, ledger, on_divergence, None, burst)
+            execution.waited, before = waited(thread), _standing(turn)
             if turn.restarts >= _TO_BLAME:
                 execution.fail(
                     LimitExceeded(
@@ -46,6 +61,11 @@ async def wake(program: Program, committer: Committer, thread_id: str, shift: Sh
                 )
             try:
                 return await execution.run()
+            except CannotReplay as error:
+                for record in before:
+                    journal.append(record)
+                _set_aside(journal, shift, error)
+                raise
             except asyncio.CancelledError:
                 if shift.is_over:  # The worker's grace ran out. That is no crash, and must not count as one.
                     journal.append(r.status(turn.id, "paused", wake_at=0.0))
@@ -53,17 +73,26 @@ async def wake(program: Program, committer: Committer, thread_id: str, shift: Sh
                 raise
 
 
-async def _load_or_fail(program: Program, journal: Journal, burst: Burst) -> Ledger:
-    """A thread that this code cannot read would be due for ever, so it is marked as failed."""
-    try:
-        return await Ledger.owned(program, journal, burst)
-    except (UsageError, UnsupportedValue) as error:
-        turn, failure = (await read_turn(journal)).history.turns[-1], failure_of(error, program.root.name)
-        journal.append(r.status(turn.id, "failed", failure=failure))
-        if turn.origin:
-            journal.reply(turn.origin.key, (ANSWER, turn.origin.call, failed_reply(failure), ()))
-        journal.summarise(journal.head._replace(status="failed", wake_at=None))
-        raise
+def _standing(turn: Turn) -> list[r.Record]:
+    """Records that put the turn back as it stands now. The pause is there so that the try counts as no crash."""
+    pause = r.status(turn.id, "paused", wake_at=turn.wake_at.timestamp() if turn.wake_at else None)
+    return [pause] if turn.status == "paused" else [pause, (*r.status(turn.id, "running"), turn.on_divergence)]
+
+
+def _set_aside(journal: Journal, shift: Shift, error: Exception) -> None:
+    """It stays due, but only for the workers that have not tried it."""
+    thread, now = journal.lease.thread, journal.head
+    # A database takes neither a NUL nor half a surrogate pair as text.
+    reason = "".join(each if each.isprintable() else " " for each in str(error)[:_LONGEST_REASON])
+    journal.summarise(
+        thread.head._replace(
+            questions=max(thread.head.questions, now.questions),
+            tokens=now.tokens,
+            wake_at=thread.head.wake_at if thread.status == "running" or thread.is_due(time()) else 0.0,
+            misfit=reason,
+            tried_by=f"{thread.head.tried_by} {shift.name}".lstrip(),
+        )
+    )
 
 
 @asynccontextmanager

@@ -145,6 +145,9 @@ class MemoryStore(Store):
         with self._lock:
             return [thread.info for thread in self._by_key.values() if not thread.owned and is_due(thread.info)]
 
+    def calls_of(self, key: int) -> list[ThreadInfo]:
+        return []  # Calls are queued only in a fleet, which cannot share a store in memory.
+
     def request(self, key: int, request_id: str) -> int:
         return self._by_key[key].requests.get(request_id, 0) if key in self._by_key else 0
 

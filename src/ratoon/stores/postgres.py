@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 from psycopg.errors import InsufficientPrivilege
 
 from ratoon.core.errors import StoreError
+from ratoon.core.records import Origin
+from ratoon.core.values import unpack
 from ratoon.stores.committer import PATIENCE
 from ratoon.stores.connections import Connection, Connections, without_password
 from ratoon.stores.lease import Heartbeat, died_here, lease_seconds, log
@@ -119,6 +121,11 @@ class PostgresStore(SqlStore):
             self.execute(_OWN["forget_jobs"], (self.lease_seconds,))
             self.execute(_OWN["forget_owners"])
         self._enqueue(_OWN["candidates"], list(workflows))
+
+    def untried(self, workflows: Sequence[str], worker: str, limit: int) -> list[tuple[str, str]]:
+        """The id and workflow of threads that other workers could not replay, and that this one has not tried."""
+        found = self._select(_OWN["untried"], list(workflows), worker, limit)
+        return [(thread_id_of(name), workflow) for name, workflow in found]
 
     def shrink(self) -> None:
         # Not FULL, which would lock everybody out. This frees the space for reuse, and the files' empty ends.
@@ -232,7 +239,19 @@ def _prepare(connection: Connection) -> None:
             connection.execute("CREATE TABLE format AS SELECT 0 AS version")
         for script in _VERSIONS[version:]:
             connection.execute(script)
+        if version == 1:
+            _link_calls(connection)
         connection.execute("UPDATE format SET version = %s", (len(_VERSIONS),))
+
+
+def _link_calls(connection: Connection) -> None:
+    """Format 1 names a queued call's caller only in its ledger, whose rows are a checksum and a list of records."""
+    links = []
+    with connection.cursor("turns_of_calls") as rows:
+        for key, row, following in rows.execute(_OWN["turns_of_calls"]):
+            with suppress(Exception):  # One damaged thread must not keep the store shut.
+                links.append((Origin(*unpack(row[4:])[-1 - following][9]).key, key))
+    connection.cursor().executemany("UPDATE threads SET caller = %s WHERE id = %s", links)
 
 
 def _tables(connection: Connection) -> list[str]:

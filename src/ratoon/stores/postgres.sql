@@ -50,6 +50,9 @@ BEGIN
 END $$;
 
 -- name: 2
+ALTER TABLE threads ADD COLUMN caller bigint, ADD COLUMN misfit text, ADD COLUMN tried_by text NOT NULL DEFAULT '';
+CREATE INDEX threads_by_caller ON threads (caller) WHERE caller IS NOT NULL;
+CREATE INDEX threads_set_aside ON threads (id) WHERE misfit IS NOT NULL;
 ALTER TABLE cache ADD COLUMN node text NOT NULL DEFAULT '';
 
 -- A failover can lose the last commits, and with them a claim or the records before this row. So the fence also
@@ -79,7 +82,8 @@ UPDATE threads SET owner = ?, epoch = ?, workflow = ?, job = NULL WHERE id = ?
 -- name: due
 -- The tests of `job` exclude nothing, but let the planner use the partial indexes. The concatenation keeps it from
 -- reading every paused thread through the index on status.
-SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen, posted, owner, epoch
+SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen,
+    caller, misfit, tried_by, posted, owner, epoch
 FROM threads WHERE turn > 0 AND id = ANY(ARRAY(
     SELECT id FROM threads WHERE (job IS NULL OR job IS NOT NULL) AND wake_at <= ? AND status || '' = 'paused'
     UNION ALL
@@ -128,7 +132,7 @@ DELETE FROM owners WHERE expires < clock_timestamp() - interval '1 day'
 
 -- name: to_wake
 SELECT id, name, workflow FROM threads t
-WHERE {which} AND job IS NULL AND turn > 0
+WHERE {which} AND job IS NULL AND turn > 0 AND misfit IS NULL
     AND (
         status = 'running'
         OR (status = 'paused' AND (posted > seen OR wake_at <= extract(epoch FROM clock_timestamp())))
@@ -142,6 +146,17 @@ workflow = ANY(?) AND id IN (
     UNION ALL
     SELECT id FROM threads WHERE job IS NULL AND (status = 'running' OR (status = 'paused' AND posted > seen))
 )
+
+-- name: untried
+SELECT name, workflow FROM threads
+WHERE misfit IS NOT NULL AND workflow = ANY(?) AND position(? IN tried_by) = 0 ORDER BY id LIMIT ?
+
+-- name: turns_of_calls
+-- For each thread of a queued call, the row that holds its latest TURN record, and how many records follow that there.
+SELECT t.id, l.records, l.id - (t.id << 32 | t.turn) FROM threads t, LATERAL (
+    SELECT * FROM ledger WHERE id >= (t.id << 32 | t.turn) AND id < (t.id + 1) << 32 ORDER BY id LIMIT 1
+) l
+WHERE t.turn > 0 AND position('@' IN t.workflow) > 0
 
 -- name: queued
 UPDATE threads SET job = ? WHERE id = ?

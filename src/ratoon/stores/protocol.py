@@ -33,6 +33,12 @@ class Head(NamedTuple):
     """When somebody should run it next: at its next deadline or, if it was submitted, at 0."""
     seen: int = 0
     """How many items of mail its last executor knew of."""
+    caller: int | None = None
+    """If it runs one queued call of another thread, that thread's key."""
+    misfit: str | None = None
+    """Why the last worker that tried could not replay it, while it waits for one with other code."""
+    tried_by: str = ""
+    """The names of the workers that could not, with spaces between them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +63,23 @@ class ThreadInfo:
     def has_ended(self) -> bool:
         """Whether it can take a new input."""
         return self.head.status in ("completed", "cancelled")
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether it goes on without a resume."""
+        return self.head.status in ("running", "paused")
+
+    @property
+    def is_handed_on(self) -> bool:
+        """Whether it was left for a worker, at `updated_at`, and none has begun with it since."""
+        return self.is_under_way and self.head.wake_at == 0
+
+    @property
+    def waits_for(self) -> str | None:
+        """The worker that it needs and has not found yet, in words."""
+        if self.head.misfit is not None:
+            return f"a worker with other code. {self.head.misfit}"
+        return f"a worker that has {self.workflow!r}." if self.is_handed_on else None
 
     @property
     def has_news(self) -> bool:
@@ -185,6 +208,10 @@ class Store(ABC):
         """The threads without a living owner that stand as running, or are paused with new mail or past a deadline."""
 
     @abstractmethod
+    def calls_of(self, key: int) -> list[ThreadInfo]:
+        """The threads that run a thread's queued calls, and theirs in turn, oldest first."""
+
+    @abstractmethod
     def request(self, key: int, request_id: str) -> int:
         """The seq of the turn that the request began, or 0."""
 
@@ -201,11 +228,14 @@ class Store(ABC):
 
     @abstractmethod
     def delete(self, thread_id: str) -> None:
-        """A job. It refuses a thread that has an owner."""
+        """A job. It refuses a thread that has an owner. The threads of its queued calls go too, owned or not."""
 
     @abstractmethod
     def prune(self, cutoff: float, workflow: str | None, now: float) -> int:
-        """A job: deletes some of the threads that ended before `cutoff`, and what has expired in the cache."""
+        """A job: deletes some of the threads that ended before `cutoff`, and what has expired in the cache.
+
+        The thread of a queued call goes when its caller does, or is gone, however it stands itself.
+        """
 
     @abstractmethod
     def shrink(self) -> None:

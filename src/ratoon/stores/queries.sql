@@ -1,11 +1,13 @@
 -- Queries that every SQL store shares. Each follows a line with its name.
 
 -- name: find
-SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen, posted, owner, epoch
+SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen,
+    caller, misfit, tried_by, posted, owner, epoch
 FROM threads WHERE name = ?
 
 -- name: threads
-SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen, posted
+SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen,
+    caller, misfit, tried_by, posted
 FROM threads WHERE turn > 0 {filters} ORDER BY id DESC LIMIT ?
 
 -- name: create
@@ -29,7 +31,8 @@ FROM threads t WHERE id IN ({keys}) AND owner = ? ORDER BY id
 INSERT INTO ledger (id, records) VALUES (?, ?)
 
 -- name: head
-UPDATE threads SET status = ?, turn = ?, questions = ?, tokens = ?, wake_at = ?, seen = ?, updated_at = ? WHERE id = ?
+UPDATE threads SET status = ?, turn = ?, questions = ?, tokens = ?, wake_at = ?, seen = ?,
+    caller = ?, misfit = ?, tried_by = ?, updated_at = ? WHERE id = ?
 
 -- name: release
 UPDATE threads SET owner = NULL WHERE id = ? AND epoch = ?
@@ -61,12 +64,22 @@ SELECT id, posted FROM threads WHERE id IN ({keys}) AND posted > 0
 
 -- name: due
 -- The concatenation keeps SQLite from reading every paused thread through the index on status.
-SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen, posted, owner, epoch
+SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen,
+    caller, misfit, tried_by, posted, owner, epoch
 FROM threads WHERE turn > 0 AND id IN (
     SELECT id FROM threads WHERE status = 'running'
     UNION ALL SELECT id FROM threads WHERE wake_at <= ? AND status || '' = 'paused'
     UNION ALL SELECT id FROM threads WHERE posted > seen AND status || '' = 'paused'
 )
+
+-- name: calls_of
+WITH RECURSIVE calls (id) AS (
+    SELECT id FROM threads WHERE caller = ?
+    UNION SELECT t.id FROM threads t, calls WHERE t.caller = calls.id
+)
+SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen,
+    caller, misfit, tried_by, posted
+FROM threads WHERE id IN (SELECT id FROM calls) ORDER BY id
 
 -- name: add_request
 INSERT INTO requests (thread, name, turn) VALUES (?, ?, ?)
@@ -88,8 +101,11 @@ DELETE FROM cache WHERE node = coalesce(?, node)
 DELETE FROM cache WHERE expires <= ?
 
 -- name: old
-SELECT id FROM threads
-WHERE status IN ('completed', 'cancelled') AND updated_at <= ? AND workflow = coalesce(?, workflow) AND owner IS NULL
+SELECT id FROM threads t
+WHERE updated_at <= ? AND workflow = coalesce(?, workflow) AND owner IS NULL AND (
+    (caller IS NULL AND status IN ('completed', 'cancelled'))
+    OR (caller IS NOT NULL AND NOT EXISTS (SELECT 1 FROM threads c WHERE c.id = t.caller))
+)
 LIMIT 500
 
 -- name: delete_rows

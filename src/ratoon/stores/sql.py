@@ -273,6 +273,9 @@ class SqlStore(Store):
 
         return self.reading(work, [])
 
+    def calls_of(self, key: int) -> list[ThreadInfo]:
+        return [_info(row) for row in self._select(self.queries["calls_of"], key)]
+
     def request(self, key: int, request_id: str) -> int:
         return next((row[0] for row in self._select(self.queries["request"], key, _name(request_id))), 0)
 
@@ -293,20 +296,22 @@ class SqlStore(Store):
     def prune(self, cutoff: float, workflow: str | None, now: float) -> int:
         self.execute(self.queries["expire_cache"], (now,))
         old = self.execute(self.queries["old"], (cutoff, workflow)).fetchall()
-        for (key,) in old:
-            self._erase(key)
-        return len(old)
+        return sum(self._erase(key) for (key,) in old)
 
     def _is_owned(self, row: Sequence[Any], is_present: Callable[[str], bool]) -> bool:
         """A row still names an owner that has died, or that could not commit its release."""
         key, owner, epoch = row[1], *row[-2:]
         return owner is not None and ((key, epoch) in self._held if owner == self.name else is_present(owner))
 
-    def _erase(self, key: int) -> None:
+    def _erase(self, key: int) -> int:
+        """With the threads of its queued calls. Returns how many threads that makes."""
+        keys = [key, *(row[1] for row in self.execute(self.queries["calls_of"], (key,)).fetchall())]
+        # The threads' own rows first: that waits for an owner's commit, and refuses its next.
+        for table, column in (("threads", "id"), ("snapshots", "thread"), ("requests", "thread")):
+            self.execute_many(self.queries["delete_by_thread"].format(table=table, column=column), [(k,) for k in keys])
         for table in ("ledger", "mail"):
-            self.execute(self.queries["delete_rows"].format(table=table), (key << 32, key + 1 << 32))
-        for table, column in (("snapshots", "thread"), ("requests", "thread"), ("threads", "id")):
-            self.execute(self.queries["delete_by_thread"].format(table=table, column=column), (key,))
+            self.execute_many(self.queries["delete_rows"].format(table=table), [(k << 32, k + 1 << 32) for k in keys])
+        return len(keys)
 
     def _select(self, sql: str, *arguments: Any) -> list[Any]:
         return self.reading(lambda: self.execute(sql, arguments).fetchall(), [])
@@ -368,4 +373,4 @@ def thread_id_of(name: bytes) -> str:
 
 def _info(row: Sequence[Any]) -> ThreadInfo:
     name, key, workflow, created_at, updated_at = row[:5]
-    return ThreadInfo(thread_id_of(name), key, workflow, created_at, updated_at, Head(*row[5:11]), row[11])
+    return ThreadInfo(thread_id_of(name), key, workflow, created_at, updated_at, Head(*row[5:14]), row[14])

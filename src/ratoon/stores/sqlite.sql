@@ -39,5 +39,11 @@ CREATE TABLE requests (
 CREATE TABLE cache (key BLOB PRIMARY KEY, entry BLOB NOT NULL, expires REAL);
 
 -- name: 2
+-- The thread whose queued call this one runs, why workers could not replay it, and which workers those were.
+ALTER TABLE threads ADD COLUMN caller INTEGER;
+ALTER TABLE threads ADD COLUMN misfit TEXT;
+ALTER TABLE threads ADD COLUMN tried_by TEXT NOT NULL DEFAULT '';
+CREATE INDEX threads_by_caller ON threads (caller) WHERE caller IS NOT NULL;
+
 -- A cached result is evicted by its node's name.
 ALTER TABLE cache ADD COLUMN node TEXT NOT NULL DEFAULT '';

@@ -1,0 +1,195 @@
+"""The thread of a queued call lives and dies with its caller, and its timeout counts the wait for a worker."""
+
+import asyncio
+import os
+
+import pytest
+from postgres import sql
+from working import until, working
+
+from ratoon import NodeTimeoutError, RetryConfig, Runner, Threads, Workflow, node
+from ratoon.stores.sql import named_statements
+
+
+@pytest.fixture
+def queue():
+    """Workers find queued nodes in the whole process, so each test has a queue of its own."""
+    return os.urandom(4).hex()
+
+
+def calling(inner, queue):
+    """A workflow whose queued call makes another."""
+
+    @node(queue=queue, rerun_on_resume=True)
+    async def outer(ctx):
+        return await ctx.run_node(inner)
+
+    return Workflow("w", [("START", outer)])
+
+
+async def statuses(runner):
+    return [thread.status for thread in await runner.threads()][::-1]
+
+
+async def become(runner, *wanted):
+    async def have():
+        return await statuses(runner) == [*wanted]
+
+    await until(have)
+
+
+def test_deleting_a_caller_stops_and_deletes_its_calls_at_any_depth(postgres_url, queue):
+    async def main():
+        begun, stopped = asyncio.Event(), asyncio.Event()
+
+        @node(queue=queue)
+        async def scan():
+            begun.set()
+            try:
+                await asyncio.Event().wait()
+            finally:
+                stopped.set()
+
+        workflow = calling(scan, queue)
+        async with working(workflow, postgres_url, "default", queue), Runner(workflow, store=postgres_url) as runner:
+            await runner.submit(thread_id="t")
+            await begun.wait()
+            await become(runner, "paused", "paused", "running")
+            await runner.delete("t")
+            assert stopped.is_set()
+
+    asyncio.run(main())
+    assert [sql(postgres_url, f"SELECT FROM ratoon.{table}") for table in ("threads", "ledger", "mail")] == [[]] * 3
+
+
+def test_calls_are_pruned_with_their_caller_and_not_before(postgres_url, queue):
+    paid = []
+
+    @node(queue=queue)
+    def pay():
+        paid.append(1)
+
+    @node(queue=queue, rerun_on_resume=True)
+    async def order(ctx):
+        await ctx.run_node(pay)
+        raise ValueError("broken")
+
+    async def main():
+        workflow = Workflow("w", [("START", order)])
+        async with working(workflow, postgres_url, "default", queue), Runner(workflow, store=postgres_url) as runner:
+            await runner.wait(await runner.submit(thread_id="t"))
+            assert await runner.prune(0) == await runner.prune(0, workflow=f"pay@{queue}") == 0
+            await runner.resubmit("t")
+            await runner.wait("t")
+            await runner.cancel("t")
+            assert await statuses(runner) == ["cancelled", "failed", "completed"]
+            assert (await runner.prune(0, workflow="w"), await runner.threads()) == (3, [])
+
+    asyncio.run(main())
+    assert paid == [1]
+
+
+def test_the_calls_that_format_1_stored_go_with_their_callers(postgres, queue):
+    @node(queue=queue)
+    def scan():
+        pass
+
+    async def run(url):
+        workflow = calling(scan, queue)
+        async with working(workflow, url, "default", queue), Runner(workflow, store=url) as runner:
+            for thread_id in ("gone", "deleted", "kept"):
+                await runner.wait(await runner.submit(thread_id=thread_id))
+
+    async def tidy(url):
+        async with Threads(url) as threads:
+            await threads.delete("deleted")
+            return len(await threads.threads()), await threads.prune(0, workflow=f"outer@{queue}")
+
+    new, old = (postgres.url(postgres.new_database()) for _ in range(2))
+    asyncio.run(run(new))
+    sql(old, f"CREATE SCHEMA ratoon; SET search_path = ratoon; {named_statements('postgres.sql')['1']}")
+    sql(old, "CREATE TABLE ratoon.format AS SELECT 1 AS version")
+    columns = "id, name, workflow, created_at, updated_at, status, turn, questions, tokens, seen, posted, epoch"
+    for table, names, which in (("threads", columns, "name <> 'gone'"), ("ledger", "id, records", "true")):
+        for row in sql(new, f"SELECT {names} FROM ratoon.{table} WHERE {which}"):
+            places = ", ".join(["%s"] * len(row))
+            sql(old, f"INSERT INTO ratoon.{table} ({names}) OVERRIDING SYSTEM VALUE VALUES ({places})", *row)
+    assert asyncio.run(tidy(old)) == (5, 2)
+
+
+def test_a_call_that_timed_out_in_its_queue_runs_only_if_its_caller_is_resumed(postgres_url, queue):
+    ran = []
+
+    @node(queue=queue, timeout=1.5)
+    def scan():
+        ran.append(1)
+
+    async def main():
+        workflow = Workflow("w", [("START", scan)])
+        async with working(workflow, postgres_url), Runner(workflow, store=postgres_url) as runner:
+            failed = await runner.wait(await runner.submit(thread_id="t"))
+            assert "w@1/scan@1 did not finish within its timeout" in failed.error and f"scan@{queue}" in failed.error
+            async with working(workflow, postgres_url, queue):
+                await asyncio.sleep(0.7)
+                assert (ran, await statuses(runner)) == ([], ["failed", "failed"])
+                await runner.resubmit("t")
+                assert ((await runner.wait("t")).status, ran) == ("completed", [1])
+
+    asyncio.run(main())
+
+
+def test_a_worker_that_comes_too_late_runs_nothing_even_if_nobody_runs_the_caller(postgres_url, queue):
+    ran = []
+
+    @node(queue=queue, timeout=2)
+    def scan():
+        ran.append(1)
+
+    async def main():
+        async with Runner(workflow := Workflow("w", [("START", scan)]), store=postgres_url) as runner:
+            async with working(workflow, postgres_url):
+                await runner.submit()
+                await become(runner, "paused", "running")
+            assert (await runner.threads())[0].waits_for == f"a worker that has 'scan@{queue}'."
+            await asyncio.sleep(2)
+            async with working(workflow, postgres_url, queue):
+                await become(runner, "paused", "failed")
+
+    asyncio.run(main())
+    assert ran == []
+
+
+def test_a_call_that_gets_no_worker_is_retried_and_then_recovers(postgres_url, queue):
+    def fallback(ctx):
+        return "later"
+
+    @node(queue=queue, timeout=0.4, retry_config=RetryConfig(max_attempts=2, initial_delay=0.01), on_error=fallback)
+    def scan():
+        pass
+
+    async def main():
+        workflow = Workflow("w", [("START", scan)])
+        async with working(workflow, postgres_url), Runner(workflow, store=postgres_url) as runner:
+            result = await runner.wait(await runner.submit(thread_id="t"))
+            return result.output, [
+                each.data["error_type"] async for each in runner.events("t") if each.kind == "failed"
+            ]
+
+    assert asyncio.run(main()) == ("later", [NodeTimeoutError.__name__] * 2)
+
+
+def test_the_time_that_a_person_takes_does_not_count(postgres_url, queue):
+    @node(queue=queue, timeout=1.5, rerun_on_resume=True)
+    async def approve(ctx):
+        return await ctx.ask("OK?")
+
+    async def main():
+        workflow = Workflow("w", [("START", approve)])
+        async with working(workflow, postgres_url, "default", queue), Runner(workflow, store=postgres_url) as runner:
+            await runner.submit(thread_id="t")
+            (call,) = await until(lambda: runner.threads(asking=True))
+            await asyncio.sleep(2.5)
+            await Threads(runner.store).answer(call.thread_id, {(await runner.questions(call.thread_id))[0].id: 7})
+            return (await runner.wait("t")).output
+
+    assert asyncio.run(main()) == 7
