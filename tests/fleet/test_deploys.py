@@ -2,12 +2,16 @@
 
 import asyncio
 import operator
+import os
+import sys
+from dataclasses import make_dataclass
+from types import ModuleType
 from typing import Annotated, TypedDict
 
 import pytest
 from working import until, working
 
-from ratoon import Context, Runner, ThreadBusy, Threads, Workflow, node
+from ratoon import Context, Event, Runner, ThreadBusy, Threads, Workflow, node
 from ratoon.runtime import following
 
 parent = node(rerun_on_resume=True)
@@ -163,3 +167,90 @@ def test_a_value_that_cannot_be_stored_is_still_a_failure(place):
             return (await runner.wait(await runner.submit())).status
 
     assert asyncio.run(main()) == "failed"
+
+
+def test_a_missing_reducer_for_a_write_of_this_turn_waits_for_other_code(place):
+    async def main():
+        await answered(fit := Workflow("w", [("START", write, approve)], state_schema=Log), place)
+        return await handed_over(fit, Workflow("w", [("START", write, approve)]), place)
+
+    why, output = asyncio.run(main())
+    assert "reducer" in why and output == "yes"
+
+
+def test_a_route_on_record_that_has_no_edge_does_not_run_its_node_again(place):
+    judged = []
+
+    def judge():
+        judged.append(1)
+        return Event(route="ask")
+
+    async def main():
+        await answered(fit := Workflow("w", [("START", judge, {"ask": approve})]), place)
+        unfit = Workflow("w", [("START", judge, {"check": approve})])
+        async with Threads(place) as threads, working(unfit, place), working(unfit, place):
+            await set_aside(threads, 2)
+        return await finished_by(fit, place)
+
+    assert (asyncio.run(main()), judged) == ("yes", [1])
+
+
+def test_a_missing_node_that_is_called_by_name_waits_for_other_code(place):
+    @parent
+    async def order(ctx):
+        return await ctx.run_node("approve")
+
+    async def main():
+        await answered(fit := Workflow("w", [("START", order)], nodes=[approve]), place)
+        return await handed_over(fit, Workflow("w", [("START", order)]), place)
+
+    why, output = asyncio.run(main())
+    assert "no node 'approve'" in why and output == "yes"
+
+
+@pytest.mark.parametrize("change", ["missing", "changed"])
+@pytest.mark.parametrize("reader", ["a parent that catches", "a sync node"])
+def test_a_value_whose_class_does_not_fit_waits_for_other_code(place, monkeypatch, change, reader):
+    shop = ModuleType(f"shop_{os.urandom(4).hex()}")
+    monkeypatch.setitem(sys.modules, shop.__name__, shop)
+    went_astray = []
+
+    def declare(name, *fields):
+        cls = make_dataclass(name, fields)
+        cls.__module__ = shop.__name__
+        vars(shop)["Order"] = cls
+        return cls
+
+    def make():
+        return shop.Order(3)
+
+    @parent
+    async def catching(ctx):
+        try:
+            order = await ctx.run_node(make)
+        except Exception:
+            return await ctx.run_node(lambda: went_astray.append(1))
+        await ctx.ask("OK?")
+        return order.total
+
+    def keep(ctx):
+        ctx.state["order"] = make()
+
+    def read(ctx):
+        return ctx.state["order"].total
+
+    async def main():
+        fit = declare("Order", "total")
+        await answered(workflow := Workflow("w", [("START", *steps)]), place)
+        if change == "changed":
+            declare("Order", "total", "currency")
+        else:
+            del shop.Order
+            fit.__qualname__ = "Hidden"
+        async with Threads(place) as threads, working(workflow, place):
+            assert "Order" in (await set_aside(threads)).waits_for
+        shop.Order, fit.__qualname__ = fit, "Order"
+        return await finished_by(workflow, place)
+
+    steps = [keep, approve, read] if reader == "a sync node" else [catching]
+    assert (asyncio.run(main()), went_astray) == (3, [])

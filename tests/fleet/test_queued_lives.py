@@ -193,3 +193,20 @@ def test_the_time_that_a_person_takes_does_not_count(postgres_url, queue):
             return (await runner.wait("t")).output
 
     assert asyncio.run(main()) == 7
+
+
+def test_a_call_has_only_what_the_queue_left_of_its_timeout(postgres_url, queue):
+    @node(queue=queue, timeout=3)
+    async def scan():
+        await asyncio.sleep(2.5)
+
+    async def main():
+        workflow = Workflow("w", [("START", scan)])
+        async with working(workflow, postgres_url), Runner(workflow, store=postgres_url) as runner:
+            await runner.submit(thread_id="t")
+            await become(runner, "paused", "running")
+            await asyncio.sleep(0.6)
+            async with working(workflow, postgres_url, queue):
+                return (await runner.wait("t")).error
+
+    assert "timeout of 3 seconds" in asyncio.run(main())

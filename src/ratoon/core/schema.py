@@ -12,6 +12,7 @@ from typing_extensions import is_typeddict
 from ratoon.core.conversion import Converter, Unfit, without_required
 from ratoon.core.copies import copy_of
 from ratoon.core.errors import GraphError, UsageError, near_misses
+from ratoon.core.misfit import misfit
 from ratoon.core.state import MESSAGES, UNSET, Cell, Cells, Write, reduced
 
 _EMPTY: dict[Any, Callable[[], Any]] = {
@@ -79,9 +80,11 @@ class Schema:
     def adder(self, write: Write) -> Field:
         field = _PRIVATE if write.key == MESSAGES else self.fields.get(write.key)
         if field is None or field.reducer is None:
-            raise UsageError(
-                f"{write.by} added to the state key {write.key!r} through a reducer that the state_schema "
-                "no longer has. Put the reducer back to open this thread."
+            raise misfit(
+                UsageError(
+                    f"{write.by} added to the state key {write.key!r} through a reducer that the state_schema "
+                    "no longer has. Put the reducer back to open this thread."
+                )
             )
         return field
 

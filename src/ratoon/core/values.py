@@ -16,6 +16,7 @@ from msgpack import ExtType, Packer, unpackb
 from ratoon.core.errors import LimitExceeded, RatoonError, StoreError, UnsupportedValue
 from ratoon.core.forms import BIG_INT, BY_CODE, PAIRS, Form, as_scalar, form_of
 from ratoon.core.labels import Label
+from ratoon.core.misfit import misfit
 
 NONE = b"\xc0"
 _NUMBERS = frozenset({type(None), bool, int, float})
@@ -217,10 +218,11 @@ def decode(blob: bytes, *, plain: bool = False) -> Any:
         except _Tagged:
             pass
         return _Raising(plain).read(blob)
-    except RatoonError:
+    except RatoonError as error:
+        misfit(error)
         raise
     except Exception as error:
-        raise damaged(error) from error
+        raise misfit(damaged(error)) from error
 
 
 class _Fields(dict[str, Any]):

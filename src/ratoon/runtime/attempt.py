@@ -103,7 +103,7 @@ async def _limited_attempt(call: Call) -> None:
 
 
 async def _timed_attempt(call: Call, timeout: float) -> None:
-    loop, left, expired = call.execution.loop, timeout, False
+    loop, left, expired = call.execution.loop, call.execution.time_allowed(call, timeout), False
     timer: asyncio.TimerHandle
 
     def expire() -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from ratoon.core.errors import NodeNotFound, UsageError
 from ratoon.core.fingerprint import brief
 from ratoon.core.matching import is_given_the_same
+from ratoon.core.misfit import misfit
 from ratoon.core.state import laid_over
 from ratoon.core.values import NONE, decode
 from ratoon.runtime.attempt import Asked
@@ -29,10 +30,15 @@ def check_may_call(parent: Call, what: str) -> None:
 def named(parent: Call, name: str) -> Runnable:
     """The node of that name in the caller's graph."""
     above = parent.parent
-    while above is not None:
-        if node := above.node.find(name):
-            return node
-        above = above.parent
+    try:
+        while above is not None:
+            if node := above.node.find(name):
+                return node
+            above = above.parent
+    except NodeNotFound as error:
+        if parent.past and any(record.name == name for record in parent.past.children):
+            misfit(error)
+        raise
     raise NodeNotFound(f"{parent} calls {name!r} by name, but is in no workflow. Pass the node itself.")
 
 

@@ -24,6 +24,7 @@ from ratoon.core.errors import (
 )
 from ratoon.core.failures import error_of, failure_of, wrapped
 from ratoon.core.history import Recorded
+from ratoon.core.misfit import misfit
 from ratoon.core.records import placed
 from ratoon.core.values import NONE
 from ratoon.runtime.attempt import LEVELS_PER_TASK, attempt, guarded_attempt
@@ -245,4 +246,8 @@ def _causes(raised: BaseException, of_children: dict[int, Any]) -> Iterator[Base
 def refuse_result(call: Call, error: RatoonError) -> None:
     """A graph cannot follow the call's result. Mending either the node or the edges lets a resume go on."""
     if isinstance(error, UnknownRouteTarget):
+        if call.past and call.past.output is not None and not call.past.refused:
+            misfit(error)  # The code that recorded the result may have the edge.
+            if call.execution.halted:
+                return
         call.execution.journal.append((r.REFUSE, time(), call.id))

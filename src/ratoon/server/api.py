@@ -216,6 +216,7 @@ def _summary(thread: ThreadInfo) -> shapes.ThreadSummary:
         "status": status_of(thread),
         "questions": thread.head.questions,
         "tokens": thread.head.tokens,
+        "waits_for": thread.waits_for,
         "created_at": thread.created_at,
         "updated_at": thread.updated_at,
     }

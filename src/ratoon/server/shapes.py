@@ -48,6 +48,7 @@ class ThreadSummary(TypedDict):
     status: Status
     questions: int
     tokens: int
+    waits_for: str | None
     created_at: float
     updated_at: float
 
