@@ -8,6 +8,7 @@ from ratoon.core import errors
 from ratoon.core.classes import class_name
 from ratoon.core.errors import NodeFailed, RatoonError
 from ratoon.core.records import Failure
+from ratoon.core.secrets import masked
 
 _PACKAGE = str(Path(errors.__file__).parent.parent)
 _LONGEST = 20_000
@@ -21,7 +22,7 @@ def wrapped(error: BaseException, path: str) -> RatoonError:
         return wrapped(error.exceptions[0], path)  # A TaskGroup's children were wrapped where they failed.
     error.__traceback__ = _from_users_frames(error.__traceback__)
     lineage = [class_name(cls) for cls in type(error).__mro__[:-1]]
-    shown = "".join(traceback.format_exception(error))[-_LONGEST:]
+    shown = masked("".join(traceback.format_exception(error))[-2 * _LONGEST :])[-_LONGEST:]
     failed = NodeFailed(path, type(error).__name__, _text(error), lineage, shown)
     failed.__cause__ = error
     return failed
@@ -29,7 +30,7 @@ def wrapped(error: BaseException, path: str) -> RatoonError:
 
 def failure_of(error: RatoonError, path: str) -> Failure:
     if isinstance(error, NodeFailed):
-        return Failure(error.path, error.error_type, error.message, error.lineage, error.traceback)
+        return Failure(error.path, error.error_type, masked(error.message), error.lineage, masked(error.traceback))
     own = next(cls for cls in type(error).__mro__ if cls.__module__ == errors.__name__)
     return Failure(path, own.__name__, _text(error))
 
@@ -44,7 +45,7 @@ def error_of(failure: Failure) -> RatoonError:
 
 def _text(error: BaseException) -> str:
     try:
-        return str(error)[:_LONGEST]
+        return masked(str(error)[: 2 * _LONGEST])[:_LONGEST]  # Cut last, or half a secret could be left.
     except Exception:
         return "<its __str__ failed>"
 

@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from traceback import format_exception
 from typing import Any
 
+from ratoon.core.secrets import masked
 from ratoon.runtime.call import Call, RunAgain
 
 
@@ -37,7 +39,8 @@ def span(call: Call) -> Iterator[None]:
         except RunAgain:
             raise
         except Exception as error:
-            current.record_exception(error)
+            shown = {"exception.message": str(error), "exception.stacktrace": "".join(format_exception(error))}
+            current.record_exception(error, {name: masked(text) for name, text in shown.items()})
             current.set_attribute("error.type", error_type := getattr(error, "error_type", type(error).__name__))
             current.set_status(StatusCode.ERROR, error_type)
             raise
