@@ -1,4 +1,5 @@
 import asyncio
+import importlib
 import os
 import uuid
 
@@ -7,6 +8,25 @@ from postgres import Postgres, empty_store, what_is_missing
 
 from ratoon import Runner, Workflow
 from ratoon.stores.memory import MemoryStore
+
+
+def pytest_addoption(parser):
+    parser.addoption("--loop", choices=["asyncio", "uvloop", "eager"], default="asyncio", help="the event loop to use")
+
+
+@pytest.fixture(autouse=True)
+def event_loop_kind(request, monkeypatch):
+    """Every `asyncio.run` in the test's process gets the loop that `--loop` names."""
+    usual = asyncio.new_event_loop
+
+    def eager():
+        loop = usual()
+        loop.set_task_factory(asyncio.eager_task_factory)
+        return loop
+
+    if (kind := request.config.getoption("--loop")) != "asyncio":
+        new = eager if kind == "eager" else importlib.import_module("uvloop").new_event_loop
+        monkeypatch.setattr(asyncio.events, "new_event_loop", new)
 
 
 class Thread:

@@ -1,14 +1,17 @@
+import logging
 import math
 import operator
 import os
 import re
 import subprocess
 import sys
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
 import pytest
 
-from ratoon import Agent, CachePolicy, Event, RequestInput, SubgraphNode, Workflow, node
+from ratoon import Agent, CachePolicy, Event, RequestInput, SubgraphNode, UsageError, Workflow, node
 from ratoon.testing import Clock, ScriptedModel
 
 
@@ -34,9 +37,9 @@ def test_a_result_is_reused_for_the_same_input_and_state_until_it_expires(thread
     assert run(3, rate=3) == (9, 5)
 
 
+@dataclass
 class Table:
-    def __init__(self, *rows):
-        self.rows = rows
+    rows: int
 
     def __call__(self, _):
         return self.rows
@@ -84,9 +87,9 @@ def test_a_result_that_rests_on_an_answer_is_not_kept(thread_of):
 
 
 def test_a_fallback_is_not_kept(thread_of):
-    divisors = [1, 0]
-    risky = node(lambda: 1 / divisors.pop(), name="risky", on_error=lambda error: "fallback")
-    work = cached(Workflow("w", [("START", risky)]))
+    divisors = iter([0, 1])
+    risky = node(lambda: 1 / next(divisors), name="risky", on_error=lambda error: "fallback")
+    work = cached(Workflow("w", [("START", risky)]), key="shared")
     assert [thread_of(work).run().output for _ in range(3)] == ["fallback", 1, 1]
 
 
@@ -115,3 +118,92 @@ def test_a_cached_agent_asks_the_model_once_for_each_prompt_and_conversation(thr
         "two",
     ]
     assert threads[1].run("go").output == "three"
+
+
+class Repo:
+    def __init__(self, tenant):
+        self._settings = {"tenant": tenant}
+
+    def balance(self):
+        return self._settings["tenant"]
+
+
+TENANT = ContextVar("tenant")
+LOG = logging.getLogger(__name__)
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        (Repo("acme").balance, "self, a Repo"),
+        (lambda: TENANT.get(), "TENANT, a ContextVar"),
+        (lambda: os.environ["TENANT"], "os.environ"),
+        (lambda: os.getenv("TENANT"), "os.getenv"),
+    ],
+)
+def test_a_node_that_holds_what_cannot_be_seen_into_needs_a_key(thread_of, body, named):
+    with pytest.raises(UsageError, match=f"{named}.*key="):
+        thread_of(cached(body)).run()
+
+
+def test_a_key_tells_tenants_apart_and_may_be_a_function(thread_of):
+    def run(tenant, key):
+        return thread_of(cached(Repo(tenant).balance, key=key)).run(state={"plan": tenant}).output
+
+    assert [run("acme", "acme"), run("globex", "globex"), run("never asked", "acme")] == ["acme", "globex", "acme"]
+    assert [run(tenant, lambda plan: [plan]) for tenant in ("initech", "hooli")] == ["initech", "hooli"]
+
+
+def test_what_a_node_reads_counts_as_it_is_now_and_what_it_only_adds_to_does_not(thread_of):
+    class Settings:
+        fee = 0
+
+    rates, calls, counts, total = {"eur": 2}, [], {"price": 0}, 0
+
+    def price(node_input):
+        nonlocal total
+        total += 1
+        counts["price"] += 1
+        calls.append(node_input)
+        LOG.debug("pricing")
+        return math.floor(node_input * rates["eur"]) + Settings.fee
+
+    work = cached(price)
+    assert [thread_of(work).run(n).output for n in (1, 2, 1)] == [2, 4, 2]
+    rates["eur"] = 3
+    assert thread_of(work).run(1).output == 3
+    Settings.fee = 10
+    assert (thread_of(work).run(1).output, calls, counts, total) == (13, [1, 2, 1, 1], {"price": 4}, 4)
+
+
+def test_a_result_made_of_a_threads_id_or_a_uuid_is_no_other_threads(thread_of):
+    async def fresh(ctx):
+        return await ctx.uuid()
+
+    for body in (lambda ctx: ctx.thread_id, lambda ctx: ctx.idempotency_key, fresh):
+        work = cached(body)
+        assert thread_of(work).run().output != thread_of(work).run().output
+
+
+def test_a_child_that_is_called_by_name_counts(chain):
+    @node(rerun_on_resume=True, cache=CachePolicy())
+    async def report(ctx):
+        return await ctx.run_node("fetch")
+
+    def run(tenant):
+        return chain(report, nodes=[node(lambda: tenant, name="fetch")]).run().output
+
+    assert [run("acme"), run("globex")] == ["acme", "globex"]
+
+
+def test_entries_are_evicted_by_their_nodes_name_or_all_together(thread_of):
+    ran = []
+    first, second = (cached(node(lambda: ran.append(1), name=name)) for name in "ab")
+
+    def runs_after_clearing(name):
+        count = thread_of(first).with_runner(lambda runner: runner.clear_cache(name))
+        ran.clear()
+        thread_of(first).run(), thread_of(second).run()
+        return count, len(ran)
+
+    assert [runs_after_clearing(name) for name in (None, "other", "a", None)] == [(0, 2), (0, 0), (1, 1), (2, 2)]

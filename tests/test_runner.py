@@ -225,3 +225,37 @@ def test_a_loop_that_ends_withdraws_no_question(graph):
 
     asyncio.run(main())
     assert thread.answer("yes").output == "yes"
+
+
+def takes_a_number(node_input: int, unit: str):
+    return f"{node_input} {unit}"
+
+
+def takes_fields(count: int, unit: str):
+    return f"{count} {unit}"
+
+
+@pytest.mark.parametrize(
+    ("first", "unfit", "fit"),
+    [
+        (takes_a_number, "three", 3),
+        (takes_a_number, None, 3),
+        ((node(lambda: None, name="beside"), Workflow("inner", [("START", takes_a_number)])), [], 3),
+        (node(takes_fields, parameter_binding="node_input"), {"count": 3}, {"count": 3, "unit": "kg"}),
+        (node(takes_a_number, parallel_worker=True), [3, "four"], [3]),
+    ],
+)
+def test_an_input_that_a_first_node_cannot_take_begins_no_turn(chain, first, unfit, fit):
+    thread = chain(first)
+    for turn in (1, 2):
+        with pytest.raises(UsageError, match="takes_"):
+            thread.run(unfit, state={"unit": "kg"})
+        assert thread.run(fit, state={"unit": "kg"}).output in ("3 kg", ["3 kg"])
+        assert thread.with_runner(lambda runner: runner.history(thread.id)).run_id == turn
+
+
+def test_state_that_a_first_node_lacks_begins_no_turn(chain):
+    thread = chain(takes_a_number)
+    with pytest.raises(UsageError, match="'unit'"):
+        thread.with_runner(lambda runner: runner.submit(3, thread_id=thread.id))
+    assert thread.with_runner(lambda runner: runner.threads()) == []

@@ -8,6 +8,7 @@ from typing_extensions import TypeVar
 
 from ratoon.core.errors import UsageError, near_misses
 from ratoon.core.values import decode
+from ratoon.nodes.parameters import arguments_for, parameters_of
 from ratoon.runtime.cache import Cache, CachePolicy
 from ratoon.runtime.call import Body, Call, Runnable
 from ratoon.runtime.context import Context
@@ -19,7 +20,7 @@ T_co = TypeVar("T_co", covariant=True, default=Any)
 
 _NOT_SETTINGS = frozenset((
     "policy", "throttle", "results", "on_error", "is_plain", "retry_config", "timeout", "parameters", "arguments",
-    "captured", "_given",
+    "captured", "_given", "_key",
 ))  # fmt: skip
 
 
@@ -104,7 +105,7 @@ class BaseNode(Runnable, Generic[T_co]):
         if (cache := self.policy.get("cache")) is not None:
             if not isinstance(cache, CachePolicy):
                 raise UsageError(f"cache of {self.name!r} is a CachePolicy, not {cache!r}.")
-            self.results = Cache(cache)
+            self.results = Cache(cache, _key_function(cache.key))
         if (handler := self.policy.get("on_error")) is not None:
             from ratoon.nodes.function import error_handler  # A handler is a function node, and that is a BaseNode.
 
@@ -147,6 +148,13 @@ class BaseNode(Runnable, Generic[T_co]):
                         f"{type(self).__name__} sets `self.{attribute}`, which every node needs for itself. "
                         f"Use another name, such as `self._{attribute}`."
                     )
+
+
+def _key_function(key: Any) -> Callable[[Call], Any]:
+    if not callable(key):
+        return lambda _: key
+    parameters = parameters_of(key, "state")
+    return lambda call: key(**arguments_for(call, parameters))
 
 
 def queued_nodes(queue: str) -> list[BaseNode[Any]]:

@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any, Unpack
 from ratoon.core.errors import UsageError
 from ratoon.core.fingerprint import brief
 from ratoon.core.outputs import name_of
+from ratoon.core.schema import Schema
+from ratoon.core.state import Cells
 from ratoon.nodes.base import BaseNode, Policy, T_co
 from ratoon.nodes.closures import captured_by
 from ratoon.nodes.parallel import ParallelWorker
-from ratoon.nodes.parameters import Binding, Parameter, arguments_for, parameters_of
-from ratoon.runtime.call import Body, Call
+from ratoon.nodes.parameters import Binding, Parameter, arguments_for, check_arguments, parameters_of
+from ratoon.runtime.call import Body, Call, Substitute
 from ratoon.runtime.context import Context, call_of
 from ratoon.runtime.outputs import absorb, absorb_all
 from ratoon.runtime.retry import RetryConfig
@@ -98,6 +100,11 @@ class FunctionNode(BaseNode[T_co]):
         if self.workers:
             return self.workers.start(call)
         return self._body(call, arguments_for(call, self.parameters))
+
+    def check_input(self, blob: bytes, cells: Cells, schema: Schema, path: str, substitute: Substitute) -> None:
+        if self.workers:
+            return self.workers.check_input(blob, cells, schema, path, substitute)
+        check_arguments(self.parameters, blob, cells, path)
 
     async def inline(self, ctx: Context, arguments: dict[str, Any]) -> Any:
         """Runs the function with these arguments as the body of the caller's own call."""

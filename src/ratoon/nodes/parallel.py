@@ -5,9 +5,11 @@ from typing import Any
 
 from ratoon.core.errors import UsageError
 from ratoon.core.fingerprint import brief
-from ratoon.core.values import decode
+from ratoon.core.schema import Schema
+from ratoon.core.state import Cells, laid_over
+from ratoon.core.values import decode, encode
 from ratoon.nodes.base import BaseNode
-from ratoon.runtime.call import Call
+from ratoon.runtime.call import Call, Substitute
 from ratoon.runtime.context import Context
 from ratoon.runtime.replay import children_of
 from ratoon.runtime.retry import check_count
@@ -31,10 +33,20 @@ class ParallelWorker(BaseNode[list[Any]]):
     def input_type(self) -> Any:
         return list[self.worker.input_type]  # type: ignore[name-defined]
 
+    def check_input(self, blob: bytes, cells: Cells, schema: Schema, path: str, substitute: Substitute) -> None:
+        worker = substitute(self.worker) if substitute else self.worker
+        for number, item in enumerate(_items(blob, path), 1):
+            seen = laid_over(cells, item) if isinstance(item, dict) else cells
+            worker.check_input(encode(item), seen, schema, f"{path}/{self.name}@{number}", substitute)
+
     async def start(self, call: Call) -> list[Any]:
-        items, ctx = decode(call.input), Context(call)
-        if not isinstance(items, list | tuple):
-            raise UsageError(f"{call} is a parallel worker, so its input is a list, not {brief(items)}.")
+        items, ctx = _items(call.input, call), Context(call)
         if self.limit:
             children_of(call).slots = asyncio.Semaphore(self.limit)
         return await asyncio.gather(*(ctx.run_node(self.worker, item, use_sub_branch=True) for item in items))
+
+
+def _items(blob: bytes, where: object) -> list[Any] | tuple[Any, ...]:
+    if not isinstance(items := decode(blob), list | tuple):
+        raise UsageError(f"{where} is a parallel worker, so its input is a list, not {brief(items)}.")
+    return items

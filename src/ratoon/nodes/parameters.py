@@ -1,7 +1,7 @@
 """Where each of a function's parameters comes from."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
 from functools import partial
@@ -9,9 +9,10 @@ from types import SimpleNamespace
 from typing import Any, Literal, get_args, get_type_hints
 
 from ratoon.core.conversion import Converter, Unfit
+from ratoon.core.copies import copy_of
 from ratoon.core.errors import UsageError, near_misses
 from ratoon.core.fingerprint import brief
-from ratoon.core.state import public_keys
+from ratoon.core.state import MESSAGES, Cells
 from ratoon.core.values import decode
 from ratoon.runtime.call import Call
 from ratoon.runtime.context import Context
@@ -81,47 +82,74 @@ def arguments_for(call: Call, parameters: list[Parameter]) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     fields: Mapping[str, Any] | None = None
     for parameter in parameters:
-        name, source, convert = parameter.name, parameter.source, parameter.convert
+        name, source = parameter.name, parameter.source
         try:
             if source == "input":
-                value = decode(call.input)
-                if value is None and parameter.default is not _REQUIRED:
-                    value = parameter.default
-                elif convert is not None:
-                    value = convert(value)
+                value = _whole(call.input, parameter)
             elif source == "context":
                 value = Context(call)
             elif source == "error":
                 value = call.recovering
-            elif source == "state":
-                found = name in call.cells if call.reads is None else name in call.state()
-                value = call.state().read(name, convert) if found else _default(call, parameter, None)
-            elif name in (fields := _fields(call) if fields is None else fields):
-                value = convert(fields[name]) if convert else fields[name]
+            elif source == "field":
+                value = _field(fields := _fields(call.input, call) if fields is None else fields, parameter, call)
+            elif name in call.cells if call.reads is None else name in call.state():
+                value = call.state().read(name, parameter.convert)
             else:
-                value = _default(call, parameter, fields)
+                value = _default(parameter, "the state", call.cells, call)
         except Unfit as error:
-            raise UsageError(f"The parameter {name!r} of {call} got an unfit value: {error}.") from None
+            raise _unfit(parameter, error, call) from None
         arguments[name] = value
     return arguments
 
 
-def _fields(call: Call) -> Mapping[str, Any]:
-    value = decode(call.input)
+def check_arguments(parameters: list[Parameter], blob: bytes, cells: Cells, path: str) -> None:
+    """Raises what `arguments_for` would, for a call that has not been made."""
+    for parameter in parameters:
+        try:
+            if parameter.source == "field":
+                _field(_fields(blob, path), parameter, path)
+            elif parameter.source == "state" and parameter.name not in cells:
+                _default(parameter, "the state", cells, path)
+            elif parameter.source == "state" and parameter.convert:
+                parameter.convert(copy_of(cells[parameter.name].value))
+            elif parameter.convert:
+                _whole(blob, parameter)
+        except Unfit as error:
+            raise _unfit(parameter, error, path) from None
+
+
+def _unfit(parameter: Parameter, error: Unfit, where: object) -> UsageError:
+    return UsageError(f"The parameter {parameter.name!r} of {where} got an unfit value: {error}.")
+
+
+def _whole(blob: bytes, parameter: Parameter) -> Any:
+    if (value := decode(blob)) is None and parameter.default is not _REQUIRED:
+        return parameter.default
+    return value if parameter.convert is None else parameter.convert(value)
+
+
+def _field(fields: Mapping[str, Any], parameter: Parameter, where: object) -> Any:
+    if parameter.name not in fields:
+        return _default(parameter, "its input", fields, where)
+    return parameter.convert(fields[parameter.name]) if parameter.convert else fields[parameter.name]
+
+
+def _fields(blob: bytes, where: object) -> Mapping[str, Any]:
+    value = decode(blob)
     if value is None or isinstance(value, Mapping):
         return value or {}
     if is_dataclass(value) or hasattr(type(value), "model_fields"):
         return {name: getattr(value, name) for name in getattr(value, "__dict__", None) or value.__slots__}
-    raise UsageError(f"{call} takes its parameters from its input, which must be a mapping, not {brief(value)}.")
+    raise UsageError(f"{where} takes its parameters from its input, which must be a mapping, not {brief(value)}.")
 
 
-def _default(call: Call, parameter: Parameter, fields: Mapping[str, Any] | None) -> Any:
+def _default(parameter: Parameter, source: str, keys: Iterable[str], where: object) -> Any:
     if not parameter.required:
         return parameter.default
-    where, known = ("the state", public_keys(call.cells)) if fields is None else ("its input", list(fields))
+    known = sorted((key for key in keys if key != MESSAGES), key=str)
     hint = f"{near_misses(parameter.name, known)} " if known else ""
     rename = _MEANT.get(parameter.name, "`node_input` to take the node's input")
     raise UsageError(
-        f"{call} needs its parameter {parameter.name!r}, and {where} has no such key. "
+        f"{where} needs its parameter {parameter.name!r}, and {source} has no such key. "
         f"{hint}Set the key, give the parameter a default, or name it {rename}."
     )

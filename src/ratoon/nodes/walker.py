@@ -18,6 +18,7 @@ from ratoon.runtime.execution import open_writes
 from ratoon.runtime.lifecycle import refuse_result, run_call
 from ratoon.runtime.questions import Ask
 from ratoon.runtime.replay import children_of
+from ratoon.runtime.tasks import start_task
 
 if TYPE_CHECKING:
     from ratoon.nodes.workflow import Workflow
@@ -118,7 +119,7 @@ class Walker:
         return (await run_call(call, self._children)).writes
 
     def _spawn(self, first: Coroutine[Any, Any, list[Step]]) -> None:
-        self._branches.add(asyncio.create_task(self._branch(first)))
+        self._branches.add(start_task(self._branch(first)))
 
     async def _branch(self, first: Coroutine[Any, Any, list[Step]]) -> None:
         failure = None

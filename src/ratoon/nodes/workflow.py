@@ -5,7 +5,8 @@ from typing import Any
 
 from ratoon.core.errors import GraphError, NodeNotFound, UsageError, near_misses
 from ratoon.core.outputs import Target, target_names
-from ratoon.core.schema import schema_of
+from ratoon.core.schema import Schema, schema_of
+from ratoon.core.state import Cells
 from ratoon.graph.boundary import Boundary
 from ratoon.graph.edges import START, Edges, links_of
 from ratoon.graph.graph import Graph
@@ -14,7 +15,7 @@ from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import as_node
 from ratoon.nodes.joins import JoinNode
 from ratoon.nodes.walker import Walker
-from ratoon.runtime.call import Body, Call
+from ratoon.runtime.call import Body, Call, Substitute
 from ratoon.runtime.retry import RetryConfig, check_count
 
 
@@ -75,6 +76,13 @@ class Workflow(BaseNode[Any]):
 
     def start(self, call: Call) -> Body:
         return Walker(self, call).run()
+
+    def check_input(self, blob: bytes, cells: Cells, schema: Schema, path: str, substitute: Substitute) -> None:
+        cells, schema = self.boundary.enter(cells, schema)
+        for name in self.graph.successors(START, None):
+            if name not in self.interrupt_before:  # There an answer may still bring the state that it lacks.
+                first = substitute(self.nodes[name]) if substitute else self.nodes[name]
+                first.check_input(blob, cells, schema, f"{path}/{name}@1", substitute)
 
     def find(self, name: str) -> BaseNode[Any]:
         if name not in self.nodes:

@@ -13,6 +13,7 @@ from ratoon.runtime.call import Call
 from ratoon.runtime.children import stop
 from ratoon.runtime.outputs import absorb, absorb_all
 from ratoon.runtime.replay import REQUEST
+from ratoon.runtime.tasks import start_task
 from ratoon.runtime.throttle import Seat
 from ratoon.runtime.tracing import span
 
@@ -84,7 +85,7 @@ def _take_given_state(call: Call) -> None:
 async def _placed_attempt(call: Call) -> None:
     if call.depth % LEVELS_PER_TASK:
         return await _limited_attempt(call)
-    call.task = asyncio.create_task(_limited_attempt(call))
+    call.task = start_task(_limited_attempt(call))
     await call.task
 
 

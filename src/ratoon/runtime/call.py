@@ -22,13 +22,16 @@ if TYPE_CHECKING:
     from ratoon.runtime.outputs import Echoes
     from ratoon.runtime.throttle import Seat, Throttle
 
-OUTSIDE = "$outside"
+OUTSIDE, THREAD_ID, BY_NAME = "$outside", "$thread", "$node "
+"""Among the state keys that a cached call has read: something that no cache can hold, its thread's id, and a node."""
 Body: TypeAlias = Awaitable[Any] | AsyncIterator[Any]
 Stop: TypeAlias = Literal["halted", "failed", "cancelled", "finished"]
 """Why a call may do no more: the whole run stopped, it or a parent failed, it was withdrawn, or it is done."""
 _KEPT = (
     "id", "run_id", "via", "bound", "occurrence", "began", "lane", "has_slot", "given", "is_derived", "recovering"
 )  # fmt: skip
+
+Substitute: TypeAlias = Callable[["Runnable"], "Runnable"] | None
 
 
 class RunAgain(Exception):
@@ -64,6 +67,9 @@ class Runnable:
     def start(self, call: "Call") -> Body:
         """The body. What it returns or yields is the call's result."""
         raise NotImplementedError
+
+    def check_input(self, blob: bytes, cells: Cells, schema: Schema, path: str, substitute: "Substitute") -> None:
+        """Raises what its body would for an input or a state that it cannot take, and runs nothing."""
 
     def traced_as(self) -> tuple[str, dict[str, Any]]:
         """The name of its spans, and their attributes under OpenTelemetry's conventions."""
@@ -199,10 +205,14 @@ class Call:
     def current_cells(self) -> Cells:
         return self.cells if self.scope is None else self.scope.cells()
 
-    def depends_on_outside(self) -> None:
-        """No cache may keep a result that rests on this call."""
+    @property
+    def thread_id(self) -> str:
+        return (self.execution.turn.origin or self.execution.journal.lease.thread).thread_id
+
+    def depends_on_outside(self, what: str = OUTSIDE) -> None:
+        """No cache may keep a result that rests on this call or, if `what` says more, reuse it where that differs."""
         if self.reads is not None:
-            self.reads.add(OUTSIDE)
+            self.reads.add(what)
 
     def again(self, attempt: int, not_before: float) -> "Call":
         """The same call, with nothing done. What is left of this attempt cannot reach the new one."""

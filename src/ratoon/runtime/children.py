@@ -15,6 +15,7 @@ from ratoon.core.records import Steering
 from ratoon.runtime.call import Call, Stop
 from ratoon.runtime.collector import MANY
 from ratoon.runtime.lanes import ended_with, has_busy_lane, nobody_read
+from ratoon.runtime.tasks import start_task
 
 if TYPE_CHECKING:
     from ratoon.runtime.replay import Replay
@@ -90,7 +91,7 @@ class Children:
         if not self._all_wait():
             set_waiting(self.parent, False)
         elif self._watch is None and not self.parent.waiting:
-            self._watch = asyncio.create_task(self._wait_too())
+            self._watch = start_task(self._wait_too())
 
     async def at_rest(self, matters: Callable[[], bool], expecting: Callable[[], bool] = bool) -> bool:
         """Waits until the lanes have made all the calls that they are about to. False if that ceases to matter."""

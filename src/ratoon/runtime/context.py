@@ -17,7 +17,7 @@ from ratoon.core.results import Usage
 from ratoon.core.values import NONE, decode, pack
 from ratoon.runtime.awaiting import must_be_awaited
 from ratoon.runtime.built_ins import Now, Poll, Receive, Sleep, Uuid, call_built_in
-from ratoon.runtime.call import Call, Runnable
+from ratoon.runtime.call import BY_NAME, THREAD_ID, Call, Runnable
 from ratoon.runtime.clock import Span, seconds
 from ratoon.runtime.dynamic import check_may_call, checked_run_id, child_of, named, run_child
 from ratoon.runtime.outputs import emit, request, set_route
@@ -70,8 +70,8 @@ class Context:
 
     @property
     def thread_id(self) -> str:
-        execution = self._call.execution
-        return (execution.turn.origin or execution.journal.lease.thread).thread_id
+        self._call.depends_on_outside(THREAD_ID)
+        return self._call.thread_id
 
     @property
     def attempt_count(self) -> int:
@@ -81,6 +81,7 @@ class Context:
     @property
     def idempotency_key(self) -> str:
         """The same on every attempt at this call, crashes included, and different for every other call."""
+        self._call.depends_on_outside()
         return self._call.key
 
     @property
@@ -198,8 +199,11 @@ class Context:
         parent = self._call
         if not parent.node.rerun_on_resume or parent.requests:
             check_may_call(parent, "run_node")
-        if not isinstance(node, Runnable):
-            node = named(parent, node) if isinstance(node, str) else parent.execution.as_node(node)
+        if isinstance(node, str):
+            parent.depends_on_outside(BY_NAME + node)
+            node = named(parent, node)
+        elif not isinstance(node, Runnable):
+            node = parent.execution.as_node(node)
         call = child_of(parent, node, node_input)
         if run_id is not None:
             call.run_id = checked_run_id(parent, run_id)
@@ -292,6 +296,7 @@ class Context:
 
     async def uuid(self) -> uuid.UUID:
         """A random UUID. It is recorded, so a replay gets the same."""
+        self._call.depends_on_outside()
         return decode(await call_built_in(self._call, Uuid()))  # type: ignore[no-any-return]
 
     def _limit(self, timeout: Span | None, default: Any) -> tuple[float | None, bytes | None]:

@@ -82,6 +82,8 @@ class Driver:
                     self._check_may_start(thread)
                 ledger = await Ledger.owned(self.program, journal, burst)
                 record, snapshot = ledger.begin_turn(given.blob, given.state, given.request_id)
+                root, path = self.program.root, f"{self.program.root.name}@{record[3]}"
+                root.check_input(given.blob, ledger.cells, ledger.schema, path, self.program.substitute)
                 turn = self._seq = journal.append(record)
                 journal.save(snapshot, *([] if given.request_id is None else [(given.request_id, turn)]))
                 if given.later:

@@ -13,6 +13,7 @@ from ratoon.core.errors import RatoonError
 from ratoon.core.mail import Item, Mail
 from ratoon.runtime.call import Call
 from ratoon.runtime.children import set_waiting
+from ratoon.runtime.tasks import start_task
 
 if TYPE_CHECKING:
     from ratoon.runtime.execution import Execution
@@ -46,7 +47,7 @@ class Mailbox:
     def notice(self, posted: int) -> None:
         """The store says how many items the thread has had."""
         if posted > self.seen and self._fetching is None and not self._execution.halted:
-            self._fetching = asyncio.create_task(self._fetch_noticed())
+            self._fetching = start_task(self._fetch_noticed())
 
     async def fetch(self) -> None:
         journal = self._execution.journal

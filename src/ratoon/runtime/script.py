@@ -13,6 +13,7 @@ from itertools import count
 
 from ratoon.core.history import Recorded
 from ratoon.runtime.children import Children
+from ratoon.runtime.tasks import start_task
 
 
 class Script:
@@ -44,7 +45,7 @@ class Script:
         if seq <= self._moments[self._at]:
             loop.call_soon(self._release)  # Not now: it would overtake those that are released but not awake.
         elif self._watch is None:
-            self._watch = asyncio.create_task(self._skip_gaps())
+            self._watch = start_task(self._skip_gaps())
         try:
             await waiter
             if is_start:
