@@ -67,7 +67,8 @@ class Committer:
         self.store, self.loop = store, asyncio.get_running_loop()
         self._writers: list[Writer] = []
         self._jobs: list[_Submitted] = []
-        self._ready = getattr(self.loop, "_ready", True)  # A loop that does not show its queue may always have work.
+        # A loop may always have work if it does not show its queue, or if its factory starts tasks without queueing.
+        self._ready = bool(self.loop.get_task_factory()) or getattr(self.loop, "_ready", True)
         self._yield_at = 0.0
         self.mailboxes: dict[int, Callable[[int], None]] = {}
         """For each thread that is being run, who is told how much mail it has had."""
