@@ -32,10 +32,8 @@ from pydantic.alias_generators import to_camel
 
 from ratoon import Agent, FunctionTool, Runner, UsageError, Workflow, node, register_type
 from ratoon.cli.reading import input_value
-from ratoon.core.answers import expectation
 from ratoon.core.conversion import Converter, Unfit
 from ratoon.core.plain import jsonable
-from ratoon.core.values import decode
 from ratoon.server import create_app
 from ratoon.testing import ScriptedModel, ToolCall
 
@@ -241,6 +239,7 @@ def sent_back(payload, response_schema, edit=lambda shown: shown):
 
     with serving(review) as client:
         [question] = client.post("/api/threads?wait=10", json={"thread_id": "t"}).json()["questions"]
+        jsonschema.validate(question["payload"], question["schema"])
         answers = {"answers": {question["id"]: edit(question["payload"])}}
         done = client.post("/api/threads/t/answers?wait=10", json=answers)
     return got[0] if got else done.json()
@@ -275,7 +274,6 @@ ROUND_TRIPS = [
 
 @pytest.mark.parametrize(("payload", "hint"), ROUND_TRIPS, ids=range(len(ROUND_TRIPS)))
 def test_a_payload_fits_its_schema_and_comes_back_the_same(payload, hint):
-    jsonschema.validate(jsonable(payload), decode(expectation(hint, "w@1", payload)[0]))
     assert sent_back(payload, hint) == payload
 
 

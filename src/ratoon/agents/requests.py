@@ -84,7 +84,7 @@ class _Request(BaseNode[dict[str, Any]]):
         }
 
     async def run(self, ctx: Context, node_input: int) -> dict[str, Any]:
-        current_request.set((ctx.idempotency_key, ctx.attempt_count))
+        current_request.set((call_of(ctx).key, ctx.attempt_count))
         with hiding(_keys_of(self._model, self._options["model_settings"])):
             async with self._model:  # Closes its connections, unless the agent holds it open.
                 reply = await self._reply()

@@ -159,7 +159,9 @@ class _Digest:
         for name, member in vars(cls).items():
             if isinstance(member, property | cached_property | staticmethod | classmethod):
                 member = next(getattr(member, each) for each in ("fget", "func", "__func__") if hasattr(member, each))
-            is_written = isinstance(member, FunctionType) and member.__code__.co_qualname.startswith(cls.__qualname__)
+            is_written = isinstance(member, FunctionType) and member.__code__.co_qualname.endswith(
+                f"{cls.__name__}.{name}"
+            )
             is_slot = type(member).__name__.endswith(("_descriptor", "_tuplegetter"))
             is_machinery = name.startswith(("__", "_abc_", "model_config")) or name[0] == name[-1] == "_"
             if is_written or not (is_slot or is_machinery or type(member) is cls):

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ratoon.core import records as r
-from ratoon.core.errors import StoreError
+from ratoon.core.errors import Damaged
 from ratoon.core.plain import readable
 from ratoon.core.progress import Progress
 from ratoon.core.records import Bound, Failure, Origin, Record, Request, Status, Steering, Via
@@ -161,7 +161,7 @@ class History:
                 else:
                     _READERS[record[0]](self, calls[record[2]], record)
         except Exception as error:
-            raise StoreError(
+            raise Damaged(
                 f"Record {self.seq} of the thread is damaged: {type(error).__name__}: {error!s:.200}"
             ) from error
 

@@ -14,6 +14,7 @@ from rpds import HashTrieMap
 from ratoon.core.copies import copy_of
 from ratoon.core.errors import StateConflict, UsageError
 from ratoon.core.fingerprint import brief
+from ratoon.core.quoting import brief_outward
 from ratoon.core.sameness import same_value
 from ratoon.core.values import decode
 
@@ -101,7 +102,7 @@ def reduced(reducer: Callable[[Any, Any], Any] | None, total: Any, increment: An
         return reducer(total, increment)
     except Exception as error:
         raise UsageError(
-            f"{by} wrote {brief(increment)} to the state key {key!r}, and its reducer raised "
+            f"{by} wrote {brief_outward(increment)} to the state key {key!r}, and its reducer raised "
             f"{type(error).__name__}: {error}. A write is what the reducer adds, such as `[item]` for a list."
         ) from error
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from msgpack import ExtType, Packer, unpackb
 
-from ratoon.core.errors import LimitExceeded, RatoonError, StoreError, UnsupportedValue
+from ratoon.core.errors import Damaged, LimitExceeded, RatoonError, StoreError, UnsupportedValue
 from ratoon.core.forms import BIG_INT, BY_CODE, PAIRS, Form, as_scalar, form_of
 from ratoon.core.labels import Label
 from ratoon.core.misfit import misfit
@@ -196,7 +196,7 @@ def _plain_size(items: list[Any], levels: int) -> int:
 
 
 def damaged(error: Exception) -> StoreError:
-    return StoreError(f"A stored value is damaged: {type(error).__name__}: {error!s:.200}")
+    return Damaged(f"A stored value is damaged: {type(error).__name__}: {error!s:.200}")
 
 
 class _Tagged(Exception):

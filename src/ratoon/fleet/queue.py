@@ -45,7 +45,11 @@ class _Pool(AsyncConnectionPool[Any]):
         """One transaction in our schema. Behind a pooler, a setting of the session would reach other programs."""
         async with super().connection(timeout) as connection:
             await connection.execute("SET LOCAL search_path = ratoon")
-            yield connection
+            try:
+                yield connection
+            except psycopg.errors.ReadOnlySqlTransaction:
+                await self.drain()  # They all lead to a server that has been demoted.
+                raise
 
 
 class _Jobs(JobManager):

@@ -42,11 +42,13 @@ class Lane:
 class Step:
     """A node that is due to run."""
 
-    __slots__ = ("input", "lane", "late", "node", "order", "reach", "version", "via")
+    __slots__ = ("input", "lane", "late", "node", "order", "place", "reach", "version", "via")
 
     def __init__(self, node: str, blob: bytes, via: Via, version: Version, lane: Lane, order: str, reach: int) -> None:
         self.node, self.input, self.via, self.version = node, blob, via, version
         self.lane, self.order, self.reach = lane, order, reach
+        self.place = 0
+        """A checksum of the way that led here. It is the same whenever the same results are walked again."""
         self.late = 0
         """The bits of the joins that have gone on without this branch."""
 
@@ -61,6 +63,7 @@ class Arrival(NamedTuple):
     version: Version
     lane: Lane
     steering: Steering | None
+    place: int = 0
 
 
 class Walk:
@@ -120,13 +123,13 @@ class Walk:
                 if step.late & graph.joins[target]:
                     self._ended.append(Arrival(order, call, step.node, NONE, version, lane, None))
                     continue
-                arrival = Arrival(order, call, step.node, output, version, lane, None)
+                arrival = Arrival(order, call, step.node, output, version, lane, None, hash((step.place, index)))
                 self._joining.setdefault(target, []).append(arrival)
                 continue
             # A detour by goto may come back, so joins go on waiting for it.
             reach = graph.reach[target] | (0 if target in graph.declared else step.reach)
             steps.append(self._add(Step(target, output, call, version, lane, order, reach & ~step.late)))
-            steps[-1].late = step.late
+            steps[-1].late, steps[-1].place = step.late, hash((step.place, index))
         return steps + self._ready_joins() if self._joining else steps
 
     def withdraw(self, step: Step) -> None:
@@ -245,7 +248,9 @@ class Walk:
         version = merged([arrival.version for arrival in arrivals], self._schema)
         via = tuple(arrival.call for arrival in arrivals)
         blob = self._by_node(arrivals, f"The input for {join!r}")
-        return self._add(Step(join, blob, via, version, lane, arrivals[0].order, self._graph.reach[join]))
+        step = Step(join, blob, via, version, lane, arrivals[0].order, self._graph.reach[join])
+        step.place = arrivals[0].place
+        return self._add(step)
 
     def _by_node(self, arrivals: list[Arrival], part: str) -> bytes:
         outputs: dict[str, list[Any]] = {}

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from ratoon.core.errors import UsageError
-from ratoon.core.fingerprint import brief
+from ratoon.core.quoting import brief_outward
 from ratoon.core.schema import Schema
 from ratoon.core.state import Cells, laid_over
 from ratoon.core.values import decode, encode
@@ -48,5 +48,5 @@ class ParallelWorker(BaseNode[list[Any]]):
 
 def _items(blob: bytes, where: object) -> list[Any] | tuple[Any, ...]:
     if not isinstance(items := decode(blob), list | tuple):
-        raise UsageError(f"{where} is a parallel worker, so its input is a list, not {brief(items)}.")
+        raise UsageError(f"{where} is a parallel worker, so its input is a list, not {brief_outward(items)}.")
     return items

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_type_hints
 from ratoon.core.conversion import Converter, Unfit
 from ratoon.core.copies import copy_of
 from ratoon.core.errors import UsageError, near_misses
-from ratoon.core.fingerprint import brief
+from ratoon.core.quoting import brief_outward
 from ratoon.core.state import MESSAGES, Cells
 from ratoon.core.values import decode
 from ratoon.runtime.call import Call
@@ -140,7 +140,9 @@ def _fields(blob: bytes, where: object) -> Mapping[str, Any]:
         return value or {}
     if is_dataclass(value) or hasattr(type(value), "model_fields"):
         return {name: getattr(value, name) for name in getattr(value, "__dict__", None) or value.__slots__}
-    raise UsageError(f"{where} takes its parameters from its input, which must be a mapping, not {brief(value)}.")
+    raise UsageError(
+        f"{where} takes its parameters from its input, which must be a mapping, not {brief_outward(value)}."
+    )
 
 
 def _default(parameter: Parameter, source: str, keys: Iterable[str], where: object) -> Any:

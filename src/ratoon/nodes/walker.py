@@ -71,7 +71,7 @@ class Walker:
             if parent.execution.substitute:
                 node = parent.execution.substitute(node)
             call = Call(parent.execution, parent, node, step.input, step.version.cells, self._schema, lane.label)
-            call.via = step.via
+            call.via, call.occurrence = step.via, step.place
             if lane.label is None and lane.parent:
                 call.branch, call.sub_branch = lane.within(), True
             call = await run_call(call, self._children)
@@ -114,7 +114,7 @@ class Walker:
         shown = parent.execution.encoder.encode([message, decode(value), place], "The question", parent)
         node = Ask(f"${when} {step.node}", Request(shown, NONE, NONE), path=path)
         call = Call(parent.execution, parent, node, shown, step.version.cells, self._schema, step.lane.label)
-        if has_begun and self._children.replay and not self._children.replay.matcher.expects(call.identity()):
+        if has_begun and self._children.replay and not self._children.replay.expects(call):
             return ()  # The interrupt was added to the code after the node had begun.
         return (await run_call(call, self._children)).writes
 

@@ -14,6 +14,7 @@ from ratoon.core.history import History, Recorded
 from ratoon.core.mail import Item, answers_in
 from ratoon.core.plain import readable
 from ratoon.core.quoting import brief_outward
+from ratoon.core.sameness import same_value
 from ratoon.core.schema import Schema
 from ratoon.core.values import Encoder, decode
 from ratoon.runtime.reading import Reading
@@ -69,7 +70,7 @@ class Answers:
             first = posted[call.id][2] if call.output is None else None if call.steering else call.output
         if first is None:
             raise InvalidAnswer(f"The question {key} has passed its deadline.")
-        if fingerprint(first) != fingerprint(blob):
+        if not same_value(first, blob):
             shown = brief_outward(readable(first))
             raise InvalidAnswer(f"The question {key} was answered with {shown}, and an answer is final.")
         kept = [(write.key, write.blob) for write in call.writes] if call.output else posted[call.id][3]

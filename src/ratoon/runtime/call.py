@@ -176,7 +176,9 @@ class Call:
             return self.execution.turn.salt
         if not self._key:
             origin = self.past or self
-            what = identity(self.node.name, self.run_id, origin.input, origin.via, origin.bound)
+            # A step's `via` is a seq, which a failover can change. Format 1 has no other mark of its place.
+            via = 0 if origin.via is not None and origin.occurrence else origin.via
+            what = identity(self.node.name, self.run_id, origin.input, via, origin.bound)
             self._key = sha256(pack((self.parent.key, what, origin.occurrence))).hexdigest()[:32]
         return self._key
 

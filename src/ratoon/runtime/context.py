@@ -260,7 +260,9 @@ class Context:
             if response_schema is None or isinstance(response_schema, dict) or blob == question.default:
                 return answer
             try:
-                return converter(response_schema)(answer)
+                return (
+                    answer if type(answer) is response_schema else converter(response_schema).returned(answer, payload)
+                )
             except Unfit as error:  # The type has changed, or was not loaded when the answer was checked.
                 question = replace(question, changed=f"The last answer does not fit: {error}.")
 

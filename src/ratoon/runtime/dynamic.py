@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ratoon.core.errors import NodeNotFound, UsageError
-from ratoon.core.fingerprint import brief
 from ratoon.core.matching import is_given_the_same
 from ratoon.core.misfit import misfit
+from ratoon.core.quoting import brief_outward
 from ratoon.core.state import laid_over
 from ratoon.core.values import NONE, decode
 from ratoon.runtime.attempt import Asked
@@ -53,7 +53,7 @@ def child_of(parent: Call, node: Runnable, node_input: Any) -> Call:
         is_mapping = type(node_input) is dict or (type(node_input) not in _PLAIN and isinstance(node_input, Mapping))
         if not node.takes_input and not (is_mapping and all(type(key) is str for key in node_input)):
             raise UsageError(
-                f"{parent} passes {brief(node_input)} to {node.name!r}, which has no node_input parameter, so "
+                f"{parent} passes {brief_outward(node_input)} to {node.name!r}, which has no node_input parameter, so "
                 f"it would be dropped. Write `def {node.name}(node_input)`, or pass a dict of its parameters."
             )
         call.input = execution.encoder.encode(node_input, "The input for {key!r}", parent, node.name)

@@ -28,6 +28,7 @@ from ratoon.runtime.mailbox import Mailbox
 from ratoon.runtime.program import OnDivergence, Program
 from ratoon.runtime.questions import Questions
 from ratoon.runtime.replay import children_of
+from ratoon.runtime.tasks import start_task
 from ratoon.runtime.tracing import tracer
 from ratoon.runtime.withdrawal import withdraw_calls_of
 from ratoon.stores.journal import Journal
@@ -96,7 +97,7 @@ class Execution:
         # A worker's crashes are counted by this record, and a lease may have run out while the ledger was read.
         if self.journal.committed < self.turn.id or self.program.shift or committer.store.remote:
             await self.journal.commit()
-        self._top.task = task = asyncio.create_task(self._run_root())
+        self._top.task = task = start_task(self._run_root())
         self.mailbox.take_in(self._reading.mail)
         self.summarise()
         committer.watch(key, self.mailbox.notice)

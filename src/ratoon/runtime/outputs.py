@@ -54,7 +54,8 @@ async def absorb_all(call: Call, items: Any) -> Any:
 def request(call: Call, shown: list[Any], response_schema: Any) -> Request:
     if not isinstance(shown[0], str | None):
         raise UsageError(f"The message of a question at {call} is text. Put other values in `payload=`.")
-    return Request(call.execution.encoder.encode(shown, "A question", call), *expectation(response_schema, call.path))
+    blob = call.execution.encoder.encode(shown, "A question", call)
+    return Request(blob, *expectation(response_schema, call.path, shown[1]))
 
 
 @lru_cache(1024)

@@ -20,6 +20,7 @@ from ratoon.core.values import NONE, decode, encode, pack, unpack
 from ratoon.runtime.built_ins import BuiltIn, call_built_in
 from ratoon.runtime.call import Call, RunAgain
 from ratoon.runtime.replay import ASK, REQUEST, children_of
+from ratoon.runtime.tasks import start_task
 
 if TYPE_CHECKING:
     from ratoon.runtime.execution import Execution
@@ -122,7 +123,7 @@ class Questions:
             record = (r.HOLD, time(), call.id, tuple(call.requests), literal(call.writes), call.steering)
             call.execution.journal.append(record)
         call.progress, call.scope = lambda: call.writes, None
-        lanes = [asyncio.create_task(call_built_in(call, Ask(REQUEST, each), each.shown)) for each in call.requests]
+        lanes = [start_task(call_built_in(call, Ask(REQUEST, each), each.shown)) for each in call.requests]
         try:
             until = asyncio.FIRST_COMPLETED if call.node.rerun_on_resume else asyncio.ALL_COMPLETED
             await asyncio.wait(lanes, return_when=until)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ratoon.core.errors import StoreError
+from ratoon.core.errors import Damaged
 from ratoon.core.history import History
 from ratoon.core.mail import Mail, answers_in
 from ratoon.core.results import Question
@@ -26,7 +26,7 @@ class Reading:
         if burst and len(records) >= MANY:
             burst.begin()
         if not (history := History(after, records)).turns:
-            raise StoreError(f"{committer.store} has no records of the thread {thread.thread_id!r}.")
+            raise Damaged(f"{committer.store} has no records of the thread {thread.thread_id!r}.")
         return cls(thread, history, mail)
 
     @classmethod

@@ -12,6 +12,7 @@ from ratoon.core.matching import Group, Identity, Matcher, group, what_changed
 from ratoon.runtime.call import Call
 from ratoon.runtime.children import Children
 from ratoon.runtime.script import Script
+from ratoon.runtime.tasks import start_task
 
 ASK = "$ask"
 REQUEST = "$request"
@@ -94,7 +95,7 @@ class Replay:
 
     async def _hold(self, among: Group) -> None:
         if among not in self._holds:
-            self._holds[among] = asyncio.create_task(self._claimed(among))
+            self._holds[among] = start_task(self._claimed(among))
         await asyncio.shield(self._holds[among])
 
     async def _claimed(self, among: Group) -> None:
