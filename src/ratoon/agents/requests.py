@@ -31,7 +31,7 @@ from ratoon.agents.keys import hiding, keys_in
 from ratoon.agents.retries import REQUEST, RequestRetries
 from ratoon.core.results import Usage
 from ratoon.nodes.base import BaseNode
-from ratoon.runtime.context import Context
+from ratoon.runtime.context import Context, call_of
 from ratoon.runtime.retry import RetryConfig
 
 current_request: ContextVar[tuple[str, int] | None] = ContextVar("current_request", default=None)
