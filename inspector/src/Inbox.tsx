@@ -4,10 +4,10 @@ import { Answer } from "./forms/Answer";
 import { usePages } from "./loading";
 import { Age, Empty, Loading, Pager, Problem } from "./parts";
 import { threadLink } from "./route";
-import type { Asking } from "./shapes";
+import type { Asking, Unreadable } from "./shapes";
 
 export function Inbox({ onAnswered }: { onAnswered(): void }) {
-  const page = usePages<{ questions: Asking[] }>("inbox");
+  const page = usePages<{ questions: Asking[]; unreadable: Unreadable[] }>("inbox");
   const open = page.data?.questions;
   return (
     <main class="page slim">
@@ -15,12 +15,15 @@ export function Inbox({ onAnswered }: { onAnswered(): void }) {
         <h1>Inbox</h1>
       </header>
       <Problem error={page.error} />
+      {page.data?.unreadable.map(({ thread_id, error }) => (
+        <Problem key={thread_id} error={`The questions of the thread ${thread_id} cannot be read: ${error}`} />
+      ))}
       {open ? (
         <Cards key={page.number} open={open} onAnswered={() => (page.refresh(), onAnswered())} />
       ) : (
         !page.error && <Loading />
       )}
-      {open?.length === 0 && (
+      {open?.length === 0 && !page.data?.unreadable.length && (
         <Empty title="Nothing is waiting for you">When a thread asks a question, it appears here.</Empty>
       )}
       <Pager {...page} />

@@ -82,6 +82,7 @@ const Table = ({ threads }: { threads: ThreadSummary[] }) => (
             <a href={threadLink(thread.thread_id)} title={thread.thread_id}>
               {thread.thread_id}
             </a>
+            {thread.waits_for && <small class="waits">Waits for {thread.waits_for}</small>}
           </td>
           <td class="wide">{thread.workflow}</td>
           <td>

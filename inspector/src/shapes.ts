@@ -48,8 +48,13 @@ export interface ThreadSummary {
   status: Status;
   questions: number;
   tokens: number;
+  waits_for: string | null;
   created_at: number;
   updated_at: number;
+}
+export interface Unreadable {
+  thread_id: string;
+  error: string;
 }
 export interface Asking {
   thread_id: string;

@@ -8,6 +8,7 @@ from ratoon.core.mail import ANSWER, MESSAGE, Mail
 from ratoon.core.values import decode
 from ratoon.runner import Runner
 from ratoon.runtime.owner import owning
+from ratoon.runtime.reading import Reading
 from ratoon.runtime.rehearsal import Rehearsal
 from ratoon.stores.protocol import ThreadInfo
 
@@ -35,6 +36,7 @@ async def _problem(original: Runner, thread: ThreadInfo) -> str | None:
     runner, rehearsal = Runner(original.workflow, store="memory"), Rehearsal()
     runner.program = replace(original.program, rehearsal=rehearsal, hold=0.5)
     try:
+        await Reading.of(original.committer, thread, 0)  # Damage is named as such, and not as what it leads to.
         records = await original.committer.read(original.store.read, thread.key, 0)
         async with owning(runner.committer, thread.thread_id, thread.workflow) as journal:
             for record in records:

@@ -5,6 +5,7 @@ from functools import partial
 from ratoon.core import records as r
 from ratoon.core.errors import ThreadBusy, UsageError
 from ratoon.runtime.owner import owning
+from ratoon.runtime.reading import Reading
 from ratoon.runtime.withdrawal import CANCEL_PATIENCE, withdraw_calls_of
 from ratoon.stores.protocol import Store, ThreadInfo
 from ratoon.threads import Threads, every_thread
@@ -23,6 +24,7 @@ async def copy_thread(source: Threads, target: Threads, thread_id: str, *, move:
         raise _exists(target, thread_id)
     async with owning(source.committer, thread_id) as original:
         thread = original.lease.thread
+        await Reading.of(source.committer, thread, 0)  # A damaged thread stays: its copy could hide a hole.
         if move:  # Or a call would run on here while the target runs it too.
             await withdraw_calls_of(source.committer, thread.key, CANCEL_PATIENCE)
         records = await source.committer.read(source.store.read, thread.key, 0)

@@ -11,7 +11,7 @@ from time import monotonic, time
 from typing import Any, Self
 
 from ratoon.core import mail as m
-from ratoon.core.errors import Damaged, ThreadBusy, UsageError
+from ratoon.core.errors import Damaged, ThreadBusy, UnsupportedValue, UsageError
 from ratoon.core.events import StreamEvent
 from ratoon.core.fingerprint import brief
 from ratoon.core.history import Recorded
@@ -165,10 +165,19 @@ class Threads:
         """Returns once the thread has stopped, and no worker is about to take it up."""
         await Following(self.committer, await self.info(thread_id)).until_at_rest()
 
-    async def resubmit(self, thread_id: str, *, on_divergence: OnDivergence = "fail") -> None:
+    async def resubmit(
+        self,
+        thread_id: str,
+        answers: Mapping[str, Any] | None = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        on_divergence: OnDivergence = "fail",
+    ) -> None:
         """Hands an unfinished thread, such as a failed one or a fork, to a worker or a server to resume."""
         check_on_divergence(on_divergence)
         async with owning(self.committer, checked_id("thread id", thread_id)) as journal:
+            if answers is not None or state is not None:  # While it is owned, or they would wake a worker too soon.
+                await self.answer(thread_id, {} if answers is None else answers, state=state)
             if not journal.lease.thread.has_ended:
                 await read_turn(journal)
                 hand_to_worker(journal, on_divergence)
@@ -233,7 +242,7 @@ class Threads:
             return thread
         try:
             still_open = (await Reading.latest(self.committer, thread)).questions(plain=True)
-        except Damaged:
+        except (Damaged, UnsupportedValue):
             return thread
         return replace(thread, head=thread.head._replace(questions=len(still_open)))
 

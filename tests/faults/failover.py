@@ -50,9 +50,7 @@ def failover(case, scene):
         case.check()
         assert case.start().end() == RIGHT
         case.check()
-    # A graph step's key follows from the record of the step before it, which may be among the lost.
-    scene.tally["threads in which a lost call got another key"] += (
-        len({key for _, key in case.notes("ran")}) > victim.CALLS
-    )
+    keys = {key for _, key in case.notes("ran")}
+    assert len(keys) == victim.CALLS, f"{victim.CALLS} calls had {len(keys)} idempotency keys"
     if kept < committed:
         scene.struck("went on" if outcome == RIGHT else outcome[0])

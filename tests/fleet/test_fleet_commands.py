@@ -50,7 +50,7 @@ def test_no_command_or_log_shows_the_password(fleet, postgres):
         (["worker", TALK, "--store", "a.db"], "needs a postgresql:// store"),
         (["worker", TALK, "--store", "URL", "--queue", "gpus"], "no node with queue='gpus'"),
         (["submit", TALK, "--store", "memory"], "in memory"),
-        (["resume", TALK, "t", "--later", "--on-divergence", "reuse"], "would do nothing"),
+        (["resume", TALK, "t", "--later", "--model", "openai:any"], "would do nothing"),
         (["check", TALK, "--store", "typo.db"], "There is no store at"),
         (["copy", "typo.db", "URL"], "There is no store at"),
         (["copy", "URL", "URL"], "the same store"),

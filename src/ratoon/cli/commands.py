@@ -96,9 +96,9 @@ def resume(
     """Go on after a pause, a failure or a crash."""
     answers, values = pairs("--answer", "ID=VALUE", answer or ()), pairs("--state", "KEY=VALUE", state or ())
     if later:
-        if model is not None or on_divergence != "fail":
-            raise UsageError("With --later a worker runs the thread, so --model and --on-divergence would do nothing.")
-        return submitting.resubmit(app, thread, answers, values, store, as_json)
+        if model is not None:
+            raise UsageError("With --later a worker runs the thread, so --model would do nothing.")
+        return submitting.resubmit(app, thread, answers, values, on_divergence, store, as_json)
     sitting = Sitting(app, thread, store, model, as_json=as_json, ask=not no_ask)
     raise typer.Exit(sitting.resume(answers, values, on_divergence))
 

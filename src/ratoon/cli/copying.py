@@ -9,7 +9,7 @@ from ratoon.cli.output import remark, say
 from ratoon.cli.stored import existing, with_threads
 from ratoon.cli.text import counted, line
 from ratoon.copying import copy_thread, threads_to_copy
-from ratoon.core.errors import ThreadBusy, ThreadNotFound, UsageError
+from ratoon.core.errors import Damaged, ThreadBusy, ThreadNotFound, UsageError
 from ratoon.stores.memory import MemoryStore
 from ratoon.threads import Threads
 
@@ -35,7 +35,7 @@ def copy(
                 try:
                     await copy_thread(old, new, thread_id, move=move)
                     say(line(thread_id))
-                except (ThreadBusy, ThreadNotFound, UsageError) as error:
+                except (Damaged, ThreadBusy, ThreadNotFound, UsageError) as error:
                     skipped += 1
                     remark(f"Skipped {line(thread_id)}: {line(str(error))}")
         done = f"{'Moved' if move else 'Copied'} {counted(len(ids) - skipped, 'thread')} to {line(str(new.store))}"

@@ -8,8 +8,8 @@ from ratoon.cli.output import bold, coloured, dim, remark, say, say_json
 from ratoon.cli.questions import listed
 from ratoon.cli.shell import command
 from ratoon.cli.text import line, moment
-from ratoon.core.plain import jsonable
 from ratoon.core.results import Question
+from ratoon.inbox import read_inbox
 from ratoon.stores.protocol import ThreadInfo
 from ratoon.threads import Threads
 
@@ -63,19 +63,21 @@ async def list_threads(source: Threads, page: Page, as_json: bool) -> None:
 
 async def list_questions(source: Threads, page: Page, as_json: bool) -> None:
     threads, more = await page.fetch(source, asking=True)
-    asking = [(thread, await source.questions(thread.thread_id)) for thread in threads]
+    asking, unreadable = await read_inbox(source, threads, plain=True)
     if as_json:
-        say_json([{"thread_id": t.thread_id, "workflow": t.workflow, **jsonable(q)} for t, qs in asking for q in qs])
+        say_json([{"thread_id": t.thread_id, "workflow": t.workflow, **q.as_json} for t, qs in asking for q in qs])
     elif asking:
         say(
             "\n\n".join(
                 f"{bold(line(thread.thread_id))}  {line(thread.workflow)}  {dim(moment(thread.updated_at))}\n"
-                + listed(questions, "APP", thread.thread_id, page.store)
-                for thread, questions in asking
+                + listed([each.question for each in asked], "APP", thread.thread_id, page.store)
+                for thread, asked in asking
             )
         )
-    else:
+    elif not unreadable:
         remark(f"No open questions in {line(str(source.store))}.")
+    for thread, reason in unreadable:
+        remark(f"The questions of the thread {line(thread.thread_id)} cannot be read: {line(reason)}")
     if more:
         page.point_to_next("inbox", threads[-1])
 

@@ -19,6 +19,7 @@ from ratoon.cli.waiting import waits
 from ratoon.core.errors import ThreadBusy, UsageError
 from ratoon.nodes.shown_state import with_shown_state
 from ratoon.runner import Runner
+from ratoon.runtime.program import OnDivergence
 from ratoon.stores.memory import MemoryStore
 
 _LATER = ["--later"]
@@ -57,16 +58,24 @@ def submit(
 
 
 def resubmit(
-    app: str, thread_id: str, answers: Mapping[str, str], state: Mapping[str, str], store: str | None, as_json: bool
+    app: str,
+    thread_id: str,
+    answers: Mapping[str, str],
+    state: Mapping[str, str],
+    on_divergence: OnDivergence,
+    store: str | None,
+    as_json: bool,
 ) -> None:
     runner = _runner(app, store)
     writes = state_values(runner.workflow, state)
 
     async def work(runner: Runner) -> None:
         has_failed = (await runner.info(thread_id)).status == "failed"
-        await runner.answer(thread_id, await answer_values(runner, thread_id, answers), state=writes)
-        if has_failed or not answers:  # Otherwise the answers wake it.
-            await runner.resubmit(thread_id)
+        values = await answer_values(runner, thread_id, answers)
+        if has_failed or not answers or on_divergence != "fail":
+            await runner.resubmit(thread_id, values, state=writes, on_divergence=on_divergence)
+        else:  # The answers wake it, and reach it even while it runs.
+            await runner.answer(thread_id, values, state=writes)
         await _handed_on(runner, thread_id, store, as_json)
 
     with_threads(runner, work)

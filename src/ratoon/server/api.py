@@ -9,12 +9,13 @@ from urllib.parse import parse_qs, unquote
 from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
-from ratoon.core.errors import NodeNotFound, RatoonError, ThreadNotFound
+from ratoon.core.errors import Damaged, NodeNotFound, RatoonError, ThreadNotFound, UnsupportedValue
 from ratoon.core.history import Turn
 from ratoon.core.plain import jsonable
 from ratoon.core.records import Status
 from ratoon.core.results import RunResult
 from ratoon.core.tree import CallTree, Outline, one_call, outline
+from ratoon.inbox import read_inbox
 from ratoon.nodes.shown_state import with_shown_state
 from ratoon.runtime.reading import Reading
 from ratoon.server import shapes
@@ -99,13 +100,14 @@ async def threads(
 async def inbox(desk: TheDesk, before: Before, workflow: str | None = None, limit: Limit = 20) -> Response:
     """The open questions of a page of threads."""
     found = await desk.threads.threads(asking=True, workflow=workflow, limit=limit + 1, before=before)
-    questions = []
-    for thread in found[:limit]:
-        reading = await Reading.latest(desk.threads.committer, thread)
-        asked_at = {call.asked.id: call.started_at for call in reading.history.turns[-1].open.values() if call.asked}
-        where = {"thread_id": thread.thread_id, "workflow": thread.workflow}
-        questions += [{**where, "asked_at": asked_at[q.id], "question": q} for q in reading.questions()]
-    return as_json({"questions": jsonable(questions), "next": _next(found, limit)})
+    read = await read_inbox(desk.threads, found[:limit], plain=False)
+    questions = [
+        {"thread_id": thread.thread_id, "workflow": thread.workflow, "asked_at": each.at, "question": each.as_json}
+        for thread, asked in read.asking
+        for each in asked
+    ]
+    unreadable = [{"thread_id": t.thread_id, "workflow": t.workflow, "error": why} for t, why in read.unreadable]
+    return as_json({"questions": questions, "unreadable": unreadable, "next": _next(found, limit)})
 
 
 @router.get("/threads/{thread_id}", response_model=RunResult)
@@ -137,8 +139,11 @@ async def send(desk: TheDesk, thread: Thread, body: shapes.Message, wait: Wait =
 @router.post("/threads/{thread_id}/cancel", response_model=RunResult)
 async def cancel(desk: TheDesk, thread: Thread) -> Response:
     """Ends the unfinished turn."""
-    await desk.threads.cancel(thread)
-    return await _result(desk, thread)
+    ended = await desk.threads.cancel(thread)
+    try:
+        return await _result(desk, thread)
+    except (Damaged, UnsupportedValue) as error:  # The cancel has worked all the same.
+        return await _shown(desk, thread, RunResult(thread, ended.status, error=str(error)))
 
 
 @router.post("/threads/{thread_id}/resume", response_model=RunResult)

@@ -65,8 +65,15 @@ class Asking(TypedDict):
     question: Question
 
 
+class Unreadable(TypedDict):
+    thread_id: str
+    workflow: str
+    error: str
+
+
 class InboxPage(TypedDict):
     questions: list[Asking]
+    unreadable: list[Unreadable]
     next: str | None
 
 
