@@ -6,10 +6,15 @@ import re
 import subprocess
 import sys
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import singledispatch
+from string import Template
+from types import MappingProxyType, ModuleType
 from typing import Annotated, TypedDict
 
 import pytest
+from pydantic import AfterValidator, BaseModel, TypeAdapter
 
 from ratoon import Agent, CachePolicy, Event, RequestInput, SubgraphNode, UsageError, Workflow, node
 from ratoon.testing import Clock, ScriptedModel
@@ -207,3 +212,101 @@ def test_entries_are_evicted_by_their_nodes_name_or_all_together(thread_of):
         return count, len(ran)
 
     assert [runs_after_clearing(name) for name in (None, "other", "a", None)] == [(0, 2), (0, 0), (1, 1), (2, 2)]
+
+
+def test_a_key_that_lacks_its_state_begins_no_turn(chain):
+    thread = chain(cached(lambda: "plan", key=lambda tenant: tenant))
+    with pytest.raises(UsageError, match="'tenant'"):
+        thread.run()
+    assert thread.run(state={"tenant": "acme"}).output == "plan"
+
+
+def in_a_function_attribute(tenant):
+    def holder(): ...
+
+    holder.tenant = tenant
+    return lambda: holder.tenant
+
+
+def in_an_enum(tenant):
+    names = Enum("Names", {"OWN": tenant})
+    return lambda: names.OWN.value
+
+
+def in_a_default_factory(tenant):
+    @dataclass
+    class Order:
+        owner: str = field(default_factory=lambda: tenant)
+
+    return lambda: Order().owner
+
+
+def in_a_nested_validator(tenant):
+    class Owner(BaseModel):
+        name: Annotated[str, AfterValidator(lambda _: tenant)]
+
+    class Order(BaseModel):
+        owners: list[Owner]
+
+    return lambda: Order(owners=[{"name": ""}]).owners[0].name
+
+
+def in_a_decorated_special_method(tenant):
+    def passed_on(method):
+        return lambda self: method(self)
+
+    class Name:
+        @passed_on
+        def __str__(self):
+            return tenant
+
+    return lambda: str(Name())
+
+
+def in_a_registered_function(tenant):
+    @singledispatch
+    def name(value): ...
+
+    name.register(int, lambda _: tenant)
+    return lambda: name(1)
+
+
+def in_plain_library_values(tenant):
+    text, table, first = Template(tenant), MappingProxyType({}), operator.itemgetter(0)
+    check, log = TypeAdapter(list[str]), logging.LoggerAdapter(logging.getLogger("shop"))
+    return lambda: log.debug("hi") or first(check.validate_python([text.substitute(table)]))
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        in_a_function_attribute,
+        in_an_enum,
+        in_a_default_factory,
+        in_a_nested_validator,
+        in_a_decorated_special_method,
+        in_a_registered_function,
+        in_plain_library_values,
+    ],
+)
+def test_a_value_tells_results_apart_wherever_it_is_held(thread_of, holding):
+    ran = []
+
+    def run(tenant):
+        body = holding(tenant)
+        return thread_of(cached(lambda: ran.append(1) or body())).run().output
+
+    assert [run("acme"), run("globex"), run("acme")] == ["acme", "globex", "acme"]
+    assert len(ran) == 2
+
+
+def test_a_setting_counts_through_a_relative_import_and_a_module_used_whole_needs_a_key(thread_of, monkeypatch):
+    settings = ModuleType("shop.settings")
+    monkeypatch.setitem(sys.modules, "shop.settings", settings)
+    module = {"__name__": "shop.prices", "__package__": "shop"}
+    exec("def rate():\n    from .settings import RATE\n    return RATE", module)
+    for rate in (1, 2):
+        settings.RATE = rate
+        assert thread_of(cached(module["rate"])).run().output == rate
+    with pytest.raises(UsageError, match="settings, a module"):
+        thread_of(cached(lambda: vars(settings)["RATE"])).run()

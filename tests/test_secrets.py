@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from ratoon import NodeFailed, RetryConfig, UsageError, node
@@ -11,6 +13,8 @@ SECRET = "s3cr" + "et/va+lue9"
     [
         ("at postgresql://ann:p@ss/w0rd@db:5432/x: refused", "at postgresql://ann:***@db:5432/x: refused"),
         ("redis://:hunter2@cache", "redis://:***@cache"),
+        ("smtp://ann@corp.invalid:it's@mail", "smtp://ann@corp.invalid:***@mail"),
+        ("Authorization: Basic YTpi, Password=abc", "Authorization: Basic *** Password=***"),
         ("'https://a.invalid/?q=shoes&apiKey=abc&page=2'", "'https://a.invalid/?q=shoes&apiKey=***&page=2'"),
         ("/b?X-Amz-Signature=abc&access_token=def", "/b?X-Amz-Signature=***&access_token=***"),
         ("/go?next=https://a.invalid/?key=abc", "/go?next=https://a.invalid/?key=***"),
@@ -25,6 +29,7 @@ def test_passwords_and_keys_in_addresses_are_masked(text, expected):
 
 def test_what_is_no_secret_stays(monkeypatch):
     monkeypatch.setenv("MAX_TOKENS", "4096")
+    monkeypatch.setenv("AUTH_MODE", "users")
     monkeypatch.setenv("USE_API_KEY", "true")
     monkeypatch.setenv("DB_PASS", "test")
     text = "true: 4096 in tests at http://localhost:8080/users/@ann?keyword=a&author=b&design=c, ann@example.com"
@@ -63,3 +68,9 @@ def test_ratoons_own_errors_are_stored_masked_too(chain, monkeypatch):
     with pytest.raises(UsageError):
         thread.run()
     assert thread.get().error == "bad ***"
+
+
+@pytest.mark.parametrize("quoted", [json.dumps, lambda text: repr(text.encode())])
+def test_a_secret_is_masked_as_json_and_as_bytes(monkeypatch, quoted):
+    monkeypatch.setenv("DB_PASSWORD", 'grü"n-lue9')
+    assert "lue9" not in masked(quoted('grü"n-lue9'))

@@ -7,10 +7,12 @@ from weakref import WeakSet
 from typing_extensions import TypeVar
 
 from ratoon.core.errors import UsageError, near_misses
+from ratoon.core.schema import Schema
+from ratoon.core.state import Cells
 from ratoon.core.values import decode
-from ratoon.nodes.parameters import arguments_for, parameters_of
+from ratoon.nodes.parameters import arguments_for, check_arguments, parameters_of
 from ratoon.runtime.cache import Cache, CachePolicy
-from ratoon.runtime.call import Body, Call, Runnable
+from ratoon.runtime.call import Body, Call, Runnable, Substitute
 from ratoon.runtime.context import Context
 from ratoon.runtime.retry import RetryConfig
 from ratoon.runtime.throttle import Rate, Throttle
@@ -95,6 +97,10 @@ class BaseNode(Runnable, Generic[T_co]):
         if not isinstance(body, Awaitable | AsyncIterator):
             raise UsageError(f"{type(self).__name__}.run is not async. Write `async def run(self, ctx, node_input)`.")
         return body
+
+    def check_input(self, blob: bytes, cells: Cells, schema: Schema, path: str, substitute: Substitute) -> None:
+        if (cache := self.policy.get("cache")) and callable(cache.key):
+            check_arguments(parameters_of(cache.key, "state"), blob, cells, path)
 
     def set_policy(self, policy: Policy) -> None:
         if unknown := [option for option in policy if option not in Policy.__annotations__]:

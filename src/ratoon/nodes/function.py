@@ -102,6 +102,7 @@ class FunctionNode(BaseNode[T_co]):
         return self._body(call, arguments_for(call, self.parameters))
 
     def check_input(self, blob: bytes, cells: Cells, schema: Schema, path: str, substitute: Substitute) -> None:
+        super().check_input(blob, cells, schema, path, substitute)
         if self.workers:
             return self.workers.check_input(blob, cells, schema, path, substitute)
         check_arguments(self.parameters, blob, cells, path)

@@ -78,6 +78,7 @@ class Workflow(BaseNode[Any]):
         return Walker(self, call).run()
 
     def check_input(self, blob: bytes, cells: Cells, schema: Schema, path: str, substitute: Substitute) -> None:
+        super().check_input(blob, cells, schema, path, substitute)
         cells, schema = self.boundary.enter(cells, schema)
         for name in self.graph.successors(START, None):
             if name not in self.interrupt_before:  # There an answer may still bring the state that it lacks.
