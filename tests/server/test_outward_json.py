@@ -259,6 +259,8 @@ class Kitten(Cat):
 ROUND_TRIPS = [
     (Settings(wait=1.5, parsed="[1]", level=1), Settings),
     (Kitten(lives=2), Cat),
+    (SecretStr("s"), SecretStr),
+    ({"key": SecretStr("s")}, dict[str, SecretStr]),
     (account(), Account),
     ({"a": [account()]}, dict[str, list[Account]]),
     ([account()], Annotated[list[Account], Field(min_length=1)]),
@@ -316,6 +318,30 @@ def test_an_item_that_is_moved_and_edited_keeps_its_own_secret_and_a_doubtful_on
     assert [each.token.get_secret_value() for each in new] == ["cc", "aa"]
     with pytest.raises(Unfit, match=r"0\.token is the mask of a secret"):
         Converter(list[Named]).returned([a | {"user": "z"}], old)
+
+
+def test_a_secret_goes_through_the_store_a_question_and_a_restart_and_is_never_shown(tmp_path):
+    def load():
+        return Login(user="a", token="t0ken")
+
+    @node(rerun_on_resume=True)
+    async def review(ctx, node_input):
+        kept = await ctx.ask("Edit it?", payload=node_input, response_schema=Login)
+        replaced = await ctx.ask("Again?", payload=kept, response_schema=Login)
+        return [kept == Login(user="b", token="t0ken"), replaced == Login(user="b", token="new")]
+
+    def posted(path, body):
+        app = create_app(Workflow("w", [("START", load, review)]), store=tmp_path / "s.db", token="secret")
+        with TestClient(app, headers={"Authorization": "Bearer secret"}) as client:
+            reply = client.post(f"/api/threads{path}?wait=10", json=body)
+            assert "t0ken" not in reply.text + client.get("/api/threads/t/history").text
+        return reply.json()
+
+    result = posted("", {"thread_id": "t"})
+    for edit in ({"user": "b"}, {"token": "new"}):
+        [question] = result["questions"]
+        result = posted("/t/answers", {"answers": {question["id"]: question["payload"] | edit}})
+    assert result["output"] == [True, True]
 
 
 def test_a_mask_never_becomes_the_secret():

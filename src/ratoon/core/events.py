@@ -6,10 +6,10 @@ from typing import Any, Literal, TypeAlias
 
 from ratoon.core import records as r
 from ratoon.core.history import Recorded
-from ratoon.core.plain import readable
+from ratoon.core.plain import readable, readable_write
 from ratoon.core.records import Failure, Record
 from ratoon.core.results import Question, moment
-from ratoon.core.state import MESSAGES
+from ratoon.core.state import MESSAGES, Write
 from ratoon.core.values import decode
 
 Kind: TypeAlias = Literal[
@@ -99,10 +99,10 @@ class Narrator:
     def _updates(self, stored: tuple[Any, ...]) -> dict[str, Any]:
         """The call's own writes. Several increments to one key are shown joined where they are lists."""
         updates: dict[str, Any] = {}
-        for key, blob, adds in (entry for entry in stored if len(entry) == 3 and entry[0] != MESSAGES):
-            value = self._decode(blob)
-            joins = adds and type(value) is type(updates.get(key)) is list
-            updates[key] = updates[key] + value if joins else value
+        for write in (Write.read(entry) for entry in stored if len(entry) > 2 and entry[0] != MESSAGES):
+            for key, value in readable_write(write, plain=self._plain).items():
+                joins = write.adds and type(value) is type(updates.get(key)) is list
+                updates[key] = updates[key] + value if joins else value
         return updates
 
     def _decode(self, blob: bytes) -> Any:

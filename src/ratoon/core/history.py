@@ -144,6 +144,9 @@ class Turn(Recorded):
 class History:
     """The turns of a thread from some turn's beginning on. More records can be added at any time."""
 
+    is_foreign = False
+    """Set by a reader that has some classes but not this thread's workflow, and so not its state_schema."""
+
     def __init__(self, seq: int = 0, records: Iterable[Record] = ()) -> None:
         self.seq = seq
         self.turns: list[Turn] = []
@@ -174,7 +177,7 @@ class History:
         return (self.calls[call.via].output or NONE) if call.via else self.input_of(call.parent)
 
     def _read_writes(self, stored: Iterable[Any], by: str) -> list[Write]:
-        return [Write(e[0], e[1], e[2], by) if len(e) == 3 else self._writes[e[0]][e[1]] for e in stored]
+        return [Write.read(e, by) if len(e) > 2 else self._writes[e[0]][e[1]] for e in stored]
 
     def _turn(self, record: Record) -> None:
         turn = self.calls[self.seq] = Turn(self.seq, record)

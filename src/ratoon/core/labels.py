@@ -5,13 +5,14 @@ A label is `name NUL traits NUL shape NUL shown`, and ends early where the rest 
 
 import json
 import sys
-from collections.abc import Callable, Collection
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
 from ratoon.core.classes import find_classes, only_class, remember
 from ratoon.core.errors import UnsupportedValue
-from ratoon.core.shapes import Shape, shape_of
+from ratoon.core.shapes import Rule, Shape, shape_of
 
 MASK = "**********"
 
@@ -28,7 +29,7 @@ def _label(cls: type, name: str) -> str:
 
 
 @lru_cache(1024)
-def _parsed(data: bytes) -> tuple[str, str, str, dict[str, str | bool]]:
+def _parsed(data: bytes) -> tuple[str, str, str, dict[str, Rule]]:
     name, traits, digest, shown, *_ = *data.decode().split("\0"), "", "", ""
     return name, f"{name}\0{traits}" if traits else name, digest, json.loads(shown) if shown else {}
 
@@ -63,19 +64,49 @@ class Label:
         rules = self._shown
         for today in _rules_today(self._full_name, len(sys.modules)):
             rules = today | rules | {name: rule for name, rule in today.items() if type(rule) is bool}
-        if not rules:
-            return fields
-        if rules.get("root") == "" and len(fields) == 1:
-            return fields["root"]
-        return {
-            rule if type(rule) is str else name: MASK if rule is True else value
-            for name, value in fields.items()
-            if (rule := rules.get(name, name)) is not False
-        }
+        shown = ShownObject(shown_by(rules, fields) if rules else fields)
+        return shown[""] if "root" in fields and "" in shown and len(fields) == 1 else shown
+
+
+class ShownDict(dict[str, Any]):
+    """A value without its class. It can stand in a set or as a key, as the value could."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+
+class ShownObject(ShownDict):
+    """One that was a model, a dataclass or a NamedTuple."""
+
+
+def shown_by(rules: Mapping[str, Rule | None], fields: dict[str, Any]) -> dict[str, Any]:
+    """An object's fields, or keys of state, as their rules let them be shown. The values may be changed."""
+    shown = {}
+    for name, value in fields.items():
+        match rules.get(name, rules.get("*")):
+            case None:
+                shown[name] = value
+            case True:
+                shown[name] = MASK
+            case str(outward):
+                shown[outward] = value
+            case [outward, *keys]:
+                _keep_only(keys, value)
+                shown[outward] = value
+    return shown
+
+
+def _keep_only(keys: list[str], value: Any) -> None:
+    if type(value) is ShownObject:
+        for key in value.keys() - keys:
+            del value[key]
+    elif isinstance(value, dict | list | tuple | set | frozenset | deque):
+        for item in value.values() if isinstance(value, dict) else value:
+            _keep_only(keys, item)
 
 
 @lru_cache(1024)
-def _rules_today(name: str, modules: int) -> list[dict[str, str | bool]]:
+def _rules_today(name: str, modules: int) -> list[dict[str, Rule]]:
     """The search for a class that is missing is slow, so it is made again only once more `modules` are loaded."""
     try:
         return [shown for cls in find_classes(name) if (shown := shape_of(cls).shown)]

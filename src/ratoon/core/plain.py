@@ -17,11 +17,14 @@ from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
 from pathlib import PurePath
-from typing import Any, get_args, get_type_hints
+from typing import TYPE_CHECKING, Any, get_args, get_type_hints
 from uuid import UUID
 
 from ratoon.core.errors import UnsupportedValue
 from ratoon.core.values import SCALARS, decode, encode
+
+if TYPE_CHECKING:
+    from ratoon.core.state import Write
 
 _AS_THEY_ARE = frozenset({type(None), bool, str})
 
@@ -53,6 +56,11 @@ def readable(blob: bytes, *, plain: bool = False) -> Any:
         with suppress(UnsupportedValue):
             return decode(blob)
     return decode(blob, plain=True)
+
+
+def readable_write(write: "Write", *, plain: bool) -> dict[str, Any]:
+    """Its key and value. A reader that has the app gets the real ones, and applies the state_schema itself."""
+    return write.shown() if plain else {write.key: readable(write.blob)}
 
 
 def is_secret(cls: type) -> bool:

@@ -119,15 +119,15 @@ class Request(NamedTuple):
 
 
 def literal(writes: Sequence[Write]) -> tuple[Any, ...]:
-    """Writes as a record holds them: `(key, value, adds)`, or `(seq, index)` for one that is stored already."""
-    return tuple([write.ref or (write.key, write.blob, write.adds) for write in writes])
+    """Writes as a record holds them: `Write.stored`, or `(seq, index)` for one that is stored already."""
+    return tuple([write.ref or write.stored() for write in writes])
 
 
 def placed(writes: Sequence[Write], seq: int) -> tuple[Any, ...]:
     """The same, for a WROTE record at `seq`, to which later records can point."""
     stored: list[Any] = []
     for write in writes:
-        stored.append(write.ref or (write.key, write.blob, write.adds))
+        stored.append(write.ref or write.stored())
         write.ref = write.ref or (seq, len(stored) - 1)
     return tuple(stored)
 

@@ -13,6 +13,7 @@ from ratoon.core.conversion import Converter, Unfit, without_required
 from ratoon.core.copies import copy_of
 from ratoon.core.errors import GraphError, UsageError, near_misses
 from ratoon.core.misfit import misfit
+from ratoon.core.shapes import Rule, shape_of
 from ratoon.core.state import MESSAGES, UNSET, Cell, Cells, Write, reduced
 
 _EMPTY: dict[Any, Callable[[], Any]] = {
@@ -27,6 +28,7 @@ class Field:
     convert: Converter
     reducer: Callable[[Any, Any], Any] | None = None
     default: Callable[[], Any] | None = None
+    rule: Rule | None = None
 
     def empty(self) -> Any:
         """What the first increment is added to. Without a container to start from, it is the value."""
@@ -98,7 +100,7 @@ class Schema:
             except Unfit as error:
                 raise UsageError(f"{by} wrote an unfit value to the state key {key!r}: {error}.") from None
         blob = encode(value, "The state key {key!r}", by, key)
-        return Write(key, blob, field.reducer is not None, by, value if type(value) in _SMALL else UNSET)
+        return Write(key, blob, field.reducer is not None, by, value if type(value) in _SMALL else UNSET, field.rule)
 
     def defaults(self, cells: Cells) -> dict[str, Any]:
         """The default of each key that has one and is not set."""
@@ -125,7 +127,8 @@ def schema_of(cls: Any) -> Schema:
             f"The annotations of the state_schema {cls.__name__} cannot be read: {error}. "
             "Define or import that name at the top level of its module."
         ) from None
-    return Schema(fields, cls.__name__)
+    rules = shape_of(cls).shown
+    return Schema({key: dataclasses.replace(f, rule=rules.get(key)) for key, f in fields.items()}, cls.__name__)
 
 
 def _default(field: "dataclasses.Field[Any]") -> Callable[[], Any] | None:
@@ -154,12 +157,21 @@ def _model_field(info: Any, validators: list[Any]) -> Field:
     return _field(hint, lambda: info.get_default(call_default_factory=True))
 
 
+def _checks(note: Any) -> list[Any]:
+    """A key is checked outside its class, where pydantic warns about a `Field`'s alias or `exclude`."""
+    if type(note).__name__ != "FieldInfo":
+        return [note]
+    from pydantic import Field
+
+    return [*note.metadata, *([Field(discriminator=note.discriminator)] if note.discriminator else [])]
+
+
 def _field(hint: Any, default: Callable[[], Any] | None = None) -> Field:
     hint = without_required(hint)
     if get_origin(hint) is not Annotated:
         return Field(Converter(hint), None, default)
     base, *notes = get_args(hint)
     reducers = [note for note in notes if callable(note) and not isinstance(note, type)]
-    rest = [note for note in notes if note not in reducers]
+    rest = [check for note in notes if note not in reducers for check in _checks(note)]
     hint = Annotated[(base, *rest)] if rest else base
     return Field(Converter(hint), reducers[-1] if reducers else None, default)

@@ -10,9 +10,18 @@ from collections.abc import Callable, Collection
 from enum import Enum
 from functools import cached_property, lru_cache, partial
 from hashlib import sha256
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+from typing_extensions import is_typeddict
 
 from ratoon.core.annotations import VALIDATORS, described, hints_of, parts_of
+from ratoon.core.core_schemas import nodes_in
+
+Rule: TypeAlias = bool | str | list[str]
+"""How a field is shown without its class: False omits it, True masks it, and text is its name ("" in a RootModel).
+
+A list is that name, and then the only fields that are shown of the objects in it.
+"""
 
 _SETTINGS = ("extra", "str_to_lower", "str_to_upper", "str_strip_whitespace", "str_min_length", "str_max_length")
 _SERIALIZERS = ("PlainSerializer", "WrapSerializer")
@@ -97,12 +106,19 @@ class Shape:
         }
 
     @cached_property
-    def shown(self) -> dict[str, str | bool]:
-        """The fields that do not leave as they are: False if excluded, True if masked, else the name to show.
+    def shown(self) -> dict[str, Rule]:
+        """The rule of each field that does not leave as it is. That of "*" is for extra fields."""
+        shown = dict(self._hidden_or_renamed)
+        if shown or self.is_pydantic or self.config:
+            for name, field in self.fields.items():
+                outward = shown.get(name, name)
+                if isinstance(outward, str) and (keys := _declared_keys(field.hint)) is not None:
+                    shown[name] = [outward, *keys]
+        return shown
 
-        The name "" is that of a RootModel's only field.
-        """
-        shown: dict[str, str | bool] = {}
+    @cached_property
+    def _hidden_or_renamed(self) -> dict[str, Rule]:
+        shown: dict[str, Rule] = {"*": True} if self.decorators("model_serializers") else {}
         for name, field in self.fields.items():
             infos = [field.info, *getattr(field.hint, "__metadata__", ())]
             if any(map(_excludes, infos)):
@@ -118,12 +134,49 @@ class Shape:
     def _is_serialized(self, name: str) -> bool:
         encoded = list(self.config.get("json_encoders") or ())
         return bool(self.decorators("model_serializers") or self.decorators("field_serializers", name)) or any(
-            type(part).__name__ in _SERIALIZERS or _excludes(part) or part in encoded
+            type(part).__name__ in _SERIALIZERS
+            or _excludes(part)
+            or part in encoded
+            or (self.is_pydantic and _brings_serializer(part))
             for part in parts_of(self.fields[name].hint)
         )
 
 
 shape_of: Callable[[type], Shape] = lru_cache(1024)(Shape)
+
+
+def _brings_serializer(part: Any) -> bool:
+    """Whether it is somebody's own type, such as a subclass of str, that tells pydantic how to write it."""
+    if not (isinstance(part, type) and hasattr(part, "__get_pydantic_core_schema__")):
+        return False
+    if is_model(part) or part.__module__.startswith("pydantic."):
+        return False
+    from pydantic import TypeAdapter
+
+    try:
+        return any("serialization" in node for node in nodes_in(TypeAdapter(part).core_schema))
+    except Exception:
+        return True
+
+
+def _declared_keys(hint: Any) -> list[str] | None:
+    """What pydantic writes of the objects in such a field: nothing that a subclass adds. None if it writes all."""
+    keys: dict[str, None] | None = None
+    for part in parts_of(hint):
+        if part is Any or part is object or type(part).__name__ in ("TypeVar", "SerializeAsAny"):
+            return None
+        if isinstance(part, type) and (is_model(part) or is_dataclass(part) or is_named_tuple(part)):
+            shape = shape_of(part)
+            rules = shape._hidden_or_renamed
+            if (
+                shape.config.get("extra") == "allow"
+                or shape.config.get("polymorphic_serialization")
+                or "" in rules.values()
+            ):
+                return None
+            outward = (rule if isinstance(rule := rules.get(name), str) else name for name in shape.fields)
+            keys = (keys or {}) | dict.fromkeys(key for key in outward if rules.get(key) is not False)
+    return None if keys is None else list(keys)
 
 
 def _excludes(info: Any) -> bool:
@@ -147,6 +200,8 @@ def _fields(cls: Any, is_pydantic: bool) -> dict[str, Declared]:
     if is_named_tuple(cls):
         hints = hints_of(cls)
         return {n: Declared(hints.get(n, Any), cls._field_defaults.get(n, dataclasses.MISSING)) for n in cls._fields}
+    if is_typeddict(cls):
+        return {name: Declared(hint) for name, hint in hints_of(cls).items()}
     if not is_dataclass(cls):
         return {}
     hints, fields = hints_of(cls), {}
@@ -156,8 +211,18 @@ def _fields(cls: Any, is_pydantic: bool) -> dict[str, Declared]:
             fields[field.name] = _declared(hint, field.default)
         else:
             factory = None if field.default_factory is dataclasses.MISSING else field.default_factory
-            fields[field.name] = Declared(hint, field.default, factory)
+            fields[field.name] = Declared(hint, field.default, factory, _from_metadata(field))
     return fields
+
+
+def _from_metadata(field: "dataclasses.Field[Any]") -> Any:
+    """pydantic takes a dataclass field's metadata for the arguments of a `Field`."""
+    rules = {key: field.metadata[key] for key in field.metadata.keys() & {"exclude", "alias", "serialization_alias"}}
+    if not rules:
+        return None
+    from pydantic import Field
+
+    return Field(**rules, repr=field.repr)
 
 
 @lru_cache(1024)

@@ -5,7 +5,7 @@ appending to a long list, or merging many branches that did, costs what is added
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -14,8 +14,10 @@ from rpds import HashTrieMap
 from ratoon.core.copies import copy_of
 from ratoon.core.errors import StateConflict, UsageError
 from ratoon.core.fingerprint import brief
+from ratoon.core.labels import MASK, shown_by
 from ratoon.core.quoting import brief_outward
 from ratoon.core.sameness import same_value
+from ratoon.core.shapes import Rule
 from ratoon.core.values import decode
 
 if TYPE_CHECKING:
@@ -28,10 +30,14 @@ _marks = count()
 class Write:
     """One write to one key: its new value or, if `adds`, an increment for its reducer."""
 
-    __slots__ = ("_value", "adds", "blob", "by", "key", "mark", "ref")
+    __slots__ = ("_value", "adds", "blob", "by", "key", "mark", "ref", "rule")
 
-    def __init__(self, key: str, blob: bytes, adds: bool = False, by: str = "", value: Any = UNSET) -> None:
+    def __init__(
+        self, key: str, blob: bytes, adds: bool = False, by: str = "", value: Any = UNSET, rule: Rule | None = None
+    ) -> None:
         self.key, self.blob, self.adds, self.by = key, blob, adds, by
+        self.rule = rule
+        """What the state_schema lets a reader without the app show of it, if not all."""
         self.ref: tuple[int, int] | None = None
         """Where the ledger holds it, so that a parent's record points there instead of repeating it."""
         self.mark = next(_marks)
@@ -44,10 +50,21 @@ class Write:
             self._value = decode(self.blob)
         return self._value
 
+    @classmethod
+    def read(cls, stored: Sequence[Any], by: str = "") -> "Write":
+        return cls(stored[0], stored[1], stored[2], by, UNSET, *stored[3:4])
+
+    def stored(self) -> tuple[Any, ...]:
+        return (self.key, self.blob, self.adds) if self.rule is None else (self.key, self.blob, self.adds, self.rule)
+
+    def shown(self) -> dict[str, Any]:
+        """Its key and value for a reader without the app, or nothing if the key is excluded."""
+        return shown_by({self.key: self.rule}, {self.key: decode(self.blob, plain=True)})
+
     def check_agrees(self, other: "Write") -> None:
         """Two parallel writes to one key may stand only if they are the same."""
         if self.blob != other.blob and not same_value(self.blob, other.blob):
-            mine, theirs = (brief(decode(write.blob, plain=True)) for write in (self, other))
+            mine, theirs = (brief(next(iter(write.shown().values()), MASK)) for write in (self, other))
             raise StateConflict(
                 f"{self.by} wrote {mine} and {other.by} wrote {theirs} to the state key {self.key!r}, in "
                 f"parallel. Use two keys, or give the key a reducer in the state_schema: "

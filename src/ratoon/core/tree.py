@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 from typing_extensions import TypedDict
 
 from ratoon.core.history import History, Recorded, Turn
-from ratoon.core.plain import readable
+from ratoon.core.plain import readable, readable_write
 from ratoon.core.records import Status
 from ratoon.core.results import Question, Usage
 from ratoon.core.state import MESSAGES
@@ -155,7 +155,11 @@ def _call(
         ended_at=call.ended_at,
         input=readable(history.input_of(call), plain=plain),
         output=None if call.output is None else readable(call.output, plain=plain),
-        writes=[StateWrite(write.key, readable(write.blob, plain=plain), write.adds) for write in own],
+        writes=[
+            StateWrite(key, value, write.adds)
+            for write in own
+            for key, value in readable_write(write, plain=plain or history.is_foreign).items()
+        ],
         error=failure and CallError(failure.path, failure.error_type, failure.message, failure.traceback),
         attempts=call.retried + 1,
         question=call.question(plain=plain) if call.asked else None,

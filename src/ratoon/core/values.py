@@ -15,7 +15,7 @@ from msgpack import ExtType, Packer, unpackb
 
 from ratoon.core.errors import Damaged, LimitExceeded, RatoonError, StoreError, UnsupportedValue
 from ratoon.core.forms import BIG_INT, BY_CODE, PAIRS, Form, as_scalar, form_of
-from ratoon.core.labels import Label
+from ratoon.core.labels import Label, ShownDict
 from ratoon.core.misfit import misfit
 
 NONE = b"\xc0"
@@ -225,13 +225,6 @@ def decode(blob: bytes, *, plain: bool = False) -> Any:
         raise misfit(damaged(error)) from error
 
 
-class _Fields(dict[str, Any]):
-    """An object without its class. It can stand in a set or as a key, as the object could."""
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return id(self)
-
-
 class _Raising:
     """One value's way back up."""
 
@@ -262,4 +255,4 @@ class _Raising:
         if not self._plain:
             return form.build(label, *items[1:])
         shown = form.plain(label, *items[1:])
-        return _Fields(shown) if type(shown) is dict else shown
+        return ShownDict(shown) if type(shown) is dict else shown

@@ -18,6 +18,7 @@ from ratoon.core.events import StreamEvent
 from ratoon.core.plain import has_fields, jsonable, or_why_not
 from ratoon.core.results import RunResult
 from ratoon.core.schema import Schema
+from ratoon.core.shapes import shape_of
 from ratoon.core.tree import CallTree, StateWrite
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.workflow import Workflow
@@ -33,6 +34,8 @@ class _Rules:
         except (TypeError, RuntimeError):  # pydantic cannot read the class, so it has no rules of pydantic's.
             node = None
         self.keys = {key.name: key for key in keys_of(node)} if node else {}
+        self.narrowed = {name for name, rule in shape_of(cls).shown.items() if type(rule) is list and name in self.keys}
+        """The keys whose objects show nothing that a subclass adds."""
         computed = (node or {}).get("computed_fields") or ()
         self.computed = {each.get("alias") or each["property_name"]: each["property_name"] for each in computed}
 
@@ -69,7 +72,7 @@ def shown_state(root: BaseNode[Any], state: Mapping[str, Any], path: str | None 
         ruling = [(rules, rules.keys[name]) for rules in everyones if name in rules.keys]
         if any(key.is_excluded for _, key in ruling):
             continue
-        if serializing := [rules for rules, key in ruling if key.has_own_serializer]:
+        if serializing := [rules for rules, key in ruling if key.has_own_serializer or name in rules.narrowed]:
             shown |= serializing[0].written(state, name)
         else:
             shown[ruling[0][1].outward if ruling else name] = or_why_not(value)

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import replace
@@ -23,6 +23,7 @@ from ratoon.nodes.inputs import fitted_input
 from ratoon.nodes.shown_state import returned_state
 from ratoon.runner import Runner
 from ratoon.runtime.program import OnDivergence
+from ratoon.runtime.reading import Reading
 from ratoon.stores.protocol import Store, ThreadInfo
 from ratoon.threads import Threads, status_of
 
@@ -33,6 +34,12 @@ class _ThreadsWithClasses(Threads):
     """The server has the app, so values are read with their classes and go out by those classes' rules."""
 
     _plain = False
+    served: Container[str] = ()
+
+    async def read(self, thread_id: str, *, all_turns: bool = False) -> Reading:
+        reading = await super().read(thread_id, all_turns=all_turns)
+        reading.history.is_foreign = reading.thread.workflow not in self.served
+        return reading
 
 
 class Desk:
@@ -46,13 +53,14 @@ class Desk:
     ) -> None:
         self.threads = _ThreadsWithClasses(store, durability=options.get("durability", "power"))
         self.threads.store.has_workers = self.threads.store.audience.expected = True
+        self._without_app = Threads(self.threads.store)
         self._run_threads, self._schedules, self._options = run_threads, list(schedules), options
         if not self.threads.store.remote and (self._schedules or "direct" in options or "queues" in options):
             raise UsageError(f"Schedules, queues and `direct` need a postgresql:// store, not {self.threads.store}.")
         for_runners = {name: value for name, value in options.items() if name not in _WORKERS_OWN}
         roots = dict.fromkeys([*workflows, *(schedule.workflow for schedule in self._schedules)])
         runners = [Runner(each, store=self.threads.store, **for_runners) for each in roots]
-        self.runners = {runner.workflow.name: runner for runner in runners}
+        self.runners = self.threads.served = {runner.workflow.name: runner for runner in runners}
         if not runners or len(self.runners) < len(runners):
             raise UsageError("The server needs one or more workflows, each with a name of its own.")
         self._worker: Worker | LocalWorker | None = None
@@ -107,7 +115,7 @@ class Desk:
 
     async def reader_of(self, thread_id: str) -> Threads:
         """A store may also hold the threads of other apps. Those can be read and answered, but not run."""
-        return self.runners.get((await self.threads.info(thread_id)).workflow, self.threads)
+        return self.runners.get((await self.threads.info(thread_id)).workflow, self._without_app)
 
     async def root_of(self, thread_id: str) -> BaseNode[Any] | None:
         reader = await self.reader_of(thread_id)
