@@ -196,7 +196,7 @@ def test_lanes_keep_what_they_got_however_messages_and_resumes_interleave(thread
 def test_a_message_whose_receiver_is_cancelled_at_the_last_moment_is_put_back(store):
     @node(rerun_on_resume=True)
     async def impatient(ctx: Context):
-        receiving = asyncio.create_task(ctx.receive("in"))
+        receiving = asyncio.Task(ctx.receive("in"))  # Not eager, or it would be done before the cancel.
         await asyncio.sleep(0)
         receiving.cancel()
         await asyncio.wait([receiving])
