@@ -7,11 +7,14 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from typing_extensions import TypeVar
 
 from ratoon.agents.mcp import MCPServer, is_mcp
-from ratoon.agents.prompts import placeholders
+from ratoon.agents.prompts import filled, placeholders
 from ratoon.agents.retries import AgentRetries
 from ratoon.agents.tools import BaseTool, as_tool
 from ratoon.core.errors import UsageError
+from ratoon.core.schema import Schema
+from ratoon.core.state import Cells
 from ratoon.nodes.base import BaseNode
+from ratoon.runtime.call import Substitute
 from ratoon.runtime.context import Context
 from ratoon.runtime.retry import RetryConfig, check_count
 
@@ -116,6 +119,10 @@ class Agent(ModelNode[T]):
         given = list(tools)
         self.servers = [each if isinstance(each, MCPServer) else MCPServer(each) for each in given if is_mcp(each)]
         self.tools = self.by_name(as_tool(each) for each in given if not is_mcp(each))
+
+    def check_input(self, blob: bytes, cells: Cells, schema: Schema, path: str, substitute: Substitute) -> None:
+        super().check_input(blob, cells, schema, path, substitute)
+        filled(self.instruction, dict.fromkeys(cells, ""), path)
 
     async def run(self, ctx: Context, node_input: Any) -> Any:
         from ratoon.agents.loop import converse

@@ -11,12 +11,16 @@ from ratoon.core.conversion import Converter, Unfit
 from ratoon.core.errors import UsageError
 from ratoon.core.plain import has_fields, jsonable
 from ratoon.core.revealed import revealed
+from ratoon.core.schema import Schema
+from ratoon.core.state import Cells
+from ratoon.core.values import decode
 from ratoon.graph.edges import START
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import as_node
 from ratoon.nodes.function import FunctionNode
 from ratoon.nodes.parameters import Parameter
 from ratoon.nodes.workflow import Workflow
+from ratoon.runtime.call import Substitute
 from ratoon.runtime.context import Context
 from ratoon.runtime.retry import RetryConfig
 
@@ -79,16 +83,24 @@ class BaseTool(BaseNode[Any]):
         """What a model is told about it."""
         return self.description
 
-    async def run(self, ctx: Context, node_input: Any) -> Any:
+    def check_input(self, blob: bytes, cells: Cells, schema: Schema, path: str, substitute: Substitute) -> None:
+        super().check_input(blob, cells, schema, path, substitute)
+        self._fitted(decode(blob), path)
+
+    def _fitted(self, node_input: Any, path: str) -> tuple[Any, Any]:
+        """The arguments for `call`, and as a person is shown them."""
         given = shown = {} if node_input is None else node_input
         if type(given) is not self._parameters and has_fields(given):  # An agent's structured output, say.
             shown = jsonable(given)
             # Arguments that only a JSON Schema describes are bound for another program, such as an MCP server.
             given = shown if isinstance(self._parameters, dict) else revealed(given, by_alias=False)
         try:
-            arguments = self.arguments.converted(given)
+            return self.arguments.converted(given), shown
         except Unfit as error:
-            raise UsageError(f"{ctx.node_path} got unfit arguments: {error}.") from None
+            raise UsageError(f"{path} got unfit arguments: {error}.") from None
+
+    async def run(self, ctx: Context, node_input: Any) -> Any:
+        arguments, shown = self._fitted(node_input, ctx.node_path)
         if await self._needs_confirmation(arguments) and not await confirmed(ctx, self.name, shown):
             return REFUSED
         return await self.call(ctx, arguments)

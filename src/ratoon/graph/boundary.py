@@ -49,7 +49,8 @@ class Boundary:
             origin = self._read_from(key)
             if origin is not None and origin in outer.fields and origin == self._written_to(key):
                 shared, own = outer.fields[origin], fields.get(key)
-                fields[key] = replace(own, reducer=own.reducer or shared.reducer) if own else shared
+                rule = shared.rule if not own or own.rule is None or shared.rule is False else own.rule
+                fields[key] = replace(own, reducer=own.reducer or shared.reducer, rule=rule) if own else shared
         schema = Schema(fields, self.schema.name if self.schema else None)
         return (laid_over(inside, schema.defaults(inside)) if self.schema else inside), schema
 
