@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 from ratoon import Agent, JoinNode, NodeFailed, ReplayDivergence, RequestInput, RetryConfig, Runner, Workflow, node
-from ratoon.checking import check_threads
+from ratoon.client.checking import check_threads
 from ratoon.testing import Clock, Harness, ScriptedModel, ToolCall
 from ratoon.testing.crashes import _Remembering
 

@@ -12,7 +12,7 @@ from typing import Annotated
 from uuid import UUID, uuid4
 from pydantic import *
 from ratoon import *
-from ratoon.checking import check_threads
+from ratoon.client.checking import check_threads
 
 {classes}
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from ratoon import ThreadNotFound
-from ratoon.threads import Threads
+from ratoon.client.threads import Threads
 
 APP = """
 import asyncio, os, signal, sys

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ratoon import NodeFailed, RetryConfig, UsageError, node
-from ratoon.core.secrets import masked
+from ratoon.values.secrets import masked
 
 SECRET = "s3cr" + "et/va+lue9"
 

@@ -4,7 +4,12 @@ from ratoon.agents.adopted import PydanticAgent
 from ratoon.agents.agent import Agent
 from ratoon.agents.mcp import MCPServer
 from ratoon.agents.tools import BaseTool, FunctionTool
-from ratoon.core.errors import (
+from ratoon.client.runner import Runner
+from ratoon.client.threads import Threads
+from ratoon.engine.context import Context
+from ratoon.engine.policies.cache import CachePolicy
+from ratoon.engine.policies.retry import RetryConfig
+from ratoon.errors import (
     GraphError,
     InvalidAnswer,
     LimitExceeded,
@@ -21,23 +26,18 @@ from ratoon.core.errors import (
     UnsupportedValue,
     UsageError,
 )
-from ratoon.core.events import StreamEvent
-from ratoon.core.forms import register_type
-from ratoon.core.outputs import Event, NodeOutput, RequestInput
-from ratoon.core.results import Question, RunResult, Usage
-from ratoon.fleet.schedule import Schedule
-from ratoon.fleet.worker import Worker
 from ratoon.graph.edges import DEFAULT_ROUTE, END, START, Edge
+from ratoon.graph.targets import Event, NodeOutput, RequestInput
+from ratoon.ledger.events import StreamEvent
+from ratoon.ledger.results import Question, RunResult, Usage
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import node
 from ratoon.nodes.function import FunctionNode
 from ratoon.nodes.joins import JoinNode
 from ratoon.nodes.workflow import SubgraphNode, Workflow
-from ratoon.runner import Runner
-from ratoon.runtime.cache import CachePolicy
-from ratoon.runtime.context import Context
-from ratoon.runtime.retry import RetryConfig
-from ratoon.threads import Threads
+from ratoon.values.forms import register_type
+from ratoon.workers.schedule import Schedule
+from ratoon.workers.worker import Worker
 
 __all__ = [
     "DEFAULT_ROUTE",

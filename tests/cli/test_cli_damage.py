@@ -9,7 +9,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from ratoon import Context, Runner, Threads, node
-from ratoon.inbox import read_inbox
+from ratoon.client.inbox import read_inbox
 from ratoon.server import create_app
 
 APP = """

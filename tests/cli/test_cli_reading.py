@@ -10,8 +10,8 @@ from pydantic import BaseModel
 
 from ratoon import InvalidAnswer, Question, UsageError, Workflow, node
 from ratoon.cli.reading import answer_value, input_text, input_value, state_values
-from ratoon.core.answers import expectation
-from ratoon.core.values import decode
+from ratoon.values.answers import expectation
+from ratoon.values.codec import decode
 
 
 class Order(BaseModel):

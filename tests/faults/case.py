@@ -13,7 +13,7 @@ from pathlib import Path
 import victim
 
 from ratoon import RatoonError, Runner, StoreError
-from ratoon.core.history import History
+from ratoon.ledger.history import History
 from ratoon.stores import store_at
 
 FORK = multiprocessing.get_context("fork")

@@ -6,7 +6,7 @@ import pytest
 from working import until, working
 
 from ratoon import Context, Runner, Threads, UsageError, Workflow, node
-from ratoon.copying import copy_thread
+from ratoon.client.copying import copy_thread
 
 paid = []
 

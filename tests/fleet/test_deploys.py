@@ -12,7 +12,7 @@ import pytest
 from working import until, working
 
 from ratoon import Context, Event, Runner, ThreadBusy, Threads, Workflow, node
-from ratoon.runtime import following
+from ratoon.client import following
 
 parent = node(rerun_on_resume=True)
 

@@ -6,8 +6,8 @@ import fleet_app as app
 import pytest
 
 from ratoon import Runner, ThreadBusy, Threads, Workflow
-from ratoon.copying import copy_thread
-from ratoon.fleet.local import LocalWorker
+from ratoon.client.copying import copy_thread
+from ratoon.workers.local import LocalWorker
 
 
 def test_a_local_worker_runs_what_is_submitted_and_wakes_it(tmp_path):

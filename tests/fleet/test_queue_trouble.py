@@ -7,7 +7,7 @@ import pytest
 from working import working
 
 from ratoon import Context, Runner, node
-from ratoon.fleet.queue import _Pool
+from ratoon.workers.queue import _Pool
 
 
 def test_the_queue_replaces_all_of_its_connections_when_one_is_read_only(postgres_url):

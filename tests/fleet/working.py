@@ -4,8 +4,8 @@ import asyncio
 from contextlib import asynccontextmanager
 
 from ratoon import Worker
-from ratoon.fleet.local import LocalWorker
 from ratoon.stores import store_at
+from ratoon.workers.local import LocalWorker
 
 
 @asynccontextmanager

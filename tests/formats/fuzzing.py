@@ -16,9 +16,9 @@ from pathlib import Path
 from v1 import format1_app
 
 from ratoon import RatoonError, Threads
-from ratoon.core.fingerprint import fingerprint
-from ratoon.core.history import History
-from ratoon.core.values import decode, encode
+from ratoon.ledger.history import History
+from ratoon.values.codec import decode, encode
+from ratoon.values.fingerprint import fingerprint
 
 READERS = {"decode": decode, "plain": partial(decode, plain=True), "fingerprint": fingerprint}
 HUGE = 1 << 8_000_000

@@ -16,11 +16,11 @@ import msgpack
 import pytest
 
 from ratoon import Runner, Threads
-from ratoon.core import records
-from ratoon.core.fingerprint import fingerprint
-from ratoon.core.forms import BIG_INT, BY_CODE
-from ratoon.core.values import encode
+from ratoon.ledger import records
 from ratoon.testing import Clock, ScriptedModel
+from ratoon.values.codec import encode
+from ratoon.values.fingerprint import fingerprint
+from ratoon.values.forms import BIG_INT, BY_CODE
 
 FOLDER = Path(__file__).parent / "v1"
 STATUSES = {

@@ -4,8 +4,8 @@ import pytest
 from soak import run_batch
 
 from ratoon import ReplayDivergence
-from ratoon.core.matching import Matcher
 from ratoon.graph import walk
+from ratoon.ledger.matching import Matcher
 from ratoon.stores.journal import Journal
 
 

@@ -9,12 +9,12 @@ from dataclasses import replace
 from programs import build, digest
 
 from ratoon import NodeFailed, Runner
-from ratoon.core import records
-from ratoon.core.fingerprint import difference
-from ratoon.core.history import History
-from ratoon.core.values import encode
+from ratoon.ledger import records
+from ratoon.ledger.history import History
 from ratoon.stores.memory import MemoryStore
 from ratoon.testing import Clock
+from ratoon.values.codec import encode
+from ratoon.values.fingerprint import difference
 
 THREAD = "t"
 MOST_CUTS = 150

@@ -7,10 +7,10 @@ import pytest
 from msgpack import ExtType
 
 from ratoon import UnsupportedValue
-from ratoon.core.classes import find_class, remember
-from ratoon.core.fingerprint import brief, difference, fingerprint
-from ratoon.core.sameness import same_value
-from ratoon.core.values import decode, encode, pack, unpack
+from ratoon.values.classes.names import find_class, remember
+from ratoon.values.codec import decode, encode, pack, unpack
+from ratoon.values.fingerprint import brief, difference, fingerprint
+from ratoon.values.sameness import same_value
 
 IMPORTS = """
 import enum

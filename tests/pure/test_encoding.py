@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ratoon import StoreError
-from ratoon.core.copies import copy_of, unchanged
-from ratoon.core.fingerprint import difference, fingerprint
-from ratoon.core.values import decode, encode
+from ratoon.values.codec import decode, encode
+from ratoon.values.copies import copy_of, unchanged
+from ratoon.values.fingerprint import difference, fingerprint
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 leaves = st.one_of(

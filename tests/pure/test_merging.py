@@ -1,11 +1,11 @@
 import pytest
 
 from ratoon import StateConflict, UsageError
-from ratoon.core.schema import OPEN
-from ratoon.core.scope import Scope
-from ratoon.core.state import EMPTY, Write, values_of
-from ratoon.core.values import Encoder, encode
 from ratoon.graph.versions import Version, merged
+from ratoon.state.cells import EMPTY, Write, values_of
+from ratoon.state.schema import OPEN
+from ratoon.state.scope import Scope
+from ratoon.values.codec import Encoder, encode
 
 
 def written(**values):

@@ -7,9 +7,9 @@ from pydantic import Secret, SecretBytes, SecretStr
 from pydantic_ai import BinaryContent, ImageUrl
 
 from ratoon import UnsupportedValue
-from ratoon.core.copies import copy_of, unchanged
-from ratoon.core.fingerprint import fingerprint
-from ratoon.core.values import decode, encode
+from ratoon.values.codec import decode, encode
+from ratoon.values.copies import copy_of, unchanged
+from ratoon.values.fingerprint import fingerprint
 
 
 class Text(str):

@@ -4,14 +4,14 @@ from typing import Annotated, TypedDict
 
 import pytest
 
-from ratoon.core.records import Steering
-from ratoon.core.schema import schema_of
-from ratoon.core.state import EMPTY, Write
-from ratoon.core.values import NONE, Encoder, encode
 from ratoon.graph.edges import DEFAULT_ROUTE, links_of
 from ratoon.graph.graph import Graph
 from ratoon.graph.mermaid import mermaid
 from ratoon.graph.walk import Walk
+from ratoon.ledger.records import Steering
+from ratoon.state.cells import EMPTY, Write
+from ratoon.state.schema import schema_of
+from ratoon.values.codec import NONE, Encoder, encode
 
 
 class Trail(TypedDict):

@@ -32,10 +32,10 @@ from pydantic.alias_generators import to_camel
 
 from ratoon import Agent, FunctionTool, Runner, UsageError, Workflow, node, register_type
 from ratoon.cli.reading import input_value
-from ratoon.core.conversion import Converter, Unfit
-from ratoon.core.plain import jsonable
 from ratoon.server import create_app
 from ratoon.testing import ScriptedModel, ToolCall
+from ratoon.values.conversion import Converter, Unfit
+from ratoon.values.json.outward import jsonable
 
 
 class Account(BaseModel):

@@ -14,8 +14,8 @@ from pydantic_core import core_schema
 from typing_extensions import TypedDict
 
 from ratoon import Runner, StateConflict, Threads, Workflow
-from ratoon.core.plain import jsonable
 from ratoon.server import create_app
+from ratoon.values.json.outward import jsonable
 
 MASK = "**********"
 Card = Annotated[str, PlainSerializer(lambda card: "*" + card[-4:])]

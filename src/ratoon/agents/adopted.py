@@ -4,10 +4,10 @@ import sys
 from typing import Any
 
 from ratoon.agents.agent import ModelNode
-from ratoon.core.errors import UsageError
+from ratoon.engine.context import Context
+from ratoon.engine.policies.retry import RetryConfig
+from ratoon.errors import UsageError
 from ratoon.nodes.decorator import adapters
-from ratoon.runtime.context import Context
-from ratoon.runtime.retry import RetryConfig
 
 
 class PydanticAgent(ModelNode[Any]):

@@ -10,13 +10,13 @@ from ratoon.agents.mcp import MCPServer, is_mcp
 from ratoon.agents.prompts import filled, placeholders
 from ratoon.agents.retries import AgentRetries
 from ratoon.agents.tools import BaseTool, as_tool
-from ratoon.core.errors import UsageError
-from ratoon.core.schema import Schema
-from ratoon.core.state import Cells
+from ratoon.engine.call import Substitute
+from ratoon.engine.context import Context
+from ratoon.engine.policies.retry import RetryConfig, check_count
+from ratoon.errors import UsageError
 from ratoon.nodes.base import BaseNode
-from ratoon.runtime.call import Substitute
-from ratoon.runtime.context import Context
-from ratoon.runtime.retry import RetryConfig, check_count
+from ratoon.state.cells import Cells
+from ratoon.state.schema import Schema
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model

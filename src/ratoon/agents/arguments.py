@@ -7,11 +7,11 @@ from typing import Annotated, Any, NotRequired
 
 from typing_extensions import TypedDict
 
-from ratoon.core.answers import check_json
-from ratoon.core.conversion import Converter, Unfit
-from ratoon.core.errors import UsageError
-from ratoon.core.plain import jsonable
+from ratoon.errors import UsageError
 from ratoon.nodes.parameters import Parameter
+from ratoon.values.answers import check_json
+from ratoon.values.conversion import Converter, Unfit
+from ratoon.values.json.outward import jsonable
 
 
 class Arguments:

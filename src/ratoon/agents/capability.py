@@ -26,9 +26,9 @@ from ratoon.agents.models import model_for
 from ratoon.agents.prompts import as_text
 from ratoon.agents.requests import Requests
 from ratoon.agents.tools import confirmed, traced_as_tool
-from ratoon.core.plain import has_fields, jsonable
+from ratoon.engine.context import Context
 from ratoon.nodes.base import BaseNode
-from ratoon.runtime.context import Context
+from ratoon.values.json.outward import has_fields, jsonable
 
 if TYPE_CHECKING:
     from ratoon.agents.adopted import PydanticAgent

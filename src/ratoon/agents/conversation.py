@@ -13,8 +13,8 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
-from ratoon.core.state import MESSAGES
-from ratoon.runtime.context import Context
+from ratoon.engine.context import Context
+from ratoon.state.cells import MESSAGES
 
 
 def earlier_messages(ctx: Context, agent: str | None) -> list[ModelMessage]:

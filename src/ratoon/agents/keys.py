@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from ratoon.core.secrets import is_secret_name, without_known
+from ratoon.values.secrets import is_secret_name, without_known
 
 
 def keys_in(url: str = "", *named: Mapping[str, Any] | None) -> Iterator[str]:

@@ -26,9 +26,9 @@ from ratoon.agents.prompts import as_text, filled
 from ratoon.agents.replies import Expected
 from ratoon.agents.requests import Requests
 from ratoon.agents.tools import BaseTool
-from ratoon.core.conversion import Unfit
-from ratoon.core.errors import LimitExceeded, NodeFailed, near_misses
-from ratoon.runtime.context import Context
+from ratoon.engine.context import Context
+from ratoon.errors import LimitExceeded, NodeFailed, near_misses
+from ratoon.values.conversion import Unfit
 
 if TYPE_CHECKING:
     from ratoon.agents.agent import Agent

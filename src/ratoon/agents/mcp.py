@@ -10,8 +10,8 @@ from typing import Any
 from ratoon.agents.keys import hiding, keys_in
 from ratoon.agents.models import needs_extra, per_loop
 from ratoon.agents.tools import BaseTool
-from ratoon.core.errors import UsageError, near_misses
-from ratoon.runtime.context import Context
+from ratoon.engine.context import Context
+from ratoon.errors import UsageError, near_misses
 
 
 class MCPServer:

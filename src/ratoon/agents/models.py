@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qsl, urlsplit
 
-from ratoon.core.errors import UsageError
-from ratoon.runtime.context import Context
+from ratoon.engine.context import Context
+from ratoon.errors import UsageError
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ratoon.core.errors import UsageError, near_misses
-from ratoon.core.plain import jsonable
+from ratoon.errors import UsageError, near_misses
+from ratoon.values.json.outward import jsonable
 
 # The first alternative takes `{{key}}` out of the way, so that it stays as it is.
 _PLACEHOLDER = re.compile(r"\{\{\w+\??\}\}|\{([^\W\d]\w*)(\?)?\}")

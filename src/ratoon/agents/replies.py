@@ -11,10 +11,10 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
-from ratoon.core.answers import converter
-from ratoon.core.conversion import Unfit
-from ratoon.core.errors import UsageError
-from ratoon.core.incoming import Masked
+from ratoon.errors import UsageError
+from ratoon.values.answers import converter
+from ratoon.values.conversion import Unfit
+from ratoon.values.json.incoming import Masked
 
 FINAL = "final_result"
 _FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.S)

@@ -29,10 +29,10 @@ from pydantic_ai.models import Model, ModelRequestParameters
 
 from ratoon.agents.keys import hiding, keys_in
 from ratoon.agents.retries import REQUEST, RequestRetries
-from ratoon.core.results import Usage
+from ratoon.engine.context import Context, call_of
+from ratoon.engine.policies.retry import RetryConfig
+from ratoon.ledger.results import Usage
 from ratoon.nodes.base import BaseNode
-from ratoon.runtime.context import Context, call_of
-from ratoon.runtime.retry import RetryConfig
 
 current_request: ContextVar[tuple[str, int] | None] = ContextVar("current_request", default=None)
 """The idempotency key and attempt of the request that a model is answering."""

@@ -2,8 +2,8 @@
 
 from dataclasses import asdict
 
-from ratoon.core.errors import NodeFailed, RatoonError
-from ratoon.runtime.retry import RetryConfig
+from ratoon.engine.policies.retry import RetryConfig
+from ratoon.errors import NodeFailed, RatoonError
 
 REQUEST = "model_request"
 _LONGEST_RETRY_AFTER = 600

@@ -7,22 +7,22 @@ from functools import cached_property
 from typing import Any
 
 from ratoon.agents.arguments import Arguments, read_docstring, signature_type
-from ratoon.core.conversion import Converter, Unfit
-from ratoon.core.errors import UsageError
-from ratoon.core.plain import has_fields, jsonable
-from ratoon.core.revealed import revealed
-from ratoon.core.schema import Schema
-from ratoon.core.state import Cells
-from ratoon.core.values import decode
+from ratoon.engine.call import Substitute
+from ratoon.engine.context import Context
+from ratoon.engine.policies.retry import RetryConfig
+from ratoon.errors import UsageError
 from ratoon.graph.edges import START
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import as_node
 from ratoon.nodes.function import FunctionNode
 from ratoon.nodes.parameters import Parameter
 from ratoon.nodes.workflow import Workflow
-from ratoon.runtime.call import Substitute
-from ratoon.runtime.context import Context
-from ratoon.runtime.retry import RetryConfig
+from ratoon.state.cells import Cells
+from ratoon.state.schema import Schema
+from ratoon.values.codec import decode
+from ratoon.values.conversion import Converter, Unfit
+from ratoon.values.json.outward import has_fields, jsonable
+from ratoon.values.json.revealed import revealed
 
 Confirmation = bool | Callable[..., bool]
 REFUSED = {"error": "The user refused this tool call, so it did not run."}

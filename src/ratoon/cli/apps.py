@@ -12,11 +12,11 @@ from typing import Any
 
 import ratoon
 from ratoon.agents.agent import Agent, ModelNode
-from ratoon.core.errors import UsageError, near_misses
-from ratoon.fleet.schedule import Schedule
+from ratoon.errors import UsageError, near_misses
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import as_node
 from ratoon.nodes.workflow import Workflow, nodes_within
+from ratoon.workers.schedule import Schedule
 
 _NOT_THE_USERS = (str(Path(ratoon.__file__).parent), str(Path(importlib.__file__).parent), "<frozen importlib")
 

@@ -13,7 +13,7 @@ from ratoon.cli.options import Store
 from ratoon.cli.output import remark
 from ratoon.cli.stored import existing, with_threads
 from ratoon.cli.text import line
-from ratoon.core.errors import StoreError, UsageError
+from ratoon.errors import StoreError, UsageError
 from ratoon.stores.memory import MemoryStore
 from ratoon.stores.sqlite import SqliteStore
 

@@ -5,15 +5,15 @@ from textwrap import indent
 
 import typer
 
-from ratoon.checking import Verdict, check_threads
 from ratoon.cli import exits
 from ratoon.cli.apps import load_tops
 from ratoon.cli.options import App, Json, Model, Store
 from ratoon.cli.output import bold, mark, reserve_stdout, say, say_json
 from ratoon.cli.stored import existing, with_threads
 from ratoon.cli.text import counted, line, safe
-from ratoon.runner import Runner
-from ratoon.threads import Threads, every_thread
+from ratoon.client.checking import Verdict, check_threads
+from ratoon.client.runner import Runner
+from ratoon.client.threads import Threads, every_thread
 
 
 def check(app: App, model: Model = None, store: Store = None, as_json: Json = False) -> None:

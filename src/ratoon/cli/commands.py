@@ -31,9 +31,9 @@ from ratoon.cli.running import Sitting
 from ratoon.cli.showing import show_thread
 from ratoon.cli.stored import with_threads
 from ratoon.cli.text import safe
-from ratoon.core.errors import UsageError
+from ratoon.client.threads import Threads
+from ratoon.errors import UsageError
 from ratoon.nodes.workflow import Workflow
-from ratoon.threads import Threads
 
 cli = typer.Typer(
     no_args_is_help=True,

@@ -8,10 +8,10 @@ from ratoon.cli import exits
 from ratoon.cli.output import remark, say
 from ratoon.cli.stored import existing, with_threads
 from ratoon.cli.text import counted, line
-from ratoon.copying import copy_thread, threads_to_copy
-from ratoon.core.errors import Damaged, ThreadBusy, ThreadNotFound, UsageError
+from ratoon.client.copying import copy_thread, threads_to_copy
+from ratoon.client.threads import Threads
+from ratoon.errors import Damaged, ThreadBusy, ThreadNotFound, UsageError
 from ratoon.stores.memory import MemoryStore
-from ratoon.threads import Threads
 
 
 def copy(

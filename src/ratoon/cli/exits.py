@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from ratoon.cli.output import coloured, remark
 from ratoon.cli.text import safe
-from ratoon.core.errors import NodeFailed, RatoonError
+from ratoon.errors import NodeFailed, RatoonError
 
 COMPLETED, FAILED, WRONG_USAGE, PAUSED = range(4)
 SIGNALLED = 128

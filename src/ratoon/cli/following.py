@@ -8,8 +8,8 @@ from ratoon.cli.options import Store, ThreadAfterApp
 from ratoon.cli.output import dim, say, say_json
 from ratoon.cli.stored import only_thread, with_threads
 from ratoon.cli.text import line, value_line
-from ratoon.core.events import StreamEvent
-from ratoon.threads import Threads
+from ratoon.client.threads import Threads
+from ratoon.ledger.events import StreamEvent
 
 _WIDTH = 200
 

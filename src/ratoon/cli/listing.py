@@ -8,10 +8,10 @@ from ratoon.cli.output import bold, coloured, dim, remark, say, say_json
 from ratoon.cli.questions import listed
 from ratoon.cli.shell import command
 from ratoon.cli.text import line, moment
-from ratoon.core.results import Question
-from ratoon.inbox import read_inbox
+from ratoon.client.inbox import read_inbox
+from ratoon.client.threads import Threads
+from ratoon.ledger.results import Question
 from ratoon.stores.protocol import ThreadInfo
-from ratoon.threads import Threads
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from rich.text import Text
 
 from ratoon.cli.output import MARKS
 from ratoon.cli.text import duration, line
-from ratoon.core.events import StreamEvent
-from ratoon.core.history import Recorded
+from ratoon.ledger.events import StreamEvent
+from ratoon.ledger.history import Recorded
 
 _FEW, _BAR = 4, 20
 _TOKENS = 48

@@ -7,7 +7,7 @@ from ratoon.cli import exits
 from ratoon.cli.apps import load_tops
 from ratoon.cli.options import App, Model, Store
 from ratoon.cli.output import reserve_stdout
-from ratoon.core.errors import RatoonError, UsageError
+from ratoon.errors import RatoonError, UsageError
 
 
 def mcp(app: App, store: Store = None, model: Model = None) -> None:

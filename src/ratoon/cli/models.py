@@ -7,8 +7,8 @@ from typing import Any
 
 from ratoon.agents.retries import REQUEST
 from ratoon.cli.text import counted
-from ratoon.core.results import Usage
-from ratoon.core.tree import CallTree
+from ratoon.ledger.results import Usage
+from ratoon.ledger.tree import CallTree
 
 
 def spent(usage: Usage) -> str:

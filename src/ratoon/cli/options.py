@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ratoon.core.records import Status
+from ratoon.ledger.records import Status
 
 App = Annotated[str, typer.Argument(metavar="APP", help="file.py, file.py:name or module:name.")]
 Thread = Annotated[str, typer.Argument(metavar="THREAD", help="The thread's id.")]

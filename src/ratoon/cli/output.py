@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 import typer
 
-from ratoon.core.plain import jsonable
+from ratoon.values.json.outward import jsonable
 
 MARKS = {
     "completed": ("✓", "green"),

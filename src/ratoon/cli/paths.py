@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ratoon.cli.text import counted
-from ratoon.core.errors import UsageError
+from ratoon.errors import UsageError
 
 
 def whole_path(given: str, paths: Sequence[str]) -> str:

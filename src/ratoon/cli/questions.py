@@ -9,9 +9,9 @@ from ratoon.cli.output import bold, dim, mark, remark
 from ratoon.cli.reading import answer_value, expected
 from ratoon.cli.shell import command
 from ratoon.cli.text import counted, line, moment, safe, value_block
-from ratoon.core.errors import InvalidAnswer
-from ratoon.core.results import Question
-from ratoon.threads import Threads
+from ratoon.client.threads import Threads
+from ratoon.errors import InvalidAnswer
+from ratoon.ledger.results import Question
 
 _LISTED, _PAYLOAD_LINES, _PAYLOAD_WIDTH = 20, 40, 500
 

@@ -9,16 +9,16 @@ from decimal import Decimal
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from ratoon.core.conversion import Converter, Unfit
-from ratoon.core.errors import InvalidAnswer, LimitExceeded, UnsupportedValue, UsageError
-from ratoon.core.fingerprint import brief
-from ratoon.core.results import Question
-from ratoon.core.values import Encoder, encode
+from ratoon.client.shown_state import by_key_name
+from ratoon.errors import InvalidAnswer, LimitExceeded, UnsupportedValue, UsageError
+from ratoon.ledger.results import Question
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.function import FunctionNode
 from ratoon.nodes.inputs import needs_input
-from ratoon.nodes.shown_state import by_key_name
 from ratoon.nodes.workflow import Workflow, nodes_within
+from ratoon.values.codec import Encoder, encode
+from ratoon.values.conversion import Converter, Unfit
+from ratoon.values.fingerprint import brief
 
 _KINDS: dict[str, tuple[type, str]] = {
     "integer": (int, "a whole number"),

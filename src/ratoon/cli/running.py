@@ -18,12 +18,12 @@ from ratoon.cli.reading import input_value, state_values
 from ratoon.cli.shell import command, model_options
 from ratoon.cli.text import line, safe, value_block
 from ratoon.cli.waiting import waits
-from ratoon.core.errors import InvalidAnswer, NodeFailed, RatoonError, ReplayDivergence, ThreadBusy, UsageError
-from ratoon.core.events import StreamEvent
-from ratoon.core.results import RunResult
-from ratoon.nodes.shown_state import with_shown_state
-from ratoon.runner import Runner
-from ratoon.runtime.program import OnDivergence
+from ratoon.client.runner import Runner
+from ratoon.client.shown_state import with_shown_state
+from ratoon.engine.program import OnDivergence
+from ratoon.errors import InvalidAnswer, NodeFailed, RatoonError, ReplayDivergence, ThreadBusy, UsageError
+from ratoon.ledger.events import StreamEvent
+from ratoon.ledger.results import RunResult
 from ratoon.stores.memory import MemoryStore
 
 T = TypeVar("T")

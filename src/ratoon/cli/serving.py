@@ -9,7 +9,7 @@ from ratoon.cli.apps import load_work
 from ratoon.cli.options import App, Direct, Model, Store
 from ratoon.cli.output import say
 from ratoon.cli.working import GRACE, log_as_text, run_until_signalled
-from ratoon.core.errors import UsageError
+from ratoon.errors import UsageError
 
 
 def serve(

@@ -13,10 +13,10 @@ from ratoon.cli.questions import listed
 from ratoon.cli.shell import command
 from ratoon.cli.text import counted, duration, line, moment, safe, value_block, value_line
 from ratoon.cli.waiting import waits
-from ratoon.core.errors import UsageError
-from ratoon.core.results import Usage
-from ratoon.core.tree import CallTree, call_tree
-from ratoon.threads import Threads
+from ratoon.client.threads import Threads
+from ratoon.errors import UsageError
+from ratoon.ledger.results import Usage
+from ratoon.ledger.tree import CallTree, call_tree
 
 _CALLS, _ALIKE = 60, 6
 """How many calls are shown: in all, and of one node under one parent."""

@@ -13,11 +13,11 @@ from ratoon.cli.reading import json_value, pairs, span, state_values
 from ratoon.cli.shell import command
 from ratoon.cli.stored import only_thread, split_app, with_threads
 from ratoon.cli.text import counted, line
-from ratoon.core.errors import ThreadBusy, UsageError
-from ratoon.core.results import RunResult
-from ratoon.nodes.shown_state import with_shown_state
-from ratoon.runner import Runner
-from ratoon.threads import Threads
+from ratoon.client.runner import Runner
+from ratoon.client.shown_state import with_shown_state
+from ratoon.client.threads import Threads
+from ratoon.errors import ThreadBusy, UsageError
+from ratoon.ledger.results import RunResult
 
 
 def answer(

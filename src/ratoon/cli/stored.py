@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from ratoon.cli.apps import could_be_app
-from ratoon.core.errors import ThreadNotFound, UsageError
+from ratoon.client.threads import Threads
+from ratoon.errors import ThreadNotFound, UsageError
 from ratoon.stores.sqlite import SqliteStore
-from ratoon.threads import Threads
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Threads)

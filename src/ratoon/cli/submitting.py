@@ -16,10 +16,10 @@ from ratoon.cli.shell import command
 from ratoon.cli.stored import with_threads
 from ratoon.cli.text import line, safe
 from ratoon.cli.waiting import waits
-from ratoon.core.errors import ThreadBusy, UsageError
-from ratoon.nodes.shown_state import with_shown_state
-from ratoon.runner import Runner
-from ratoon.runtime.program import OnDivergence
+from ratoon.client.runner import Runner
+from ratoon.client.shown_state import with_shown_state
+from ratoon.engine.program import OnDivergence
+from ratoon.errors import ThreadBusy, UsageError
 from ratoon.stores.memory import MemoryStore
 
 _LATER = ["--later"]

@@ -6,7 +6,7 @@ import unicodedata
 from datetime import datetime
 from typing import Any
 
-from ratoon.core.plain import jsonable
+from ratoon.values.json.outward import jsonable
 
 _BEYOND_ASCII = re.compile(r"[^\n\t -~]")
 _JOINERS = "\u200c\u200d"  # Emoji and Persian are written with them.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from ratoon.cli.output import mark
 from ratoon.cli.shell import command
 from ratoon.cli.text import line, moment
-from ratoon.core.history import Recorded
-from ratoon.runtime.reading import Reading
+from ratoon.engine.reading import Reading
+from ratoon.ledger.history import Recorded
 
 _LISTED = 20
 

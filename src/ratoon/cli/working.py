@@ -14,9 +14,9 @@ from ratoon.cli import exits
 from ratoon.cli.apps import load_work
 from ratoon.cli.options import App, Direct, Model
 from ratoon.cli.text import safe
-from ratoon.core.errors import UsageError
-from ratoon.fleet.crew import DEFAULT_QUEUE, log
-from ratoon.fleet.worker import Worker
+from ratoon.errors import UsageError
+from ratoon.workers.dispatcher import DEFAULT_QUEUE, log
+from ratoon.workers.worker import Worker
 
 GRACE = 30.0
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from ratoon.core.errors import GraphError, near_misses
-from ratoon.core.schema import ANYTHING, Schema
-from ratoon.core.state import EMPTY, MESSAGES, Cells, Given, Write, applied, laid_over
-from ratoon.core.values import decode
+from ratoon.errors import GraphError, near_misses
+from ratoon.state.cells import EMPTY, MESSAGES, Cells, Given, Write, applied, laid_over
+from ratoon.state.schema import ANYTHING, Schema
+from ratoon.values.codec import decode
 
 
 class Boundary:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple, TypeAlias
 
-from ratoon.core.errors import GraphError
-from ratoon.core.outputs import Routes, Target, routes_of
-from ratoon.core.records import Route
+from ratoon.errors import GraphError
+from ratoon.graph.targets import Routes, Target, routes_of
+from ratoon.ledger.records import Route
 
 START: Final = "START"
 END: Final = "END"

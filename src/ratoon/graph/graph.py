@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from ratoon.core.errors import GraphError, UnknownRouteTarget, near_misses
-from ratoon.core.records import Route, Steering
+from ratoon.errors import GraphError, UnknownRouteTarget, near_misses
 from ratoon.graph.edges import DEFAULT_ROUTE, END, START, Link
+from ratoon.ledger.records import Route, Steering
 
 
 class Graph:

@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ratoon.core.errors import LimitExceeded, UnknownRouteTarget
-from ratoon.core.records import Steering, Via
-from ratoon.core.schema import Schema
-from ratoon.core.state import Cells, Write
-from ratoon.core.values import NONE, Encoder, decode, pack
+from ratoon.errors import LimitExceeded, UnknownRouteTarget
 from ratoon.graph.edges import START
 from ratoon.graph.graph import Graph
 from ratoon.graph.versions import Version, merged
+from ratoon.ledger.records import Steering, Via
+from ratoon.state.cells import Cells, Write
+from ratoon.state.schema import Schema
+from ratoon.values.codec import NONE, Encoder, decode, pack
 
 _LONGEST_LABEL = 100
 

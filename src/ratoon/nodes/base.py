@@ -6,16 +6,16 @@ from weakref import WeakSet
 
 from typing_extensions import TypeVar
 
-from ratoon.core.errors import UsageError, near_misses
-from ratoon.core.schema import Schema
-from ratoon.core.state import Cells
-from ratoon.core.values import decode
+from ratoon.engine.call import Body, Call, Runnable, Substitute
+from ratoon.engine.context import Context
+from ratoon.engine.policies.cache import Cache, CachePolicy
+from ratoon.engine.policies.retry import RetryConfig
+from ratoon.engine.policies.throttle import Rate, Throttle
+from ratoon.errors import UsageError, near_misses
 from ratoon.nodes.parameters import arguments_for, check_arguments, parameters_of
-from ratoon.runtime.cache import Cache, CachePolicy
-from ratoon.runtime.call import Body, Call, Runnable, Substitute
-from ratoon.runtime.context import Context
-from ratoon.runtime.retry import RetryConfig
-from ratoon.runtime.throttle import Rate, Throttle
+from ratoon.state.cells import Cells
+from ratoon.state.schema import Schema
+from ratoon.values.codec import decode
 
 T_co = TypeVar("T_co", covariant=True, default=Any)
 

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 from zlib import crc32
 
-from ratoon.core.values import SCALARS, pack
-from ratoon.runtime.call import Runnable
+from ratoon.engine.call import Runnable
+from ratoon.values.codec import SCALARS, pack
 
 
 def captured_by(function: Any, caller: Runnable) -> int:

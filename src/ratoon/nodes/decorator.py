@@ -4,13 +4,13 @@ from collections.abc import Awaitable, Callable
 from copy import copy
 from typing import Any, Protocol, TypeVar, Unpack, overload
 
-from ratoon.core.errors import UsageError, near_misses
+from ratoon.engine.context import Untyped
+from ratoon.engine.policies.retry import RetryConfig
+from ratoon.errors import UsageError, near_misses
 from ratoon.nodes.base import BaseNode, Policy
 from ratoon.nodes.function import FunctionNode
 from ratoon.nodes.parallel import ParallelWorker
 from ratoon.nodes.parameters import Binding
-from ratoon.runtime.context import Untyped
-from ratoon.runtime.retry import RetryConfig
 
 T = TypeVar("T")
 adapters: list[Callable[[Any], BaseNode[Any] | None]] = []

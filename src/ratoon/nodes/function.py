@@ -10,20 +10,20 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Unpack
 
-from ratoon.core.errors import UsageError
-from ratoon.core.fingerprint import brief
-from ratoon.core.outputs import name_of
-from ratoon.core.schema import Schema
-from ratoon.core.state import Cells
+from ratoon.engine.call import Body, Call, Substitute
+from ratoon.engine.context import Context, call_of
+from ratoon.engine.outputs import absorb, absorb_all
+from ratoon.engine.policies.retry import RetryConfig
+from ratoon.errors import UsageError
+from ratoon.graph.targets import name_of
 from ratoon.nodes.base import BaseNode, Policy, T_co
 from ratoon.nodes.closures import captured_by
 from ratoon.nodes.parallel import ParallelWorker
 from ratoon.nodes.parameters import Binding, Parameter, arguments_for, check_arguments, parameters_of
-from ratoon.runtime.call import Body, Call, Substitute
-from ratoon.runtime.context import Context, call_of
-from ratoon.runtime.outputs import absorb, absorb_all
-from ratoon.runtime.retry import RetryConfig
-from ratoon.runtime.threads import pool
+from ratoon.nodes.thread_pool import pool
+from ratoon.state.cells import Cells
+from ratoon.state.schema import Schema
+from ratoon.values.fingerprint import brief
 
 
 class FunctionNode(BaseNode[T_co]):

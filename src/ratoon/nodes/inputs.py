@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from ratoon.core.conversion import Converter, Unfit
-from ratoon.core.errors import UnsupportedValue, UsageError
-from ratoon.core.values import encode
+from ratoon.errors import UnsupportedValue, UsageError
 from ratoon.graph.edges import START
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.function import FunctionNode
 from ratoon.nodes.workflow import Workflow
+from ratoon.values.codec import encode
+from ratoon.values.conversion import Converter, Unfit
 
 
 def needs_input(root: BaseNode[Any]) -> bool:

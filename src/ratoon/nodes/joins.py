@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ratoon.core.errors import UsageError
+from ratoon.engine.call import Call
+from ratoon.engine.clock import Span, seconds
+from ratoon.engine.policies.retry import check_count
+from ratoon.errors import UsageError
 from ratoon.nodes.base import BaseNode
-from ratoon.runtime.call import Call
-from ratoon.runtime.clock import Span, seconds
-from ratoon.runtime.retry import check_count
 
 
 class JoinNode(BaseNode[dict[str, Any]]):

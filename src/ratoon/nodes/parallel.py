@@ -3,16 +3,16 @@
 import asyncio
 from typing import Any
 
-from ratoon.core.errors import UsageError
-from ratoon.core.quoting import brief_outward
-from ratoon.core.schema import Schema
-from ratoon.core.state import Cells, laid_over
-from ratoon.core.values import decode, encode
+from ratoon.engine.call import Call, Substitute
+from ratoon.engine.context import Context
+from ratoon.engine.policies.retry import check_count
+from ratoon.engine.replay import children_of
+from ratoon.errors import UsageError
 from ratoon.nodes.base import BaseNode
-from ratoon.runtime.call import Call, Substitute
-from ratoon.runtime.context import Context
-from ratoon.runtime.replay import children_of
-from ratoon.runtime.retry import check_count
+from ratoon.state.cells import Cells, laid_over
+from ratoon.state.schema import Schema
+from ratoon.values.codec import decode, encode
+from ratoon.values.json.quoting import brief_outward
 
 
 class ParallelWorker(BaseNode[list[Any]]):

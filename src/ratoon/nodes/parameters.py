@@ -8,14 +8,14 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, Literal, get_args, get_type_hints
 
-from ratoon.core.conversion import Converter, Unfit
-from ratoon.core.copies import copy_of
-from ratoon.core.errors import UsageError, near_misses
-from ratoon.core.quoting import brief_outward
-from ratoon.core.state import MESSAGES, Cells
-from ratoon.core.values import decode
-from ratoon.runtime.call import Call
-from ratoon.runtime.context import Context
+from ratoon.engine.call import Call
+from ratoon.engine.context import Context
+from ratoon.errors import UsageError, near_misses
+from ratoon.state.cells import MESSAGES, Cells
+from ratoon.values.codec import decode
+from ratoon.values.conversion import Converter, Unfit
+from ratoon.values.copies import copy_of
+from ratoon.values.json.quoting import brief_outward
 
 Binding = Literal["state", "node_input"]
 _REQUIRED = inspect.Parameter.empty

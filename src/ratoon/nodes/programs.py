@@ -4,17 +4,17 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from ratoon.core.errors import UsageError
-from ratoon.core.history import Recorded
-from ratoon.core.schema import OPEN, Schema
-from ratoon.core.state import EMPTY
-from ratoon.core.values import MAX_DEPTH, Encoder
+from ratoon.engine.clock import Clock
+from ratoon.engine.policies.retry import check_count
+from ratoon.engine.program import Program
+from ratoon.errors import UsageError
+from ratoon.ledger.history import Recorded
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import as_node
 from ratoon.nodes.workflow import Workflow
-from ratoon.runtime.clock import Clock
-from ratoon.runtime.program import Program
-from ratoon.runtime.retry import check_count
+from ratoon.state.cells import EMPTY
+from ratoon.state.schema import OPEN, Schema
+from ratoon.values.codec import MAX_DEPTH, Encoder
 
 
 def program_of(

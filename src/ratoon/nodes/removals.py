@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ratoon.core.history import Recorded
-from ratoon.runtime.call import Call
-from ratoon.runtime.replay import end_run, record_left
+from ratoon.engine.call import Call
+from ratoon.engine.replay import end_run, record_left
+from ratoon.ledger.history import Recorded
 
 if TYPE_CHECKING:
     from ratoon.nodes.workflow import Workflow

@@ -9,14 +9,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any, TypeAlias
 
-from ratoon.core.matching import identity
-from ratoon.core.values import pack
+from ratoon.engine.call import Call
+from ratoon.engine.children import stop
+from ratoon.engine.replay import children_of, record_left
+from ratoon.engine.waits import Sleep, call_built_in
 from ratoon.graph.walk import Step, Walk
+from ratoon.ledger.matching import identity
 from ratoon.nodes.joins import JoinNode
-from ratoon.runtime.built_ins import Sleep, call_built_in
-from ratoon.runtime.call import Call
-from ratoon.runtime.children import stop
-from ratoon.runtime.replay import children_of, record_left
+from ratoon.values.codec import pack
 
 Task: TypeAlias = "asyncio.Task[Any] | None"
 _IN_PLACE = 2.0

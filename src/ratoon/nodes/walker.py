@@ -4,21 +4,21 @@ import asyncio
 from collections.abc import Coroutine, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ratoon.core.errors import UnknownRouteTarget
-from ratoon.core.matching import identity
-from ratoon.core.records import Request, Steering
-from ratoon.core.state import EVERY_KEY, Cells, Write, applied
-from ratoon.core.values import NONE, decode
+from ratoon.engine.call import Call, Runnable
+from ratoon.engine.children import stop
+from ratoon.engine.execution import open_writes
+from ratoon.engine.lifecycle import refuse_result, run_call
+from ratoon.engine.questions import Ask
+from ratoon.engine.replay import children_of
+from ratoon.engine.tasks import start_task
+from ratoon.errors import UnknownRouteTarget
 from ratoon.graph.walk import Step, Walk
+from ratoon.ledger.matching import identity
+from ratoon.ledger.records import Request, Steering
 from ratoon.nodes.removals import check_nodes_exist
 from ratoon.nodes.stragglers import Stragglers
-from ratoon.runtime.call import Call, Runnable
-from ratoon.runtime.children import stop
-from ratoon.runtime.execution import open_writes
-from ratoon.runtime.lifecycle import refuse_result, run_call
-from ratoon.runtime.questions import Ask
-from ratoon.runtime.replay import children_of
-from ratoon.runtime.tasks import start_task
+from ratoon.state.cells import EVERY_KEY, Cells, Write, applied
+from ratoon.values.codec import NONE, decode
 
 if TYPE_CHECKING:
     from ratoon.nodes.workflow import Workflow

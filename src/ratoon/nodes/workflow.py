@@ -3,20 +3,20 @@
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
-from ratoon.core.errors import GraphError, NodeNotFound, UsageError, near_misses
-from ratoon.core.outputs import Target, target_names
-from ratoon.core.schema import Schema, schema_of
-from ratoon.core.state import Cells
+from ratoon.engine.call import Body, Call, Substitute
+from ratoon.engine.policies.retry import RetryConfig, check_count
+from ratoon.errors import GraphError, NodeNotFound, UsageError, near_misses
 from ratoon.graph.boundary import Boundary
 from ratoon.graph.edges import START, Edges, links_of
 from ratoon.graph.graph import Graph
 from ratoon.graph.mermaid import Inner, mermaid
+from ratoon.graph.targets import Target, target_names
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import as_node
 from ratoon.nodes.joins import JoinNode
 from ratoon.nodes.walker import Walker
-from ratoon.runtime.call import Body, Call, Substitute
-from ratoon.runtime.retry import RetryConfig, check_count
+from ratoon.state.cells import Cells
+from ratoon.state.schema import Schema, schema_of
 
 
 class Workflow(BaseNode[Any]):

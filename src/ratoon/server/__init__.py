@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ratoon.core.errors import UsageError
+from ratoon.errors import UsageError
 
 if TYPE_CHECKING:
     from ratoon.server.app import create_app

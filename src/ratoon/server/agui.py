@@ -15,21 +15,21 @@ from ag_ui.encoder import EventEncoder
 from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
 
-from ratoon.core.conversion import Converter, Unfit
-from ratoon.core.errors import RatoonError, ThreadBusy, ThreadNotFound, UsageError
-from ratoon.core.revealed import revealed
-from ratoon.core.state import MESSAGES
-from ratoon.core.values import NONE, decode
+from ratoon.client.runner import Runner
+from ratoon.client.shown_state import by_key_name, shown_state
+from ratoon.client.threads import checked_id
+from ratoon.engine.driver import check_workflow
+from ratoon.errors import RatoonError, ThreadBusy, ThreadNotFound, UsageError
 from ratoon.nodes.inputs import fitted_input
-from ratoon.nodes.shown_state import by_key_name, shown_state
-from ratoon.runner import Runner
-from ratoon.runtime.driver import check_workflow
 from ratoon.server.agui_events import Telling
 from ratoon.server.api import TheDesk
 from ratoon.server.desk import Desk
 from ratoon.server.texts import sendable
+from ratoon.state.cells import MESSAGES
 from ratoon.stores.protocol import ThreadInfo
-from ratoon.threads import checked_id
+from ratoon.values.codec import NONE, decode
+from ratoon.values.conversion import Converter, Unfit
+from ratoon.values.json.revealed import revealed
 
 router = APIRouter()
 _STREAM: dict[str, Any] = {

@@ -12,13 +12,13 @@ from typing import Any
 from ag_ui import core as ag
 
 from ratoon.agents.retries import REQUEST
-from ratoon.core.events import StreamEvent
-from ratoon.core.plain import readable
-from ratoon.core.results import Question, RunResult
-from ratoon.nodes.shown_state import shown_state
-from ratoon.runner import Runner
+from ratoon.client.runner import Runner
+from ratoon.client.shown_state import shown_state
+from ratoon.ledger.events import StreamEvent
+from ratoon.ledger.results import Question, RunResult
 from ratoon.server.agui_messages import Transcript
 from ratoon.server.texts import sendable, text_of
+from ratoon.values.json.outward import readable
 
 _INPUT = 6
 """Where a START record has the call's input."""

@@ -9,21 +9,21 @@ from urllib.parse import parse_qs, unquote
 from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
-from ratoon.core.errors import Damaged, NodeNotFound, RatoonError, ThreadNotFound, UnsupportedValue
-from ratoon.core.history import Turn
-from ratoon.core.plain import jsonable
-from ratoon.core.records import Status
-from ratoon.core.results import RunResult
-from ratoon.core.tree import CallTree, Outline, one_call, outline
-from ratoon.inbox import read_inbox
-from ratoon.nodes.shown_state import with_shown_state
-from ratoon.runtime.reading import Reading
+from ratoon.client.inbox import read_inbox
+from ratoon.client.shown_state import with_shown_state
+from ratoon.client.threads import status_of
+from ratoon.engine.reading import Reading
+from ratoon.errors import Damaged, NodeNotFound, RatoonError, ThreadNotFound, UnsupportedValue
+from ratoon.ledger.history import Turn
+from ratoon.ledger.records import Status
+from ratoon.ledger.results import RunResult
+from ratoon.ledger.tree import CallTree, Outline, one_call, outline
 from ratoon.server import shapes
 from ratoon.server.describing import described
 from ratoon.server.desk import Desk
 from ratoon.server.errors import as_json
 from ratoon.stores.protocol import ThreadInfo
-from ratoon.threads import status_of
+from ratoon.values.json.outward import jsonable
 
 router = APIRouter()
 

@@ -12,13 +12,13 @@ from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 
-from ratoon.core.errors import UsageError
-from ratoon.fleet.schedule import Schedule
+from ratoon.errors import UsageError
 from ratoon.server import agui, api
 from ratoon.server.desk import Desk
 from ratoon.server.errors import PROBLEMS, handle_errors
 from ratoon.server.gate import Gate
 from ratoon.stores.protocol import Store
+from ratoon.workers.schedule import Schedule
 
 
 def create_app(

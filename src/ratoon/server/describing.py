@@ -4,13 +4,13 @@ from typing import Any
 
 from ratoon.agents.agent import ModelNode
 from ratoon.agents.tools import BaseTool
-from ratoon.core.conversion import Converter
 from ratoon.graph.edges import DEFAULT_ROUTE
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.inputs import needs_input
 from ratoon.nodes.joins import JoinNode
 from ratoon.nodes.workflow import Workflow
 from ratoon.server.shapes import GraphNode, GraphShape, WorkflowShape
+from ratoon.values.conversion import Converter
 
 _KINDS: dict[type, Any] = {
     Workflow: "workflow",

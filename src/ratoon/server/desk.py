@@ -10,22 +10,22 @@ from functools import partial
 from time import time
 from typing import Any
 
-from ratoon.core.errors import NodeNotFound, ThreadBusy, ThreadNotFound, UsageError, near_misses
-from ratoon.core.failures import error_of
-from ratoon.core.plain import readable
-from ratoon.core.records import Status
-from ratoon.core.results import RunResult
-from ratoon.fleet.local import LocalWorker
-from ratoon.fleet.schedule import Schedule
-from ratoon.fleet.worker import Worker
+from ratoon.client.runner import Runner
+from ratoon.client.shown_state import returned_state
+from ratoon.client.threads import Threads, status_of
+from ratoon.engine.program import OnDivergence
+from ratoon.engine.reading import Reading
+from ratoon.errors import NodeNotFound, ThreadBusy, ThreadNotFound, UsageError, near_misses
+from ratoon.ledger.failures import error_of
+from ratoon.ledger.records import Status
+from ratoon.ledger.results import RunResult
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.inputs import fitted_input
-from ratoon.nodes.shown_state import returned_state
-from ratoon.runner import Runner
-from ratoon.runtime.program import OnDivergence
-from ratoon.runtime.reading import Reading
 from ratoon.stores.protocol import Store, ThreadInfo
-from ratoon.threads import Threads, status_of
+from ratoon.values.json.outward import readable
+from ratoon.workers.local import LocalWorker
+from ratoon.workers.schedule import Schedule
+from ratoon.workers.worker import Worker
 
 _WORKERS_OWN = ("concurrency", "queues", "direct", "grace")
 

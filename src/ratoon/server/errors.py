@@ -10,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from ratoon.core.errors import LimitExceeded, NodeNotFound, RatoonError, StoreError, ThreadBusy, ThreadNotFound
+from ratoon.errors import LimitExceeded, NodeNotFound, RatoonError, StoreError, ThreadBusy, ThreadNotFound
 
 _STATUS = {ThreadNotFound: 404, NodeNotFound: 404, ThreadBusy: 409, LimitExceeded: 413, StoreError: 503}
 

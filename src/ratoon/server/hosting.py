@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import uvicorn
 from fastapi import FastAPI
 
-from ratoon.core.errors import UsageError
+from ratoon.errors import UsageError
 from ratoon.server.desk import Desk
 
 _LAST_WORDS = 0.5

@@ -9,16 +9,16 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
-from ratoon.core.answers import check_json
-from ratoon.core.conversion import Unfit
-from ratoon.core.errors import InvalidAnswer, RatoonError, UsageError, near_misses
-from ratoon.core.results import RunResult
+from ratoon.errors import InvalidAnswer, RatoonError, UsageError, near_misses
+from ratoon.ledger.results import RunResult
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.inputs import needs_input
 from ratoon.server.describing import json_schema
 from ratoon.server.desk import Desk
 from ratoon.server.mcp_forms import Form
 from ratoon.server.texts import sendable, text_of
+from ratoon.values.answers import check_json
+from ratoon.values.conversion import Unfit
 
 _PATIENCE = 45.0
 """Seconds that a call waits. Clients often give up after a minute, and would never learn the thread's id."""

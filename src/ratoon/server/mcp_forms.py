@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from ratoon.core.errors import InvalidAnswer
-from ratoon.core.results import Question
+from ratoon.errors import InvalidAnswer
+from ratoon.ledger.results import Question
 from ratoon.server.texts import sendable, text_of
 
 _ANSWER = "answer"

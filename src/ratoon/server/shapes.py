@@ -5,8 +5,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 from typing_extensions import TypedDict
 
-from ratoon.core.records import Route, Status
-from ratoon.core.results import Question
+from ratoon.ledger.records import Route, Status
+from ratoon.ledger.results import Question
 
 
 class _Body(BaseModel):

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ratoon.core.plain import jsonable
+from ratoon.values.json.outward import jsonable
 
 
 def sendable(value: Any) -> Any:

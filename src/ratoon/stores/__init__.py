@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ratoon.core.errors import UsageError
+from ratoon.errors import UsageError
 from ratoon.stores.memory import MemoryStore
 from ratoon.stores.protocol import Durability, Store
 from ratoon.stores.sqlite import SqliteStore

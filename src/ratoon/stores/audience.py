@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ratoon.core.events import StreamEvent
+from ratoon.ledger.events import StreamEvent
 
 _MOST_TOKENS = 100_000
 

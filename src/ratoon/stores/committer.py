@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from ratoon.core.errors import RatoonError, StoreError
+from ratoon.errors import RatoonError, StoreError
 from ratoon.stores.protocol import Batch, Committed, Job, Lease, Locked, Store
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from psycopg import errors
 from psycopg.pq import TransactionStatus
 from psycopg_pool import ConnectionPool
 
-from ratoon.core.errors import StoreError, UsageError
+from ratoon.errors import StoreError, UsageError
 from ratoon.stores.committer import PATIENCE
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from pathlib import Path
 from typing import TypeVar
 
-from ratoon.core.errors import StoreError
+from ratoon.errors import StoreError
 from ratoon.stores import locks
 from ratoon.stores.locks import lock_file, lock_for_process, lock_range
 from ratoon.stores.protocol import Locked

@@ -5,9 +5,9 @@ from collections.abc import Callable, Generator
 from types import coroutine
 from typing import Any
 
-from ratoon.core.errors import RatoonError
-from ratoon.core.mail import Item, Mail
-from ratoon.core.records import Record
+from ratoon.errors import RatoonError
+from ratoon.ledger.mail import Item, Mail
+from ratoon.ledger.records import Record
 from ratoon.stores.committer import Committer
 from ratoon.stores.protocol import Batch, Head, Lease, Snapshot
 

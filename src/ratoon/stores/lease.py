@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ratoon.core.errors import StoreError, UsageError
+from ratoon.errors import StoreError, UsageError
 from ratoon.stores.presence import Presence, has_died
 
 log = logging.getLogger("ratoon")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, islice, takewhile
 
-from ratoon.core.errors import RatoonError
-from ratoon.core.mail import Item, Mail
-from ratoon.core.records import Record, Status
+from ratoon.errors import RatoonError
+from ratoon.ledger.mail import Item, Mail
+from ratoon.ledger.records import Record, Status
 from ratoon.stores.protocol import (
     Batch,
     Committed,

@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 
 from psycopg.errors import InsufficientPrivilege
 
-from ratoon.core.errors import StoreError
-from ratoon.core.records import Origin
-from ratoon.core.values import unpack
+from ratoon.errors import StoreError
+from ratoon.ledger.records import Origin
 from ratoon.stores.committer import PATIENCE
 from ratoon.stores.connections import Connection, Connections, without_password
 from ratoon.stores.lease import Heartbeat, died_here, lease_seconds, log
 from ratoon.stores.protocol import Lease
 from ratoon.stores.sql import Cursor, SqlStore, named_statements, thread_id_of
+from ratoon.values.codec import unpack
 
 T = TypeVar("T")
 WAKE = "ratoon.wake"

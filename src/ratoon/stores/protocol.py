@@ -6,9 +6,9 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ratoon.core.errors import RatoonError, ThreadBusy, ThreadNotFound
-from ratoon.core.mail import Item, Mail
-from ratoon.core.records import Record, Status
+from ratoon.errors import RatoonError, ThreadBusy, ThreadNotFound
+from ratoon.ledger.mail import Item, Mail
+from ratoon.ledger.records import Record, Status
 from ratoon.stores.audience import Audience
 
 Durability: TypeAlias = Literal["power", "process"]

@@ -13,10 +13,9 @@ from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 from zlib import crc32
 
-from ratoon.core.errors import Damaged, RatoonError, StoreError
-from ratoon.core.mail import Item, Mail
-from ratoon.core.records import Record, Status
-from ratoon.core.values import pack, unpack
+from ratoon.errors import Damaged, RatoonError, StoreError
+from ratoon.ledger.mail import Item, Mail
+from ratoon.ledger.records import Record, Status
 from ratoon.stores.protocol import (
     Batch,
     Committed,
@@ -31,6 +30,7 @@ from ratoon.stores.protocol import (
     not_found,
     taken_over,
 )
+from ratoon.values.codec import pack, unpack
 
 T = TypeVar("T")
 _ROW_RECORDS, _ROW_BYTES = 4096, 16 * 2**20

@@ -9,7 +9,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NoReturn, TypeVar
 
-from ratoon.core.errors import StoreError
+from ratoon.errors import StoreError
 from ratoon.stores.guards import guard_for, in_transaction
 from ratoon.stores.presence import Presence, is_present
 from ratoon.stores.protocol import Durability, Lease, Locked

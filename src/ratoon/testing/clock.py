@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ratoon.core.errors import UsageError
-from ratoon.runtime import clock
-from ratoon.runtime.clock import Span, seconds
+from ratoon.engine import clock
+from ratoon.engine.clock import Span, seconds
+from ratoon.errors import UsageError
 
 
 class Clock(clock.Clock):

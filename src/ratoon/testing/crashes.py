@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
-from ratoon.blocking import block_on
-from ratoon.core.errors import RatoonError, UsageError
-from ratoon.core.fingerprint import difference, fingerprint
-from ratoon.core.history import History, Recorded
-from ratoon.core.results import RunResult
-from ratoon.core.values import encode
+from ratoon.client.blocking import block_on
+from ratoon.errors import RatoonError, UsageError
+from ratoon.ledger.history import History, Recorded
+from ratoon.ledger.results import RunResult
 from ratoon.stores.memory import MemoryStore
 from ratoon.stores.protocol import Batch, Committed, Job
 from ratoon.testing.clock import Clock
 from ratoon.testing.harness import Harness
 from ratoon.testing.replies import given_replies
+from ratoon.values.codec import encode
+from ratoon.values.fingerprint import difference, fingerprint
 
 _THREAD = "crash-test"
 _Kind: TypeAlias = tuple[str, ...]

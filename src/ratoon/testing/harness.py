@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from ratoon.blocking import block_on
-from ratoon.core.errors import UsageError, near_misses
-from ratoon.core.results import Question, RunResult
+from ratoon.client.blocking import block_on
+from ratoon.client.runner import Runner
+from ratoon.errors import UsageError, near_misses
+from ratoon.ledger.results import Question, RunResult
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.decorator import as_node, node
 from ratoon.nodes.workflow import nodes_within
-from ratoon.runner import Runner
 from ratoon.testing.clock import Clock
 
 Script: TypeAlias = Sequence[Any] | Mapping[str, Any] | Callable[[Question], Any]

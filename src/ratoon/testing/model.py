@@ -20,10 +20,10 @@ from pydantic_ai.usage import RequestUsage
 
 from ratoon.agents.prompts import as_text
 from ratoon.agents.requests import current_request
-from ratoon.core.errors import UsageError
-from ratoon.core.revealed import revealed
+from ratoon.errors import UsageError
 from ratoon.testing.calls import ToolCall
 from ratoon.testing.replies import given_replies
+from ratoon.values.json.revealed import revealed
 
 
 @dataclass(frozen=True)

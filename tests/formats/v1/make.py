@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ratoon import NodeFailed, Runner
-from ratoon.blocking import block_on
+from ratoon.client.blocking import block_on
 from ratoon.testing import Clock, ScriptedModel, ToolCall
 
 os.chdir(Path(__file__).parent)

@@ -1,0 +1,1 @@
+"""What programs and front ends call: `Runner`, `Threads`, and the service built on them."""

@@ -1,0 +1,238 @@
+"""The runner: where a program starts and resumes threads."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import aclosing
+from functools import partial
+from hashlib import sha256
+from typing import Any
+
+from ratoon.client.blocking import block_on
+from ratoon.client.fork import forked
+from ratoon.client.threads import Threads, checked_id, checked_mapping
+from ratoon.engine.clock import Clock
+from ratoon.engine.driver import Driver, Input, check_workflow
+from ratoon.engine.listener import Listener
+from ratoon.engine.loading import Ledger
+from ratoon.engine.owner import owning
+from ratoon.engine.program import OnDivergence, check_on_divergence
+from ratoon.errors import Damaged, UsageError
+from ratoon.ledger.events import StreamEvent
+from ratoon.ledger.history import History, Recorded
+from ratoon.ledger.results import RunResult
+from ratoon.nodes.base import BaseNode
+from ratoon.nodes.programs import program_of, schema_at
+from ratoon.state.schema import Schema
+from ratoon.stores.protocol import Durability, Head, Store
+from ratoon.values.codec import pack
+
+State = Mapping[str, Any] | None
+
+
+class Runner(Threads):
+    """Runs a workflow, or any node, on the threads of a store::
+
+        runner = Runner(workflow)
+        paused = await runner.run("input", thread_id="acme")
+        done = await runner.resume("acme", {paused.questions[0].id: True})
+
+    `store` is `"memory"`, the path of a SQLite file, or another runner's `store`. The default is
+    `RATOON_STORE`, else `.ratoon/ratoon.db`. With `durability="process"` a commit survives the death of the
+    process but not a power cut, and is faster. `model` is for agents that name none, and `clock` for tests.
+    The other options limit how deep calls nest, and the size and depth of one value.
+    """
+
+    _plain = False
+
+    def __init__(
+        self,
+        workflow: BaseNode[Any] | Callable[..., Any],
+        *,
+        store: str | os.PathLike[str] | Store | None = None,
+        model: Any = None,
+        durability: Durability = "power",
+        clock: Clock | None = None,
+        max_depth: int = 100,
+        max_value_bytes: int = 64 * 2**20,
+        max_value_depth: int = 200,
+    ) -> None:
+        super().__init__(store, durability=durability)
+        self.workflow, self.program = program_of(workflow, model, clock, max_depth, max_value_bytes, max_value_depth)
+        self._encoder, self._clock = self.program.encoder, self.program.clock
+        self._streamed: set[asyncio.Task[RunResult]] = set()
+
+    async def __aexit__(self, kind: object = None, *_: object) -> None:
+        if kind is not None:
+            for run in self._own_runs():
+                run.cancel()
+        await self.close()
+
+    async def close(self) -> None:
+        """Waits for runs whose listener has left, and frees the store's files. Forgetting it loses nothing."""
+        try:
+            await asyncio.gather(*self._own_runs(), return_exceptions=True)
+        finally:
+            await super().close()
+
+    async def run(
+        self,
+        node_input: Any = None,
+        *,
+        thread_id: str | None = None,
+        state: State = None,
+        request_id: str | None = None,
+    ) -> RunResult:
+        """Starts a thread, or its next turn, and returns when that pauses or ends. A failure is raised.
+
+        A `request_id` that the thread has had before starts nothing, and gets the result of that first request.
+        """
+        return await self._run(node_input, thread_id, state, request_id, None)
+
+    async def resume(
+        self, thread_id: str, answers: State = None, *, state: State = None, on_divergence: OnDivergence = "fail"
+    ) -> RunResult:
+        """Goes on after a pause, a failure or a crash. `answers` maps question ids to values.
+
+        `state` goes with one answer, and counts as a write of the node that asked.
+        """
+        return await self._resume(thread_id, answers, state, on_divergence, None)
+
+    async def get(self, thread_id: str) -> RunResult:
+        """Where the thread stands. Nothing runs."""
+        return (await Ledger.load(self.program, self.committer, await self.info(thread_id))).result()
+
+    def stream(
+        self,
+        node_input: Any = None,
+        *,
+        thread_id: str | None = None,
+        state: State = None,
+        request_id: str | None = None,
+    ) -> AsyncIterator[StreamEvent]:
+        """`run`, with its events as they happen. The last is the `result`. If you stop listening, it runs on."""
+        return self._stream(partial(self._run, node_input, thread_id, state, request_id))
+
+    def stream_resume(
+        self, thread_id: str, answers: State = None, *, state: State = None, on_divergence: OnDivergence = "fail"
+    ) -> AsyncIterator[StreamEvent]:
+        """`resume`, with its events as they happen."""
+        return self._stream(partial(self._resume, thread_id, answers, state, on_divergence))
+
+    def run_sync(
+        self,
+        node_input: Any = None,
+        *,
+        thread_id: str | None = None,
+        state: State = None,
+        request_id: str | None = None,
+    ) -> RunResult:
+        """`run` for code that is not async. It also works where a loop is running, as in a notebook."""
+        return block_on(self.run(node_input, thread_id=thread_id, state=state, request_id=request_id))
+
+    def resume_sync(
+        self, thread_id: str, answers: State = None, *, state: State = None, on_divergence: OnDivergence = "fail"
+    ) -> RunResult:
+        """`resume` for code that is not async."""
+        return block_on(self.resume(thread_id, answers, state=state, on_divergence=on_divergence))
+
+    async def submit(
+        self,
+        node_input: Any = None,
+        *,
+        thread_id: str | None = None,
+        state: State = None,
+        request_id: str | None = None,
+    ) -> str:
+        """Records a turn for a worker or a server to run, and returns the thread's id."""
+        return (await self._run(node_input, thread_id, state, request_id, None, later=True)).thread_id
+
+    async def wait(self, thread_id: str) -> RunResult:
+        """The thread's result at its next pause or end, whoever runs it. It waits through sleeps of up to a minute."""
+        while True:
+            await self.until_at_rest(thread_id)
+            if (result := await self.get(thread_id)).status != "running":
+                return result
+
+    async def answer(self, thread_id: str, answers: Mapping[str, Any], *, state: State = None) -> None:
+        """Checks answers and stores them, and runs nothing. An executor that has the thread picks them up."""
+        check_workflow(self.program, await self.info(thread_id))
+        await super().answer(thread_id, answers, state=state)
+
+    async def cancel(self, thread_id: str) -> RunResult:
+        """Ends the unfinished turn, wherever it runs, and returns once it has stopped. A finished one stays."""
+        thread = await super().cancel(thread_id)
+        try:
+            return await self.get(thread_id)
+        except Damaged as error:
+            return RunResult(thread_id, thread.status, error=str(error))
+
+    async def fork(
+        self, thread_id: str, *, at: str, new_thread_id: str | None = None, state: State = None
+    ) -> RunResult:
+        """Makes a paused thread that has what finished before the call at that path began.
+
+        Resuming it runs that call and the rest anew, with `state` as the call's first writes.
+        """
+        check_workflow(self.program, thread := await self.info(thread_id))
+        records = await self.committer.read(self.store.read, thread.key, 0)
+        records = forked(records, at, checked_mapping("state", state), self._encoder, self._schema_at)
+        new_id = os.urandom(8).hex() if new_thread_id is None else checked_id("thread id", new_thread_id)
+        turns = History(0, records).turns
+        async with owning(self.committer, new_id, thread.workflow) as journal:
+            if journal.head.turn:
+                raise UsageError(f"There is a thread {new_id!r} already. A fork needs a new id.")
+            for record in records:
+                journal.append(record)
+            tokens = sum(turn.total.total_tokens for turn in turns)
+            journal.summarise(Head("paused", turns[-1].id, len(turns[-1].open), tokens))
+        return await self.get(new_id)
+
+    async def _run(
+        self,
+        node_input: Any,
+        thread_id: str | None,
+        state: State,
+        request_id: str | None,
+        listener: Listener | None,
+        later: bool = False,
+    ) -> RunResult:
+        blob = self._encoder.encode(node_input, "The run's input")
+        given = Input(blob, checked_mapping("state", state), request_id, later)
+        if request_id is not None:
+            named = pack([self.workflow.name, checked_id("request id", request_id)])
+            thread_id = sha256(named).hexdigest()[:24] if thread_id is None else thread_id
+        if thread_id is None:
+            return await Driver(self.program, self.committer, os.urandom(8).hex(), listener).start(given)
+        return await Driver(self.program, self.committer, checked_id("thread id", thread_id), listener).run(given)
+
+    async def _resume(
+        self, thread_id: str, answers: State, state: State, on_divergence: OnDivergence, listener: Listener | None
+    ) -> RunResult:
+        check_on_divergence(on_divergence)
+        given, thread = self._answers(answers, state), await self.info(thread_id)
+        return await Driver(self.program, self.committer, thread_id, listener, on_divergence).resume(thread, given)
+
+    async def _stream(self, start: Callable[[Listener], Coroutine[Any, Any, RunResult]]) -> AsyncIterator[StreamEvent]:
+        listener = Listener()
+        run = asyncio.create_task(start(listener))
+        self._streamed.add(run)
+        run.add_done_callback(self._forget)
+        async with aclosing(listener.events(run)) as events:
+            async for event in events:
+                yield event
+        yield StreamEvent("result", data=run.result(), name=self.workflow.name, seq=listener.seq)
+
+    def _forget(self, run: "asyncio.Task[RunResult]") -> None:
+        self._streamed.discard(run)
+        if not run.cancelled():
+            run.exception()  # If nobody listens any more, the failure is in the ledger.
+
+    def _own_runs(self) -> "list[asyncio.Task[RunResult]]":
+        return [run for run in self._streamed.copy() if run.get_loop() is asyncio.get_running_loop()]
+
+    def _schema_at(self, call: Recorded) -> Schema:
+        return schema_at(self.workflow, self.program.schema, call)
+
+    async def _last_event(self, thread_id: str, seq: int) -> StreamEvent | None:
+        return StreamEvent("result", data=await self.get(thread_id), name=self.workflow.name, seq=seq)

@@ -1,0 +1,278 @@
+"""All that can be done with a store's threads without running them, and so without the app's code."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from time import monotonic, time
+from typing import Any, Self
+
+from ratoon.client.following import Following
+from ratoon.engine.answering import Answers
+from ratoon.engine.cancelling import CANCEL_PATIENCE, cancel_unowned, withdraw_calls_of
+from ratoon.engine.clock import Clock, Span, seconds
+from ratoon.engine.owner import hand_to_worker, owning, read_turn
+from ratoon.engine.policies.retry import check_count
+from ratoon.engine.program import OnDivergence, check_on_divergence
+from ratoon.engine.reading import Reading
+from ratoon.errors import Damaged, ThreadBusy, UnsupportedValue, UsageError
+from ratoon.ledger import mail as m
+from ratoon.ledger.events import StreamEvent
+from ratoon.ledger.history import Recorded
+from ratoon.ledger.records import STATUSES, Status
+from ratoon.ledger.results import Question
+from ratoon.ledger.tree import CallTree, call_tree
+from ratoon.state.schema import OPEN, Schema
+from ratoon.stores import store_at
+from ratoon.stores.committer import POLL, Committer
+from ratoon.stores.protocol import Durability, Store, ThreadInfo, not_found
+from ratoon.values.codec import Encoder
+from ratoon.values.fingerprint import brief
+
+_LONGEST_ID = 500
+
+
+class Threads:
+    """The threads of a store, for a program that lacks their workflows. A `Runner` has all of these methods too."""
+
+    _plain = True
+    """Whether objects are shown as dicts of their fields, because their classes may not be loaded."""
+
+    def __init__(
+        self, store: str | os.PathLike[str] | Store | None = None, *, durability: Durability = "power"
+    ) -> None:
+        self.store = store if isinstance(store, Store) else store_at(store, durability)
+        self._encoder, self._clock = Encoder(), Clock()
+        self._local = threading.local()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Frees the store's files. Forgetting it loses nothing."""
+        self.store.close()
+
+    async def info(self, thread_id: str) -> ThreadInfo:
+        """The thread as a list shows it."""
+        if (thread := await self.committer.read(self.store.find, checked_id("thread id", thread_id))) is None:
+            raise not_found(thread_id, self.store)
+        return thread
+
+    async def threads(
+        self,
+        *,
+        status: Status | None = None,
+        workflow: str | None = None,
+        asking: bool = False,
+        search: str | None = None,
+        limit: int = 50,
+        before: ThreadInfo | str | None = None,
+    ) -> list[ThreadInfo]:
+        """A page of threads, newest first. For the next page, pass the last one, or its id, as `before`.
+
+        `asking` keeps those with open questions, and `search` those whose id contains that text.
+        """
+        check_count("limit", limit)
+        if status is not None and status not in STATUSES:
+            raise UsageError(f"status is one of {', '.join(STATUSES)}, not {status!r}.")
+        if workflow is not None and not workflow.isprintable():  # No name is so, and a database may refuse the text.
+            return []
+        last = await self.info(before) if isinstance(before, str) else before
+        filters: dict[str, Any] = {"status": status, "workflow": workflow, "asking": asking, "search": search}
+        found: list[ThreadInfo] = []
+        while len(found) < limit:
+            page = await self.committer.read(self.store.threads, before=last and last.key, limit=limit, **filters)
+            current = [await self._less_answered(thread) for thread in page]
+            found += [thread for thread in current if thread.head.questions or not asking]
+            if len(page) < limit:
+                break
+            last = page[-1]
+        return found[:limit]
+
+    async def questions(self, thread_id: str) -> list[Question]:
+        """The open questions. One is listed as soon as it is asked, even while other branches still run."""
+        return (await self.read(thread_id)).questions(plain=self._plain)
+
+    async def history(self, thread_id: str, *, turn: int | None = None) -> CallTree | None:
+        """The root call of the latest turn, or of the one with that number. None if it has not started."""
+        reading = await self.read(thread_id, all_turns=turn is not None)
+        turns = reading.history.turns
+        if turn is not None and not (type(turn) is int and 1 <= turn <= len(turns)):
+            raise UsageError(f"The thread {thread_id!r} has the turns 1 to {len(turns)}, and no turn {turn!r}.")
+        return call_tree(reading.history, turns[turn - 1 if turn else -1], plain=self._plain)
+
+    async def events(
+        self, thread_id: str, *, after: int = 0, through_pauses: bool = False
+    ) -> AsyncIterator[StreamEvent]:
+        """The stored events with a seq above `after`, and then new ones as they come, whoever runs the thread.
+
+        It ends when the thread pauses or fails or, with `through_pauses`, only when its turn is over.
+        """
+        if type(after) is not int or after < 0:
+            raise UsageError(f"after is the seq of an event, or 0, not {after!r}.")
+        following = Following(self.committer, await self.info(thread_id))
+        last = partial(self._last_event, thread_id)
+        async with aclosing(following.events(after, through_pauses, self._plain, last)) as events:
+            async for event in events:
+                yield event
+
+    async def answer(
+        self, thread_id: str, answers: Mapping[str, Any], *, state: Mapping[str, Any] | None = None
+    ) -> None:
+        """Checks answers and stores them, and runs nothing. An executor that has the thread picks them up.
+
+        `state` counts as a write of the node that asked.
+        """
+        given = self._answers(answers, state)
+        while not await given.post(self.committer, await self.read(thread_id)):
+            pass
+        self.committer.look_for_mail()
+
+    async def send(self, thread_id: str, topic: str, value: Any = None) -> None:
+        """Leaves a message for `ctx.receive(topic)` or `ctx.poll(topic)`. It waits, across turns, until it is used."""
+        item = (m.MESSAGE, checked_id("topic", topic), self._encoder.encode(value, "The message"))
+        await self._post(await self.info(thread_id), item)
+
+    async def cancel(self, thread_id: str) -> Any:
+        """Ends the unfinished turn, wherever it runs, and returns once it has stopped. A finished one stays."""
+        thread, began = await self.info(thread_id), monotonic()
+        turn = thread.head.turn
+        if not thread.has_ended:
+            await self._post(thread, (m.CANCEL, turn))
+        with self.store.audience.follow(thread_id) as follower:
+            while not thread.has_ended and thread.head.turn == turn:
+                if monotonic() - began > CANCEL_PATIENCE:
+                    raise ThreadBusy(
+                        f"The executor of the thread {thread_id!r} has not stopped yet; a node may be blocking its "
+                        "event loop. The cancel is stored, and takes effect as soon as it can."
+                    )
+                try:
+                    await cancel_unowned(self.committer, thread_id, turn)
+                except ThreadBusy:
+                    await follower.wait(POLL)
+                thread = await self.info(thread_id)
+        if self.store.remote and thread.status == "cancelled":
+            await withdraw_calls_of(self.committer, thread.key, CANCEL_PATIENCE)
+        return thread
+
+    async def until_at_rest(self, thread_id: str) -> None:
+        """Returns once the thread has stopped, and no worker is about to take it up."""
+        await Following(self.committer, await self.info(thread_id)).until_at_rest()
+
+    async def resubmit(
+        self,
+        thread_id: str,
+        answers: Mapping[str, Any] | None = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        on_divergence: OnDivergence = "fail",
+    ) -> None:
+        """Hands an unfinished thread, such as a failed one or a fork, to a worker or a server to resume."""
+        check_on_divergence(on_divergence)
+        async with owning(self.committer, checked_id("thread id", thread_id)) as journal:
+            if answers is not None or state is not None:  # While it is owned, or they would wake a worker too soon.
+                await self.answer(thread_id, {} if answers is None else answers, state=state)
+            if not journal.lease.thread.has_ended:
+                await read_turn(journal)
+                hand_to_worker(journal, on_divergence)
+
+    async def delete(self, thread_id: str) -> None:
+        """Removes the thread with all its records, and stops and removes its queued calls.
+
+        One that is being run is refused: cancel it first.
+        """
+        await self.info(thread_id)
+        # Owned meanwhile, or a worker would send off again the calls that are being stopped.
+        async with owning(self.committer, thread_id) as journal:
+            await withdraw_calls_of(self.committer, journal.lease.thread.key, CANCEL_PATIENCE)
+            # Not awaited here: it shares the commit that lets the thread go, so no worker can take it in between.
+            removal = self.committer.submit(partial(self.store.delete, thread_id))
+        await removal
+
+    async def prune(self, older_than: Span, *, workflow: str | None = None) -> int:
+        """Deletes the threads that completed or were cancelled longer ago than that, and gives the space back.
+
+        Their queued calls go with them. Returns how many threads that makes. Cached results that have expired go too.
+        """
+        if (age := seconds(older_than, "older_than")) < 0:
+            raise UsageError(f"older_than cannot be negative, but is {older_than!r}.")
+        total, some = 0, partial(self.store.prune, time() - age, workflow, self._clock.now())
+        if await self.threads(limit=1):  # A write would make a store that is not there.
+            while count := await self.committer.submit(some):
+                total += count
+        await self.committer.read(self.store.shrink)
+        return total
+
+    async def clear_cache(self, node: str | None = None) -> int:
+        """Removes the cached results of the nodes with that name, or all of them. Returns how many there were."""
+        if node is not None and not (isinstance(node, str) and node.isprintable()):
+            raise UsageError(f"clear_cache takes a node's name, not {brief(node)}.")
+        return await self.committer.submit(partial(self.store.evict, node))
+
+    @property
+    def committer(self) -> Committer:
+        committer: Committer | None = getattr(self._local, "committer", None)
+        if committer is None or committer.loop is not asyncio.get_running_loop():
+            committer = self._local.committer = Committer(self.store)
+        return committer
+
+    async def read(self, thread_id: str, *, all_turns: bool = False) -> Reading:
+        thread = await self.info(thread_id)
+        return await Reading.of(self.committer, thread, 0 if all_turns else thread.head.turn - 1)
+
+    def _answers(self, answers: Mapping[str, Any] | None, state: Mapping[str, Any] | None) -> Answers:
+        values, writes = checked_mapping("answers", answers), checked_mapping("state", state)
+        return Answers(values, writes, self._encoder, self._clock.now(), self._schema_at)
+
+    def _schema_at(self, call: Recorded) -> Schema:
+        return OPEN
+
+    async def _last_event(self, thread_id: str, seq: int) -> StreamEvent | None:
+        return None
+
+    async def _less_answered(self, thread: ThreadInfo) -> ThreadInfo:
+        """The stored count includes the questions whose answers no executor has seen yet."""
+        if not (thread.head.questions and thread.has_news):
+            return thread
+        try:
+            still_open = (await Reading.latest(self.committer, thread)).questions(plain=True)
+        except (Damaged, UnsupportedValue):
+            return thread
+        return replace(thread, head=thread.head._replace(questions=len(still_open)))
+
+    async def _post(self, thread: ThreadInfo, item: m.Item) -> None:
+        if not await self.committer.submit(partial(self.store.post, thread.key, [item], None)):
+            raise not_found(thread.thread_id, self.store)
+        self.committer.look_for_mail()
+
+
+async def every_thread(threads: Threads, status: Status | None = None) -> AsyncIterator[ThreadInfo]:
+    """Newest first, a page at a time."""
+    page: list[ThreadInfo] = []
+    while page := await threads.threads(status=status, limit=1000, before=page[-1] if page else None):
+        for thread in page:
+            yield thread
+
+
+def status_of(thread: ThreadInfo) -> Status:
+    """A paused thread that a worker is about to take up counts as running, so that a client knows to wait."""
+    return "running" if thread.status == "paused" and thread.is_due(time()) else thread.status
+
+
+def checked_id(what: str, given: Any) -> str:
+    if not isinstance(given, str) or not 0 < len(given) <= _LONGEST_ID:
+        raise UsageError(f"A {what} is text of 1 to {_LONGEST_ID} characters, not {brief(given)}.")
+    return given
+
+
+def checked_mapping(option: str, given: Any) -> Mapping[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        key = "question.id" if option == "answers" else "key"
+        raise UsageError(f"{option} is a dict, not {brief(given)}. Write `{{{key}: value}}`.")
+    return given or {}

@@ -1,1 +1,0 @@
-"""Values, records, state and matching. Nothing here does I/O."""

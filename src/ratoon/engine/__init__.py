@@ -1,0 +1,1 @@
+"""Runs one turn of one thread: its calls, their replay, and their waits."""

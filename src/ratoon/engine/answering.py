@@ -1,0 +1,119 @@
+"""Checks answers and posts them. Whoever owns the thread, now or next, takes them from the mail."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ratoon.engine.reading import Reading
+from ratoon.errors import InvalidAnswer, UnsupportedValue, UsageError
+from ratoon.ledger import mail as m
+from ratoon.ledger.history import History, Recorded
+from ratoon.ledger.mail import Item, answers_in
+from ratoon.state.schema import Schema
+from ratoon.stores.committer import Committer
+from ratoon.values.answers import checked
+from ratoon.values.codec import Encoder, decode
+from ratoon.values.conversion import Unfit
+from ratoon.values.fingerprint import fingerprint
+from ratoon.values.json.outward import readable
+from ratoon.values.json.quoting import brief_outward
+from ratoon.values.sameness import same_value
+
+
+@dataclass(frozen=True)
+class Answers:
+    values: Mapping[str, Any]
+    state: Mapping[str, Any]
+    encoder: Encoder
+    now: float
+    schema_at: Callable[[Recorded], Schema]
+
+    async def post(self, committer: Committer, reading: Reading) -> bool:
+        """All or none. False if other mail came in the meantime, so that they must be checked again."""
+        if self.state and len(self.values) != 1:
+            raise UsageError("state= counts as a write of the node that asked, so it goes with exactly one answer.")
+        if not self.values:
+            return True
+        asked = _questions(reading.history)
+        if reading.history.turns[0].number > 1 and not asked.keys() >= self.values.keys():
+            asked = _questions((await Reading.of(committer, reading.thread, 0)).history) | asked
+        posted = answers_in(reading.mail)
+        items = [item for key in self.values if (item := self._item(key, asked.get(key), posted, reading))]
+        if not items:
+            return True
+        thread = reading.thread
+        if first := await committer.submit(partial(committer.store.post, thread.key, items, reading.posted)):
+            reading.mail += enumerate(items, first)
+        return bool(first)
+
+    def _item(self, key: str, call: Recorded | None, posted: dict[int, Item], reading: Reading) -> Item | None:
+        turn = reading.history.turns[-1]
+        if call is None or (call.output is None and call.id not in turn.open):
+            ids = [each.asked.id for each in turn.open.values() if each.asked and each.id not in posted]
+            what = "has no question" if call is None else "has withdrawn the question"
+            what = "has stopped waiting for" if call and call.failure else what
+            raise InvalidAnswer(
+                f"The thread {reading.thread.thread_id!r} {what} {key!r}. Open: {', '.join(ids[:20]) or 'none'}."
+            )
+        value, state = self.values[key], self.state
+        if call.name.startswith(("$before", "$after")) and isinstance(value, dict) and list(value) == ["state"]:
+            state, value = value["state"], None
+        blob = self._encoded(call, value)
+        first: bytes | None
+        if call.output is None and call.id not in posted:
+            deadline, _ = call.wait or (None, None)
+            if deadline is None or self.now < deadline:
+                return m.ANSWER, call.id, blob, self._encoded_state(call, state)
+            first = None
+        else:
+            first = posted[call.id][2] if call.output is None else None if call.steering else call.output
+        if first is None:
+            raise InvalidAnswer(f"The question {key} has passed its deadline.")
+        if not same_value(first, blob):
+            shown = brief_outward(readable(first))
+            raise InvalidAnswer(f"The question {key} was answered with {shown}, and an answer is final.")
+        kept = [(write.key, write.blob) for write in call.writes] if call.output else posted[call.id][3]
+        if state and _prints(self._encoded_state(call, state)) != _prints(kept):
+            raise InvalidAnswer(f"The question {key} was answered without that state, and an answer is final.")
+        return None
+
+    def _encoded(self, call: Recorded, value: Any) -> bytes:
+        assert call.asked
+        whose = f"The answer to {call.asked.id} at {call.asker}"
+        try:
+            self.encoder.encode(value, whose)  # Limits first: validating a value that is too deep could crash.
+            return self.encoder.encode(checked(value, call.asked.schema, call.asked.type, _payload(call)), whose)
+        except Unfit as error:
+            raise InvalidAnswer(f"{whose} does not fit: {error}.") from None
+        except UnsupportedValue as error:
+            raise InvalidAnswer(str(error)) from None
+
+    def _encoded_state(self, call: Recorded, state: Any) -> tuple[tuple[str, bytes], ...]:
+        if not isinstance(state, Mapping):
+            raise InvalidAnswer(f"The state of an answer is a dict, not {brief_outward(state)}.")
+        schema, by = self.schema_at(call), f"The answer at {call.asker}"
+        try:
+            return tuple((k, schema.write(k, v, by, self.encoder.encode, _no_cell).blob) for k, v in state.items())
+        except (UsageError, UnsupportedValue) as error:
+            raise InvalidAnswer(str(error)) from None
+
+
+def _payload(call: Recorded) -> Any:
+    """None without its classes: what is read then holds masks, which must not pass for the real values."""
+    try:
+        return decode(call.input)[1] if call.input else None
+    except UnsupportedValue:
+        return None
+
+
+def _prints(state: Iterable[tuple[str, bytes]]) -> dict[str, object]:
+    return {key: fingerprint(blob) for key, blob in state}
+
+
+def _no_cell(key: str) -> None:
+    return None
+
+
+def _questions(history: History) -> dict[str, Recorded]:
+    return {call.asked.id: call for call in history.calls.values() if call.asked}

@@ -1,0 +1,69 @@
+"""Cancels a thread that nobody runs, and the calls that run on other queues once their caller has stopped."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+
+from ratoon.engine.owner import owning, read_turn
+from ratoon.errors import Damaged, ThreadBusy, ThreadNotFound
+from ratoon.ledger import mail as m
+from ratoon.ledger import records as r
+from ratoon.stores.committer import POLL, Committer
+from ratoon.stores.protocol import Store, ThreadInfo
+
+CANCEL_PATIENCE = 10.0
+
+
+async def cancel_unowned(committer: Committer, thread_id: str, turn: int, *, by_caller: bool = False) -> None:
+    """Raises `ThreadBusy` if an executor has the thread."""
+    async with owning(committer, thread_id) as journal:
+        if (thread := journal.lease.thread).has_ended or thread.head.turn != turn:
+            return
+        head = thread.head._replace(status="cancelled", questions=0, wake_at=None, misfit=None, tried_by="")
+        try:
+            reading = await read_turn(journal)
+        except Damaged:  # No record can be added, but its row can say that nobody is to run it.
+            journal.summarise(head)
+            return
+        if by_caller and not any(item[:2] == (m.CANCEL, turn) for _, item in reading.mail):
+            return  # A worker has used this cancel, and the call was sent off again since.
+        journal.append(r.status(turn, "cancelled", questions=()))
+        if origin := reading.history.turns[-1].origin:
+            journal.reply(origin.key, (m.ANSWER, origin.call, m.WITHDRAWN if by_caller else None, ()))
+        journal.consume(*(number for number, item in reading.mail if item[0] != m.MESSAGE))
+        journal.summarise(head._replace(seen=reading.posted))
+
+
+async def withdraw(committer: Committer, thread_id: str) -> None:
+    """The thread that runs a call, and those that run its own. It does not wait for those that a worker has."""
+    if thread := await committer.read(committer.store.find, thread_id):
+        await _withdraw(committer, [thread, *await committer.read(committer.store.calls_of, thread.key)])
+
+
+async def withdraw_calls_of(committer: Committer, key: int, patience: float = 0.0) -> None:
+    """At any depth. It waits up to `patience` seconds for them to stop."""
+    began, told = monotonic(), set[int]()
+    while calls := [each for each in await committer.read(committer.store.calls_of, key) if each.is_under_way]:
+        await _withdraw(committer, [each for each in calls if each.key not in told])
+        told.update(each.key for each in calls)
+        if monotonic() - began >= patience:
+            return
+        await asyncio.sleep(POLL)
+
+
+async def _withdraw(committer: Committer, threads: Sequence[ThreadInfo]) -> None:
+    async def end(thread: ThreadInfo) -> None:
+        with suppress(ThreadBusy, ThreadNotFound):  # Its worker finds the cancel in the mail.
+            await cancel_unowned(committer, thread.thread_id, thread.head.turn, by_caller=True)
+
+    if threads := [each for each in threads if each.is_under_way]:
+        await committer.submit(partial(_post_cancels, committer.store, threads))
+        await asyncio.gather(*map(end, threads))
+
+
+def _post_cancels(store: Store, threads: Sequence[ThreadInfo]) -> None:
+    """In one commit, or a caller among them could send off again a call that was withdrawn before it."""
+    for thread in threads:
+        store.post(thread.key, [(m.CANCEL, thread.head.turn, True)], None)

@@ -1,0 +1,55 @@
+"""Hands a run's events to whoever streams it. The run only appends to a queue, so a listener cannot hold it up."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Mapping
+
+from ratoon.ledger.events import Narrator, StreamEvent
+from ratoon.ledger.history import Recorded
+from ratoon.ledger.records import Record
+
+
+class Listener:
+    """An event is handed over once its record is committed, so a listener never sees what a crash takes back."""
+
+    def __init__(self) -> None:
+        self.seq = 0
+        """That of the last record that was handed over."""
+        self._narrator = Narrator({})
+        self._records: deque[Record] = deque()
+        self._tokens: deque[StreamEvent] = deque()
+        self._news = asyncio.Event()
+        self._listening, self._has_begun = True, False
+
+    def begin(self, seq: int, earlier: Mapping[int, Recorded]) -> None:
+        if not self._has_begun:  # A run that goes on at once after a pause has one listener throughout.
+            self.seq, self._narrator, self._has_begun = seq, Narrator(earlier), True
+
+    def committed(self, records: list[Record]) -> None:
+        if self._listening:
+            self._records += records
+            self._news.set()
+
+    def token(self, event: StreamEvent) -> None:
+        if self._listening:
+            self._tokens.append(event)
+            self._news.set()
+
+    async def events(self, run: "asyncio.Task[object]") -> AsyncGenerator[StreamEvent, None]:
+        run.add_done_callback(lambda _: self._news.set())
+        try:
+            while True:
+                if self._tokens and self._tokens[0].seq <= self.seq:
+                    yield self._tokens.popleft()
+                elif self._records:
+                    self.seq += 1
+                    if event := self._narrator.event(self.seq, self._records.popleft()):
+                        yield event
+                elif run.done():
+                    return
+                else:
+                    self._news.clear()
+                    await self._news.wait()
+        finally:
+            self._listening = False
+            self._records.clear()

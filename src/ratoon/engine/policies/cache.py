@@ -1,0 +1,120 @@
+"""Results shared between threads. A hit is recorded as the call's result, so a replay never depends on the cache."""
+
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from hashlib import sha256
+from typing import Any
+
+from ratoon.engine.call import BY_NAME, OUTSIDE, THREAD_ID, Call
+from ratoon.engine.child_calls import named
+from ratoon.engine.clock import Span, seconds
+from ratoon.engine.policies.code_digest import Opaque, code_digest
+from ratoon.errors import NodeNotFound, UsageError
+from ratoon.ledger.records import Steering
+from ratoon.state.cells import EVERY_KEY, MESSAGES, Write, public_keys
+from ratoon.values.codec import decode, encode, pack, unpack
+from ratoon.values.fingerprint import fingerprint
+
+_BRANCH = "$branch"
+
+
+@dataclass(frozen=True)
+class CachePolicy:
+    """Reuses a node's result in other threads of the store, for `ttl` seconds or for good.
+
+    A result is reused for the same code, input and state, which is whatever the node binds or reads. A node
+    that holds something ratoon cannot see into, such as a client, needs a `key` that says what that stands for::
+
+        node(repo.balance, cache=CachePolicy(key=tenant))
+
+    `key` is any value that can be stored, or a function that takes what a node can and returns one.
+    """
+
+    ttl: Span | None = None
+    key: Any = None
+
+    def __post_init__(self) -> None:
+        if self.ttl is not None and seconds(self.ttl, "ttl") <= 0:
+            raise UsageError(f"ttl is above 0, or None to keep results for good, not {self.ttl!r}.")
+
+
+class Cache:
+    def __init__(self, policy: CachePolicy, key_of: Callable[[Call], Any]) -> None:
+        self._ttl = None if policy.ttl is None else seconds(policy.ttl, "ttl")
+        self._key_of, self._has_key = key_of, policy.key is not None
+
+    async def around(self, call: Call, attempt: Callable[[Call], Awaitable[None]]) -> None:
+        """Gives the call a cached result, or else makes the attempt and notes what it reads."""
+        # A call that has run before keeps to its path, and what it read then is unknown.
+        key = None if call.past and call.past.children else self._key(call)
+        outer, reads = call.reads, set(call.node.binds)
+        call.reads = reads
+        try:
+            if key is None or not await self._recall(call, key, reads):
+                await attempt(call)
+                # If what the node holds has changed meanwhile, the result may rest on either.
+                if key is not None and OUTSIDE not in reads and self._key(call) == key:
+                    await self._keep(call, key, reads)
+        finally:
+            call.reads = outer
+            if outer is not None:
+                outer |= reads
+
+    def _key(self, call: Call) -> bytes:
+        node = call.node
+        # The runner's model is as much a part of an agent's work as its own.
+        model = (call.execution.model or os.environ.get("RATOON_MODEL")) if node.rerun_on_resume else None
+        given = call.execution.encoder.encode(self._key_of(call), "The cache key", call)
+        setting = [self._code(call, node, model), call.execution.program.cache_label, call.via is None]
+        bound = [(key, self._digest(call, key)) for key in node.binds]
+        return sha256(pack([node.name, setting, fingerprint(given), fingerprint(call.input), bound])).digest()
+
+    def _code(self, call: Call, *parts: object) -> bytes:
+        try:
+            return code_digest(*parts, strict=not self._has_key)
+        except Opaque as what:
+            raise UsageError(
+                f"{call} is cached, but its result may depend on {what}, which ratoon cannot see into. Another "
+                "caller could get this one's result. Say what tells them apart, as in `CachePolicy(key=tenant)`, "
+                'or write `CachePolicy(key="shared")` if nothing does.'
+            ) from None
+
+    async def _recall(self, call: Call, key: bytes, reads: set[str]) -> bool:
+        committer = call.execution.journal.committer
+        if entry := await committer.read(committer.store.cached, key, call.execution.clock.now()):
+            read, output, steering, writes = unpack(entry, use_list=False)
+            if all(self._digest(call, name) == digest for name, digest in read):
+                reads.update(name for name, _ in read)
+                for name, blob in writes:
+                    call.state()[name] = decode(blob)
+                call.output, call.steering = output, steering and Steering(*steering)
+                call.writes = call.state().writes()
+                return True
+        return False
+
+    async def _keep(self, call: Call, key: bytes, reads: set[str]) -> None:
+        writes = [(write.key, write.blob) for write in call.writes]
+        if any(name == MESSAGES for name, _ in writes):
+            reads.add(_BRANCH)
+        entry = pack([[(name, self._digest(call, name)) for name in reads], call.output, call.steering, writes])
+        committer, clock = call.execution.journal.committer, call.execution.clock
+        expires = None if self._ttl is None else clock.now() + self._ttl
+        await committer.submit(partial(committer.store.cache, key, call.node.name, entry, expires))
+
+    def _digest(self, call: Call, key: str) -> bytes | None:
+        """Of a state key, or of something else that a body has read."""
+        if key == _BRANCH:
+            return pack(call.branch)
+        if key == THREAD_ID:
+            return pack(call.thread_id)
+        if key.startswith(BY_NAME):
+            with suppress(NodeNotFound):  # Then it is in the cached node's own graph.
+                return self._code(call, named(call, key.removeprefix(BY_NAME)))
+        if key == EVERY_KEY:
+            return sha256(pack([(name, self._digest(call, name)) for name in public_keys(call.cells)])).digest()
+        if (cell := call.cells.get(key)) is None:
+            return None
+        return fingerprint(cell.blob if isinstance(cell, Write) else encode(cell.value))

@@ -1,0 +1,1 @@
+"""A thread's records, and what can be read from them. Nothing here does I/O."""

@@ -1,0 +1,194 @@
+"""A turn's calls as plain data, for tools that show a thread without the app's code."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from typing_extensions import TypedDict
+
+from ratoon.ledger.history import History, Recorded, Turn
+from ratoon.ledger.records import Status
+from ratoon.ledger.results import Question, Usage
+from ratoon.state.cells import MESSAGES
+from ratoon.values.json.outward import readable, readable_write
+
+CallStatus: TypeAlias = Status | Literal["interrupted"]
+"""A call is `paused` while all that is left of it is an open question, and `interrupted` if its turn stopped first."""
+
+
+@dataclass(frozen=True, slots=True)
+class StateWrite:
+    key: str
+    value: Any
+    adds: bool
+    """Whether the value is an increment for the key's reducer."""
+
+
+@dataclass(frozen=True, slots=True)
+class CallError:
+    path: str
+    """Where it was raised: at this call, or below it."""
+    error_type: str
+    message: str
+    traceback: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallTree:
+    """One call. Times are seconds since the epoch, and without the app's code objects are dicts of their fields."""
+
+    path: str
+    name: str
+    """One that starts with `$` is built in, such as a question."""
+    run_id: int | str
+    branch: str | None
+    status: CallStatus
+    started_at: float
+    ended_at: float | None
+    input: Any
+    output: Any
+    """For a question, its answer."""
+    writes: list[StateWrite]
+    """Its own, without those that it hands on from its children."""
+    error: CallError | None
+    """Why it failed or, while it is being retried, why the last attempt did."""
+    attempts: int
+    question: Question | None
+    until: float | None
+    """The deadline of a sleep, a question or a wait for a message."""
+    usage: Usage | None
+    children: list["CallTree"]
+
+
+class CallOutline(TypedDict):
+    """One call without its values. Its id is the seq of its start, and the root's parent is None."""
+
+    id: int
+    parent: int | None
+    name: str
+    run_id: int | str
+    branch: str | None
+    status: CallStatus
+    started_at: float
+    ended_at: float | None
+    attempts: int
+    tokens: int
+    via: list[int] | None
+    """For a declared node, the calls that led to it: none if it was first. None for a child that code called."""
+    goto: bool
+    """Whether it went on by goto, rather than along an edge."""
+
+
+class Outline(TypedDict):
+    workflow: str
+    turn: int
+    turns: int
+    status: Status
+    seq: int
+    """That of the thread's last record, from which to follow its events."""
+    calls: list[CallOutline]
+    """In the order in which they started, so a parent comes before its children."""
+
+
+def call_tree(history: History, turn: Turn | None = None, *, plain: bool = True) -> CallTree | None:
+    """The root call of a turn, by default the latest. None if that has not started."""
+    turn = turn or history.turns[-1]
+    statuses = _statuses(turn)
+
+    def tree(call: Recorded, prefix: str) -> CallTree:
+        path = f"{prefix}{call.name}@{call.run_id}"
+        return _call(history, call, path, statuses[call], [tree(each, path + "/") for each in call.children], plain)
+
+    return tree(turn.root, "") if turn.root else None
+
+
+def one_call(history: History, call: Recorded) -> CallTree:
+    turn = next(turn for turn in reversed(history.turns) if turn.id < call.id)
+    return _call(history, call, call.path, _statuses(turn)[call], [], False)
+
+
+def outline(history: History, turn: Turn) -> Outline:
+    calls: list[CallOutline] = [
+        {
+            "id": call.id,
+            "parent": call.parent.id if call.parent and call.parent is not turn else None,
+            "name": call.name,
+            "run_id": call.run_id,
+            "branch": call.branch,
+            "status": status,
+            "started_at": call.started_at,
+            "ended_at": call.ended_at,
+            "attempts": call.retried + 1,
+            "tokens": call.usage.total_tokens if call.usage else 0,
+            "via": _led_to(call),
+            "goto": bool(call.steering and call.steering.goto is not None),
+        }
+        for call, status in sorted(_statuses(turn).items(), key=lambda entry: entry[0].id)
+    ]
+    return {
+        "workflow": turn.name,
+        "turn": turn.number,
+        "turns": history.turns[-1].number,
+        "status": turn.status,
+        "seq": history.seq,
+        "calls": calls,
+    }
+
+
+def _led_to(call: Recorded) -> list[int] | None:
+    if isinstance(call.via, int):
+        return [call.via] if call.via else []
+    return None if call.via is None else list(call.via)
+
+
+def _call(
+    history: History, call: Recorded, path: str, status: CallStatus, children: list[CallTree], plain: bool
+) -> CallTree:
+    failure = call.failure or (call.retries[-1][1] if call.retries and call.output is None else None)
+    own = [write for write in call.writes if write.by == path and write.key != MESSAGES]
+    return CallTree(
+        path=path,
+        name=call.name,
+        run_id=call.run_id,
+        branch=call.branch,
+        status=status,
+        started_at=call.started_at,
+        ended_at=call.ended_at,
+        input=readable(history.input_of(call), plain=plain),
+        output=None if call.output is None else readable(call.output, plain=plain),
+        writes=[
+            StateWrite(key, value, write.adds)
+            for write in own
+            for key, value in readable_write(write, plain=plain or history.is_foreign).items()
+        ],
+        error=failure and CallError(failure.path, failure.error_type, failure.message, failure.traceback),
+        attempts=call.retried + 1,
+        question=call.question(plain=plain) if call.asked else None,
+        until=call.wait[0] if call.wait else None,
+        usage=call.usage,
+        children=children,
+    )
+
+
+def _statuses(turn: Turn) -> dict[Recorded, CallStatus]:
+    calls = list(turn.children)
+    for call in calls:
+        calls += call.children
+    statuses: dict[Recorded, CallStatus] = {}
+    for call in reversed(calls):
+        statuses[call] = "completed" if call.output is not None else _unfinished(turn, call, statuses)
+    return statuses
+
+
+def _unfinished(turn: Turn, call: Recorded, statuses: dict[Recorded, CallStatus]) -> CallStatus:
+    if call.failure:
+        return "failed"
+    if call.id in turn.open:
+        return "paused"
+    if call.cancelled or call.asked or turn.status == "cancelled":
+        return "cancelled"
+    if call.wait and turn.status == "paused" and not call.left:
+        return "paused"
+    below = {statuses[child] for child in call.children}
+    if "paused" in below and "running" not in below:
+        return "paused"
+    return "running" if turn.status == "running" and not call.left else "interrupted"

@@ -1,1 +1,0 @@
-"""Running calls: recording, replaying, pausing and retrying them."""

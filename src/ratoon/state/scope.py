@@ -1,0 +1,216 @@
+"""One call's state: what it was given, what it wrote, and what its children handed back.
+
+Writes stand in the order of the calls that made them, not the order in which those finished, so a child
+that ends late is slotted in before its faster successors. Values are read as private copies, and a copy
+that was changed in place counts as a write.
+"""
+
+from bisect import bisect
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from typing import Any
+from zlib import crc32
+
+from ratoon.errors import UnsupportedValue, UsageError
+from ratoon.ledger.records import Bound
+from ratoon.state.cells import EVERY_KEY, Cell, Cells, Given, Write, applied, public_keys
+from ratoon.state.schema import Schema
+from ratoon.values.codec import SCALARS, Encoder, pack
+from ratoon.values.conversion import Converter
+from ratoon.values.copies import copy_of, looks_unchanged, unchanged
+from ratoon.values.fingerprint import fingerprint
+from ratoon.values.sameness import bound_mark
+
+
+class Scope(MutableMapping[str, Any]):
+    """`ctx.state`: a mapping that can be read and assigned to."""
+
+    # Without slots, `ctx.state.key = value` would be taken, and lost.
+    __slots__ = (
+        "_cells", "_depth", "_encoder", "_latest", "_lent", "_outdated", "_own", "_path", "_reads", "_recent",
+        "_schema", "_settled", "_signature", "_touched", "_unsigned", "clock", "running",
+    )  # fmt: skip
+
+    def __init__(
+        self, cells: Cells, schema: Schema, encoder: Encoder, path: str, depth: int = 0, reads: set[str] | None = None
+    ) -> None:
+        self._schema, self._encoder, self._path, self._depth = schema, encoder, path, depth
+        self._reads = reads  # For a cache, the keys that the result may depend on.
+        self.clock = 0
+        """Counts the calls and writes made so far."""
+        self.running = 0
+        """How many children may still slot writes in."""
+        self._signature = 0
+        self._recent: list[tuple[int, Iterable[Write]]] = []
+        self._cells = [cells]  # Before the recent writes, and then after each, as far as it was needed.
+        self._settled: dict[object, Write] = {}
+        self._latest: dict[str, tuple[int, Write]] = {}
+        self._lent: dict[str, tuple[Any, Any, Cell]] = {}  # The copy, what it was at first, and its cell.
+        self._outdated: dict[str, tuple[Any, Any, Cell]] = {}  # The same, for a key that a child has written since.
+        self._touched: set[str] = set()
+        self._own: dict[str, bytes] = {}
+        self._unsigned: list[Write] = []
+
+    def __getitem__(self, key: str) -> Any:
+        return self.read(key, None)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        lent = self._lent.pop(key, self._outdated.pop(key, None)) if self._lent or self._outdated else None
+        write = self._schema.write(key, value, self._path, self._encoder.encode, self.cell)
+        if write.adds:
+            if lent and (value is lent[0] or not unchanged(lent[0], lent[1])):
+                raise self._changed_in_place(key)
+        elif type(value) not in SCALARS and (not self._schema.fields or unchanged(value, write.value)):
+            self._lent[key] = value, write.value, write
+        self._unsigned.append(write)
+        self.clock += 1
+        self._latest[key] = self.clock, write
+        self._recent.append((self.clock, (write,)))
+
+    def __delitem__(self, key: str) -> None:
+        raise UsageError(f"{self._path} cannot delete the state key {key!r}. Write `ctx.state[{key!r}] = None`.")
+
+    def __contains__(self, key: object) -> bool:
+        if self._reads is not None and isinstance(key, str):
+            self._reads.add(key)
+        return key in self.cells()
+
+    def __iter__(self) -> Iterator[str]:
+        if self._reads is not None:
+            self._reads.add(EVERY_KEY)
+        return iter(public_keys(self.cells()))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return repr(self.to_dict())
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def cell(self, key: str) -> Cell | None:
+        return self.cells().get(key)
+
+    def cells(self) -> Cells:
+        """The state as it stands."""
+        known = self._cells
+        if self._recent:
+            for _, writes in self._recent[len(known) - 1 :]:
+                known.append(applied(known[-1], writes, self._schema))
+            if not self.running:
+                self._settle()
+                del known[:-1]
+        return known[-1]
+
+    def read(self, key: str, convert: Converter | None) -> Any:
+        """This call's own copy of a value. It stays the same object until the key is written."""
+        if self._reads is not None:
+            self._reads.add(key)
+        cell = self.cells()[key]
+        if (lent := self._lent.get(key)) is not None:
+            if lent[2] is cell:
+                self._touched.add(key)
+                return lent[0]
+            self._keep_change(key)
+        original = cell.value
+        value = original if type(original) in SCALARS else copy_of(original)
+        if convert is not None:
+            value = convert(value)
+        if type(value) in SCALARS:
+            return value
+        try:
+            if convert is not None and not unchanged(value, original):
+                original = copy_of(value)
+        except UnsupportedValue:
+            return value  # The annotation made something of it that is no state any more.
+        self._lent[key] = value, original, cell
+        self._touched.add(key)
+        return value
+
+    def receive(self, began: int, writes: Sequence[Write]) -> None:
+        """Takes the writes of a child that was called at the time `began`."""
+        self.clock += 1
+        for write in writes:
+            if write.key in self._lent:
+                lent = self._lent[write.key]
+                self._keep_change(write.key)
+                self._outdated[write.key] = self._lent.pop(write.key, lent)
+            latest = self._latest.get(write.key)
+            if latest and latest[0] > began and not write.adds:
+                latest[1].check_agrees(write)
+            self._latest[write.key] = self.clock, write
+        at = bisect(self._recent, began, key=lambda entry: entry[0])
+        self._recent.insert(at, (began, writes))
+        del self._cells[at + 1 :]
+
+    def writes(self) -> list[Write]:
+        """Ends the scope. All that was written, in order, without values that were overwritten."""
+        for key in list(self._lent) if self._lent else ():
+            self._keep_change(key)
+        for key, (value, original, cell) in self._outdated.items():
+            if not self._is_input(cell) and not unchanged(value, original):
+                raise UsageError(
+                    f"{self._path} changed its copy of the state key {key!r} after a child wrote to that key, so "
+                    f"the change would be lost. Read `ctx.state[{key!r}]` again after the call, or assign to it."
+                )
+        self._settle()
+        return list(self._settled.values())
+
+    def so_far(self) -> list[Write]:
+        """The same while the call goes on, without what it has changed in place."""
+        return [*self._settled.values(), *(write for _, writes in self._recent for write in writes)]
+
+    def shown_to(self, binds: Iterable[str], reads_more: bool) -> tuple[Bound | None, int]:
+        """What a child's identity takes from this state.
+
+        First, what this call itself wrote to the keys that the child binds. Second, a checksum of the other
+        writes that the child may see. Those can depend on timing, so they only tell identical calls apart.
+        """
+        if not self._latest and not self._lent:
+            return None, 0
+        for key in {*binds, *self._touched} if reads_more else binds:
+            if (lent := self._lent.get(key)) and not (looks_unchanged(*lent[:2]) or unchanged(*lent[:2])):
+                self._keep_change(key)
+        if reads_more:
+            self._touched.clear()
+        for write in self._unsigned:
+            self._sign(write)
+        self._unsigned.clear()
+        bound = tuple((key, self._own[key]) for key in binds if key in self._own)
+        others = [latest[1].ref for key in binds if (latest := self._latest.get(key)) and latest[1].ref]
+        return bound or None, crc32(pack(others), self._signature if reads_more else 0)
+
+    def _sign(self, write: Write) -> None:
+        key = write.key
+        if (before := self._own.get(key)) is not None:
+            self._signature ^= crc32(pack((key, fingerprint(before))))
+        self._own[key] = mark = bound_mark(write.blob, before if write.adds else None)
+        self._signature ^= crc32(pack((key, fingerprint(mark))))
+
+    def _settle(self) -> None:
+        for _, writes in self._recent:
+            for write in writes:
+                self._settled[write if write.adds else write.key] = write
+        self._recent.clear()
+
+    def _keep_change(self, key: str) -> None:
+        value, original, cell = self._lent.pop(key)
+        if self._is_input(cell) or unchanged(value, original):
+            return
+        if self._schema.field(key, self._path).reducer:
+            raise self._changed_in_place(key)
+        self[key] = value
+
+    def _is_input(self, cell: Cell) -> bool:
+        return type(cell) is Given and cell.input_at == self._depth
+
+    def _changed_in_place(self, key: str) -> UsageError:
+        return UsageError(
+            f"{self._path} changed the state key {key!r} in place or wrote it back whole, but the key has a "
+            f"reducer. Write only what is new: `ctx.state[{key!r}] = [item]`."
+        )

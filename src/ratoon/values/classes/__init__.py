@@ -1,0 +1,1 @@
+"""How a stored object finds its class again, and meets one that has changed."""

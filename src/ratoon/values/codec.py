@@ -1,0 +1,258 @@
+"""Values as bytes, and back, with their exact types.
+
+The bytes are msgpack. What msgpack lacks is an array that starts with an extension value, whose code names
+a form (see `forms`). Nothing is packed inside an extension, so decoding never recurses.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from msgpack import ExtType, Packer, unpackb
+
+from ratoon.errors import Damaged, LimitExceeded, RatoonError, StoreError, UnsupportedValue
+from ratoon.values.classes.labels import Label, ShownDict
+from ratoon.values.forms import BIG_INT, BY_CODE, PAIRS, Form, as_scalar, form_of
+from ratoon.values.misfit import misfit
+
+NONE = b"\xc0"
+_NUMBERS = frozenset({type(None), bool, int, float})
+_TEXTS = frozenset({str, bytes})
+SCALARS = _NUMBERS | _TEXTS
+_PLAIN = SCALARS | {list, dict}
+_SHORT_TEXT, _LARGEST_BUFFER, _MOST_AT_ONCE = 2**16, 2**22, 2**22
+_idle_packers: list[Packer] = []
+"""Making one takes longer than using it, and two threads cannot share one."""
+
+
+def _big_int(value: int) -> ExtType:
+    return ExtType(BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, signed=True))
+
+
+def pack(plain: object) -> bytes:
+    """Scalars, lists and dicts as they are. Tuples become lists."""
+    try:
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = Packer(default=_big_int, unicode_errors="surrogatepass")
+    blob: bytes = packer.pack(plain)
+    if len(blob) < _LARGEST_BUFFER:
+        _idle_packers.append(packer)
+    return blob
+
+
+unpack: Callable[..., Any] = partial(unpackb, strict_map_key=False, unicode_errors="surrogatepass")
+
+
+@dataclass(frozen=True, slots=True)
+class Encoder:
+    """Encodes values within limits."""
+
+    max_bytes: int = 64 * 2**20
+    max_depth: int = 200
+
+    def encode(self, value: object, part: str = "A value", owner: object = None, key: str = "") -> bytes:
+        """`part` and `owner` tell an error whose value it is: "The output", of some call. `part` may hold `{key}`."""
+        if value is None:
+            return NONE
+        try:
+            if type(value) in _NUMBERS or (type(value) is str and len(value) <= _SHORT_TEXT):
+                blob = pack(value)
+            else:
+                blob = pack(_Lowering(self).lower(value, self.max_depth))
+            if len(blob) > self.max_bytes:
+                raise self.too_large()
+        except (UnsupportedValue, LimitExceeded, RecursionError) as error:
+            part = part.format(key=key) if key else part
+            whose = part if owner is None else f"{part} of {owner}"
+            cause = self.too_deep() if isinstance(error, RecursionError) else error
+            verb = "holds" if isinstance(cause, UnsupportedValue) else "is"
+            raise type(cause)(f"{whose} {verb} {cause}") from None
+        return blob
+
+    def too_large(self) -> LimitExceeded:
+        return LimitExceeded(
+            f"larger than {self.max_bytes:,} bytes. Keep it in a file and pass the path, "
+            "or raise Runner(max_value_bytes=)."
+        )
+
+    def too_deep(self) -> LimitExceeded:
+        return LimitExceeded(
+            f"nested deeper than {self.max_depth} levels, or contains itself. "
+            "Flatten it, or raise Runner(max_value_depth=)."
+        )
+
+
+MAX_DEPTH = 400
+"""The most that `max_depth` can be: an object takes two of the 1,024 levels that msgpack reads."""
+
+encode = Encoder(2**32, MAX_DEPTH).encode
+"""For values that have passed the user's limits before, or are made of such."""
+
+
+class _Lowering:
+    """One value's way down to what `pack` takes. It counts bytes as it goes, to refuse before it allocates."""
+
+    __slots__ = ("_done", "_limits", "_room", "_tags")
+
+    def __init__(self, limits: Encoder) -> None:
+        self._limits, self._room = limits, limits.max_bytes
+        self._tags: dict[type, tuple[ExtType, Callable[[Any], Any]]] = {}
+        # A list that holds another twice, sixty levels deep, is small in memory and endless to walk.
+        self._done: dict[int, tuple[Any, int, int, object]] = {}
+
+    def lower(self, value: Any, levels: int) -> Any:
+        """The value itself if nothing in it needs lowering. Only this recurses, so a level costs one frame."""
+        kind = type(value)
+        if kind in _TEXTS:
+            self._spend(len(value))
+            return value
+        if (done := self._done.get(id(value))) and done[2] <= levels:
+            self._spend(done[1])
+            return done[0]
+        room, tag, inside = self._room, None, levels - 1
+        if kind is list:
+            items = value
+        elif kind is dict and SCALARS.issuperset(map(type, value)):
+            self._nested(list(value), 0)
+            items = list(value.values())
+        else:
+            if kind not in self._tags:
+                if convert := as_scalar(kind):
+                    self._nested([scalar := convert(value)], 0)
+                    return scalar
+                form, name = form_of(kind)
+                self._tags[kind] = ExtType(form.code, name.encode()), form.split
+            tag, split = self._tags[kind]
+            items = list(split(value))
+            if tag.code > 32 and type(items[0]) is dict:
+                inside = levels  # The dict of an object's fields is not a level of its own.
+        # A date is no level, though it has parts, and so has its zone.
+        if levels <= 0 and (levels < -2 or isinstance(value, list | dict | tuple | set | frozenset | deque)):
+            raise self._limits.too_deep()
+        lowered: Any = items
+        for index in self._nested(items, inside):
+            if (low := self.lower(items[index], inside)) is not items[index]:
+                if lowered is items:
+                    lowered = items.copy()
+                lowered[index] = low
+        if tag is not None and tag.code == PAIRS.code and SCALARS.issuperset(map(type, lowered[::2])):
+            lowered = PAIRS.build(*lowered)  # Its keys were of subclasses, and it is stored as it will come back.
+        elif tag is not None:
+            lowered = [tag, *lowered]
+        elif kind is dict:
+            lowered = value if lowered is items else dict(zip(value, lowered, strict=True))
+        self._done[id(value)] = lowered, room - self._room, levels, value
+        return lowered
+
+    def _nested(self, items: list[Any], levels: int) -> list[int]:
+        """Counts the bytes of the scalars, and returns the places of the other items."""
+        size, places = len(items), []
+        if size > self._room:
+            pass
+        elif size > 16 and (plain := _plain_size(items, levels)):
+            size = plain
+        else:
+            for index, item in enumerate(items):
+                kind = type(item)
+                if kind in _TEXTS:
+                    size += len(item)
+                elif kind not in _NUMBERS:
+                    places.append(index)
+        self._spend(size)
+        return places
+
+    def _spend(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise self._limits.too_large()
+
+
+def _plain_size(items: list[Any], levels: int) -> int:
+    """The least that the items take, if they are scalars, lists and dicts all the way down. Otherwise 0.
+
+    It looks at a whole level at a time, which leaves the loops to C.
+    """
+    size = seen = 0
+    while items:
+        if not (kinds := set(map(type, items))) <= _PLAIN:
+            return 0
+        by_kind: dict[type, Any]
+        by_kind = {k: items if len(kinds) == 1 else [x for x in items if type(x) is k] for k in kinds - _NUMBERS}
+        lengths = {kind: sum(map(len, some)) for kind, some in by_kind.items()}
+        size += len(items) + lengths.get(str, 0) + lengths.get(bytes, 0)
+        seen += lengths.get(list, 0) + 2 * lengths.get(dict, 0)
+        lists, dicts = by_kind.get(list, ()), by_kind.get(dict, ())
+        if (lists or dicts) and (levels <= 0 or seen > _MOST_AT_ONCE):
+            return 0
+        items, levels = (
+            [*chain.from_iterable(lists), *chain.from_iterable(dicts), *chain.from_iterable(map(dict.values, dicts))],
+            levels - 1,
+        )
+    return size
+
+
+def damaged(error: Exception) -> StoreError:
+    return Damaged(f"A stored value is damaged: {type(error).__name__}: {error!s:.200}")
+
+
+class _Tagged(Exception):
+    """The value is more than plain msgpack."""
+
+
+def _stop_at_tag(code: int, data: bytes) -> None:
+    raise _Tagged
+
+
+def decode(blob: bytes, *, plain: bool = False) -> Any:
+    """A new copy of the value. With `plain`, no class is needed: objects come as dicts of their fields.
+
+    Those leave out what the class excludes, and mask secrets and what only a serializer may show.
+    """
+    try:
+        try:
+            return unpackb(blob, ext_hook=_stop_at_tag, strict_map_key=False, unicode_errors="surrogatepass")
+        except _Tagged:
+            pass
+        return _Raising(plain).read(blob)
+    except RatoonError as error:
+        misfit(error)
+        raise
+    except Exception as error:
+        raise misfit(damaged(error)) from error
+
+
+class _Raising:
+    """One value's way back up."""
+
+    def __init__(self, plain: bool) -> None:
+        self._plain, self._unused = plain, 0
+        self._tags: dict[tuple[int, bytes], tuple[Form, Label]] = {}
+
+    def read(self, blob: bytes) -> Any:
+        value = unpack(blob, ext_hook=self._tag, list_hook=self._build)
+        if self._unused:
+            raise ValueError("a type's tag stands where a value should")
+        return value
+
+    def _tag(self, code: int, data: bytes) -> Any:
+        if code == BIG_INT:
+            return int.from_bytes(data, signed=True)
+        self._unused += 1
+        return self._tags.get((code, data)) or self._tags.setdefault((code, data), (BY_CODE[code], Label(data)))
+
+    def _build(self, items: list[Any]) -> Any:
+        head = items[0] if items else None
+        if type(head) is not tuple or len(head) != 2 or type(head[0]) is not Form:
+            return items
+        self._unused -= 1
+        form, label = head
+        if form.plain is None:
+            return form.build(*items[1:])
+        if not self._plain:
+            return form.build(label, *items[1:])
+        shown = form.plain(label, *items[1:])
+        return ShownDict(shown) if type(shown) is dict else shown

@@ -1,0 +1,242 @@
+"""Whether a recorded value and today's are the same but for a change to a class.
+
+Fingerprints decide nearly every match. This is asked only where they differ.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from functools import partial
+from hashlib import sha256
+from itertools import chain, combinations, islice
+from typing import Any, NamedTuple, TypeAlias
+
+from msgpack import ExtType
+
+from ratoon.errors import RatoonError
+from ratoon.values.classes.defaults import default_of, has_default, is_made_up, made_up, varies
+from ratoon.values.classes.labels import Label
+from ratoon.values.classes.shapes import Shape
+from ratoon.values.codec import decode, encode, pack, unpack
+from ratoon.values.fingerprint import fingerprint
+from ratoon.values.forms import DATACLASS, MODEL, WITH_FIELDS
+
+Place: TypeAlias = tuple[Shape, str]
+"""A field or a private attribute of a class."""
+
+_SHOWN = 256
+"""A bound value up to this size is recorded whole, so that a divergence can show it."""
+_MOST_GUESSES, _MOST_BYTES_TRIED = 2000, 2**23
+_good_guesses: list[Collection[Place]] = []
+
+
+def _edited(blob: bytes, edit: Callable[[Shape, list[Any]], None]) -> bytes:
+    """The blob after `edit` has had the parts of each object in it, innermost first."""
+    labels: dict[bytes, Label] = {}
+
+    def visit(items: list[Any]) -> list[Any]:
+        if items and type(tag := items[0]) is ExtType and tag.code in WITH_FIELDS:
+            label = labels.get(tag.data) or labels.setdefault(tag.data, Label(tag.data))
+            edit(label.shape(items[1]), items)
+        return items
+
+    return pack(unpack(blob, list_hook=visit))
+
+
+def _entries(parts: list[Any]) -> list[tuple[dict[str, Any], str, bool]]:
+    """Each field and private attribute: the dict that holds it, its name, and whether it may have been left unset."""
+    if parts[0].code != MODEL.code:
+        return [(parts[1], name, True) for name in parts[1]]
+    fields = [(parts[1], name, name in (parts[2] or ())) for name in parts[1]]
+    return [*fields, *((parts[4], name, True) for name in parts[4] or ())]
+
+
+def _without(blob: bytes, goes: Callable[[Shape, str, Any], bool]) -> bytes:
+    def edit(shape: Shape, parts: list[Any]) -> None:
+        for holder, name, _ in _entries(parts):
+            if goes(shape, name, holder[name]):
+                del holder[name]
+        if parts[0].code == MODEL.code and parts[2]:
+            parts[2] = [name for name in parts[2] if name in parts[1]] or None
+        if parts[0].code == MODEL.code and shape.private and not parts[4]:
+            parts[4] = None
+
+    return _edited(blob, edit)
+
+
+def _is_made_up(shape: Shape, name: str, packed: Any) -> bool:
+    return varies(shape, name) and is_made_up(name, decode(pack(packed)))
+
+
+class _Varying(NamedTuple):
+    """The value of a field whose default varies."""
+
+    mark: bytes
+    is_unset: bool
+    is_made_up: bool
+
+    def stands_for(self, other: "_Varying") -> bool:
+        return self.mark == other.mark or (self.is_made_up and (other.is_made_up or other.is_unset))
+
+
+class Likeness:
+    """A value as today's classes see it. Defaults that vary are set aside, since they need not be equal."""
+
+    __slots__ = ("_is_upgraded", "_unset", "_varying", "key")
+
+    def __init__(self, blob: bytes) -> None:
+        self._varying: list[_Varying] = []
+        self._unset: list[list[str]] = []
+        self._is_upgraded = False
+        self.key = fingerprint(blob)
+        """Equal for values that may be the same."""
+        try:
+            if _has_objects(blob):
+                today = encode(decode(blob))
+                self._is_upgraded = today != blob and fingerprint(today) != self.key
+                self.key = fingerprint(_edited(today, self._set_aside))
+        except RatoonError:
+            pass  # What cannot be read is the same only as itself.
+
+    def _set_aside(self, shape: Shape, parts: list[Any]) -> None:
+        for holder, name, is_unset in sorted(_entries(parts), key=lambda entry: entry[1]):
+            if varies(shape, name):
+                value = holder.pop(name)
+                self._varying.append(_Varying(fingerprint(pack(value)), is_unset, _is_made_up(shape, name, value)))
+        if parts[0].code == MODEL.code:
+            self._unset.append(parts[2] or [])
+            parts[2] = None
+
+    def is_same(self, other: "Likeness") -> bool:
+        # Code such as `Order(**order.model_dump())` sets a new field, though only to its default.
+        if self.key != other.key or not (self._is_upgraded or other._is_upgraded or self._unset == other._unset):
+            return False
+        return all(a.stands_for(b) or b.stands_for(a) for a, b in zip(self._varying, other._varying, strict=False))
+
+
+def _has_objects(blob: bytes) -> bool:
+    codes: set[int] = set()
+    unpack(blob, ext_hook=lambda code, _: codes.add(code))
+    return any(code > 32 for code in codes)
+
+
+def same_value(recorded: bytes, blob: bytes) -> bool:
+    """`blob` is today's. It may be a `Digest`."""
+    if fingerprint(recorded) == fingerprint(blob):
+        return True
+    if isinstance(blob, Digest):
+        if blob.was(recorded):
+            return True
+        if blob.before is not None:
+            return False
+        blob = blob.blob
+    return Likeness(recorded).is_same(Likeness(blob))
+
+
+class Digest(bytes):
+    """What a call's record holds in place of a long value, or of several increments."""
+
+    blob: bytes
+    before: bytes | None
+
+    _tried: dict[bytes, Collection[Place]]
+    _untried: Iterator[tuple[bytes, Collection[Place]]] | None = None
+
+    def was(self, recorded: bytes) -> bool:
+        """Whether `recorded` is the digest that this had before its classes gained fields.
+
+        A digest does not say which fields those are. So this leaves out some that hold their defaults, and sees.
+        """
+        if self._untried is None:
+            self._tried, self._untried = {}, self._earlier()
+        wanted = fingerprint(recorded)
+        with suppress(RatoonError, StopIteration):
+            while wanted not in self._tried:
+                self._tried.setdefault(*next(self._untried))
+        if (guess := self._tried.get(wanted)) is not None:
+            _good_guesses[:] = [guess, *(each for each in _good_guesses[:7] if each != guess)]
+        return guess is not None
+
+    def _earlier(self) -> Iterator[tuple[bytes, Collection[Place]]]:
+        blobs: list[bytes] = []
+        link: bytes | None = self
+        while link is not None:
+            blobs.append(link.blob if isinstance(link, Digest) else link)
+            link = link.before if isinstance(link, Digest) else None
+        if not (places := _at_default(blobs)):
+            return
+        guesses = chain([each for each in _good_guesses if {*each} <= {*places}], _guesses(places))
+        for guess in islice(guesses, min(_MOST_GUESSES, 16 + _MOST_BYTES_TRIED // sum(map(len, blobs)))):
+            mark = b""
+            for blob in reversed(blobs):
+                earlier = _without(blob, partial(_is_among, guess))
+                mark = recorded_mark(earlier, mark)
+            yield fingerprint(mark), guess
+
+
+def _is_among(places: Collection[Place], shape: Shape, name: str, _: Any) -> bool:
+    return (shape, name) in places
+
+
+def _at_default(blobs: list[bytes]) -> list[Place]:
+    """The fields that hold their default in every object."""
+    found: dict[Place, bool] = {}
+
+    def look(shape: Shape, parts: list[Any]) -> None:
+        for holder, name, is_unset in _entries(parts):
+            field = shape.fields.get(name) or shape.private.get(name)
+            if field and has_default(field) and found.get((shape, name), True):
+                found[shape, name] = (
+                    is_unset
+                    if varies(shape, name)
+                    else fingerprint(pack(holder[name])) == fingerprint(encode(default_of(field, {})))
+                )
+
+    for blob in blobs:
+        _edited(blob, look)
+    return [place for place, holds in found.items() if holds]
+
+
+def _guesses(places: list[Place]) -> Iterator[Collection[Place]]:
+    """The likeliest first: new fields tend to be few, or to come last."""
+    yield from (places[at:] for at in reversed(range(len(places) + 1)))
+    for size in range(1, len(places)):
+        yield from combinations(reversed(places), size)
+
+
+def bound_mark(blob: bytes, before: bytes | None) -> bytes:
+    """What stands for a state value in a call's identity. For an increment, `before` stands for the earlier ones."""
+    if before is None and not _is_long(blob):
+        return blob
+    digest = Digest(_digest(_steady(blob), before and _steady(before)))
+    digest.blob, digest.before = blob, before
+    return digest
+
+
+def recorded_mark(blob: bytes, before: bytes | None = None) -> bytes:
+    """The same for the bytes as they are, with no regard to today's classes."""
+    return _digest(blob, before) if before or _is_long(blob) else blob
+
+
+def _steady(blob: bytes) -> bytes:
+    """Without the defaults that were made up for old objects, which will be others at the next resume."""
+    return _without(blob, _is_made_up) if made_up and _has_objects(blob) else blob
+
+
+def _digest(blob: bytes, before: bytes | None) -> bytes:
+    summed = fingerprint(before) if before else b""
+    return pack(f"<value {sha256(summed + fingerprint(blob)).hexdigest()[:32]}>")
+
+
+def _is_long(blob: bytes) -> bool:
+    """By its size in format 1, so that a record of that format holds what today's would."""
+    if not _SHOWN < len(blob) < 64 * _SHOWN or b"\0" not in blob:
+        return len(blob) > _SHOWN
+    return len(pack(unpack(blob, ext_hook=_name_only, list_hook=_parts_of_format_1))) > _SHOWN
+
+
+def _name_only(code: int, data: bytes) -> ExtType:
+    return ExtType(code, data.partition(b"\0")[0] if code > 32 else data)
+
+
+def _parts_of_format_1(items: list[Any]) -> list[Any]:
+    return items[:2] if items and type(items[0]) is ExtType and items[0].code == DATACLASS.code else items

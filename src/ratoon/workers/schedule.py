@@ -1,0 +1,63 @@
+"""A workflow on a timetable."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from ratoon.client.runner import Runner
+from ratoon.errors import UsageError
+from ratoon.nodes.decorator import as_node
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """Starts a thread at each tick of a cron expression, in UTC, once however many workers there are::
+
+        nightly = Schedule(report, "0 3 * * *", "yesterday")
+
+    Workers find the schedules at the top level of their app. A tick's thread is `<name>-<its time>`, and
+    `name` is the workflow's unless you give one.
+    """
+
+    workflow: Any
+    cron: str
+    node_input: Any = None
+    _: KW_ONLY
+    state: Mapping[str, Any] | None = None
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "workflow", as_node(self.workflow))
+        object.__setattr__(self, "name", self.name or self.workflow.name)
+        if not isinstance(self.cron, str):
+            raise UsageError(f'A schedule takes a cron expression such as "0 3 * * *", not {self.cron!r}.')
+        if fault := _fault_of(self.cron):
+            raise UsageError(
+                f'The schedule {self.name!r} has {self.cron!r}, {fault}. Write five fields, such as "0 3 * * *": '
+                "minute, hour, day of the month, month and day of the week."
+            )
+
+    async def tick(self, runner: Runner, timestamp: int) -> None:
+        """It may be called twice for one tick, if a worker dies in it. The request id makes that harmless."""
+        thread_id = f"{self.name}-{datetime.fromtimestamp(timestamp, UTC):%Y%m%dT%H%M%SZ}"
+        await runner.submit(self.node_input, thread_id=thread_id, state=self.state, request_id="tick")
+
+
+def _fault_of(cron: str) -> str | None:
+    """procrastinate's worker ends, with all its other work, when a schedule has no next tick or no previous one."""
+    try:
+        from croniter import CroniterBadDateError, CroniterError, croniter
+    except ImportError:
+        return None  # It comes with the PostgreSQL extra, without which nothing fires a schedule.
+    try:
+        ticks = croniter(cron)
+        if len(cron.split()) > 6:
+            return "which names a year, and so runs out"
+        ticks.get_next()
+        ticks.get_prev()
+    except CroniterBadDateError:
+        return "a date that never comes"
+    except CroniterError:
+        return "which is no cron expression"
+    return None
