@@ -12,7 +12,7 @@ import pytest
 from ratoon import Runner
 from ratoon.testing import ScriptedModel, ToolCall
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 AUDIT = str(EXAMPLES / "audit.py")
 RATOON = [sys.executable, "-m", "ratoon"]
 SECRET = "AKIA" + "Z" * 16

@@ -88,7 +88,7 @@ def test_a_value_that_is_small_only_in_memory_is_refused(chain):
 
 
 def test_each_limit_refuses_at_every_place_under_a_cap_on_memory_and_processor_time():
-    done = subprocess.run([sys.executable, Path(__file__).parent / "formats/excess.py"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, Path(__file__).with_name("excess.py")], capture_output=True, text=True)
     assert (done.returncode, set(done.stdout.splitlines())) == (0, {"refused"}), done.stderr
 
 

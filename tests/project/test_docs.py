@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 
 import ratoon
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 LANGUAGES = {"python", "sh", "bash", "console", "text", "json", "toml", "mermaid"}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 WORKLOADS = ["loop", "children", "fanout", "resume", "runs", "chat"]
 
 
