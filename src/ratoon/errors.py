@@ -1,7 +1,9 @@
-"""Every error that ratoon raises."""
+"""Every error that ratoon raises. A recorded one knows its classes only by name, so those names are made here."""
 
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import PurePath
 
 
 class RatoonError(Exception):
@@ -93,8 +95,6 @@ class NodeFailed(RatoonError):
 
     def caused_by(self, cls: type[BaseException] | tuple[type[BaseException], ...]) -> bool:
         """Whether the original exception was an instance of `cls`."""
-        from ratoon.values.classes.names import class_name, same_class
-
         names = [class_name(c) for c in (cls if isinstance(cls, tuple) else (cls,))]
         return any(same_class(name, ancestor) for name in names for ancestor in self.lineage)
 
@@ -106,3 +106,17 @@ def near_misses(word: object, known: Iterable[object]) -> str:
         return f"Did you mean {' or '.join(repr(names[name]) for name in close)}?"
     shown = ", ".join(repr(name) for name in list(names.values())[:20])
     return f"Known: {shown}{', ...' if len(names) > 20 else ''}." if names else "There are none."
+
+
+def class_name(cls: type) -> str:
+    """`module:qualname`, where a script counts as the module that its file would be."""
+    module = cls.__module__
+    if module in ("__main__", "__mp_main__"):
+        module = PurePath(getattr(sys.modules.get(module), "__file__", None) or "__main__").stem
+    return f"{module}:{cls.__qualname__}"
+
+
+def same_class(first: str, second: str) -> bool:
+    """Whether two names can be one class, loaded in different ways."""
+    (a, _, a_name), (b, _, b_name) = first.partition(":"), second.partition(":")
+    return a_name == b_name and (a == b or a.endswith("." + b) or b.endswith("." + a) or "__main__" in (a, b))

@@ -7,7 +7,7 @@ import pytest
 from msgpack import ExtType
 
 from ratoon import UnsupportedValue
-from ratoon.values.classes.names import find_class, remember
+from ratoon.values.classes.labels import find_class, remember
 from ratoon.values.codec import decode, encode, pack, unpack
 from ratoon.values.fingerprint import brief, difference, fingerprint
 from ratoon.values.sameness import same_value

@@ -21,8 +21,7 @@ from ratoon.state.cells import Cells
 from ratoon.state.schema import Schema
 from ratoon.values.codec import decode
 from ratoon.values.conversion import Converter, Unfit
-from ratoon.values.json.outward import has_fields, jsonable
-from ratoon.values.json.revealed import revealed
+from ratoon.values.json.outward import has_fields, jsonable, revealed
 
 Confirmation = bool | Callable[..., bool]
 REFUSED = {"error": "The user refused this tool call, so it did not run."}

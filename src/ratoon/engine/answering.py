@@ -16,8 +16,7 @@ from ratoon.values.answers import checked
 from ratoon.values.codec import Encoder, decode
 from ratoon.values.conversion import Unfit
 from ratoon.values.fingerprint import fingerprint
-from ratoon.values.json.outward import readable
-from ratoon.values.json.quoting import brief_outward
+from ratoon.values.json.outward import brief_outward, readable
 from ratoon.values.sameness import same_value
 
 

@@ -13,7 +13,7 @@ from ratoon.errors import NodeNotFound, UsageError
 from ratoon.ledger.matching import is_given_the_same
 from ratoon.state.cells import laid_over
 from ratoon.values.codec import NONE, decode
-from ratoon.values.json.quoting import brief_outward
+from ratoon.values.json.outward import brief_outward
 from ratoon.values.misfit import misfit
 
 

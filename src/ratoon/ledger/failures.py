@@ -5,9 +5,8 @@ from pathlib import Path
 from types import TracebackType
 
 from ratoon import errors
-from ratoon.errors import NodeFailed, RatoonError
+from ratoon.errors import NodeFailed, RatoonError, class_name
 from ratoon.ledger.records import Failure
-from ratoon.values.classes.names import class_name
 from ratoon.values.secrets import masked
 
 _PACKAGE = str(Path(errors.__file__).parent)

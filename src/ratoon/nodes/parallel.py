@@ -12,7 +12,7 @@ from ratoon.nodes.base import BaseNode
 from ratoon.state.cells import Cells, laid_over
 from ratoon.state.schema import Schema
 from ratoon.values.codec import decode, encode
-from ratoon.values.json.quoting import brief_outward
+from ratoon.values.json.outward import brief_outward
 
 
 class ParallelWorker(BaseNode[list[Any]]):

@@ -15,7 +15,7 @@ from ratoon.state.cells import MESSAGES, Cells
 from ratoon.values.codec import decode
 from ratoon.values.conversion import Converter, Unfit
 from ratoon.values.copies import copy_of
-from ratoon.values.json.quoting import brief_outward
+from ratoon.values.json.outward import brief_outward
 
 Binding = Literal["state", "node_input"]
 _REQUIRED = inspect.Parameter.empty

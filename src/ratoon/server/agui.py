@@ -29,7 +29,7 @@ from ratoon.state.cells import MESSAGES
 from ratoon.stores.protocol import ThreadInfo
 from ratoon.values.codec import NONE, decode
 from ratoon.values.conversion import Converter, Unfit
-from ratoon.values.json.revealed import revealed
+from ratoon.values.json.outward import revealed
 
 router = APIRouter()
 _STREAM: dict[str, Any] = {

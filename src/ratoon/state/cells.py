@@ -17,7 +17,7 @@ from ratoon.values.classes.shapes import Rule
 from ratoon.values.codec import decode
 from ratoon.values.copies import copy_of
 from ratoon.values.fingerprint import brief
-from ratoon.values.json.quoting import brief_outward
+from ratoon.values.json.outward import brief_outward
 from ratoon.values.sameness import same_value
 
 if TYPE_CHECKING:

@@ -11,8 +11,9 @@ from typing_extensions import is_typeddict
 
 from ratoon.errors import GraphError, UsageError, near_misses
 from ratoon.state.cells import MESSAGES, UNSET, Cell, Cells, Write, reduced
+from ratoon.values.classes.annotations import without_required
 from ratoon.values.classes.shapes import Rule, shape_of
-from ratoon.values.conversion import Converter, Unfit, without_required
+from ratoon.values.conversion import Converter, Unfit
 from ratoon.values.copies import copy_of
 from ratoon.values.misfit import misfit
 

@@ -22,7 +22,7 @@ Connection = psycopg.Connection[Any]
 _inherited: list[object] = []
 _PASSWORD = re.compile(r"://[^:/]*:(.*)@|[?&](?:ssl)?password=([^&]*)", re.DOTALL)
 _UNAMBIGUOUS = re.compile(r"\w+://([^@/?]*@)?[^@]*")
-_FINAL = (errors.DiskFull, errors.ProgramLimitExceeded, errors.InvalidPassword)
+_NOT_RETRIED = (errors.DiskFull, errors.ProgramLimitExceeded, errors.InvalidPassword)
 _DEFAULTS = {"connect_timeout": "10", "keepalives_idle": "10", "keepalives_interval": "3", "tcp_user_timeout": "20000"}
 
 
@@ -60,18 +60,20 @@ def _roll_back(connection: Connection) -> None:
 
 
 class Connections:
+    """Owns the pool, which it opens at the first use."""
+
     def __init__(self, url: str, prepare: Callable[[Connection], None]) -> None:
         self.url, self._prepare, self._given = url, prepare, _parsed(url)
         self._pool: ConnectionPool[Connection] | None = None
         self._lock, self._was_writable = threading.Lock(), False
 
-    def use(self, work: Callable[[Connection], T], patience: float = PATIENCE) -> T:
+    def use(self, work: Callable[[Connection], T], timeout: float = PATIENCE) -> T:
         """`work` may be called again after its connection was lost, so it must be safe to repeat."""
         began = time.monotonic()
         while True:
             try:
                 pool = self._pool or self._open()
-                connection = pool.getconn(timeout=min(2.0, patience))
+                connection = pool.getconn(timeout=min(2.0, timeout))
                 try:
                     return work(connection)
                 except errors.ReadOnlySqlTransaction:
@@ -81,10 +83,10 @@ class Connections:
                     _roll_back(connection)
                     pool.putconn(connection)
             except psycopg.Error as error:
-                is_passing = isinstance(error, psycopg.OperationalError | errors.IdleInTransactionSessionTimeout)
-                is_passing |= isinstance(error, errors.ReadOnlySqlTransaction) and self._was_writable
+                is_transient = isinstance(error, psycopg.OperationalError | errors.IdleInTransactionSessionTimeout)
+                is_transient |= isinstance(error, errors.ReadOnlySqlTransaction) and self._was_writable
                 waited = time.monotonic() - began
-                if not is_passing or isinstance(error, _FINAL) or self._pool is None or waited > patience:
+                if not is_transient or isinstance(error, _NOT_RETRIED) or self._pool is None or waited > timeout:
                     cause = without_password(self.url, " ".join(str(error).split()))
                     raise StoreError(
                         f"The store {without_password(self.url)} failed: {cause}. What it had committed is kept."

@@ -26,7 +26,7 @@ T = TypeVar("T")
 # Each is a start and a length, from https://sqlite.org/walformat.html. In the database:
 _CONNECTED = 0x40000002, 510
 """Shared by all connections. One that can have it alone when it closes deletes the log."""
-_DOOR = 0x40000200, 1
+_CONNECTING = 0x40000200, 1
 """ratoon's own, just past SQLite's."""
 # In the log's index, which is the -shm file:
 _WRITER = 120, 1
@@ -41,27 +41,34 @@ _INDEX_HEADER = 48
 """How many bytes at the start of the index change with every commit."""
 
 
-class Guard(ABC):
-    """Its methods raise `Locked` rather than wait."""
+class Guard:
+    """Owns the locks around one connection. Its methods raise `Locked` rather than wait.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._is_attached = False
+    This one is for Windows, which loses no locks, so writers only take turns.
+    """
 
-    @abstractmethod
-    def door(self) -> AbstractContextManager[object]:
+    def __init__(self, path: Path, owners: Path) -> None:
+        self.path, self._owners = path, owners
+
+    def connection_lock(self) -> AbstractContextManager[object]:
         """One connection at a time opens or closes, since then it has only SQLite's own locks."""
+        return nullcontext()
 
     def attach(self) -> None:
-        """Call it in the door, once the connection has read the database in WAL mode."""
-        self._is_attached = True
+        """Call it under `connection_lock`, once the connection has read the database in WAL mode."""
 
-    @abstractmethod
-    def read(self, work: Callable[[], T]) -> T: ...
+    def read(self, work: Callable[[], T]) -> T:
+        return work()
 
-    @abstractmethod
     def without_writers(self, work: Callable[[], T]) -> T:
         """For a checkpoint."""
+        if sqlite3.sqlite_version_info >= (3, 51, 3):
+            return work()
+        if not (turn := self._owners / "writer.lock").exists():
+            self._owners.mkdir(mode=0o700, exist_ok=True)
+            turn.touch(0o600)
+        with closing(locks.lock_through_sqlite(turn)):
+            return work()
 
     def write(self, db: sqlite3.Connection, work: Callable[[], T]) -> T:
         """Does the work in a transaction. SQLite's automatic checkpoint is part of the commit."""
@@ -74,9 +81,9 @@ class Guard(ABC):
 
 def guard_for(path: Path, owners: Path) -> Guard:
     if not locks.IS_POSIX:
-        return _HandleGuard(path, owners)
-    database = _borrow(path)
-    return _RangeGuard(path, database) if locks.has_range_locks(database) else _WatchingGuard(path, database, owners)
+        return Guard(path, owners)
+    database = _descriptor_of(path)
+    return (_RangeGuard if locks.has_range_locks(database) else _WatchingGuard)(path, owners, database)
 
 
 def in_transaction(db: sqlite3.Connection, work: Callable[[], T]) -> T:
@@ -85,44 +92,24 @@ def in_transaction(db: sqlite3.Connection, work: Callable[[], T]) -> T:
         return work()
 
 
-class _HandleGuard(Guard):
-    """Windows loses no locks, so writers only take turns."""
+class _PosixGuard(Guard, ABC):
+    """Owns a descriptor of the database and, once it is attached, one of the log's index."""
 
-    def __init__(self, path: Path, owners: Path) -> None:
-        super().__init__(path)
-        self._turn = owners / "writer.lock"
-
-    def door(self) -> AbstractContextManager[object]:
-        return nullcontext()
-
-    def read(self, work: Callable[[], T]) -> T:
-        return work()
-
-    def without_writers(self, work: Callable[[], T]) -> T:
-        if sqlite3.sqlite_version_info >= (3, 51, 3):
-            return work()
-        if not self._turn.exists():
-            self._turn.parent.mkdir(mode=0o700, exist_ok=True)
-            self._turn.touch(0o600)
-        with closing(locks.lock_through_sqlite(self._turn)):
-            return work()
-
-
-class _PosixGuard(Guard):
-    def __init__(self, path: Path, database: int) -> None:
-        super().__init__(path)
-        self._database, self._index = database, -1
+    def __init__(self, path: Path, owners: Path, database: int) -> None:
+        super().__init__(path, owners)
+        self._database, self._descriptors, self._is_attached = database, [database], False
 
     def attach(self) -> None:
-        self._index = _borrow(_index_of(self.path))
-        super().attach()
+        self._index = _descriptor_of(_index_of(self.path))
+        self._descriptors.insert(0, self._index)
+        self._is_attached = True
 
     def close(self, db: sqlite3.Connection) -> None:
         with ExitStack() as stack:
-            stack.callback(self._give_back)
+            stack.callback(self._release_descriptors)
             for _ in range(50 if self._is_attached else 1):
                 try:
-                    stack.enter_context(self.door())
+                    stack.enter_context(self.connection_lock())
                 except (Locked, OSError, StoreError):
                     time.sleep(0.001)
                 else:
@@ -132,8 +119,8 @@ class _PosixGuard(Guard):
     @abstractmethod
     def _close(self, db: sqlite3.Connection, *, may_clean_up: bool) -> None: ...
 
-    def _give_back(self) -> None:
-        _spare.extend((self.path, descriptor) for descriptor in (self._database, self._index) if descriptor >= 0)
+    def _release_descriptors(self) -> None:
+        _idle_descriptors.extend((self.path, descriptor) for descriptor in self._descriptors)
         _close_unused()
 
 
@@ -141,12 +128,12 @@ class _RangeGuard(_PosixGuard):
     """Holds SQLite's locks in a form that cannot be dropped, so every program that uses SQLite respects them."""
 
     @contextmanager
-    def door(self) -> Iterator[None]:
+    def connection_lock(self) -> Iterator[None]:
         try:
-            lock_range(self._database, "exclusive" if locks.is_writable(self._database) else "shared", *_DOOR)
+            lock_range(self._database, "exclusive" if locks.is_writable(self._database) else "shared", *_CONNECTING)
             yield
         finally:
-            lock_range(self._database, "free", *_DOOR)
+            lock_range(self._database, "free", *_CONNECTING)
 
     def attach(self) -> None:
         lock_range(self._database, "shared", *_CONNECTED)
@@ -195,11 +182,10 @@ class _RangeGuard(_PosixGuard):
                 lock_range(self._database, "shared", *_CONNECTED)
         db.close()
 
-    def _give_back(self) -> None:
-        for descriptor in (self._index, self._database):
-            if descriptor >= 0:
-                lock_range(descriptor, "free", 0, 0)
-        super()._give_back()
+    def _release_descriptors(self) -> None:
+        for descriptor in self._descriptors:
+            lock_range(descriptor, "free", 0, 0)
+        super()._release_descriptors()
 
 
 class _WatchingGuard(_PosixGuard):
@@ -209,12 +195,10 @@ class _WatchingGuard(_PosixGuard):
     locks, so each turn takes them again, and stops if another process has made use of their absence.
     """
 
-    def __init__(self, path: Path, database: int, owners: Path) -> None:
-        super().__init__(path, database)
-        self._owners, self._index_size, self._is_lost = owners, 0, False
+    _index_size, _is_lost = 0, False
 
     @contextmanager
-    def door(self, kind: locks.Kind = "exclusive") -> Iterator[None]:
+    def connection_lock(self, kind: locks.Kind = "exclusive") -> Iterator[None]:
         if not self._owners.exists():
             self._owners.mkdir(mode=0o700, exist_ok=True)
         folder = os.open(self._owners, os.O_RDONLY)
@@ -240,7 +224,7 @@ class _WatchingGuard(_PosixGuard):
         return self._checked("exclusive", work)
 
     def _checked(self, kind: locks.Kind, work: Callable[[], T]) -> T:
-        with self.door(kind):
+        with self.connection_lock(kind):
             self._check()
             outcome = work()
             self._check()
@@ -278,7 +262,7 @@ class _WatchingGuard(_PosixGuard):
 
 
 _watching: set[_WatchingGuard] = set()
-_spare: list[tuple[Path, int]] = []
+_idle_descriptors: list[tuple[Path, int]] = []
 """Descriptors that no guard uses. Closing one would drop the locks of this process's other connections to its store."""
 
 
@@ -286,31 +270,31 @@ def _index_of(path: Path) -> Path:
     return path.with_name(path.name + "-shm")
 
 
-def _borrow(file: Path) -> int:
+def _descriptor_of(file: Path) -> int:
     wanted = file.stat()
-    for spare in list(_spare):
+    for idle in list(_idle_descriptors):
         with suppress(OSError, ValueError):  # Another thread has taken it.
-            is_enough = locks.is_writable(spare[1]) or not os.access(file, os.W_OK)
-            if is_enough and os.path.samestat(os.fstat(spare[1]), wanted):
-                _spare.remove(spare)
-                return spare[1]
+            is_enough = locks.is_writable(idle[1]) or not os.access(file, os.W_OK)
+            if is_enough and os.path.samestat(os.fstat(idle[1]), wanted):
+                _idle_descriptors.remove(idle)
+                return idle[1]
     return locks.open_for_locks(file)
 
 
 def _close_unused() -> None:
     """A store without an index has no connections."""
-    for spare in list(_spare):
-        path, descriptor = spare
+    for idle in list(_idle_descriptors):
+        path, descriptor = idle
         with suppress(OSError, ValueError):
             if not os.fstat(descriptor).st_nlink or not _index_of(path).exists():
-                _spare.remove(spare)
+                _idle_descriptors.remove(idle)
                 os.close(descriptor)
 
 
 def _close_inherited() -> None:
     """A child that used one would share its parent's locks, and so not be kept out by them."""
-    while _spare:
-        os.close(_spare.pop()[1])
+    while _idle_descriptors:
+        os.close(_idle_descriptors.pop()[1])
 
 
 if hasattr(os, "register_at_fork"):

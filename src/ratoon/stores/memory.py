@@ -37,6 +37,8 @@ class _Thread:
 
 
 class MemoryStore(Store):
+    """Owns its threads' records, mail and snapshots, and the cache."""
+
     def __init__(self) -> None:
         super().__init__()
         self._cache: dict[bytes, tuple[str, bytes, float | None]] = {}

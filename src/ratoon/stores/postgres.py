@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from hashlib import sha256
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from psycopg.errors import InsufficientPrivilege
 
@@ -19,23 +19,24 @@ from ratoon.stores.committer import PATIENCE
 from ratoon.stores.connections import Connection, Connections, without_password
 from ratoon.stores.lease import Heartbeat, died_here, lease_seconds, log
 from ratoon.stores.protocol import Lease
-from ratoon.stores.sql import Cursor, SqlStore, named_statements, thread_id_of
+from ratoon.stores.sql import Cursor, SqlStore, named_statements, shared_queries, thread_id_of
 from ratoon.values.codec import unpack
 
 T = TypeVar("T")
 WAKE = "ratoon.wake"
 _OWN = named_statements("postgres.sql")
 _VERSIONS = [script for name, script in _OWN.items() if name.isdigit()]
-_TABLE = re.compile(r"\b(FROM|INTO|UPDATE) (?=(threads|ledger|snapshots|mail|requests|cache|owners)\b)")
 _MIGRATING = int.from_bytes(b"ratoon")
-_shared = SqlStore.queries
+_SHARED = shared_queries("ratoon")
 
 
 class PostgresStore(SqlStore):
+    """Owns the connections, the threads that wait for them, and the heartbeat that keeps its leases."""
+
     quick, remote, has_workers = False, True, True
     contains = "position(? IN name) > 0"
     for_update = " FOR UPDATE"
-    queries = _shared | _OWN | {"old": _shared["old"] + " FOR UPDATE SKIP LOCKED"}
+    queries: ClassVar = _SHARED | _OWN | {"old": _SHARED["old"] + " FOR UPDATE SKIP LOCKED"}
 
     def __init__(self, url: str) -> None:
         super().__init__()
@@ -54,24 +55,25 @@ class PostgresStore(SqlStore):
 
     def execute(self, sql: str, arguments: Sequence[Any] = ()) -> Cursor:
         connection: Connection = self._local.connection
+        sql = sql.replace("?", "%s")  # psycopg's placeholder
         if self._local.limits_waits:
-            return connection.execute(_translated(sql), arguments, binary=True)
+            return connection.execute(sql, arguments, binary=True)
         with connection.pipeline():
             connection.execute(_OWN["limit_waits"])
-            return connection.execute(_translated(sql), arguments, binary=True)
+            return connection.execute(sql, arguments, binary=True)
 
     def execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
         if len(rows) == 1:
             self.execute(sql, rows[0])
         elif rows:
-            self._local.connection.cursor().executemany(_translated(sql), rows)
+            self._local.connection.cursor().executemany(sql.replace("?", "%s"), rows)
 
     def reading(self, work: Callable[[], T], if_missing: T) -> T:
-        return self.connections.use(partial(self._with, work))
+        return self.connections.use(partial(self._on_connection, work))
 
     def writing(self, work: Callable[[], T], statements: int) -> T:
         if statements <= 1:  # An append can be repeated as it is.
-            return self.connections.use(partial(self._with, work, limits_waits=True))
+            return self.connections.use(partial(self._on_connection, work, limits_waits=True))
         with self._writing:
             seconds, receipt = self.lease_seconds, next(self._receipts)
             begin = _OWN["begin"].format(owner=self.owner(), seconds=seconds, wait=seconds / 5, receipt=receipt)
@@ -83,7 +85,7 @@ class PostgresStore(SqlStore):
                     pass
                 if begun.rowcount:  # Otherwise the receipt is there: the last try did commit.
                     self._local.touched = touched = set[int]()
-                    outcome[:] = [self._with(work, connection, limits_waits=True)]
+                    outcome[:] = [self._on_connection(work, connection, limits_waits=True)]
                     if touched:
                         self._enqueue("id = ANY(?)", list(touched))
                 connection.execute("COMMIT")
@@ -129,17 +131,16 @@ class PostgresStore(SqlStore):
 
     def shrink(self) -> None:
         # Not FULL, which would lock everybody out. This frees the space for reuse, and the files' empty ends.
-        self.reading(
-            lambda: self._local.connection.execute("VACUUM ratoon.ledger, ratoon.snapshots, ratoon.threads"), None
-        )
+        self.connections.use(lambda db: db.execute("VACUUM ratoon.ledger, ratoon.snapshots, ratoon.threads"))
 
     def close(self) -> None:
         if not self.holds_any():
             if self._heartbeat is not None:
                 name, self._heartbeat = self._heartbeat.name, None
                 self._stop_beating()
+                resign = partial(self.execute, _OWN["resign"], (name,))
                 with suppress(StoreError):
-                    self.connections.use(partial(self._with, lambda: self.execute(_OWN["resign"], (name,))), 0.1)
+                    self.connections.use(partial(self._on_connection, resign), 0.1)
             self.connections.close()
 
     def after_fork(self, *, in_child: bool) -> None:
@@ -147,7 +148,7 @@ class PostgresStore(SqlStore):
             self.connections.disown()
             PostgresStore.__init__(self, self.connections.url)
 
-    def _with(self, work: Callable[[], T], connection: Connection, *, limits_waits: bool = False) -> T:
+    def _on_connection(self, work: Callable[[], T], connection: Connection, *, limits_waits: bool = False) -> T:
         """`limits_waits` says that the work sets its own limit on waiting for a lock."""
         self._local.connection, self._local.limits_waits = connection, limits_waits
         return work()
@@ -160,7 +161,7 @@ class PostgresStore(SqlStore):
                 self.execute(_OWN["release_abandoned"], (lease.thread.key, lease.epoch, name))
                 self._abandoned.remove(lease)
 
-        self.connections.use(partial(self._with, work), self.lease_seconds / 5)
+        self.connections.use(partial(self._on_connection, work), self.lease_seconds / 5)
 
     def _end_stalled(self) -> None:
         if self._may_terminate:
@@ -212,11 +213,6 @@ def _job_manager() -> Any:
     from procrastinate.manager import JobManager
 
     return JobManager(SyncPsycopgConnector())
-
-
-@lru_cache(256)
-def _translated(sql: str) -> str:
-    return _TABLE.sub(r"\1 ratoon.", sql).replace("?", "%s")
 
 
 def _prepare(connection: Connection) -> None:

@@ -77,19 +77,19 @@ SELECT ratoon.append(?, ?, ?, ?, ?, ?)
 SELECT set_config('lock_timeout', '2s', true)
 
 -- name: claim
-UPDATE threads SET owner = ?, epoch = ?, workflow = ?, job = NULL WHERE id = ?
+UPDATE ratoon.threads SET owner = ?, epoch = ?, workflow = ?, job = NULL WHERE id = ?
 
 -- name: due
 -- The tests of `job` exclude nothing, but let the planner use the partial indexes. The concatenation keeps it from
 -- reading every paused thread through the index on status.
 SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen,
     caller, misfit, tried_by, posted, owner, epoch
-FROM threads WHERE turn > 0 AND id = ANY(ARRAY(
-    SELECT id FROM threads WHERE (job IS NULL OR job IS NOT NULL) AND wake_at <= ? AND status || '' = 'paused'
+FROM ratoon.threads WHERE turn > 0 AND id = ANY(ARRAY(
+    SELECT id FROM ratoon.threads WHERE (job IS NULL OR job IS NOT NULL) AND wake_at <= ? AND status || '' = 'paused'
     UNION ALL
-    SELECT id FROM threads WHERE job IS NULL AND (status = 'running' OR (status = 'paused' AND posted > seen))
+    SELECT id FROM ratoon.threads WHERE job IS NULL AND (status = 'running' OR (status = 'paused' AND posted > seen))
     UNION ALL
-    SELECT id FROM threads WHERE job IS NOT NULL AND (status = 'running' OR (status || '' = 'paused' AND posted > seen))
+    SELECT id FROM ratoon.threads WHERE job IS NOT NULL AND (status = 'running' OR (status || '' = 'paused' AND posted > seen))
 ))
 
 -- name: begin
@@ -100,7 +100,7 @@ SET LOCAL search_path = ratoon;
 SET LOCAL application_name = 'ratoon commit';
 SET LOCAL lock_timeout = '{wait}s';
 SET LOCAL idle_in_transaction_session_timeout = '{seconds}s';
-INSERT INTO owners VALUES ('{owner}', clock_timestamp() + interval '{seconds}s', {receipt})
+INSERT INTO ratoon.owners VALUES ('{owner}', clock_timestamp() + interval '{seconds}s', {receipt})
 ON CONFLICT (name) DO UPDATE SET receipt = excluded.receipt, expires = excluded.expires
 WHERE owners.receipt < excluded.receipt
 
@@ -111,60 +111,60 @@ WHERE application_name = 'ratoon commit' AND datname = current_database() AND us
     AND state <> 'idle' AND wait_event_type = 'Client' AND state_change < clock_timestamp() - ? * interval '1s'
 
 -- name: renew
-INSERT INTO owners VALUES (?, clock_timestamp() + ? * interval '1s', 0)
+INSERT INTO ratoon.owners VALUES (?, clock_timestamp() + ? * interval '1s', 0)
 ON CONFLICT (name) DO UPDATE SET expires = excluded.expires
 
 -- name: release_abandoned
 -- If the claim was rolled back, its epoch may be another owner's by now.
-UPDATE threads SET owner = NULL WHERE id = ? AND epoch = ? AND owner = ?
+UPDATE ratoon.threads SET owner = NULL WHERE id = ? AND epoch = ? AND owner = ?
 
 -- name: expire
-UPDATE owners SET expires = clock_timestamp() WHERE name = ?
+UPDATE ratoon.owners SET expires = clock_timestamp() WHERE name = ?
 
 -- name: resign
-DELETE FROM owners WHERE name = ?
+DELETE FROM ratoon.owners WHERE name = ?
 
 -- name: owners
-SELECT name FROM owners WHERE expires > clock_timestamp() AND name = coalesce(?, name)
+SELECT name FROM ratoon.owners WHERE expires > clock_timestamp() AND name = coalesce(?, name)
 
 -- name: forget_owners
-DELETE FROM owners WHERE expires < clock_timestamp() - interval '1 day'
+DELETE FROM ratoon.owners WHERE expires < clock_timestamp() - interval '1 day'
 
 -- name: to_wake
-SELECT id, name, workflow FROM threads t
+SELECT id, name, workflow FROM ratoon.threads t
 WHERE {which} AND job IS NULL AND turn > 0 AND misfit IS NULL
     AND (
         status = 'running'
         OR (status = 'paused' AND (posted > seen OR wake_at <= extract(epoch FROM clock_timestamp())))
     )
-    AND NOT EXISTS (SELECT FROM owners o WHERE o.name = t.owner AND o.expires > clock_timestamp())
+    AND NOT EXISTS (SELECT FROM ratoon.owners o WHERE o.name = t.owner AND o.expires > clock_timestamp())
 LIMIT 1000 FOR UPDATE OF t SKIP LOCKED
 
 -- name: candidates
 workflow = ANY(?) AND id IN (
-    SELECT id FROM threads WHERE wake_at <= extract(epoch FROM now())::float8 AND job IS NULL
+    SELECT id FROM ratoon.threads WHERE wake_at <= extract(epoch FROM now())::float8 AND job IS NULL
     UNION ALL
-    SELECT id FROM threads WHERE job IS NULL AND (status = 'running' OR (status = 'paused' AND posted > seen))
+    SELECT id FROM ratoon.threads WHERE job IS NULL AND (status = 'running' OR (status = 'paused' AND posted > seen))
 )
 
 -- name: untried
-SELECT name, workflow FROM threads
+SELECT name, workflow FROM ratoon.threads
 WHERE misfit IS NOT NULL AND workflow = ANY(?) AND position(? IN tried_by) = 0 ORDER BY id LIMIT ?
 
 -- name: turns_of_calls
 -- For each thread of a queued call, the row that holds its latest TURN record, and how many records follow that there.
-SELECT t.id, l.records, l.id - (t.id << 32 | t.turn) FROM threads t, LATERAL (
-    SELECT * FROM ledger WHERE id >= (t.id << 32 | t.turn) AND id < (t.id + 1) << 32 ORDER BY id LIMIT 1
+SELECT t.id, l.records, l.id - (t.id << 32 | t.turn) FROM ratoon.threads t, LATERAL (
+    SELECT * FROM ratoon.ledger WHERE id >= (t.id << 32 | t.turn) AND id < (t.id + 1) << 32 ORDER BY id LIMIT 1
 ) l
 WHERE t.turn > 0 AND position('@' IN t.workflow) > 0
 
 -- name: queued
-UPDATE threads SET job = ? WHERE id = ?
+UPDATE ratoon.threads SET job = ? WHERE id = ?
 
 -- name: forget_jobs
 -- A claim clears `job`. So a job that is gone, or began a lease ago, is not going to wake its thread.
-UPDATE threads t SET job = NULL WHERE id IN (
-    SELECT id FROM threads lost
+UPDATE ratoon.threads t SET job = NULL WHERE id IN (
+    SELECT id FROM ratoon.threads lost
     WHERE job IS NOT NULL AND NOT EXISTS (
         SELECT FROM ratoon.procrastinate_jobs j WHERE j.id = lost.job AND (j.status = 'todo' OR EXISTS (
             SELECT FROM ratoon.procrastinate_events e

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from ratoon.errors import RatoonError, ThreadBusy, ThreadNotFound
 from ratoon.ledger.mail import Item, Mail
 from ratoon.ledger.records import Record, Status
-from ratoon.stores.audience import Audience
+from ratoon.stores.subscribers import Subscribers
 
 Durability: TypeAlias = Literal["power", "process"]
 Job: TypeAlias = Callable[[], Any]
@@ -144,7 +144,7 @@ class Store(ABC):
     """The threads on which to wait for it, if not the event loop's own."""
 
     def __init__(self) -> None:
-        self.audience = Audience()
+        self.audience = Subscribers()
 
     def term(self) -> int:
         """Where ownership can run out, this changes whenever it may have, and is 0 while that is so."""

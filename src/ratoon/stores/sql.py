@@ -9,7 +9,8 @@ from dataclasses import replace
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from string import Template
+from typing import Any, ClassVar, Protocol, TypeVar
 from weakref import WeakSet
 from zlib import crc32
 
@@ -34,12 +35,19 @@ from ratoon.values.codec import pack, unpack
 
 T = TypeVar("T")
 _ROW_RECORDS, _ROW_BYTES = 4096, 16 * 2**20
+_INFO_COLUMNS = ", ".join(["name, id, workflow, created_at, updated_at", *Head._fields, "posted"])
 _CHANGES = ("add_records", "consume", "add_mail", "add_request", "head", "save_snapshot", "release")
 
 
 def named_statements(file: str) -> dict[str, str]:
     _, *parts = re.split(r"^-- name: (\w+)\n", (Path(__file__).parent / file).read_text("utf-8"), flags=re.M)
     return dict(zip(parts[::2], map(str.strip, parts[1::2]), strict=True))
+
+
+def shared_queries(schema: str) -> dict[str, str]:
+    """Each table is named with its schema, because a search path would not last behind a connection pooler."""
+    statements = named_statements("queries.sql")
+    return {name: Template(sql).substitute(schema=schema, info=_INFO_COLUMNS) for name, sql in statements.items()}
 
 
 class Cursor(Protocol):
@@ -49,7 +57,9 @@ class Cursor(Protocol):
 
 
 class SqlStore(Store):
-    queries = named_statements("queries.sql")
+    """Owns the set of leases that this object holds. A subclass owns the connection."""
+
+    queries: ClassVar[dict[str, str]]
     contains = "instr(name, ?) > 0"
     for_update = ""
     """What locks the rows that a query finds, where a transaction does not lock the whole store."""
@@ -158,12 +168,12 @@ class SqlStore(Store):
             if not batch.has_extras:
                 continue
             changes["consume"] += [(key << 32 | number,) for number in batch.consumed]
-            changes["add_mail"] += [(key << 32 | number, _sealed(pack(item))) for number, item in batch.returned]
+            changes["add_mail"] += [(key << 32 | number, _with_checksum(pack(item))) for number, item in batch.returned]
             changes["add_request"] += [(key, _name(name), turn) for name, turn in batch.requests]
             if batch.head:
                 changes["head"].append((*batch.head, now, key))
             if batch.snapshot:
-                changes["save_snapshot"].append((key, batch.snapshot.seq, _sealed(batch.snapshot.state)))
+                changes["save_snapshot"].append((key, batch.snapshot.seq, _with_checksum(batch.snapshot.state)))
             if batch.release:
                 changes["release"].append((key, batch.lease.epoch))
                 if not (batch.head and batch.head.status in ("completed", "cancelled", "failed")):
@@ -217,7 +227,7 @@ class SqlStore(Store):
         if not (rows := self._select(self.queries["read"], key << 32 | after, key + 1 << 32)):
             return []
         # One array of all the rows is much quicker to unpack than each by itself.
-        whole = b"".join([b"\xdd", len(rows).to_bytes(4), *[self._opened(row) for _, row in rows]])
+        whole = b"".join([b"\xdd", len(rows).to_bytes(4), *[self._verified(row) for _, row in rows]])
         parts = unpack(whole, use_list=False)
         records = list(chain.from_iterable(parts))
         first = rows[0][0] - len(parts[0]) - (key << 32)
@@ -227,7 +237,7 @@ class SqlStore(Store):
 
     def snapshot(self, key: int) -> Snapshot | None:
         found = self._select(self.queries["snapshot"], key)
-        return Snapshot(found[0][0], self._opened(found[0][1])) if found else None
+        return Snapshot(found[0][0], self._verified(found[0][1])) if found else None
 
     def threads(
         self,
@@ -255,13 +265,13 @@ class SqlStore(Store):
             return 0
         first: int = found[0][0] - len(items) + 1
         for number, item in enumerate(items, first):
-            self.execute(self.queries["add_mail"], (key << 32 | number, _sealed(pack(item))))
+            self.execute(self.queries["add_mail"], (key << 32 | number, _with_checksum(pack(item))))
         self.may_be_due(key)
         return first
 
     def mail(self, key: int, after: int) -> Mail:
         rows = self._select(self.queries["mail"], key << 32 | after, key + 1 << 32)
-        return [(place - (key << 32), unpack(self._opened(item), use_list=False)) for place, item in rows]
+        return [(place - (key << 32), unpack(self._verified(item), use_list=False)) for place, item in rows]
 
     def posted(self, keys: Sequence[int]) -> dict[int, int]:
         return dict(self._select(self.queries["posted"].format(keys=",".join(f"{key:d}" for key in keys))))
@@ -280,10 +290,10 @@ class SqlStore(Store):
         return next((row[0] for row in self._select(self.queries["request"], key, _name(request_id))), 0)
 
     def cached(self, key: bytes, now: float) -> bytes | None:
-        return next((self._opened(row[0]) for row in self._select(self.queries["cached"], key, now)), None)
+        return next((self._verified(row[0]) for row in self._select(self.queries["cached"], key, now)), None)
 
     def cache(self, key: bytes, node: str, entry: bytes, expires: float | None) -> None:
-        self.execute(self.queries["cache"], (key, node, _sealed(entry), expires))
+        self.execute(self.queries["cache"], (key, node, _with_checksum(entry), expires))
 
     def evict(self, node: str | None) -> int:
         return self.execute(self.queries["evict"], (node,)).rowcount
@@ -316,7 +326,7 @@ class SqlStore(Store):
     def _select(self, sql: str, *arguments: Any) -> list[Any]:
         return self.reading(lambda: self.execute(sql, arguments).fetchall(), [])
 
-    def _opened(self, sealed: bytes) -> bytes:
+    def _verified(self, sealed: bytes) -> bytes:
         if type(sealed) is not bytes or crc32(data := sealed[4:]).to_bytes(4) != sealed[:4]:
             raise self.damaged("a row of a thread does not match its checksum")
         return data
@@ -348,7 +358,7 @@ def _follows(batch: Batch, last: int, posted: int) -> bool:
     return not batch.seq or batch.seq - len(batch.records) == last  # With no seq, the ledger was not even read.
 
 
-def _sealed(data: bytes) -> bytes:
+def _with_checksum(data: bytes) -> bytes:
     return crc32(data).to_bytes(4) + data
 
 
@@ -356,7 +366,7 @@ def _rows(records: list[Record], last: int) -> Iterator[tuple[int, bytes]]:
     """Each row with the seq of its last record. A database limits the size of a row, so big ones are halved."""
     if len(records) <= _ROW_RECORDS and (len(data := pack(records)) <= _ROW_BYTES or len(records) == 1):
         if records:
-            yield last, _sealed(data)
+            yield last, _with_checksum(data)
         return
     data, half = b"", len(records) // 2  # Or each level of halving would keep its own packed copy.
     yield from _rows(records[:-half], last - half)

@@ -13,7 +13,7 @@ from ratoon.errors import StoreError
 from ratoon.stores.guards import guard_for, in_transaction
 from ratoon.stores.presence import Presence, is_present
 from ratoon.stores.protocol import Durability, Lease, Locked
-from ratoon.stores.sql import Cursor, SqlStore, named_statements
+from ratoon.stores.sql import Cursor, SqlStore, named_statements, shared_queries
 
 T = TypeVar("T")
 APPLICATION_ID = int.from_bytes(b"RTOO")
@@ -25,6 +25,10 @@ _SLOW = 0.002
 
 
 class SqliteStore(SqlStore):
+    """Owns one connection, its guard, and the locked file that shows other processes that this one is alive."""
+
+    queries = shared_queries("main")
+
     def __init__(self, path: Path, durability: Durability) -> None:
         super().__init__()
         self.path, self._durability = path, durability
@@ -188,7 +192,7 @@ class SqliteStore(SqlStore):
         self._guard = guard_for(self.path, self._owners)
         self._close = weakref.finalize(self, self._guard.close, db)
         try:
-            with self._guard.door():
+            with self._guard.connection_lock():
                 db.execute(f"PRAGMA synchronous = {'FULL' if self._durability == 'power' else 'NORMAL'}")
                 db.execute(f"PRAGMA fullfsync = {self._durability == 'power'}")  # macOS's plain fsync is not enough.
                 if not self._version(db):

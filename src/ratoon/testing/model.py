@@ -23,7 +23,7 @@ from ratoon.agents.requests import current_request
 from ratoon.errors import UsageError
 from ratoon.testing.calls import ToolCall
 from ratoon.testing.replies import given_replies
-from ratoon.values.json.revealed import revealed
+from ratoon.values.json.outward import revealed
 
 
 @dataclass(frozen=True)

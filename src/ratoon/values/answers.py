@@ -4,6 +4,7 @@ A JSON Schema is kept for forms and for tools that lack the app's code. It knows
 validators, so the Python type is kept too, as a tree of class names.
 """
 
+import re
 import typing
 from functools import lru_cache, reduce
 from operator import or_
@@ -11,12 +12,12 @@ from types import UnionType
 from typing import Any, get_args, get_origin
 
 from ratoon.errors import UnsupportedValue, UsageError
-from ratoon.values.classes.names import find_class, remember
+from ratoon.values.classes.labels import find_class, remember
 from ratoon.values.codec import NONE, decode, encode
 from ratoon.values.conversion import Converter, Unfit
+from ratoon.values.json.core_schemas import Node, computed_keys, keys_of, object_in
 from ratoon.values.json.incoming import with_secrets
-from ratoon.values.json.outward import jsonable
-from ratoon.values.json.revealed import revealed
+from ratoon.values.json.outward import jsonable, objects_in, or_why_not, revealed
 
 _SIMPLE = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
@@ -32,9 +33,7 @@ def expectation(response_schema: Any, path: str, payload: Any = None) -> tuple[b
         if isinstance(response_schema, type) and response_schema in _SIMPLE:
             schema = {"type": _SIMPLE[response_schema]}
         else:
-            from ratoon.values.json.answer_schemas import answer_schema
-
-            schema = answer_schema(converter(response_schema).adapter, payload)
+            schema = _answer_schema(response_schema, payload)
         return encode(schema), encode(_described(response_schema))
     except Exception as error:
         raise UsageError(
@@ -131,3 +130,55 @@ def _rebuilt(tree: list[Any]) -> Any:
             cls: Any = find_class(name)
             return cls[tuple(map(_rebuilt, arguments))] if arguments else cls
     return Ellipsis
+
+
+def _answer_schema(hint: Any, payload: Any) -> dict[str, Any]:
+    """pydantic describes what classes read. The payload may be sent back, so its classes are described as shown."""
+    from pydantic.json_schema import GenerateJsonSchema
+
+    objects = list(objects_in(payload))
+
+    class AsShown(GenerateJsonSchema):
+        def model_schema(self, schema: Any) -> dict[str, Any]:
+            return _as_shown(super().model_schema(schema), schema, objects)
+
+        def dataclass_schema(self, schema: Any) -> dict[str, Any]:
+            return _as_shown(super().dataclass_schema(schema), schema, objects)
+
+    return converter(hint).adapter.json_schema(schema_generator=AsShown)
+
+
+def _as_shown(described: dict[str, Any], node: Node, objects: list[Any]) -> dict[str, Any]:
+    instances = [each for each in objects if node["cls"] in type(each).__mro__]
+    if not instances or "properties" not in described or (inner := object_in(node)) is None:
+        return described
+    properties, required = {}, []
+    shown = [each for each in map(or_why_not, instances) if isinstance(each, dict)]
+    for key in keys_of(inner):
+        read_as = next((path[0] for path in key.inward if len(path) == 1), key.name)
+        if (field := described["properties"].get(read_as)) is None:
+            continue
+        values = [each[key.outward] for each in shown if key.outward in each]
+        if values and (key.has_own_serializer or "$ref" not in repr(field)):
+            field = _admitting(field, values)
+        properties[key.outward] = field | {"writeOnly": True} if key.is_excluded else field
+        if read_as in described.get("required", ()) and len(values) == len(shown) and not key.is_excluded:
+            required.append(key.outward)
+    rest = {word: value for word, value in described.items() if word != "required"}
+    if described.get("additionalProperties") is False and (computed := computed_keys(inner)):
+        # Not among the properties, each of which a form would ask for.
+        rest["patternProperties"] = {f"^{re.escape(key)}$": {"readOnly": True} for key in computed}
+    return rest | {"properties": properties} | ({"required": required} if required else {})
+
+
+def _admitting(field: dict[str, Any], shown: list[Any]) -> dict[str, Any]:
+    """A serializer or a setting may have written what the field's schema does not allow, such as a mask."""
+    from jsonschema import Draft202012Validator
+
+    distinct = {repr(value): value for value in shown}.values()
+    validator = None if "$ref" in repr(field) else Draft202012Validator(field)
+    unfit = [value for value in distinct if not (validator and validator.is_valid(value))]
+    if not unfit:
+        return field
+    is_text = field.get("type") == "string" and all(isinstance(value, str) for value in unfit)
+    return {"anyOf": [field, {"enum": unfit}]} | ({"type": "string"} if is_text else {})  # So a form takes text.

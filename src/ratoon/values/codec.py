@@ -15,7 +15,7 @@ from msgpack import ExtType, Packer, unpackb
 
 from ratoon.errors import Damaged, LimitExceeded, RatoonError, StoreError, UnsupportedValue
 from ratoon.values.classes.labels import Label, ShownDict
-from ratoon.values.forms import BIG_INT, BY_CODE, PAIRS, Form, as_scalar, form_of
+from ratoon.values.forms import BIG_INT, BY_CODE, PAIRS, REGISTERED, Form, as_scalar, form_of
 from ratoon.values.misfit import misfit
 
 NONE = b"\xc0"
@@ -62,7 +62,7 @@ class Encoder:
             if type(value) in _NUMBERS or (type(value) is str and len(value) <= _SHORT_TEXT):
                 blob = pack(value)
             else:
-                blob = pack(_Lowering(self).lower(value, self.max_depth))
+                blob = pack(_Encoder(self).packable(value, self.max_depth))
             if len(blob) > self.max_bytes:
                 raise self.too_large()
         except (UnsupportedValue, LimitExceeded, RecursionError) as error:
@@ -93,65 +93,65 @@ encode = Encoder(2**32, MAX_DEPTH).encode
 """For values that have passed the user's limits before, or are made of such."""
 
 
-class _Lowering:
-    """One value's way down to what `pack` takes. It counts bytes as it goes, to refuse before it allocates."""
+class _Encoder:
+    """Turns one value into what `pack` takes. It counts bytes as it goes, to refuse before it allocates."""
 
-    __slots__ = ("_done", "_limits", "_room", "_tags")
+    __slots__ = ("_bytes_left", "_done", "_limits", "_tags")
 
     def __init__(self, limits: Encoder) -> None:
-        self._limits, self._room = limits, limits.max_bytes
+        self._limits, self._bytes_left = limits, limits.max_bytes
         self._tags: dict[type, tuple[ExtType, Callable[[Any], Any]]] = {}
         # A list that holds another twice, sixty levels deep, is small in memory and endless to walk.
         self._done: dict[int, tuple[Any, int, int, object]] = {}
 
-    def lower(self, value: Any, levels: int) -> Any:
-        """The value itself if nothing in it needs lowering. Only this recurses, so a level costs one frame."""
+    def packable(self, value: Any, levels: int) -> Any:
+        """The value itself if nothing in it needs a tag. Only this recurses, so a level costs one frame."""
         kind = type(value)
         if kind in _TEXTS:
-            self._spend(len(value))
+            self._count_bytes(len(value))
             return value
         if (done := self._done.get(id(value))) and done[2] <= levels:
-            self._spend(done[1])
+            self._count_bytes(done[1])
             return done[0]
-        room, tag, inside = self._room, None, levels - 1
+        bytes_left, tag, inside = self._bytes_left, None, levels - 1
         if kind is list:
             items = value
         elif kind is dict and SCALARS.issuperset(map(type, value)):
-            self._nested(list(value), 0)
+            self._count_scalars(list(value), 0)
             items = list(value.values())
         else:
             if kind not in self._tags:
                 if convert := as_scalar(kind):
-                    self._nested([scalar := convert(value)], 0)
+                    self._count_scalars([scalar := convert(value)], 0)
                     return scalar
                 form, name = form_of(kind)
                 self._tags[kind] = ExtType(form.code, name.encode()), form.split
             tag, split = self._tags[kind]
             items = list(split(value))
-            if tag.code > 32 and type(items[0]) is dict:
+            if tag.code > REGISTERED.code and type(items[0]) is dict:
                 inside = levels  # The dict of an object's fields is not a level of its own.
         # A date is no level, though it has parts, and so has its zone.
         if levels <= 0 and (levels < -2 or isinstance(value, list | dict | tuple | set | frozenset | deque)):
             raise self._limits.too_deep()
-        lowered: Any = items
-        for index in self._nested(items, inside):
-            if (low := self.lower(items[index], inside)) is not items[index]:
-                if lowered is items:
-                    lowered = items.copy()
-                lowered[index] = low
-        if tag is not None and tag.code == PAIRS.code and SCALARS.issuperset(map(type, lowered[::2])):
-            lowered = PAIRS.build(*lowered)  # Its keys were of subclasses, and it is stored as it will come back.
+        packable: Any = items
+        for index in self._count_scalars(items, inside):
+            if (made := self.packable(items[index], inside)) is not items[index]:
+                if packable is items:
+                    packable = items.copy()
+                packable[index] = made
+        if tag is not None and tag.code == PAIRS.code and SCALARS.issuperset(map(type, packable[::2])):
+            packable = PAIRS.build(*packable)  # Its keys were of subclasses, and it is stored as it will come back.
         elif tag is not None:
-            lowered = [tag, *lowered]
+            packable = [tag, *packable]
         elif kind is dict:
-            lowered = value if lowered is items else dict(zip(value, lowered, strict=True))
-        self._done[id(value)] = lowered, room - self._room, levels, value
-        return lowered
+            packable = value if packable is items else dict(zip(value, packable, strict=True))
+        self._done[id(value)] = packable, bytes_left - self._bytes_left, levels, value
+        return packable
 
-    def _nested(self, items: list[Any], levels: int) -> list[int]:
+    def _count_scalars(self, items: list[Any], levels: int) -> list[int]:
         """Counts the bytes of the scalars, and returns the places of the other items."""
         size, places = len(items), []
-        if size > self._room:
+        if size > self._bytes_left:
             pass
         elif size > 16 and (plain := _plain_size(items, levels)):
             size = plain
@@ -162,12 +162,12 @@ class _Lowering:
                     size += len(item)
                 elif kind not in _NUMBERS:
                     places.append(index)
-        self._spend(size)
+        self._count_bytes(size)
         return places
 
-    def _spend(self, size: int) -> None:
-        self._room -= size
-        if self._room < 0:
+    def _count_bytes(self, size: int) -> None:
+        self._bytes_left -= size
+        if self._bytes_left < 0:
             raise self._limits.too_large()
 
 
@@ -217,7 +217,7 @@ def decode(blob: bytes, *, plain: bool = False) -> Any:
             return unpackb(blob, ext_hook=_stop_at_tag, strict_map_key=False, unicode_errors="surrogatepass")
         except _Tagged:
             pass
-        return _Raising(plain).read(blob)
+        return _Decoder(plain).read(blob)
     except RatoonError as error:
         misfit(error)
         raise
@@ -225,8 +225,8 @@ def decode(blob: bytes, *, plain: bool = False) -> Any:
         raise misfit(damaged(error)) from error
 
 
-class _Raising:
-    """One value's way back up."""
+class _Decoder:
+    """Rebuilds one value from its bytes. It owns the labels that it has read so far."""
 
     def __init__(self, plain: bool) -> None:
         self._plain, self._unused = plain, 0

@@ -1,17 +1,13 @@
 """Checking a value against an annotation. pydantic does it, and is imported only once it is needed."""
 
-import sys
 import typing
-from functools import cached_property, reduce
-from operator import or_
-from types import UnionType
-from typing import TYPE_CHECKING, Any, get_args, get_origin
-
-import typing_extensions
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, get_origin
 
 from ratoon.errors import UsageError
+from ratoon.values.classes.annotations import adapter_for
 from ratoon.values.json.incoming import Incoming
-from ratoon.values.json.quoting import brief_outward
+from ratoon.values.json.outward import brief_outward
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -68,48 +64,4 @@ class Converter:
 
     @cached_property
     def adapter(self) -> "TypeAdapter[Any]":
-        from pydantic import ConfigDict, PydanticSchemaGenerationError, TypeAdapter
-
-        annotation = _portable(self.annotation, ())
-        try:
-            return TypeAdapter(annotation)
-        except PydanticSchemaGenerationError:
-            # A registered type is checked with isinstance. A dataclass takes no setting, but a wrapper does.
-            wrap: Any = typing.NewType
-            return TypeAdapter(wrap("Value", annotation), config=ConfigDict(arbitrary_types_allowed=True))
-
-
-def _portable(hint: Any, within: tuple[Any, ...]) -> Any:
-    """Before Python 3.12 pydantic refuses `typing.TypedDict`, so each is rebuilt from typing_extensions."""
-    if sys.version_info >= (3, 12):
-        return hint
-    if typing.is_typeddict(hint):
-        if hint in within:
-            return dict[str, Any]
-        fields = {
-            key: _presence(hint, key, field)[_portable(without_required(field), (*within, hint))]
-            for key, field in typing.get_type_hints(hint, include_extras=True).items()
-        }
-        return typing_extensions.TypedDict(hint.__name__, fields)  # type: ignore[operator]
-    origin, arguments = get_origin(hint), get_args(hint)
-    rebuilt = tuple(_portable(argument, within) for argument in arguments)
-    if all(new is old for new, old in zip(rebuilt, arguments, strict=True)):
-        return hint
-    return reduce(or_, rebuilt) if origin is UnionType else origin[rebuilt]
-
-
-def _presence(typed_dict: Any, key: str, field: Any) -> Any:
-    # `__required_keys__` misses a `NotRequired` that was written as a string.
-    if (origin := get_origin(field)) in (typing.Required, typing.NotRequired):
-        return origin
-    return typing.Required if key in typed_dict.__required_keys__ else typing.NotRequired
-
-
-def without_required(hint: Any) -> Any:
-    """A TypedDict's field without its `Required`, `NotRequired` or `ReadOnly`."""
-    origin = get_origin(hint)
-    if origin in (typing.Required, typing.NotRequired, typing_extensions.ReadOnly):
-        return without_required(get_args(hint)[0])
-    if origin is typing.Annotated:
-        return typing.Annotated[(without_required(hint.__origin__), *hint.__metadata__)]
-    return hint
+        return adapter_for(self.annotation)

@@ -14,7 +14,7 @@ from msgpack import ExtType
 from ratoon.values.classes.labels import MASK
 from ratoon.values.classes.shapes import is_dataclass, is_model, is_named_tuple, shape_of
 from ratoon.values.codec import damaged, decode, pack, unpack
-from ratoon.values.forms import COUNTER, DATACLASS, DEFAULTDICT, FROZENSET, PAIRS, SET
+from ratoon.values.forms import COUNTER, DATACLASS, DEFAULTDICT, FROZENSET, PAIRS, REGISTERED, SET
 
 _CONTAINERS = frozenset({*range(0x80, 0xA0), *range(0xDC, 0xE0)})  # msgpack's first bytes of maps and arrays
 _SHORT = 32
@@ -32,8 +32,8 @@ def fingerprint(blob: bytes) -> bytes:
 
 def _tag(code: int, data: bytes) -> ExtType:
     # A class's module depends on how the program was started, and format 1 has nothing after the name.
-    name = data.partition(b"\0")[0] if code > 32 else data
-    return ExtType(code, name.rpartition(b":")[2] if code >= 32 else data)
+    name = data.partition(b"\0")[0] if code > REGISTERED.code else data
+    return ExtType(code, name.rpartition(b":")[2] if code >= REGISTERED.code else data)
 
 
 def _sort_map(mapping: dict[Any, Any]) -> dict[Any, Any]:

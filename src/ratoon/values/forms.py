@@ -1,6 +1,7 @@
 """How each type that msgpack lacks is taken apart and put together again.
 
-A form has a code, which is part of the stored format. The codes 16 to 23 are kept free.
+A form has a code, which is part of the stored format. The codes 16 to 23 are kept free. Those above
+`REGISTERED` are for objects whose tag holds a label.
 """
 
 import builtins
@@ -18,11 +19,10 @@ from typing import Any, NamedTuple, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from ratoon.errors import UnsupportedValue, UsageError
+from ratoon.errors import UnsupportedValue, UsageError, class_name, same_class
 from ratoon.values import arrays
 from ratoon.values.classes import objects
-from ratoon.values.classes.labels import MASK, Label, label_of
-from ratoon.values.classes.names import class_name, remember, same_class
+from ratoon.values.classes.labels import MASK, Label, label_of, remember
 from ratoon.values.classes.shapes import extends, is_dataclass, is_model, is_named_tuple
 
 T = TypeVar("T")
@@ -214,7 +214,7 @@ def _itself(_: Label, data: Any) -> Any:
     return data
 
 
-_REGISTERED = Form(32, lambda value: (_registered[type(value)][1](value),), _build_registered, _itself)
+REGISTERED = Form(32, lambda value: (_registered[type(value)][1](value),), _build_registered, _itself)
 MODEL = Form(33, objects.split_model, objects.build_model, objects.show_model)
 DATACLASS = Form(35, objects.split_dataclass, objects.build_dataclass, objects.show_dataclass)
 _NAMED_TUPLE = Form(36, lambda value: (value._asdict(),), objects.build_named_tuple, Label.shown)
@@ -231,7 +231,7 @@ _BY_KIND: list[tuple[Callable[[type], bool], Form]] = [
     (_is_secret, Form(38, lambda value: (value.get_secret_value(),), _build_secret, lambda *_: MASK)),
 ]
 _ARRAY = Form(39, arrays.split_array, arrays.build_array, arrays.show_array)
-_FORMS = (*BUILT_IN.values(), *_COLLECTIONS.values(), _REGISTERED, _ARRAY, *(form for _, form in _BY_KIND))
+_FORMS = (*BUILT_IN.values(), *_COLLECTIONS.values(), REGISTERED, _ARRAY, *(form for _, form in _BY_KIND))
 BY_CODE = {form.code: form for form in _FORMS}
 
 # Not `str(value)`, which a subclass can override.
@@ -277,7 +277,7 @@ def form_of(cls: type) -> tuple[Form, str]:
     if form := BUILT_IN.get(cls):
         return form, ""
     if cls in _registered:
-        return _REGISTERED, _registered[cls][0]
+        return REGISTERED, _registered[cls][0]
     if form := _kind_of(cls):
         return form, label_of(cls) if form.code in WITH_FIELDS else remember(cls)
     if form := _COLLECTIONS.get(cls) or (_ARRAY if arrays.is_array(cls) else None):

@@ -5,7 +5,6 @@ Fingerprints decide nearly every match. This is asked only where they differ.
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from functools import partial
 from hashlib import sha256
 from itertools import chain, combinations, islice
 from typing import Any, NamedTuple, TypeAlias
@@ -13,12 +12,12 @@ from typing import Any, NamedTuple, TypeAlias
 from msgpack import ExtType
 
 from ratoon.errors import RatoonError
-from ratoon.values.classes.defaults import default_of, has_default, is_made_up, made_up, varies
 from ratoon.values.classes.labels import Label
+from ratoon.values.classes.objects import default_of, has_default, is_made_up, made_up, varies
 from ratoon.values.classes.shapes import Shape
 from ratoon.values.codec import decode, encode, pack, unpack
 from ratoon.values.fingerprint import fingerprint
-from ratoon.values.forms import DATACLASS, MODEL, WITH_FIELDS
+from ratoon.values.forms import DATACLASS, MODEL, REGISTERED, WITH_FIELDS
 
 Place: TypeAlias = tuple[Shape, str]
 """A field or a private attribute of a class."""
@@ -116,7 +115,7 @@ class Likeness:
 def _has_objects(blob: bytes) -> bool:
     codes: set[int] = set()
     unpack(blob, ext_hook=lambda code, _: codes.add(code))
-    return any(code > 32 for code in codes)
+    return any(code > REGISTERED.code for code in codes)
 
 
 def same_value(recorded: bytes, blob: bytes) -> bool:
@@ -168,13 +167,12 @@ class Digest(bytes):
         for guess in islice(guesses, min(_MOST_GUESSES, 16 + _MOST_BYTES_TRIED // sum(map(len, blobs)))):
             mark = b""
             for blob in reversed(blobs):
-                earlier = _without(blob, partial(_is_among, guess))
-                mark = recorded_mark(earlier, mark)
+                mark = recorded_mark(_without_fields(blob, guess), mark)
             yield fingerprint(mark), guess
 
 
-def _is_among(places: Collection[Place], shape: Shape, name: str, _: Any) -> bool:
-    return (shape, name) in places
+def _without_fields(blob: bytes, places: Collection[Place]) -> bytes:
+    return _without(blob, lambda shape, name, _: (shape, name) in places)
 
 
 def _at_default(blobs: list[bytes]) -> list[Place]:
@@ -207,7 +205,7 @@ def bound_mark(blob: bytes, before: bytes | None) -> bytes:
     """What stands for a state value in a call's identity. For an increment, `before` stands for the earlier ones."""
     if before is None and not _is_long(blob):
         return blob
-    digest = Digest(_digest(_steady(blob), before and _steady(before)))
+    digest = Digest(_digest(_without_made_up(blob), before and _without_made_up(before)))
     digest.blob, digest.before = blob, before
     return digest
 
@@ -217,7 +215,7 @@ def recorded_mark(blob: bytes, before: bytes | None = None) -> bytes:
     return _digest(blob, before) if before or _is_long(blob) else blob
 
 
-def _steady(blob: bytes) -> bytes:
+def _without_made_up(blob: bytes) -> bytes:
     """Without the defaults that were made up for old objects, which will be others at the next resume."""
     return _without(blob, _is_made_up) if made_up and _has_objects(blob) else blob
 
@@ -235,7 +233,7 @@ def _is_long(blob: bytes) -> bool:
 
 
 def _name_only(code: int, data: bytes) -> ExtType:
-    return ExtType(code, data.partition(b"\0")[0] if code > 32 else data)
+    return ExtType(code, data.partition(b"\0")[0] if code > REGISTERED.code else data)
 
 
 def _parts_of_format_1(items: list[Any]) -> list[Any]:

@@ -1,16 +1,22 @@
-"""What an annotation says about stored values, read without running any validator."""
+"""What an annotation says about stored values."""
 
 import operator
 import re
+import sys
 import typing
 from collections import abc, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum
+from functools import reduce
 from types import UnionType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
+import typing_extensions
 from typing_extensions import get_type_hints, is_typeddict
+
+if typing.TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
 _LIMITS: dict[str, Callable[[Any, Any], Any]] = {
     "gt": operator.gt,
@@ -133,3 +139,52 @@ def _is_instance(value: Any, cls: Any) -> bool:
         return isinstance(value, (int, float) if cls is float else cls)
     except TypeError:  # Any, a type variable, a protocol or text.
         return True
+
+
+def adapter_for(hint: Any) -> "TypeAdapter[Any]":
+    """pydantic's TypeAdapter, also for the annotations that pydantic refuses as they are."""
+    from pydantic import ConfigDict, PydanticSchemaGenerationError, TypeAdapter
+
+    annotation = _portable(hint, ())
+    try:
+        return TypeAdapter(annotation)
+    except PydanticSchemaGenerationError:
+        # A registered type is checked with isinstance. A dataclass takes no setting, but a wrapper does.
+        wrap: Any = typing.NewType
+        return TypeAdapter(wrap("Value", annotation), config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def _portable(hint: Any, within: tuple[Any, ...]) -> Any:
+    """Before Python 3.12 pydantic refuses `typing.TypedDict`, so each is rebuilt from typing_extensions."""
+    if sys.version_info >= (3, 12):
+        return hint
+    if typing.is_typeddict(hint):
+        if hint in within:
+            return dict[str, Any]
+        fields = {
+            key: _presence(hint, key, field)[_portable(without_required(field), (*within, hint))]
+            for key, field in typing.get_type_hints(hint, include_extras=True).items()
+        }
+        return typing_extensions.TypedDict(hint.__name__, fields)  # type: ignore[operator]
+    origin, arguments = get_origin(hint), get_args(hint)
+    rebuilt = tuple(_portable(argument, within) for argument in arguments)
+    if all(new is old for new, old in zip(rebuilt, arguments, strict=True)):
+        return hint
+    return reduce(operator.or_, rebuilt) if origin is UnionType else origin[rebuilt]
+
+
+def _presence(typed_dict: Any, key: str, field: Any) -> Any:
+    # `__required_keys__` misses a `NotRequired` that was written as a string.
+    if (origin := get_origin(field)) in (typing.Required, typing.NotRequired):
+        return origin
+    return typing.Required if key in typed_dict.__required_keys__ else typing.NotRequired
+
+
+def without_required(hint: Any) -> Any:
+    """A TypedDict's field without its `Required`, `NotRequired` or `ReadOnly`."""
+    origin = get_origin(hint)
+    if origin in (typing.Required, typing.NotRequired, typing_extensions.ReadOnly):
+        return without_required(get_args(hint)[0])
+    if origin is typing.Annotated:
+        return typing.Annotated[(without_required(hint.__origin__), *hint.__metadata__)]
+    return hint

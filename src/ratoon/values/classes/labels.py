@@ -1,20 +1,122 @@
-"""What is stored with an object about its class: the name, the shape, and what a reader without it may show.
+"""What is stored with an object about its class, and the way back from that to the class.
 
 A label is `name NUL traits NUL shape NUL shown`, and ends early where the rest is empty. Format 1 has only the name.
+The traits tell apart classes of one name that no module holds, such as those made in a function.
+
+A store is data, so a name in it never causes an import: only classes that are already loaded are found.
+The trap is `__main__`. One file is `__main__` as a script, `app` under the CLI and `shop.app` as a module,
+and a thread may pass through all three.
 """
 
 import json
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
-from ratoon.errors import UnsupportedValue
-from ratoon.values.classes.names import find_classes, only_class, remember
-from ratoon.values.classes.shapes import Rule, Shape, shape_of
+from ratoon.errors import UnsupportedValue, class_name, same_class
+from ratoon.values.classes.shapes import Rule, Shape, shape_of, traits_of
 
 MASK = "**********"
+"""What pydantic writes for a secret."""
+
+# Classes that their module does not hold under their name: made in a function, generic, or found by search.
+_unlisted: WeakValueDictionary[str, type] = WeakValueDictionary()
+
+
+def remember(cls: type) -> str:
+    """A name by which `find_class` leads back to this very class."""
+    name = class_name(cls)
+    if not _is_listed(cls):
+        name = f"{name}\0{traits_of(cls)}"
+    elif name.startswith(cls.__module__ + ":"):
+        _unlisted.pop(name, None)
+        return name
+    _unlisted[name] = cls
+    return name
+
+
+def find_class(name: str) -> type:
+    return _only_class(name, _find_classes(name))
+
+
+def _only_class(name: str, classes: list[type]) -> type:
+    if len(classes) != 1:
+        raise UnsupportedValue(
+            f"A stored value is a {name.partition(chr(0))[0]}. Several classes have that name, and none is the same "
+            "as when the value was stored. Give each class a name of its own, and leave this name to the value's."
+        )
+    return classes[0]
+
+
+def _find_classes(name: str) -> list[type]:
+    """The class of that name or, if several different ones have it and the name does not say which, all those."""
+    bare, _, traits = name.partition("\0")
+    module, _, qualname = bare.partition(":")
+    generic = _in_module(module, qualname.partition("[")[0]) if "[" in qualname else None
+    found = _unlisted.get(name) or (None if traits else _in_module(module, qualname))
+    if found and (generic is None or generic in found.__mro__):
+        return [found]
+    if module.startswith("ratoon.") and (own := _own_classes(qualname)):
+        if len(own) == 1:
+            _unlisted[name] = own[0]
+        return own
+    alike = [cls for cls in _loaded() if cls.__qualname__ == qualname and same_class(bare, class_name(cls))]
+    if generic:  # A module that was loaded again leaves the `Page[int]` of its old `Page` behind.
+        alike = [cls for cls in alike if generic in cls.__mro__]
+    alike = [cls for cls in alike if class_name(cls) == bare] or alike
+    exact = [cls for cls in alike if (traits_of(cls) == traits if traits else _is_listed(cls))]
+    if not alike and not generic and (found := _in_module(module, qualname)):
+        return [found]
+    if not alike and "[" in qualname:
+        return _find_classes(bare.partition("[")[0])  # pydantic makes `Page[int]` only when some code spells it.
+    if len({class_name(cls) for cls in exact or alike}) != 1:
+        raise UnsupportedValue(
+            f"A stored value is a {qualname} from the module {module!r}, and no such class is loaded. "
+            f"Import {module} before you open this thread. If the class was renamed or moved, "
+            f"keep the old name there: `{qualname.rpartition('.')[2]} = NewName`."
+        )
+    if exact:
+        _unlisted[name] = exact[-1]
+        return exact[-1:]
+    # A function that runs twice makes its class twice. The one that was in use last stands for both.
+    by_traits = {traits_of(cls): cls for cls in alike}
+    return [_unlisted.get(f"{class_name(cls)}\0{each}", cls) for each, cls in by_traits.items()]
+
+
+def _own_classes(qualname: str) -> list[type]:
+    """ratoon's classes move between its modules from release to release. A public one wins over a namesake."""
+    if public := _in_module("ratoon", qualname) or _in_module("ratoon.testing", qualname):
+        return [public]
+    named = (cls for cls in _loaded() if cls.__qualname__ == qualname)
+    return [cls for cls in named if cls.__module__.startswith("ratoon.") and _is_listed(cls)]
+
+
+def _is_listed(cls: type) -> bool:
+    return _in_module(cls.__module__, cls.__qualname__) is cls
+
+
+def _in_module(module: str, qualname: str) -> type | None:
+    found: object = sys.modules.get(module)
+    for part in qualname.split("."):
+        # Not getattr: a module's __getattr__ may import.
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None
+
+
+def _loaded() -> Iterator[type]:
+    """Every class in the process; among siblings, the oldest first."""
+    seen: set[int] = set()
+    queue: list[type] = [object]
+    for parent in queue:
+        subclasses: list[type] = type.__subclasses__(parent)
+        for cls in subclasses:
+            if id(cls) not in seen:
+                seen.add(id(cls))
+                queue.append(cls)
+                yield cls
 
 
 def label_of(cls: type) -> str:
@@ -45,14 +147,14 @@ class Label:
 
     def shape(self, fields: Collection[str] = ()) -> Shape:
         """That of today's class. Among several of one name, the object's fields may tell which it is."""
-        shapes = self._shapes = self._shapes or list(map(shape_of, find_classes(self._full_name)))
+        shapes = self._shapes = self._shapes or list(map(shape_of, _find_classes(self._full_name)))
         if len(shapes) == 1:
             return shapes[0]
         likely = [each for each in shapes if each.fields.keys() >= {*fields}]
         if self.digest:
             likely = [each for each in likely if each.digest_of(fields) == self.digest] or likely
         likely = [each for each in likely if len(each.fields) == len(fields)] or likely
-        return shape_of(only_class(self.name, [each.cls for each in likely]))
+        return shape_of(_only_class(self.name, [each.cls for each in likely]))
 
     def cls(self, is_kind: Callable[[type], bool], kind: str, fields: Collection[str] = ()) -> Any:
         if not is_kind(cls := self.shape(fields).cls):
@@ -109,6 +211,6 @@ def _keep_only(keys: list[str], value: Any) -> None:
 def _rules_today(name: str, modules: int) -> list[dict[str, Rule]]:
     """The search for a class that is missing is slow, so it is made again only once more `modules` are loaded."""
     try:
-        return [shown for cls in find_classes(name) if (shown := shape_of(cls).shown)]
+        return [shown for cls in _find_classes(name) if (shown := shape_of(cls).shown)]
     except UnsupportedValue:
         return []

@@ -1,16 +1,31 @@
-"""Models, dataclasses and NamedTuples, taken apart and put together again.
+"""Models, dataclasses and NamedTuples, taken apart and put together again under today's class.
 
-While a class keeps its shape, an object is rebuilt without `__init__` or any validator: those ran when it was
-made, and may not be safe to run twice. Otherwise its fields go through `upgrades` first.
+While a class keeps its shape, an object is rebuilt without `__init__` or any validator: those ran when it was made.
+If the class has changed, the object is validated, and nothing in it is dropped in silence.
+
+One trap is a validator that is not safe to run twice, such as one that turns euros into cents. So a field that is
+known not to have changed keeps its stored value. Another is a new field with a factory such as `uuid4`, which gives
+an old object another value at each reading. Those values are noted, so that its call is not taken for a new one.
 """
 
 import dataclasses
-from functools import cached_property
-from typing import Any
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from copy import copy, deepcopy
+from enum import Enum
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
+from ratoon.errors import UnsupportedValue
+from ratoon.values.classes.annotations import adapter_for, fits, hints_of, parts_of
 from ratoon.values.classes.labels import Label
-from ratoon.values.classes.shapes import Shape, is_dataclass, is_model, is_named_tuple
-from ratoon.values.classes.upgrades import Contents, upgraded, with_private_defaults
+from ratoon.values.classes.shapes import Declared, Shape, is_dataclass, is_model, is_named_tuple
+
+_UNEXPECTED = ("extra_forbidden", "unexpected_keyword_argument")
+_RESHAPING = ("AfterValidator", "PlainValidator", "WrapValidator")
+_MOST_NOTED = 100_000
+made_up: dict[tuple[str, str], None] = {}
+"""The latest values that such factories gave to old objects: the field's name, and the value's repr."""
 
 
 def split_model(value: Any) -> tuple[Any, ...]:
@@ -25,9 +40,9 @@ def build_model(label: Label, fields: dict[str, Any], unset: list[str] | None, e
     cls = shape.cls
     if label.digest != shape.digest or len(fields) != len(shape.fields) or not hasattr(cls, "model_config"):
         label.cls(is_model, "pydantic model", fields)
-        fields, unset, extra, private = upgraded(shape, label.digest, Contents(fields, unset, extra, private))
+        fields, unset, extra, private = _upgraded(shape, label.digest, _Contents(fields, unset, extra, private))
     if shape.private or private:
-        private = with_private_defaults(shape, fields, private)
+        private = _with_private_defaults(shape, fields, private)
     value = object.__new__(cls)
     object.__setattr__(value, "__dict__", fields)
     given = set(fields).difference(unset or ()).union(extra or ()) if unset or extra else set(fields)
@@ -61,7 +76,11 @@ def build_dataclass(label: Label, fields: dict[str, Any], others: list[str] | No
     if label.digest != shape.digest:
         if not label.digest:
             extra = {name: fields.pop(name) for name in _unmarked_attributes(shape, fields)}
-        fields, _, extra, _ = upgraded(shape, label.digest, Contents(fields, None, extra, None))
+        fields, _, extra, _ = _upgraded(shape, label.digest, _Contents(fields, extra=extra))
+    return _without_init(cls, fields, extra)
+
+
+def _without_init(cls: Any, fields: dict[str, Any], extra: dict[str, Any] | None = None) -> Any:
     value = object.__new__(cls)
     for name, item in fields.items():
         object.__setattr__(value, name, item)
@@ -89,5 +108,280 @@ def show_dataclass(label: Label, fields: dict[str, Any], others: list[str] | Non
 def build_named_tuple(label: Label, fields: dict[str, Any]) -> Any:
     cls, shape = label.cls(is_named_tuple, "NamedTuple", fields), label.shape(fields)
     if label.digest != shape.digest:
-        fields = upgraded(shape, label.digest, Contents(fields, None, None, None)).fields
+        fields = _upgraded(shape, label.digest, _Contents(fields)).fields
     return tuple.__new__(cls, [fields[name] for name in cls._fields])
+
+
+class _Contents(NamedTuple):
+    fields: dict[str, Any]
+    unset: list[str] | None = None
+    extra: Any = None
+    private: Any = None
+
+
+def _upgraded(shape: Shape, digest: str, old: _Contents) -> _Contents:
+    """What an object holds under today's class. `digest` is its class's when it was stored, and "" in format 1."""
+    if digest in (shape.digest, shape.digest_of(old.fields)):
+        kept = set(old.fields)
+    elif digest:
+        kept = {name for name in old.fields if shape.validated.get(name) in digest.split(".")}
+    else:
+        kept = {name for name, value in old.fields.items() if name in shape.fields and _fits(shape, name, value)}
+    is_open = shape.config.get("extra") == "allow"
+    if kept == old.fields.keys() == shape.fields.keys() and (is_open or not (old.extra and is_model(shape.cls))):
+        extra = (old.extra or {} if is_open else None) if is_model(shape.cls) else old.extra
+        return old._replace(fields={name: old.fields[name] for name in shape.fields}, extra=extra)
+    if digest == shape.digest:  # It was made without some field, as model_construct allows.
+        return old
+    new = (_validated if shape.is_pydantic else _converted)(shape, old, kept, bool(digest))
+    new.fields.update({name: old.fields[name] for name in kept})
+    for name in new.fields.keys() - old.fields.keys():
+        _note_default(shape, name, new.fields[name])
+    return new
+
+
+def _with_private_defaults(
+    shape: Shape, fields: dict[str, Any], stored: dict[str, Any] | None
+) -> dict[str, Any] | None:
+    if stored is not None and stored.keys() == shape.private.keys():
+        return stored
+    private = {name: value for name, value in (stored or {}).items() if name in shape.private}
+    for name, declared in shape.private.items():
+        if name not in private and has_default(declared):
+            private[name] = default_of(declared, fields | private)
+            _note_default(shape, name, private[name])
+    if shape.private.keys() - private.keys() and hasattr(shape.cls.model_post_init, "__wrapped__"):
+        with suppress(Exception):  # One without a default may be set there. If not, it stays unset as in a new object.
+            private = shape.cls.model_construct(**_copies(fields)).__pydantic_private__ | private
+    return private if shape.private else None
+
+
+def _copies(fields: dict[str, Any]) -> dict[str, Any]:
+    """For code of the class, which may change what it is given."""
+    return {name: copy(value) for name, value in fields.items()}
+
+
+def _fits(shape: Shape, name: str, value: Any) -> bool:
+    field = shape.fields[name]
+    if shape.config.get("use_enum_values") and any(isinstance(part, type(Enum)) for part in parts_of(field.hint)):
+        return True
+    if type(value) is type(field.default) and value is not None:
+        with suppress(ValueError):  # An array compares item by item.
+            if value == field.default:
+                return True  # Nothing checks a default against the annotation.
+    return (value is None and field.default is None) or fits(value, field.hint)
+
+
+def _refusal(shape: Shape, problem: str) -> UnsupportedValue:
+    return UnsupportedValue(f"A stored {shape.cls.__qualname__} {problem}")
+
+
+def _dropped_field(shape: Shape, name: str) -> UnsupportedValue:
+    advice = "Put the field back"
+    if shape.is_pydantic:
+        advice += f", or give the one that replaces it `validation_alias=AliasChoices('new_name', {name!r})`"
+    return _refusal(shape, f"has the field {name!r}, which its class would drop. {advice}.")
+
+
+def _missing_field(shape: Shape, name: str) -> UnsupportedValue:
+    return _refusal(shape, f"was made before its field {name!r}. Give the field a default.")
+
+
+def _unfit(shape: Shape, name: str, reason: str) -> UnsupportedValue:
+    what = f"has a value in its field {name!r} that does" if name else "does"
+    return _refusal(shape, f"{what} not fit the class any more: {reason}. Let the class accept or convert it.")
+
+
+def _validated(shape: Shape, old: _Contents, kept: Collection[str], has_digest: bool) -> _Contents:
+    """By pydantic, for its models and dataclasses."""
+    from pydantic import ValidationError
+
+    is_a_model = is_model(shape.cls)
+    no_init = {name for name, field in shape.fields.items() if getattr(field.info, "init", None) is False}
+    data = {name: value for name, value in old.fields.items() if name not in no_init}
+    data |= {name: value for name, value in (old.extra or {}).items() if is_a_model or name in shape.fields}
+    try:
+        value = _validate(shape, data)
+    except Exception as error:
+        problems = error.errors() if isinstance(error, ValidationError) else []
+        at_fault = [each for each in problems if not _is_excused(shape, each["loc"], kept, has_digest)]
+        if at_fault:
+            where = ".".join(map(str, at_fault[0]["loc"]))
+            if at_fault[0]["type"] in _UNEXPECTED:
+                raise _dropped_field(shape, where) from None
+            if at_fault[0]["type"] == "missing":
+                lost = [name for name in data if name not in shape.fields and shape.config.get("extra") != "allow"]
+                raise _dropped_field(shape, lost[0]) if lost else _missing_field(shape, where) from None
+            raise _unfit(shape, where, at_fault[0]["msg"]) from None
+        if not problems and len(kept) != len(old.fields) and not shape.validated.keys() & {*kept}:
+            raise _unfit(shape, "", f"a validator raised {type(error).__name__}") from error
+        return _by_field(shape, old, {*kept, *(str(each["loc"][0]) for each in problems)})
+    if (lost_key := _first_dropped(shape, data, value)) is not None:
+        raise _dropped_field(shape, lost_key)
+    fields = {name: getattr(value, name) for name in shape.fields if hasattr(value, name)}
+    if not is_a_model:
+        others = getattr(value, "__dict__", {}) | (old.extra or {})
+        return _Contents(fields, None, {name: each for name, each in others.items() if name not in fields}, None)
+    unset = [name for name in fields if name not in value.model_fields_set or name in (old.unset or ())]
+    private = getattr(value, "__pydantic_private__", None) or {}
+    for name in private.keys() - (old.private or {}).keys():
+        _note_default(shape, name, private[name])
+    return _Contents(fields, unset, value.__pydantic_extra__, private | (old.private or {}) or None)
+
+
+def _validate(shape: Shape, data: dict[str, Any], extra: str | None = None) -> Any:
+    given = _copies(data)
+    is_root = getattr(shape.cls, "__pydantic_root_model__", False) and given.keys() == {"root"}
+    return shape.cls.__pydantic_validator__.validate_python(
+        given["root"] if is_root else given, strict=False, by_alias=True, by_name=True, extra=extra
+    )
+
+
+def _is_excused(shape: Shape, place: Sequence[Any], kept: Collection[str], has_digest: bool) -> bool:
+    """Whether a field may have failed only because its validator does not take its own result."""
+    if not place or place[0] not in shape.fields:
+        return False
+    if place[0] in kept or has_digest:
+        return place[0] in kept
+    return any(each.mode != "before" for each in shape.decorators("field_validators", place[0])) or any(
+        type(part).__name__ in _RESHAPING for part in parts_of(shape.fields[place[0]].hint)
+    )
+
+
+def _first_dropped(shape: Shape, data: dict[str, Any], value: Any) -> str | None:
+    """A key that validation has passed over, at any depth."""
+    from pydantic import ValidationError
+
+    try:
+        _validate(shape, data, "forbid")
+    except ValidationError as error:
+        is_read_by_code = any(each.mode != "after" for each in shape.decorators("model_validators"))
+        for place in (each["loc"] for each in error.errors() if each["type"] in _UNEXPECTED):
+            is_used = _is_kept_as_extra(value, place) or (
+                is_read_by_code and place[0] not in shape.fields and _changes_result(shape, data, str(place[0]), value)
+            )
+            if not is_used:
+                return ".".join(map(str, place))
+    return None
+
+
+def _is_kept_as_extra(value: Any, place: Sequence[Any]) -> bool:
+    for step in place:
+        try:
+            value = value[step] if isinstance(value, dict | list | tuple) else getattr(value, step)
+        except (LookupError, AttributeError, TypeError):
+            return False
+    return True
+
+
+def _changes_result(shape: Shape, data: dict[str, Any], key: str, value: Any) -> bool:
+    """Whether a validator has made something of a key, though it left the key in."""
+    try:
+        without = _validate(shape, {name: each for name, each in data.items() if name != key})
+    except Exception:
+        return True
+    given = getattr(value, "model_fields_set", shape.fields.keys())
+    return given != getattr(without, "model_fields_set", given) or any(
+        repr(getattr(value, name)) != repr(getattr(without, name)) for name in given
+    )
+
+
+def _by_field(shape: Shape, old: _Contents, kept: Collection[str], *, insists: bool = True) -> _Contents:
+    """Each field by its annotation alone. Unless it `insists`, a value that cannot be converted stays."""
+    fields = {_renamed(shape, name, old.fields): value for name, value in old.fields.items()}
+    fields |= {name: value for name, value in (old.extra or {}).items() if name in shape.fields}
+    for name, value in fields.items():
+        if name not in shape.fields:
+            raise _dropped_field(shape, name)
+        if name not in kept and not _fits(shape, name, value):
+            try:
+                fields[name] = _adapter(shape, name).validate_python(value, extra="forbid")
+            except ValueError as error:
+                if insists:
+                    raise _unfit(shape, name, error.errors()[0]["msg"]) from None  # type: ignore[attr-defined]
+    filled = dict(fields)
+    for name, field in shape.fields.items():
+        if name not in filled and has_default(field):
+            filled[name] = default_of(field, filled)
+    filled = {name: filled[name] for name in shape.fields if name in filled}
+    declared = getattr(shape.cls, "__dataclass_fields__", {})
+    for name in shape.fields:
+        if name not in filled and (name not in declared or declared[name].init):
+            raise _missing_field(shape, name)
+    extra = old.extra and {name: value for name, value in old.extra.items() if name not in filled}
+    return _Contents(filled, [*(old.unset or ()), *(name for name in filled if name not in fields)], extra, old.private)
+
+
+def _renamed(shape: Shape, name: str, stored: Collection[str]) -> str:
+    """The new field that has this name among its aliases."""
+    for new, field in shape.fields.items() if name not in shape.fields else ():
+        alias = getattr(field.info, "validation_alias", None)
+        if new not in stored and name in getattr(alias, "choices", [alias]):
+            return new
+    return name
+
+
+@lru_cache(1024)
+def _adapter(shape: Shape, name: str) -> Any:
+    return adapter_for(shape.fields[name].hint)
+
+
+def _converted(shape: Shape, old: _Contents, kept: Collection[str], has_digest: bool) -> _Contents:
+    """For the standard library's classes, which check no annotation. So in format 1 a misfit proves no change."""
+    has_changed = has_digest or old.fields.keys() != shape.fields.keys()
+    new = _by_field(shape, old, kept, insists=has_changed)
+    if not has_changed or not hasattr(shape.cls, "__post_init__"):
+        return new
+    if any(
+        hint is dataclasses.InitVar or isinstance(hint, dataclasses.InitVar) for hint in hints_of(shape.cls).values()
+    ):
+        return new  # It needs arguments that were never stored.
+    value = _without_init(shape.cls, _copies(new.fields))
+    try:
+        value.__post_init__()
+    except Exception as error:
+        if len(kept) == len(old.fields) and new.fields.keys() == shape.fields.keys():
+            return new
+        raise _unfit(shape, "", f"__post_init__ raised {type(error).__name__}: {error}") from error
+    fields = {name: getattr(value, name) for name in shape.fields if hasattr(value, name)}
+    others = {name: item for name, item in getattr(value, "__dict__", {}).items() if name not in fields}
+    return _Contents(fields, None, others | (new.extra or {}), None)
+
+
+def has_default(field: Declared) -> bool:
+    return field.factory is not None or field.default is not dataclasses.MISSING
+
+
+def default_of(field: Declared, others: dict[str, Any]) -> Any:
+    if field.factory is None:
+        return deepcopy(field.default) if field.info else field.default
+    return field.factory(others) if _takes_data(field) else field.factory()
+
+
+def _takes_data(field: Declared) -> bool:
+    return bool(getattr(field.info, "default_factory_takes_validated_data", False))
+
+
+@lru_cache(1024)
+def varies(shape: Shape, name: str) -> bool:
+    """Whether a field's default may be another each time. Two readings of a clock can be equal, so this is wary."""
+    field = shape.fields.get(name) or shape.private.get(name)
+    if field is None or field.factory is None:
+        return False
+    if _takes_data(field):
+        return True
+    first = field.factory()
+    is_immutable = type(first).__hash__ is not None and not isinstance(first, tuple | frozenset)
+    return (is_immutable and bool(first)) or repr(first) != repr(field.factory())
+
+
+def _note_default(shape: Shape, name: str, value: Any) -> None:
+    if varies(shape, name):
+        made_up[name, repr(value)] = None
+        if len(made_up) > _MOST_NOTED:
+            for old in list(made_up)[: _MOST_NOTED // 2]:
+                made_up.pop(old, None)
+
+
+def is_made_up(name: str, value: Any) -> bool:
+    return (name, repr(value)) in made_up

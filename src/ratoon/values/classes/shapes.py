@@ -23,6 +23,7 @@ Rule: TypeAlias = bool | str | list[str]
 A list is that name, and then the only fields that are shown of the objects in it.
 """
 
+METADATA_RULES = frozenset({"exclude", "alias", "serialization_alias"})
 _SETTINGS = ("extra", "str_to_lower", "str_to_upper", "str_strip_whitespace", "str_min_length", "str_max_length")
 _SERIALIZERS = ("PlainSerializer", "WrapSerializer")
 _SIMPLE = (str, bytes, int, float, bool, type(None))
@@ -61,6 +62,8 @@ class Declared(NamedTuple):
 
 
 class Shape:
+    """Owns what has been worked out about one class. Get it from `shape_of`."""
+
     def __init__(self, cls: Any) -> None:
         self.cls = cls
         self.is_pydantic = is_model(cls) or "__pydantic_fields__" in vars(cls)
@@ -217,7 +220,7 @@ def _fields(cls: Any, is_pydantic: bool) -> dict[str, Declared]:
 
 def _from_metadata(field: "dataclasses.Field[Any]") -> Any:
     """pydantic takes a dataclass field's metadata for the arguments of a `Field`."""
-    rules = {key: field.metadata[key] for key in field.metadata.keys() & {"exclude", "alias", "serialization_alias"}}
+    rules = {key: field.metadata[key] for key in field.metadata.keys() & METADATA_RULES}
     if not rules:
         return None
     from pydantic import Field

@@ -70,11 +70,6 @@ def computed_keys(node: Node) -> list[str]:
     return [field.get("alias") or field["property_name"] for field in node.get("computed_fields") or ()]
 
 
-def holds_secret(node: Node) -> bool:
-    function = node.get("serialization", {}).get("function")
-    return getattr(function, "__name__", "").startswith("_serialize_secret")
-
-
 def _paths(alias: Any) -> list[list[Any]]:
     if isinstance(alias, str):
         return [[alias]]

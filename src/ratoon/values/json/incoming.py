@@ -7,24 +7,18 @@ known, as a question's payload is, whatever came back unchanged is taken from th
 
 import datetime as dt
 import json
+from collections import deque
 from contextlib import suppress
-from typing import Any
+from functools import reduce
+from operator import getitem
+from typing import Any, NamedTuple
 
-from ratoon.values.json.core_schemas import (
-    OBJECTS,
-    Keys,
-    Node,
-    computed_keys,
-    holds_secret,
-    keys_of,
-    nodes_in,
-    object_in,
-)
-from ratoon.values.json.originals import MASK, Original, paired, same
-from ratoon.values.json.outward import is_secret
+from ratoon.errors import UnsupportedValue
+from ratoon.values.classes.labels import MASK
+from ratoon.values.json.core_schemas import OBJECTS, Keys, Node, computed_keys, keys_of, nodes_in, object_in
+from ratoon.values.json.outward import fields_of, has_fields, is_secret, json_key, jsonable
 
 _ANY: Node = {"type": "any"}
-_NOTHING = object()
 _SEQUENCES = ("list", "tuple", "set", "frozenset", "deque", "generator")
 _LOSSY = {"bytes": bytes, "datetime": dt.datetime, "time": dt.time, "float": float, "int": int}
 """Types of which JSON may keep less than all: a zone's name, or that a text stands for bytes, NaN or a huge number."""
@@ -47,8 +41,37 @@ def with_secrets(sent: Any, original: Any) -> Any:
     return Incoming(_ANY).read(sent, original)
 
 
+class Original(NamedTuple):
+    """A value beside the JSON that was shown for it, to find which part of it each part of an edited copy was."""
+
+    value: Any
+    shown: Any
+
+    @classmethod
+    def of(cls, value: Any) -> "Original | None":
+        try:
+            return None if value is None else cls(value, jsonable(value))
+        except UnsupportedValue:
+            return None
+
+    def under(self, key: Any) -> "Original | None":
+        """The part that was shown under a key."""
+        if not (isinstance(self.shown, dict) and key in self.shown):
+            return None
+        if has_fields(self.value):
+            rules = getattr(type(self.value), "__pydantic_fields__", {})
+            held = {getattr(rules.get(k), "serialization_alias", None) or k: v for k, v in self.held.items()}
+        else:
+            held = self.held if key in self.held else {json_key(k): item for k, item in self.held.items()}
+        return Original(held[key], self.shown[key]) if key in held else None
+
+    @property
+    def held(self) -> dict[Any, Any]:
+        return fields_of(self.value) if has_fields(self.value) else self.value if isinstance(self.value, dict) else {}
+
+
 class Incoming:
-    """Reads for one type."""
+    """Reads for one type. It owns that type's core schema, and the validators made from its parts."""
 
     def __init__(self, schema: Any) -> None:
         self._schema, nodes = schema, list(nodes_in(schema))
@@ -59,7 +82,7 @@ class Incoming:
         keys = [key for some in self._keys.values() for key in some]
         lax = nodes_in(schema, ("lax-or-strict", "json-or-python"))
         self._is_strict = any(node.get("strict") or node.get("config", {}).get("strict") for node in lax)
-        has_secret = any(map(holds_secret, nodes))
+        has_secret = any(map(_holds_secret, nodes))
         self.hides = has_secret or any(key.is_excluded or key.has_own_serializer for key in keys)
         self.hides |= any("serialization" in node for node in nodes if node["type"] in ("model", "dataclass"))
         reshaped = any(computed_keys(node) or node["type"] == "json" for node in nodes)
@@ -89,8 +112,8 @@ class Incoming:
 
     def _read(self, node: Node, sent: Any, was: Original | None, at: tuple[Any, ...]) -> Any:
         kind = node["type"]
-        if holds_secret(node) or kind == "any":
-            if was and is_secret(type(was.value)) and same(sent, was.shown):
+        if _holds_secret(node) or kind == "any":
+            if was and is_secret(type(was.value)) and _same(sent, was.shown):
                 return was.value
             if kind != "any" and type(sent) is str and sent == MASK:
                 where = ".".join(map(str, at)) or "it"
@@ -100,7 +123,7 @@ class Incoming:
         if kind in ("union", "tagged-union"):
             choices = node["choices"].values() if kind == "tagged-union" else node["choices"]
             options = [each[0] if isinstance(each, tuple) else each for each in choices]
-            return self._read(max(options, key=lambda each: self._likeness(each, sent, was)), sent, was, at)
+            return self._read(max(options, key=lambda each: self._union_score(each, sent, was)), sent, was, at)
         if kind == "json" and type(sent) is not str:  # It is written parsed, and read as text.
             return _json_text(sent) or sent
         if inner := self._inner(node):
@@ -116,9 +139,9 @@ class Incoming:
             schemas = inner if isinstance(inner := node.get("items_schema", _ANY), list) else [inner]
             return [
                 self._read(schemas[min(index, len(schemas) - 1)] if schemas else _ANY, item, old, (*at, index))
-                for index, (item, old) in enumerate(zip(sent, paired(sent, was), strict=True))
+                for index, (item, old) in enumerate(zip(sent, _paired(sent, was), strict=True))
             ]
-        if was and type(was.value) is _LOSSY.get(kind) and same(sent, was.shown):
+        if was and type(was.value) is _LOSSY.get(kind) and _same(sent, was.shown):
             return was.value
         return sent
 
@@ -130,10 +153,10 @@ class Incoming:
         inner: Node | None = node.get("schema") or node.get("lax_schema") or node.get("json_schema")
         return inner or next(iter(node.get("steps", ())), None)
 
-    def _likeness(self, node: Node, sent: Any, was: Original | None) -> tuple[int, ...]:
+    def _union_score(self, node: Node, sent: Any, was: Original | None) -> tuple[int, ...]:
         """How well a member of a union suits what was sent: by its tags, by the keys that it knows, by its class."""
         is_its_class = False
-        while inner := None if holds_secret(node) else self._inner(node):
+        while inner := None if _holds_secret(node) else self._inner(node):
             is_its_class |= bool(was) and node.get("cls") is type(was and was.value)
             node = inner
         if type(sent) is dict and node["type"] in OBJECTS:
@@ -146,12 +169,12 @@ class Incoming:
         if type(sent) in (dict, list):
             return int(node["type"] in (("dict",) if type(sent) is dict else _SEQUENCES)), 0, 0, 0
         is_its_kind = was and (type(was.value) is _LOSSY.get(node["type"]) or is_its_class)
-        return int(bool(is_its_kind or holds_secret(node))), 0, 0, 0
+        return int(bool(is_its_kind or _holds_secret(node))), 0, 0, 0
 
     def _instance(self, node: Node, sent: Any, was: Original | None, at: tuple[Any, ...]) -> Any:
         if not (was and isinstance(was.value, node["cls"])):
             return self._read(node["schema"], sent, was, at)
-        if same(sent, was.shown):
+        if _same(sent, was.shown):
             return was.value
         if node.get("root_model"):
             return self._read(node["schema"], sent, Original(was.value.root, was.shown), at)
@@ -164,16 +187,16 @@ class Incoming:
             for key in keys
             if key.name in held
             and _is_unchanged(key, sent, was.shown)
-            and not self._gives(key.schema, config, _found(data, key), held[key.name])
+            and not self._validates_to(key.schema, config, held[key.name], data, key.inward[0])
         ]
         for key, value in kept:
-            data = _with(data, key.inward[0], value)
+            data = _with_item_at(data, key.inward[0], value)
         try:
             value = self._validated_mixture(self._validator(node, None), data)
         except ValueError:
             return data  # The whole is validated next, and that error says where this part is.
         for key, old in kept:
-            if not self._gives(key.schema, config, old, old):  # Its validator has been applied once already.
+            if not self._validates_to(key.schema, config, old, old, []):  # Its validator has been applied once already.
                 object.__setattr__(value, key.name, old)
         return value
 
@@ -210,14 +233,14 @@ class Incoming:
         if was:
             data = {k: item if k in inward else self._read(_ANY, item, was.under(k), at) for k, item in data.items()}
         for path, item in moved:
-            data = _with(data, path, item)
+            data = _with_item_at(data, path, item)
         return data
 
-    def _gives(self, node: Node, config: Any, given: Any, wanted: Any) -> bool:
-        """Whether a field's own validation makes `wanted` of `given`."""
+    def _validates_to(self, node: Node, config: Any, wanted: Any, data: Any, path: list[Any]) -> bool:
+        """Whether a field's own validation makes `wanted` of what `data` has at the path."""
         try:
-            return given is not _NOTHING and same(self.validated(self._validator(node, config), given), wanted)
-        except Exception:  # A validator may look for the other fields, which are not there.
+            return _same(self.validated(self._validator(node, config), reduce(getitem, path, data)), wanted)
+        except Exception:  # Nothing is at the path, or a validator looks for the other fields, which are not there.
             return False
 
     def _validator(self, node: Node, config: Any) -> Any:
@@ -238,27 +261,90 @@ def _is_unchanged(key: Keys, sent: dict[Any, Any], shown: dict[Any, Any]) -> boo
     if key.outward not in shown:
         return not given
     others = [sent[p[0]] for p in key.inward if p[0] in sent and p[0] not in shown]
-    return bool(given) and same([*others, *given][0], shown[key.outward])
+    return bool(given) and _same([*others, *given][0], shown[key.outward])
 
 
-def _found(data: Any, key: Keys) -> Any:
-    for step in key.inward[0]:
-        try:
-            data = data[step]
-        except (LookupError, TypeError):
-            return _NOTHING
-    return data
-
-
-def _with(holder: Any, path: list[Any], item: Any) -> Any:
+def _with_item_at(holder: Any, path: list[Any], item: Any) -> Any:
     """A copy of a dict or list that has the item at an alias's path."""
     if not path:
         return item
     step, *rest = path
     if isinstance(step, str):
         found = holder if type(holder) is dict else {}
-        return found | {step: _with(found.get(step), rest, item)}
+        return found | {step: _with_item_at(found.get(step), rest, item)}
     items = list(holder) if type(holder) is list else []
     items += [None] * (max(step + 1, -step) - len(items))
-    items[step] = _with(items[step], rest, item)
+    items[step] = _with_item_at(items[step], rest, item)
     return items
+
+
+def _same(first: Any, second: Any) -> bool:
+    """In Python True is 1, and a time is the same in any zone. In JSON from a browser, 1.0 has become 1."""
+    try:
+        if isinstance(first, dt.datetime | dt.time) and first.tzinfo != second.tzinfo:
+            return False
+        return isinstance(first, bool) == isinstance(second, bool) and bool(first == second)
+    except (ValueError, AttributeError):  # An array does not say whether it is equal.
+        return False
+
+
+def _paired(sent: list[Any], was: Original | None) -> list[Original | None]:
+    """For each item, the one that it was. Items may have been moved, dropped, added and edited."""
+    if not (was and isinstance(was.value, list | tuple | deque | set | frozenset) and type(was.shown) is list):
+        return [None] * len(sent)
+    if isinstance(was.value, set | frozenset):
+        olds = [Original(item, jsonable(item)) for item in was.value]
+    else:
+        olds = list(map(Original, was.value, was.shown))
+        if sent == was.shown:
+            return [*olds, *[None] * len(sent)][: len(sent)]
+    alike: dict[str, list[int]] = {}
+    for place, old in enumerate(olds):
+        alike.setdefault(_canonical_text(old.shown), []).append(place)
+    spellings = list(map(_canonical_text, sent))
+    places: dict[int, int] = {}
+    unsure: set[int] = set()
+    for index, spelling in enumerate(spellings):
+        if len(twins := alike.get(spelling, [])) == 1:
+            places[index] = twins[0]
+        elif index in twins and len(sent) == len(olds):
+            places[index] = index
+        elif twins:  # Several looked like this, and may differ in what was hidden.
+            unsure.add(index)
+    free = set(range(len(olds))) - set(places.values())
+    edited = [index for index in range(len(sent)) if index not in places and index not in unsure]
+    if len(edited) * len(free) <= 100_000:
+        shared = {(index, place): _equal_fields(sent[index], olds[place].shown) for index in edited for place in free}
+        for index in edited:
+            best = _sole_best({place: shared[index, place] for place in free})
+            if best is not None and _sole_best({other: shared[other, best] for other in edited}) == index:
+                places[index] = best
+    if len(sent) == len(olds) and len(edited) == 1 and edited[0] in free and not unsure:
+        places.setdefault(edited[0], edited[0])
+    return [olds[places[index]] if index in places else None for index in range(len(sent))]
+
+
+def _canonical_text(shown: Any) -> str:
+    if type(shown) is dict:
+        return repr(sorted((str(key), _canonical_text(item)) for key, item in shown.items()))
+    if type(shown) is list:
+        return repr(list(map(_canonical_text, shown)))
+    return repr(int(shown) if type(shown) is float and shown.is_integer() else shown)
+
+
+def _equal_fields(new: Any, old: Any) -> int:
+    if type(new) is not dict or type(old) is not dict:
+        return 0
+    return sum(key in old and _same(item, old[key]) and old[key] != MASK for key, item in new.items())
+
+
+def _sole_best(scores: dict[int, int]) -> int | None:
+    """None if there is a tie."""
+    most = max(scores.values(), default=0)
+    leaders = [key for key, score in scores.items() if score == most]
+    return leaders[0] if most and len(leaders) == 1 else None
+
+
+def _holds_secret(node: Node) -> bool:
+    function = node.get("serialization", {}).get("function")
+    return getattr(function, "__name__", "").startswith("_serialize_secret")

@@ -10,7 +10,7 @@ import math
 import sys
 from base64 import b64encode
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from decimal import Decimal
@@ -21,7 +21,10 @@ from typing import TYPE_CHECKING, Any, get_args, get_type_hints
 from uuid import UUID
 
 from ratoon.errors import UnsupportedValue
+from ratoon.values.classes.annotations import adapter_for
+from ratoon.values.classes.shapes import METADATA_RULES
 from ratoon.values.codec import SCALARS, decode, encode
+from ratoon.values.fingerprint import brief
 
 if TYPE_CHECKING:
     from ratoon.state.cells import Write
@@ -76,6 +79,16 @@ def fields_of(value: Any) -> dict[str, Any]:
     names = [field.name for field in fields(value)] if is_dataclass(value) else type(value).__pydantic_fields__
     held = {name: getattr(value, name) for name in names if hasattr(value, name)}
     return held | (getattr(value, "__pydantic_extra__", None) or {})
+
+
+def objects_in(value: Any) -> Iterator[Any]:
+    """Every model and dataclass in a value, at any depth."""
+    if has_fields(value):
+        yield value
+        value = list(fields_of(value).values())
+    if isinstance(value, dict | list | tuple | set | frozenset | deque):
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            yield from objects_in(item)
 
 
 def _duration(value: dt.timedelta) -> Any:
@@ -150,9 +163,7 @@ def _serializer(cls: type) -> Any:
         return cls.__pydantic_serializer__
     if not (is_dataclass(cls) and "pydantic" in sys.modules and _has_rules(cls)):
         return None
-    from ratoon.values.conversion import Converter
-
-    return Converter(cls).adapter.serializer
+    return adapter_for(cls).serializer
 
 
 def _has_rules(cls: Any) -> bool:
@@ -169,7 +180,7 @@ def _has_rules(cls: Any) -> bool:
     return (
         hasattr(cls, "__pydantic_config__")
         or any(type(note).__module__.startswith("pydantic.") and not isinstance(note, type) for note in notes)
-        or any(field.metadata.keys() & {"exclude", "alias", "serialization_alias"} for field in fields(cls))
+        or any(field.metadata.keys() & METADATA_RULES for field in fields(cls))
     )
 
 
@@ -254,3 +265,34 @@ def _is_text(data: bytes) -> bool:
     except UnicodeDecodeError:
         return False
     return True
+
+
+def brief_outward(value: Any) -> str:
+    """For an error's text: as `brief`, with each object as its class lets it be shown."""
+    try:
+        if has_fields(value):
+            return f"{type(value).__name__}({brief(jsonable(value))})"
+        return brief(jsonable(value) if any(True for _ in objects_in(value)) else value)
+    except (UnsupportedValue, RecursionError):
+        return f"the {type(value).__name__}"
+
+
+def revealed(value: Any, *, by_alias: bool) -> Any:
+    """JSON with all that is hidden, which must never leave. With `by_alias`, under the keys that its class reads."""
+    if is_secret(type(value)):
+        value = value.get_secret_value()
+    if getattr(value, "__pydantic_root_model__", False):
+        return revealed(value.root, by_alias=by_alias)
+    if has_fields(value):
+        rules = getattr(type(value), "__pydantic_fields__", {}) if by_alias else {}
+        value = {_read_as(rules.get(name)) or name: item for name, item in fields_of(value).items()}
+    if isinstance(value, dict):
+        return {json_key(key): revealed(item, by_alias=by_alias) for key, item in value.items()}
+    if isinstance(value, list | tuple | deque):
+        return [revealed(item, by_alias=by_alias) for item in value]
+    return jsonable(value)
+
+
+def _read_as(field: Any) -> str | None:
+    alias = getattr(field, "validation_alias", None)
+    return next((each for each in getattr(alias, "choices", [alias]) if isinstance(each, str)), None)

@@ -11,7 +11,9 @@ from ratoon.ledger.events import StreamEvent
 _MOST_TOKENS = 100_000
 
 
-class Follower:
+class Subscriber:
+    """Owns the tokens that one reader has not taken yet, and the event that wakes it."""
+
     def __init__(self) -> None:
         self.tokens: deque[StreamEvent] = deque(maxlen=_MOST_TOKENS)
         self._news, self._loop, self._thread = asyncio.Event(), asyncio.get_running_loop(), threading.get_ident()
@@ -34,26 +36,28 @@ class Follower:
         return self._loop.time() < timer.when() - 0.001
 
 
-class Audience:
+class Subscribers:
+    """Owns the list of each thread's subscribers."""
+
     def __init__(self) -> None:
-        self.of: dict[str, tuple[Follower, ...]] = {}
+        self.of: dict[str, tuple[Subscriber, ...]] = {}
         self.expected = False
         """Whether somebody may join at any moment, so that models should always stream."""
 
     @contextmanager
-    def follow(self, thread_id: str) -> Iterator[Follower]:
-        follower = Follower()
-        self.of[thread_id] = (*self.of.get(thread_id, ()), follower)
+    def follow(self, thread_id: str) -> Iterator[Subscriber]:
+        subscriber = Subscriber()
+        self.of[thread_id] = (*self.of.get(thread_id, ()), subscriber)
         try:
-            yield follower
+            yield subscriber
         finally:
-            self.of[thread_id] = tuple(each for each in self.of[thread_id] if each is not follower)
+            self.of[thread_id] = tuple(each for each in self.of[thread_id] if each is not subscriber)
             if not self.of[thread_id]:
                 del self.of[thread_id]
 
     def tell(self, thread_id: str, token: StreamEvent | None = None) -> None:
         """There is a token, or else a commit."""
-        for follower in self.of.get(thread_id, ()):
+        for subscriber in self.of.get(thread_id, ()):
             if token:
-                follower.tokens.append(token)
-            follower.nudge()
+                subscriber.tokens.append(token)
+            subscriber.nudge()
