@@ -1,7 +1,11 @@
 import asyncio
+import gc
 import importlib
 import os
+import sys
+import tempfile
 import uuid
+from pathlib import Path
 
 import pytest
 from postgres import Postgres, empty_store, what_is_missing
@@ -12,6 +16,51 @@ from ratoon.stores.memory import MemoryStore
 
 def pytest_addoption(parser):
     parser.addoption("--loop", choices=["asyncio", "uvloop", "eager"], default="asyncio", help="the event loop to use")
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Tests wait about as much as they compute, so each core gets two workers. Named files are quicker with none."""
+    if all(".py" in argument for argument in config.args):
+        return 0
+    return min(2 * (os.cpu_count() or 1), 8)
+
+
+def pytest_configure(config):
+    """Where Python may not write bytecode beside the source, as in many containers, it gets a folder for that.
+
+    The tests start many hundreds of processes, and each would otherwise spend most of its time compiling its imports.
+    """
+    if not sys.dont_write_bytecode:
+        return
+    if hasattr(config, "cache"):
+        folder = str(config.cache.mkdir("bytecode"))
+    else:
+        temporary = tempfile.TemporaryDirectory(prefix="ratoon-bytecode-")
+        config.add_cleanup(temporary.cleanup)
+        folder = temporary.name
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = sys.pycache_prefix = folder
+    sys.dont_write_bytecode = False
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test files import lives to the end, so the garbage collector need not search it again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_bytecode_of_temporary_files(tmp_path_factory):
+    """It would pile up, and hide an app's rewrite within one second. A file takes the place of its folder."""
+    if sys.pycache_prefix:
+        blocked = Path(sys.pycache_prefix, *tmp_path_factory.getbasetemp().parts[1:])
+        blocked.parent.mkdir(parents=True, exist_ok=True)
+        blocked.touch()
 
 
 @pytest.fixture(autouse=True)

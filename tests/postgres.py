@@ -129,10 +129,16 @@ def sql(url, statement, *arguments):
 
 def empty_store(url):
     """Much quicker than a new database. Keys are not reused, so a straggler of another test finds no thread."""
-    tables = sql(url, "SELECT tablename FROM pg_tables WHERE schemaname = 'ratoon' AND tablename <> 'format'")
-    if tables:
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True) as connection:
+        tables = connection.execute(
+            "SELECT relname FROM pg_class"
+            " WHERE relnamespace = to_regnamespace('ratoon') AND relkind = 'r' AND relname <> 'format'"
+        )
         deletions = "".join(f"DELETE FROM ratoon.{table};" for (table,) in tables)
-        sql(url, f"SET session_replication_role = replica; {deletions}")  # That turns off triggers and foreign keys.
+        # A replica fires no trigger and checks no foreign key.
+        connection.execute(f"SET session_replication_role = replica; {deletions}")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from ratoon import Context, RatoonError, Runner, node
 
 command, store, fault = sys.argv[1:]
 if fault == "full disk":
+    sys.dont_write_bytecode = True
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
 

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sqlite3
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -66,7 +67,12 @@ def size_limit(case, scene):
     """Writes fail beyond a random size of file, as under a quota. It needs no privileges."""
     _own_file(case, scene.folder)
     limit = scene.random.randrange(8_000, 500_000)
-    ending = _stopped(case.start(first=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))), "disk")
+
+    def set_limit():
+        sys.dont_write_bytecode = True  # Python would keep a file of it that the limit had cut short.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    ending = _stopped(case.start(first=set_limit), "disk")
     case.finish()
     if ending != "right":
         scene.struck(ending)

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -32,7 +33,8 @@ node(plain, timeuot=1)  # type: ignore[call-overload]
 
 def test_a_type_checker_sees_what_a_child_returns(request, tmp_path):
     (program := tmp_path / "program.py").write_text(PROGRAM)
-    # The project's root has mypy's settings and its cache.
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", program]
+    # The project's root has mypy's settings. The program uses no other library, and reading those takes mypy long.
+    options = "--follow-imports=silent", "--no-site-packages", f"--cache-dir={os.devnull}"
+    command = [sys.executable, "-m", "mypy", *options, program]
     checked = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True, timeout=300)
     assert checked.returncode == 0, checked.stdout + checked.stderr

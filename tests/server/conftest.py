@@ -17,9 +17,8 @@ import os
 from pathlib import Path
 
 from pydantic import BaseModel
-from pydantic_ai.models.function import FunctionModel
 
-from ratoon import Agent, Workflow, node
+from ratoon import Workflow, node
 
 
 class Order(BaseModel):
@@ -73,20 +72,28 @@ async def hear(ctx):
     return await ctx.receive("news")
 
 
-async def speak(messages, info):
-    for word in ("one", "two"):
-        await hold(f"say-{word}")
-        yield word
-
-
 shop = Workflow("shop", [("START", price, approve)])
 echo = Workflow("echo", [("START", same)])
 held = Workflow("held", [("START", note, hold, last)])
 reader = Workflow("reader", [("START", read)])
 nap = Workflow("nap", [("START", doze)])
 listen = Workflow("listen", [("START", hear)])
-talk = Workflow("talk", [("START", Agent("speaker", "Talk.", model=FunctionModel(stream_function=speak)))])
 '''
+# Only the shared server has it, because importing pydantic-ai doubles the time that a server takes to start.
+AGENT = """
+from pydantic_ai.models.function import FunctionModel
+
+from ratoon import Agent
+
+
+async def speak(messages, info):
+    for word in ("one", "two"):
+        await hold(f"say-{word}")
+        yield word
+
+
+talk = Workflow("talk", [("START", Agent("speaker", "Talk.", model=FunctionModel(stream_function=speak)))])
+"""
 
 
 class Served(httpx2.Client):
@@ -156,9 +163,9 @@ class Served(httpx2.Client):
 class Site:
     """A folder with the app in it, and the processes that were started there."""
 
-    def __init__(self, folder, stack):
+    def __init__(self, folder, stack, app=APP):
         self.folder, self._stack, self._count = folder, stack, 0
-        (folder / "shop.py").write_text(APP)
+        (folder / "shop.py").write_text(app)
 
     def python(self, *arguments, **variables):
         self._count += 1
@@ -203,7 +210,7 @@ def lasting_store(request):
 def api(request, tmp_path_factory):
     """A server that tests share. Whatever they send it, it logs no traceback and no token."""
     with ExitStack() as stack:
-        served = Site(tmp_path_factory.mktemp("served"), stack).serve(_new_store(request))
+        served = Site(tmp_path_factory.mktemp("served"), stack, APP + AGENT).serve(_new_store(request))
         yield served
         assert "Traceback" not in served.log()
         assert served.token not in served.log()
