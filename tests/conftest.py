@@ -19,10 +19,10 @@ def pytest_addoption(parser):
 
 
 def pytest_xdist_auto_num_workers(config):
-    """Tests wait about as much as they compute, so each core gets two workers. Named files are quicker with none."""
+    """Tests wait more than they compute, so each core gets three workers. Named files are quicker with none."""
     if all(".py" in argument for argument in config.args):
         return 0
-    return min(2 * (os.cpu_count() or 1), 8)
+    return min(3 * (os.cpu_count() or 1), 8)
 
 
 def pytest_configure(config):
@@ -32,7 +32,9 @@ def pytest_configure(config):
     """
     if not sys.dont_write_bytecode:
         return
-    if hasattr(config, "cache"):
+    if sys.pycache_prefix:
+        folder = sys.pycache_prefix
+    elif hasattr(config, "cache"):
         folder = str(config.cache.mkdir("bytecode"))
     else:
         temporary = tempfile.TemporaryDirectory(prefix="ratoon-bytecode-")
@@ -52,6 +54,18 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Each worker is dealt an equal run of the list. Long tests go near those runs' starts, so that none ends alone."""
+    if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+        long = [item for item in items if item.get_closest_marker("long")]
+        share = len(items) // workers
+        items[:] = [item for item in items if item not in long]
+        for worker in range(workers):
+            start = worker * (share + 1)
+            items[start:start] = long[worker::workers]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -65,7 +65,7 @@ class Postgres:
         # No test cuts the power, and what the server has written outlives it without fsync.
         (self._data / "postgresql.auto.conf").write_text(
             f"port = {self.port}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = ''\n"
-            "fsync = off\nmax_connections = 300\n"
+            "fsync = off\nmax_connections = 300\nshared_buffers = 16MB\nautovacuum = off\n"
             + (f"primary_conninfo = '{self._primary.url()}'\n" if self._primary else "")
         )
         self.start()

@@ -15,6 +15,7 @@ SLICES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 @pytest.mark.parametrize("store", SLICES)
 def test_after_a_real_fault_a_thread_ends_right_or_with_a_clear_error(store, lacking):

@@ -1,5 +1,7 @@
 """A seeded slice of the soak, and proof that the soak can fail."""
 
+import os
+
 import pytest
 from soak import run_batch
 
@@ -9,6 +11,15 @@ from ratoon.ledger.matching import Matcher
 from ratoon.stores.journal import Journal
 
 
+@pytest.fixture(autouse=True)
+def small_environment(monkeypatch):
+    """These programs fail thousands of times, and each failure searches the environment for secrets to mask."""
+    for name in list(os.environ):
+        if not name.startswith("PYTEST_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("number", [2, 4, 8, 9, 10, 19])
 def test_neither_timing_nor_a_cut_at_any_commit_changes_a_result_or_repeats_a_call(number):
     assert sum(run_batch(number, 20)) > 200

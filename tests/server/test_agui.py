@@ -3,7 +3,6 @@
 import asyncio
 import json
 import operator
-import os
 import shutil
 import socket
 import subprocess
@@ -29,13 +28,11 @@ CLIENT = Path(__file__).parent / "agui_client"
 
 
 @pytest.fixture(scope="module")
-def installed():
-    if os.environ.get("CI") == "true":
-        subprocess.run(["npm", "install", "--ignore-scripts", "--no-audit", "--no-fund"], cwd=CLIENT, check=True)
-    elif not shutil.which("node"):
-        pytest.skip("The AG-UI client needs Node.js.")
-    elif not (CLIENT / "node_modules").exists():
-        pytest.skip("The AG-UI client is not installed. Run `npm install` in tests/server/agui_client.")
+def installed(lacking):
+    if not shutil.which("node"):
+        lacking("The AG-UI client needs Node.js.")
+    if not (CLIENT / "node_modules").exists():
+        lacking("The AG-UI client is not installed. Run `npm install` in tests/server/agui_client.")
 
 
 @pytest.fixture

@@ -6,11 +6,13 @@ import signal
 import time
 
 import fleet_app as app
+import pytest
 
 THREADS = 300
 OPTIONS = ("--queue", "default", "--queue", "gpu", "--concurrency", "8")
 
 
+@pytest.mark.long
 def test_every_thread_ends_right_and_no_recorded_call_runs_again(fleet, postgres):
     chance, ids = random.Random(6), [f"t{number}" for number in range(THREADS)]
     workers = list(fleet.ready(*[fleet.launch(*OPTIONS) for _ in range(3)]))
