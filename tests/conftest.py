@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from postgres import Postgres, empty_store, what_is_missing
+from postgres import Postgres, what_is_missing
 
 from ratoon import Runner, Workflow
 from ratoon.stores.memory import MemoryStore
@@ -148,7 +148,7 @@ def postgres(lacking):
 @pytest.fixture
 def postgres_url(postgres):
     """The address of an empty store."""
-    empty_store(postgres.url())
+    postgres.empty_store()
     return postgres.url()
 
 

@@ -48,7 +48,7 @@ class Postgres:
     """It runs inside a `with` block. The user `postgres` needs no password; every other user does."""
 
     def __init__(self, replica_of=None):
-        self._primary = replica_of
+        self._primary, self._cleaner = replica_of, None
 
     def __enter__(self):
         self.folder, self.port = server_folder(), free_port()
@@ -81,6 +81,9 @@ class Postgres:
 
     def stop(self, mode="fast"):
         """The mode "immediate" is a crash: the next start recovers from the write-ahead log."""
+        if self._cleaner:
+            self._cleaner.close()
+            self._cleaner = None
         self._call("pg_ctl", "stop", "--wait", "--mode", mode)
 
     def restart(self, mode="fast"):
@@ -107,6 +110,17 @@ class Postgres:
         sql(self.url(), f"CREATE DATABASE {name}")
         return name
 
+    def empty_store(self):
+        """Much quicker than a new database. Keys are not reused, so a straggler of another test finds no thread."""
+        import psycopg
+
+        if not self._cleaner:  # A replica's session fires no trigger and checks no foreign key.
+            self._cleaner = psycopg.connect(self.url(), autocommit=True, options="-c session_replication_role=replica")
+        tables = self._cleaner.execute(
+            "SELECT tablename FROM pg_tables WHERE schemaname = 'ratoon' AND tablename <> 'format'"
+        )
+        self._cleaner.execute("".join(f"DELETE FROM ratoon.{table};" for (table,) in tables), prepare=False)
+
     def _wait_until(self, question, *arguments):
         deadline = time.monotonic() + 30
         while sql(self.url(), question, *arguments) != [(True,)]:
@@ -125,20 +139,6 @@ def sql(url, statement, *arguments):
     with psycopg.connect(url, autocommit=True) as connection:
         cursor = connection.execute(statement, arguments or None)
         return cursor.fetchall() if cursor.description else []
-
-
-def empty_store(url):
-    """Much quicker than a new database. Keys are not reused, so a straggler of another test finds no thread."""
-    import psycopg
-
-    with psycopg.connect(url, autocommit=True) as connection:
-        tables = connection.execute(
-            "SELECT relname FROM pg_class"
-            " WHERE relnamespace = to_regnamespace('ratoon') AND relkind = 'r' AND relname <> 'format'"
-        )
-        deletions = "".join(f"DELETE FROM ratoon.{table};" for (table,) in tables)
-        # A replica fires no trigger and checks no foreign key.
-        connection.execute(f"SET session_replication_role = replica; {deletions}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 import re
 import shutil
 import socket
+import sqlite3
 import threading
+from contextlib import closing
 from urllib.parse import quote
 
 import httpx2
@@ -13,6 +15,7 @@ import uvicorn
 from fastapi import FastAPI
 from playwright.sync_api import expect, sync_playwright
 
+from ratoon import Context, Runner, node
 from ratoon.server import create_app
 
 TOKEN = "a-token"
@@ -21,11 +24,15 @@ expect.set_options(timeout=20_000)
 
 
 @pytest.fixture(scope="module")
-def browser(lacking):
+def window(lacking):
+    """A window costs far more than a tab. Each test has a port of its own, so their tabs share no storage."""
     if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
         lacking("The inspector's tests need chromium on PATH.")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        browser = playwright.chromium.launch(executable_path=path)
+        context = browser.new_context(viewport={"width": 1440, "height": 900})
+        context.new_page()  # The window would close with its last tab.
+        yield context
 
 
 @pytest.fixture
@@ -50,17 +57,21 @@ def refusals():
 
 
 @pytest.fixture
-def page(browser, url, refusals):
+def page(window, url, refusals):
     """Every test also checks that no request leaves the app, and that the console shows no error."""
     requests, errors = [], []
-    with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
-        page = context.new_page()
-        context.on("request", lambda request: requests.append(request.url))
+
+    def requested(request):
+        requests.append(request.url)
+
+    window.on("request", requested)
+    with window.new_page() as page:
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.on("pageerror", lambda error: errors.append(str(error)))
         page.goto(f"{url}#token={TOKEN}")
         expect(page.get_by_role("heading", name="Threads", exact=True)).to_be_visible()
         yield page
+    window.remove_listener("request", requested)
     assert [each for each in requests if not each.startswith(url) or TOKEN in each] == []
     assert [each for each in errors if not any(f"status of {status}" in each for status in refusals)] == []
 
@@ -272,3 +283,18 @@ def test_the_token_leaves_the_address_and_a_wrong_one_brings_up_a_form(page, url
     page.get_by_label("Token").fill(TOKEN)
     press(page, "Open the inspector")
     expect(page.get_by_text("No threads yet")).to_be_visible()
+
+
+@node(name=inspector_app.WORKFLOWS[0].name, rerun_on_resume=True)
+async def approve(ctx: Context):
+    return await ctx.ask("Go on?")
+
+
+def test_the_list_says_what_a_thread_waits_for_and_the_inbox_names_a_damaged_one(page, tmp_path):
+    Runner(approve, store=tmp_path / "ledger.db").run_sync(thread_id="broken")
+    with closing(sqlite3.connect(tmp_path / "ledger.db")) as database, database:
+        database.execute("DELETE FROM ledger")
+        database.execute("UPDATE threads SET wake_at = 0")
+    expect(page.get_by_text("Waits for")).to_be_visible()
+    page.get_by_role("link", name="Inbox").click()
+    expect(page.get_by_role("alert")).to_contain_text("thread broken cannot be read")
