@@ -9,6 +9,7 @@ from ratoon.client.threads import Threads
 from ratoon.engine.context import Context
 from ratoon.engine.policies.cache import CachePolicy
 from ratoon.engine.policies.retry import RetryConfig
+from ratoon.engine.results import Event, NodeOutput, RequestInput
 from ratoon.errors import (
     GraphError,
     InvalidAnswer,
@@ -27,14 +28,14 @@ from ratoon.errors import (
     UsageError,
 )
 from ratoon.graph.edges import DEFAULT_ROUTE, END, START, Edge
-from ratoon.graph.targets import Event, NodeOutput, RequestInput
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.results import Question, RunResult, Usage
+from ratoon.ledger.tree import CallError, CallTree, StateWrite
 from ratoon.nodes.base import BaseNode
-from ratoon.nodes.decorator import node
-from ratoon.nodes.function import FunctionNode
+from ratoon.nodes.function import FunctionNode, node
 from ratoon.nodes.joins import JoinNode
 from ratoon.nodes.workflow import SubgraphNode, Workflow
+from ratoon.stores.protocol import ThreadInfo
 from ratoon.values.forms import register_type
 from ratoon.workers.schedule import Schedule
 from ratoon.workers.worker import Worker
@@ -47,6 +48,8 @@ __all__ = [
     "BaseNode",
     "BaseTool",
     "CachePolicy",
+    "CallError",
+    "CallTree",
     "Context",
     "Edge",
     "Event",
@@ -71,10 +74,12 @@ __all__ = [
     "Runner",
     "Schedule",
     "StateConflict",
+    "StateWrite",
     "StoreError",
     "StreamEvent",
     "SubgraphNode",
     "ThreadBusy",
+    "ThreadInfo",
     "ThreadNotFound",
     "Threads",
     "UnknownRouteTarget",

@@ -143,7 +143,7 @@ def truncated_log(case, scene):
 def locked(case, scene):
     """Another program takes the write lock at a random instant. A run waits, but on SQLite not for ever."""
     is_brief = scene.is_postgres or scene.random.random() < 0.5
-    process = case.start(first=lambda: is_brief or setattr(committer, "PATIENCE", 0.2))
+    process = case.start(first=lambda: is_brief or setattr(committer, "LOCK_TIMEOUT", 0.2))
     time.sleep(scene.instant() / 2)
     if scene.is_postgres:
         sql(case.store, "LOCK ratoon.ledger; SELECT pg_sleep(0.2)")

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from typing import get_args
 from zlib import crc32
 
 import msgpack
@@ -129,8 +130,8 @@ def test_the_store_can_be_read_as_the_manual_says_and_holds_every_form(app, file
 
 def test_the_manual_lists_every_kind_of_record_and_every_form():
     manual = (FOLDER.parents[2] / "docs/format.md").read_text("utf-8")
-    kinds = {name: value for name, value in vars(records).items() if name.isupper() and type(value) is int}
-    listed = re.findall(r"^\| (\d+) \| ([A-Z]+) \|", manual.partition("## Mail")[0], re.M)
+    kinds = {cls.__name__: kind for kind, cls in enumerate(get_args(records.Record))}
+    listed = re.findall(r"^\| (\d+) \| ([A-Z]\w+) \|", manual.partition("## Mail")[0], re.M)
     assert {name: int(number) for number, name in listed} == kinds
     values = (FOLDER.parents[2] / "docs/format/values.md").read_text("utf-8")
     forms = re.findall(r"^\| (\d+) \|", manual.partition("## Values")[2] + values, re.M)

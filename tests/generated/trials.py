@@ -80,7 +80,7 @@ async def play(workflow, world, store, seed):
     """To the end, through failures, timers and questions. Returns the result and how much work finished."""
     world.begin(store, seed)
     runner = Runner(workflow, store=store, clock=(clock := Clock()))
-    runner.program, answers = replace(runner.program, hold=0.3), None
+    runner._program, answers = replace(runner._program, hold=0.3), None
     for _ in range(1000):
         try:
             result = await runner.resume(THREAD, answers)

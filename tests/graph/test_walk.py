@@ -9,7 +9,8 @@ from ratoon.graph.graph import Graph
 from ratoon.graph.mermaid import mermaid
 from ratoon.graph.walk import Walk
 from ratoon.ledger.records import Steering
-from ratoon.state.cells import EMPTY, Write
+from ratoon.ledger.writes import Write
+from ratoon.state.cells import EMPTY
 from ratoon.state.schema import schema_of
 from ratoon.values.codec import NONE, Encoder, encode
 

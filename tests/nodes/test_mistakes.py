@@ -41,15 +41,17 @@ def test_a_parameter_named_as_in_another_library_is_pointed_to_ctx(body):
         run(body)
 
 
-@pytest.mark.parametrize("attribute", ["start", "results", "throttle", "policy", "binds"])
-def test_a_subclass_that_overwrites_an_internal_attribute_is_told_which(attribute):
+@pytest.mark.parametrize("attribute", ["start", "results", "throttle", "policy", "binds", "find", "queue", "_start"])
+def test_a_subclass_may_name_its_attributes_as_it_likes(attribute):
     class Mine(BaseNode):
         def __init__(self):
             super().__init__("mine")
             setattr(self, attribute, [1])
 
-    with pytest.raises(UsageError, match=f"Mine sets `self.{attribute}`"):
-        Workflow("w", [("START", Mine())])
+        async def run(self, ctx, node_input):
+            return getattr(self, attribute)
+
+    assert run(Mine()).output == [1]
 
 
 def test_a_goto_to_an_unknown_node_names_both_ways_to_reach_it():

@@ -2,7 +2,8 @@ import pytest
 
 from ratoon import StateConflict, UsageError
 from ratoon.graph.versions import Version, merged
-from ratoon.state.cells import EMPTY, Write, values_of
+from ratoon.ledger.writes import Write
+from ratoon.state.cells import EMPTY, values_of
 from ratoon.state.schema import OPEN
 from ratoon.state.scope import Scope
 from ratoon.values.codec import Encoder, encode

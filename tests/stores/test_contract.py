@@ -8,9 +8,9 @@ from functools import partial
 import pytest
 
 from ratoon import ThreadBusy, ThreadNotFound
-from ratoon.engine.owner import owning
 from ratoon.stores import store_at
 from ratoon.stores.committer import Committer
+from ratoon.stores.journal import owning
 from ratoon.stores.protocol import Batch, Head, Lease, Snapshot, Store
 
 CLAIMS = """

@@ -53,7 +53,7 @@ def test_a_secret_of_the_environment_is_in_no_attempts_error_or_traceback(chain,
         thread.run()
 
     async def records(runner):
-        return await runner.committer.read(runner.store.read, (await runner.info(thread.id)).key, 0)
+        return await runner._committer.read(runner.store.read, (await runner.info(thread.id)).key, 0)
 
     assert "lue9" not in repr(thread.with_runner(records))
 

@@ -81,13 +81,13 @@ def test_a_move_keeps_the_original_if_mail_comes_while_it_is_copied(store, tmp_p
     async def main():
         source, target = Runner(app.listen, store=store), Threads(tmp_path / "target.db")
         await source.run(1, thread_id="t")
-        submit = target.committer.submit
+        submit = target._committer.submit
 
         async def after_a_message(job):
             await source.send("t", "news", "late")
             return await submit(job)
 
-        target.committer.submit = after_a_message
+        target._committer.submit = after_a_message
         with pytest.raises(ThreadBusy, match="in both stores"):
             await copy_thread(source, target, "t", move=True)
         return (await source.resume("t")).output

@@ -1,13 +1,13 @@
 """A pydantic-ai agent as a node."""
 
 import sys
-from typing import Any
+from typing import Any, Unpack
 
 from ratoon.agents.agent import ModelNode
 from ratoon.engine.context import Context
-from ratoon.engine.policies.retry import RetryConfig
 from ratoon.errors import UsageError
-from ratoon.nodes.decorator import adapters
+from ratoon.nodes.function import adapters
+from ratoon.nodes.options import NodeOptions
 
 
 class PydanticAgent(ModelNode[Any]):
@@ -23,21 +23,18 @@ class PydanticAgent(ModelNode[Any]):
         *,
         name: str | None = None,
         deps: Any = None,
-        retry_config: RetryConfig | None = None,
-        timeout: float | None = None,
+        **options: Unpack[NodeOptions],
     ) -> None:
         if not _is_theirs(agent):
             raise UsageError(f"PydanticAgent takes a pydantic-ai Agent, not {agent!r}.")
         description = getattr(agent, "description", None)
-        super().__init__(
-            name or agent.name or "agent", description=description, retry_config=retry_config, timeout=timeout
-        )
+        super().__init__(name or agent.name or "agent", description=description, **options)
         self.agent, self.deps = agent, deps
 
     async def run(self, ctx: Context, node_input: Any) -> Any:
         from ratoon.agents.capability import run_recorded
 
-        return await run_recorded(self, ctx, node_input)
+        return await run_recorded(self.agent, self.name, self.deps, self.retry_config, ctx, node_input)
 
 
 def _is_theirs(given: object) -> bool:

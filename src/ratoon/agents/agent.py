@@ -1,22 +1,21 @@
 """A model with an instruction, as a node."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, Literal, overload
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from typing_extensions import TypeVar
 
 from ratoon.agents.mcp import MCPServer, is_mcp
 from ratoon.agents.prompts import filled, placeholders
 from ratoon.agents.retries import AgentRetries
-from ratoon.agents.tools import BaseTool, as_tool
-from ratoon.engine.call import Substitute
+from ratoon.agents.tools import as_tool, tools_by_name
+from ratoon.engine.call import CallSpec, Runnable
 from ratoon.engine.context import Context
-from ratoon.engine.policies.retry import RetryConfig, check_count
+from ratoon.engine.policies.retry import check_count
 from ratoon.errors import UsageError
 from ratoon.nodes.base import BaseNode
-from ratoon.state.cells import Cells
-from ratoon.state.schema import Schema
+from ratoon.nodes.options import NodeOptions
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model
@@ -28,16 +27,21 @@ Mode = Literal["single_turn", "chat"]
 class ModelNode(BaseNode[T]):
     """What ratoon's agents and pydantic-ai's have in common as nodes."""
 
-    waits_for_lanes = False
+    def _as_runnable(self) -> Runnable:
+        span = f"invoke_agent {self.name}", {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": self.name}
+        retry = AgentRetries(**asdict(self.retry_config))._delay_after if self.retry_config else None
+        plain = super()._as_runnable()
+        return replace(plain, rerun_on_resume=True, waits_for_lanes=False, retry=retry, span=lambda: span)
 
-    def traced_as(self) -> tuple[str, dict[str, Any]]:
-        return f"invoke_agent {self.name}", {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": self.name}
 
-    def check_options(self) -> None:
-        super().check_options()
-        self.rerun_on_resume = True
-        if self.retry_config is not None:
-            self.retry_config = AgentRetries(**asdict(self.retry_config))
+class _AgentOptions(NodeOptions, total=False):
+    model: "str | Model | None"
+    description: str | None
+    output_key: str | None
+    tools: Iterable[Any]
+    mode: Mode
+    model_settings: Mapping[str, Any] | None
+    max_requests: int
 
 
 class Agent(ModelNode[T]):
@@ -52,37 +56,11 @@ class Agent(ModelNode[T]):
 
     @overload
     def __init__(
-        self: "Agent[T]",
-        name: str,
-        instruction: str,
-        *,
-        output_schema: type[T],
-        model: "str | Model | None" = None,
-        description: str | None = None,
-        output_key: str | None = None,
-        tools: Iterable[Any] = (),
-        mode: Mode = "single_turn",
-        model_settings: Mapping[str, Any] | None = None,
-        max_requests: int = 50,
-        retry_config: RetryConfig | None = None,
-        timeout: float | None = None,
+        self, name: str, instruction: str, *, output_schema: type[T], **options: Unpack[_AgentOptions]
     ) -> None: ...
     @overload
     def __init__(
-        self,
-        name: str,
-        instruction: str,
-        *,
-        output_schema: Any = None,
-        model: "str | Model | None" = None,
-        description: str | None = None,
-        output_key: str | None = None,
-        tools: Iterable[Any] = (),
-        mode: Mode = "single_turn",
-        model_settings: Mapping[str, Any] | None = None,
-        max_requests: int = 50,
-        retry_config: RetryConfig | None = None,
-        timeout: float | None = None,
+        self, name: str, instruction: str, *, output_schema: Any = None, **options: Unpack[_AgentOptions]
     ) -> None: ...
     def __init__(
         self,
@@ -97,10 +75,9 @@ class Agent(ModelNode[T]):
         mode: Mode = "single_turn",
         model_settings: Mapping[str, Any] | None = None,
         max_requests: int = 50,
-        retry_config: RetryConfig | None = None,
-        timeout: float | None = None,
+        **options: Unpack[NodeOptions],
     ) -> None:
-        super().__init__(name, description=description, retry_config=retry_config, timeout=timeout)
+        super().__init__(name, description=description, **options)
         check_count("max_requests", max_requests)
         for option, value, fits, wanted in (
             ("instruction", instruction, isinstance(instruction, str), "text"),
@@ -115,14 +92,15 @@ class Agent(ModelNode[T]):
         self.instruction, self.model, self.mode, self.max_requests = instruction, model, mode, max_requests
         self.output_schema, self.output_key = None if output_schema is str else output_schema, output_key
         self.model_settings = dict(model_settings or {})
-        self.binds = placeholders(instruction)
         given = list(tools)
         self.servers = [each if isinstance(each, MCPServer) else MCPServer(each) for each in given if is_mcp(each)]
-        self.tools = self.by_name(as_tool(each) for each in given if not is_mcp(each))
+        self.tools = tools_by_name(name, [as_tool(each) for each in given if not is_mcp(each)])
 
-    def check_input(self, blob: bytes, cells: Cells, schema: Schema, path: str, substitute: Substitute) -> None:
-        super().check_input(blob, cells, schema, path, substitute)
-        filled(self.instruction, dict.fromkeys(cells, ""), path)
+    def _as_runnable(self) -> Runnable:
+        def check_input(spec: CallSpec, path: str, _: object) -> None:
+            filled(self.instruction, dict.fromkeys(spec.cells, ""), path)
+
+        return replace(super()._as_runnable(), binds=placeholders(self.instruction), check_input=check_input)
 
     async def run(self, ctx: Context, node_input: Any) -> Any:
         from ratoon.agents.loop import converse
@@ -131,13 +109,3 @@ class Agent(ModelNode[T]):
         if self.output_key is not None:
             ctx.state[self.output_key] = output
         return output
-
-    def by_name(self, tools: Iterable[BaseTool]) -> dict[str, BaseTool]:
-        named: dict[str, BaseTool] = {}
-        for tool in tools:
-            if named.setdefault(tool.name, tool) is not tool:
-                raise UsageError(
-                    f"The agent {self.name!r} has two tools named {tool.name!r}. Rename one with "
-                    "`FunctionTool(func, name=...)`, `node(..., name=...)` or `MCPServer(..., prefix=...)`."
-                )
-        return named

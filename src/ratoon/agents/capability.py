@@ -9,7 +9,7 @@ import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pydantic_ai
 from pydantic import TypeAdapter
@@ -25,13 +25,12 @@ from ratoon.agents.conversation import add_exchange
 from ratoon.agents.models import model_for
 from ratoon.agents.prompts import as_text
 from ratoon.agents.requests import Requests
-from ratoon.agents.tools import confirmed, traced_as_tool
+from ratoon.agents.tools import confirmed, tool_runnable
+from ratoon.engine.call import Runnable
 from ratoon.engine.context import Context
+from ratoon.engine.policies.retry import RetryConfig
 from ratoon.nodes.base import BaseNode
 from ratoon.values.json.outward import has_fields, jsonable
-
-if TYPE_CHECKING:
-    from ratoon.agents.adopted import PydanticAgent
 
 _RETURN = TypeAdapter(ToolReturn)
 _SIGNALS: dict[str, type[Exception]] = {
@@ -40,19 +39,21 @@ _SIGNALS: dict[str, type[Exception]] = {
 """Exceptions that are a tool's way of answering. They are recorded as its result, and raised again from that."""
 
 
-async def run_recorded(node: "PydanticAgent", ctx: Context, node_input: Any) -> Any:
+async def run_recorded(
+    agent: Any, name: str, deps: Any, retry_config: RetryConfig | None, ctx: Context, node_input: Any
+) -> Any:
     pydantic_ai.BANNER_ENABLED = False  # The banner also starts a version check over the network.
-    agent, prompt = node.agent, None if node_input is None else as_text(node_input)
+    prompt = None if node_input is None else as_text(node_input)
     async with model_for(agent.model, ctx) as model:
         result = await agent.run(
             prompt,
             model=model,
-            deps=ctx if agent.deps_type is Context else node.deps,
-            capabilities=[_Recording(Requests(ctx, node.retry_config))],
+            deps=ctx if agent.deps_type is Context else deps,
+            capabilities=[_Recording(Requests(ctx, retry_config))],
             infer_name=False,
         )
     if prompt:
-        add_exchange(ctx, node.name, prompt, as_text(result.output), [])
+        add_exchange(ctx, name, prompt, as_text(result.output), [])
     return result.output
 
 
@@ -126,14 +127,12 @@ class _RecordedTools(WrapperToolset[Any]):
 
 
 class _ToolCall(BaseNode[dict[str, Any]]):
-    waits_for_lanes = False
-
     def __init__(self, name: str, call: Callable[[Context], Awaitable[Any]]) -> None:
-        super().__init__(re.sub(r"[^\w.-]", "_", name), rerun_on_resume=True)
+        super().__init__(re.sub(r"[^\w.-]", "_", name))
         self._call = call
 
-    def traced_as(self) -> tuple[str, dict[str, Any]]:
-        return traced_as_tool(self.name)
+    def _as_runnable(self) -> Runnable:
+        return replace(tool_runnable(super()._as_runnable()), waits_for_lanes=False)
 
     async def run(self, ctx: Context, node_input: Any) -> dict[str, Any]:
         try:

@@ -14,7 +14,7 @@ from pydantic_ai.messages import (
 )
 
 from ratoon.engine.context import Context
-from ratoon.state.cells import MESSAGES
+from ratoon.ledger.writes import MESSAGES
 
 
 def earlier_messages(ctx: Context, agent: str | None) -> list[ModelMessage]:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from pydantic_ai.exceptions import ModelRetry, ToolFailed, UnexpectedModelBehavior
 from pydantic_ai.messages import (
@@ -21,23 +21,39 @@ from pydantic_ai.models import Model
 from pydantic_ai.tools import ToolDefinition
 
 from ratoon.agents.conversation import add_exchange, earlier_messages
+from ratoon.agents.mcp import MCPServer
 from ratoon.agents.models import model_for
 from ratoon.agents.prompts import as_text, filled
 from ratoon.agents.replies import Expected
 from ratoon.agents.requests import Requests
-from ratoon.agents.tools import BaseTool
+from ratoon.agents.tools import BaseTool, tools_by_name
 from ratoon.engine.context import Context
+from ratoon.engine.policies.retry import RetryConfig
 from ratoon.errors import LimitExceeded, NodeFailed, near_misses
 from ratoon.values.conversion import Unfit
-
-if TYPE_CHECKING:
-    from ratoon.agents.agent import Agent
 
 REPAIRS = 2
 """How often a reply that does not fit is sent back."""
 
 
-async def converse(agent: "Agent[Any]", ctx: Context, node_input: Any) -> Any:
+class AgentSettings(Protocol):
+    """What the loop needs of an `Agent`."""
+
+    name: str
+    instruction: str
+    model: Any
+    output_schema: Any
+    tools: dict[str, BaseTool]
+    servers: list[MCPServer]
+    model_settings: dict[str, Any]
+    max_requests: int
+    retry_config: RetryConfig | None
+
+    @property
+    def mode(self) -> str: ...
+
+
+async def converse(agent: AgentSettings, ctx: Context, node_input: Any) -> Any:
     instruction = filled(agent.instruction, ctx.state, ctx.node_path)
     prompt = "" if node_input is None else as_text(node_input)
     if not prompt:
@@ -45,13 +61,13 @@ async def converse(agent: "Agent[Any]", ctx: Context, node_input: Any) -> Any:
     async with AsyncExitStack() as stack:
         model = await stack.enter_async_context(model_for(agent.model, ctx))
         served = [tool for server in agent.servers for tool in await stack.enter_async_context(server.tools())]
-        tools = agent.by_name([*agent.tools.values(), *served])
+        tools = tools_by_name(agent.name, [*agent.tools.values(), *served])
         return await _Exchange(agent, ctx, model, tools, instruction or None).run(prompt)
 
 
 class _Exchange:
     def __init__(
-        self, agent: "Agent[Any]", ctx: Context, model: Model, tools: dict[str, BaseTool], instruction: str | None
+        self, agent: AgentSettings, ctx: Context, model: Model, tools: dict[str, BaseTool], instruction: str | None
     ) -> None:
         self._agent, self._ctx, self._model, self._tools, self._instruction = agent, ctx, model, tools, instruction
         self._expected = Expected(agent.output_schema, ctx.node_path)
@@ -127,7 +143,7 @@ class _Exchange:
             arguments = json.loads(call.args) if isinstance(call.args, str) and call.args.strip() else call.args or {}
             if not isinstance(arguments, dict):
                 raise Unfit("they are no JSON object")
-            arguments = tool.arguments.as_meant(arguments)
+            arguments = tool._arguments.as_meant(arguments)
         except (ValueError, RecursionError, Unfit) as error:
             return _told(call, f"The arguments cannot be used: {error}.")
         try:
@@ -140,7 +156,7 @@ class _Exchange:
 
 
 def _definition(tool: BaseTool) -> ToolDefinition:
-    return ToolDefinition(name=tool.name, description=tool.explained(), parameters_json_schema=tool.arguments.schema)
+    return ToolDefinition(name=tool.name, description=tool._explained(), parameters_json_schema=tool._arguments.schema)
 
 
 def _told(call: ToolCallPart, what: str) -> ToolReturnPart:

@@ -29,6 +29,7 @@ from pydantic_ai.models import Model, ModelRequestParameters
 
 from ratoon.agents.keys import hiding, keys_in
 from ratoon.agents.retries import REQUEST, RequestRetries
+from ratoon.engine.call import Runnable
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.policies.retry import RetryConfig
 from ratoon.ledger.results import Usage
@@ -75,7 +76,10 @@ class _Request(BaseNode[dict[str, Any]]):
         self._requests, self._model, self._messages = requests, model, messages
         self._options, self._check = options, check
 
-    def traced_as(self) -> tuple[str, dict[str, Any]]:
+    def _as_runnable(self) -> Runnable:
+        return replace(super()._as_runnable(), span=self._span)
+
+    def _span(self) -> tuple[str, dict[str, Any]]:
         name, provider = self._model.model_name, self._model.system
         return f"chat {name}", {
             "gen_ai.operation.name": "chat",

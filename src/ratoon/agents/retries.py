@@ -18,24 +18,24 @@ class RequestRetries(RetryConfig):
     def like(cls, given: RetryConfig | None) -> "RequestRetries":
         return cls(**asdict(given)) if given else cls(exceptions=())
 
-    def delay_after(self, attempt: int, error: RatoonError) -> float | None:
-        delay, asked = super().delay_after(attempt, error), getattr(error.__cause__, "retry_after", None)
+    def _delay_after(self, attempt: int, error: RatoonError) -> float | None:
+        delay, asked = super()._delay_after(attempt, error), getattr(error.__cause__, "retry_after", None)
         return delay if delay is None or asked is None else max(delay, min(asked, _LONGEST_RETRY_AFTER))
 
-    def covers(self, error: RatoonError) -> bool:
+    def _covers(self, error: RatoonError) -> bool:
         if self.exceptions:
-            return super().covers(error)
+            return super()._covers(error)
         if (passing := is_passing(error.__cause__)) is not None:
             return passing
-        return self.exceptions is None and super().covers(error)
+        return self.exceptions is None and super()._covers(error)
 
 
 class AgentRetries(RetryConfig):
     """The agent as a whole is retried for its tools' failures and its timeout."""
 
-    def covers(self, error: RatoonError) -> bool:
+    def _covers(self, error: RatoonError) -> bool:
         at_request = isinstance(error, NodeFailed) and error.path.rpartition("/")[2].startswith(REQUEST + "@")
-        return not at_request and super().covers(error)
+        return not at_request and super()._covers(error)
 
 
 def is_passing(error: BaseException | None) -> bool | None:

@@ -2,23 +2,22 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack, cast
 
 from ratoon.agents.arguments import Arguments, read_docstring, signature_type
-from ratoon.engine.call import Substitute
-from ratoon.engine.context import Context
-from ratoon.engine.policies.retry import RetryConfig
+from ratoon.engine.call import CallSpec, Runnable
+from ratoon.engine.context import Context, call_of
+from ratoon.engine.outputs import collect_all
 from ratoon.errors import UsageError
-from ratoon.graph.edges import START
-from ratoon.nodes.base import BaseNode
-from ratoon.nodes.decorator import as_node
-from ratoon.nodes.function import FunctionNode
+from ratoon.nodes.base import BaseNode, copy_of_node, input_type_of, policies_of
+from ratoon.nodes.function import FunctionNode, as_node, parameters_of_node
+from ratoon.nodes.function_body import FunctionBody
+from ratoon.nodes.options import NodeOptions
 from ratoon.nodes.parameters import Parameter
-from ratoon.nodes.workflow import Workflow
-from ratoon.state.cells import Cells
-from ratoon.state.schema import Schema
+from ratoon.nodes.walker import plan_of
 from ratoon.values.codec import decode
 from ratoon.values.conversion import Converter, Unfit
 from ratoon.values.json.outward import has_fields, jsonable, revealed
@@ -43,8 +42,6 @@ class BaseTool(BaseNode[Any]):
     runs again from the top after a pause.
     """
 
-    lays_input_over_state = False  # A model chooses the arguments, and must not pass one off as state.
-
     def __init__(
         self,
         name: str,
@@ -52,12 +49,9 @@ class BaseTool(BaseNode[Any]):
         *,
         parameters: Any = None,
         require_confirmation: Confirmation = False,
-        retry_config: RetryConfig | None = None,
-        timeout: float | None = None,
+        **options: Unpack[NodeOptions],
     ) -> None:
-        super().__init__(
-            name, description=description, rerun_on_resume=True, retry_config=retry_config, timeout=timeout
-        )
+        super().__init__(name, description=description, **options)
         if not isinstance(require_confirmation, bool) and not callable(require_confirmation):
             raise UsageError(f"require_confirmation of {name!r} is a bool or a function, not {require_confirmation!r}.")
         self._parameters, self.require_confirmation = parameters, require_confirmation
@@ -67,24 +61,23 @@ class BaseTool(BaseNode[Any]):
         raise UsageError(f"{type(self).__name__} has no body. Write `async def call(self, ctx, arguments)`.")
 
     @cached_property
-    def arguments(self) -> Arguments:
+    def _arguments(self) -> Arguments:
         nothing = {"type": "object", "properties": {}, "additionalProperties": False}
         return Arguments(self._parameters or nothing, self.name)
 
-    @property
-    def input_type(self) -> Any:
+    def _input_annotation(self) -> Any:
         return dict[str, Any]
 
-    def traced_as(self) -> tuple[str, dict[str, Any]]:
-        return traced_as_tool(self.name)
+    def _as_runnable(self) -> Runnable:
+        def check_input(spec: CallSpec, path: str, _: object) -> None:
+            self._fitted(decode(spec.input), path)
 
-    def explained(self) -> str | None:
+        # A model chooses the arguments, and must not pass one off as state.
+        return replace(tool_runnable(super()._as_runnable()), lays_input_over_state=False, check_input=check_input)
+
+    def _explained(self) -> str | None:
         """What a model is told about it."""
         return self.description
-
-    def check_input(self, blob: bytes, cells: Cells, schema: Schema, path: str, substitute: Substitute) -> None:
-        super().check_input(blob, cells, schema, path, substitute)
-        self._fitted(decode(blob), path)
 
     def _fitted(self, node_input: Any, path: str) -> tuple[Any, Any]:
         """The arguments for `call`, and as a person is shown them."""
@@ -94,7 +87,7 @@ class BaseTool(BaseNode[Any]):
             # Arguments that only a JSON Schema describes are bound for another program, such as an MCP server.
             given = shown if isinstance(self._parameters, dict) else revealed(given, by_alias=False)
         try:
-            return self.arguments.converted(given), shown
+            return self._arguments.converted(given), shown
         except Unfit as error:
             raise UsageError(f"{path} got unfit arguments: {error}.") from None
 
@@ -124,35 +117,33 @@ class FunctionTool(BaseTool):
         *,
         name: str | None = None,
         description: str | None = None,
-        retry_config: RetryConfig | None = None,
-        timeout: float | None = None,
+        **options: Unpack[NodeOptions],
     ) -> None:
-        self._function: FunctionNode[Any] = FunctionNode(func, name=name, parameter_binding="node_input")
+        function: FunctionNode[Any] = FunctionNode(func, name=name)
         super().__init__(
-            self._function.name,
-            description or self._function.description,
-            require_confirmation=require_confirmation,
-            retry_config=retry_config,
-            timeout=timeout,
+            function.name, description or function.description, require_confirmation=require_confirmation, **options
         )
-        self.func = func
+        self.func, self._docstring, self._body = func, function.description, FunctionBody(func, "node_input")
+
+    def _as_runnable(self) -> Runnable:
         # One that cannot see `resume_inputs` has the answer to its RequestInput as its output.
-        self.rerun_on_resume = self._function.has_context or require_confirmation is not False
+        reruns = self._body.has_context or self.require_confirmation is not False
+        return replace(super()._as_runnable(), rerun_on_resume=reruns)
 
     @cached_property
-    def arguments(self) -> Arguments:
-        return _of_signature(self._function, self._function.description)
+    def _arguments(self) -> Arguments:
+        return _of_signature(self.name, self._body.parameters, self._docstring)
 
-    def explained(self) -> str | None:
+    def _explained(self) -> str | None:
         return read_docstring(self.description)[0]
 
     async def call(self, ctx: Context, arguments: Any) -> Any:
-        function = self._function
-        named = {p.name: ctx if p.source == "context" else p.default for p in function.parameters} | arguments
-        return await function.inline(ctx, named)
+        named = {p.name: ctx if p.source == "context" else p.default for p in self._body.parameters} | arguments
+        body: Any = self._body.start(call := call_of(ctx), named)
+        return await (collect_all(call, body) if isinstance(body, AsyncIterator) else body)
 
     def _by_name(self, arguments: Any) -> dict[str, Any]:
-        return {**{p.name: p.default for p in self._function.parameters if not p.required}, **arguments}
+        return {**{p.name: p.default for p in self._body.parameters if not p.required}, **arguments}
 
 
 class NodeTool(BaseTool):
@@ -160,33 +151,34 @@ class NodeTool(BaseTool):
 
     def __init__(self, node: BaseNode[Any]) -> None:
         first = node
-        while isinstance(first, Workflow) and (starts := first.graph.successors(START, None)):
-            first = first.nodes[starts[0]]
+        while (plan := plan_of(first)) and plan.first_nodes:
+            first = plan.first_nodes[0]
         super().__init__(node.name, node.description or first.description)
         self._node, self._first = node, first
 
     @cached_property
-    def arguments(self) -> Arguments:
-        hint, first = self._node.input_type, self._first
-        self._key: str | None = None
-        if isinstance(first, FunctionNode) and not first.workers and not any(map(_is_input, first.parameters)):
-            return _of_signature(first, first.description)
+    def _arguments(self) -> Arguments:
+        hint, first = input_type_of(self._node), self._first
+        self._input_key: str | None = None
+        if (parameters := parameters_of_node(first)) is not None and all(p.source != "input" for p in parameters):
+            return _of_signature(first.name, parameters, first.description)
         if hint is not Any and (whole := Arguments(hint, self.name)).schema.get("properties"):
             return whole
-        self._key = "input"
+        self._input_key = "input"
         notes = {"input": read_docstring(first.description)[1].get("node_input", "")}
         wrapped = Parameter("input", "field", Converter(str if hint is Any else hint), inspect.Parameter.empty, False)
         return Arguments(signature_type(self.name, [wrapped], notes), self.name)
 
-    def explained(self) -> str | None:
+    def _explained(self) -> str | None:
         return read_docstring(self.description)[0]
 
     async def call(self, ctx: Context, arguments: Any) -> Any:
-        return await ctx.run_node(self._node, arguments[self._key] if self._key else arguments)
+        return await ctx.run_node(self._node, arguments[self._input_key] if self._input_key else arguments)
 
 
-def traced_as_tool(name: str) -> tuple[str, dict[str, Any]]:
-    return f"execute_tool {name}", {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name}
+def tool_runnable(plain: Runnable) -> Runnable:
+    span = f"execute_tool {plain.name}", {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": plain.name}
+    return replace(plain, rerun_on_resume=True, span=lambda: span)
 
 
 async def confirmed(ctx: Context, tool: str, arguments: Any) -> bool:
@@ -195,11 +187,10 @@ async def confirmed(ctx: Context, tool: str, arguments: Any) -> bool:
 
 def as_tool(given: Any) -> BaseTool:
     node = as_node(given)
-    if isinstance(node, FunctionNode) and not node.workers:
-        options = {"retry_config": node.retry_config, "timeout": node.timeout}
-        tool: BaseTool = FunctionTool(node.func, name=node.name, **options)  # type: ignore[arg-type]
-        tool.throttle = node.throttle  # One limit, whether an agent calls the node or anything else does.
-        tool.set_policy({"on_error": node.policy.get("on_error"), "cache": node.policy.get("cache")})
+    if isinstance(node, FunctionNode) and not (policies_of(node).parallel_worker or policies_of(node).queue):
+        plain = FunctionTool(node.func, name=node.name, retry_config=node.retry_config, timeout=node.timeout)
+        # With the same policies, so that it has one limit whether an agent calls it or anything else does.
+        tool = cast(BaseTool, copy_of_node(plain, policies_of(node)))
     else:
         tool = node if isinstance(node, BaseTool) else NodeTool(node)
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool.name):
@@ -209,10 +200,17 @@ def as_tool(given: Any) -> BaseTool:
     return tool
 
 
-def _is_input(parameter: Parameter) -> bool:
-    return parameter.source == "input"
+def _of_signature(name: str, parameters: list[Parameter], docstring: str | None) -> Arguments:
+    filled = [parameter for parameter in parameters if parameter.source != "context"]
+    return Arguments(signature_type(name, filled, read_docstring(docstring)[1]), name)
 
 
-def _of_signature(function: FunctionNode[Any], docstring: str | None) -> Arguments:
-    filled = [parameter for parameter in function.parameters if parameter.source != "context"]
-    return Arguments(signature_type(function.name, filled, read_docstring(docstring)[1]), function.name)
+def tools_by_name(agent: str, tools: Iterable[BaseTool]) -> dict[str, BaseTool]:
+    named: dict[str, BaseTool] = {}
+    for tool in tools:
+        if named.setdefault(tool.name, tool) is not tool:
+            raise UsageError(
+                f"The agent {agent!r} has two tools named {tool.name!r}. Rename one with "
+                "`FunctionTool(func, name=...)`, `node(..., name=...)` or `MCPServer(..., prefix=...)`."
+            )
+    return named

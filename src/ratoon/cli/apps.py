@@ -14,7 +14,8 @@ import ratoon
 from ratoon.agents.agent import Agent, ModelNode
 from ratoon.errors import UsageError, near_misses
 from ratoon.nodes.base import BaseNode
-from ratoon.nodes.decorator import as_node
+from ratoon.nodes.function import as_node
+from ratoon.nodes.walker import plan_of
 from ratoon.nodes.workflow import Workflow, nodes_within
 from ratoon.workers.schedule import Schedule
 
@@ -127,9 +128,9 @@ def _tops(module: ModuleType) -> list[BaseNode[Any]]:
     nodes = _nodes_of(module)
     workflows = dict.fromkeys(each for each in nodes.values() if isinstance(each, Workflow))
     # A SubgraphNode is another object than the workflow that it wraps, but has the same graph.
-    inner = {each.graph for workflow in workflows for each in nodes_within(workflow) if isinstance(each, Workflow)}
+    inner = {plan.graph for workflow in workflows for each in nodes_within(workflow) if (plan := plan_of(each))}
     tools = {name for each in nodes.values() if isinstance(each, Agent) for name in each.tools}
-    tops: list[BaseNode[Any]] = [each for each in workflows if each.graph not in inner]
+    tops: list[BaseNode[Any]] = [each for each in workflows if not ((plan := plan_of(each)) and plan.graph in inner)]
     agents = [each for each in dict.fromkeys(nodes.values()) if isinstance(each, ModelNode)]
     return [each for each in tops if each.name not in tools] or [each for each in agents if each.name not in tools]
 

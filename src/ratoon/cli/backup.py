@@ -37,7 +37,7 @@ def backup(
     if not source.path.stat().st_size:
         raise UsageError(f"There is no store at {source}: the file is empty.")
     try:
-        with_threads(threads, lambda threads: threads.committer.read(_write, source, target))
+        with_threads(threads, lambda threads: threads._committer.read(_write, source, target))
     except (sqlite3.Error, OSError) as error:
         raise StoreError(f"No backup of {source} was made at {target}: {error}.") from error
     remark(f"Backed up {line(str(source))} to {line(str(target))}.")

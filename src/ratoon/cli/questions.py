@@ -71,7 +71,7 @@ async def answer_values(threads: Threads, thread_id: str, texts: Mapping[str, st
     asked: dict[str, Question] = {}
     for all_turns in (False, True):
         if len(asked) < len(texts):
-            calls = (await threads.read(thread_id, all_turns=all_turns)).history.calls.values()
+            calls = (await threads._load(thread_id, all_turns=all_turns)).history.calls.values()
             asked = {c.asked.id: c.question(plain=True) for c in calls if c.asked and c.asked.id in texts}
     return {key: answer_value(asked[key], text) if key in asked else text for key, text in texts.items()}
 

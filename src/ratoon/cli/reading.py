@@ -12,10 +12,12 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from ratoon.client.shown_state import by_key_name
 from ratoon.errors import InvalidAnswer, LimitExceeded, UnsupportedValue, UsageError
 from ratoon.ledger.results import Question
-from ratoon.nodes.base import BaseNode
+from ratoon.nodes.base import BaseNode, input_type_of, runnable_of
 from ratoon.nodes.function import FunctionNode
 from ratoon.nodes.inputs import needs_input
-from ratoon.nodes.workflow import Workflow, nodes_within
+from ratoon.nodes.parameters import parameters_of
+from ratoon.nodes.walker import plan_of
+from ratoon.nodes.workflow import nodes_within
 from ratoon.values.codec import Encoder, encode
 from ratoon.values.conversion import Converter, Unfit
 from ratoon.values.fingerprint import brief
@@ -63,9 +65,11 @@ def pairs(option: str, form: str, given: Sequence[str]) -> dict[str, str]:
 
 def input_value(root: BaseNode[Any], text: str | None) -> Any:
     if text is not None:
-        return _typed(text, root.input_type, f"The input of {root.name!r}")
+        return _typed(text, input_type_of(root), f"The input of {root.name!r}")
     if needs_input(root):
-        raise UsageError(f"{root.name!r} needs an input ({Converter(root.input_type)}). Give INPUT or --input-file.")
+        raise UsageError(
+            f"{root.name!r} needs an input ({Converter(input_type_of(root))}). Give INPUT or --input-file."
+        )
     return None
 
 
@@ -158,10 +162,10 @@ def _takes_text(hint: Any) -> bool:
 def _annotations_of(root: BaseNode[Any], key: str) -> Iterator[Any]:
     nodes = [root, *nodes_within(root)]
     for each in nodes:
-        if isinstance(each, Workflow) and (schema := each.boundary.schema) and key in schema.fields:
+        if (plan := plan_of(each)) and (schema := plan.boundary.schema) and key in schema.fields:
             yield schema.fields[key].convert.annotation
-        elif isinstance(each, FunctionNode) and key in each.binds:
-            yield from (p.convert.annotation for p in each.parameters if p.name == key and p.convert)
+        elif isinstance(each, FunctionNode) and key in runnable_of(each).binds:
+            yield from (p.convert.annotation for p in parameters_of(each.func, "state") if p.name == key and p.convert)
 
 
 def _options(whole: dict[str, Any] | None) -> Iterator[dict[str, Any]]:

@@ -20,9 +20,9 @@ from ratoon.cli.text import line, safe, value_block
 from ratoon.cli.waiting import waits
 from ratoon.client.runner import Runner
 from ratoon.client.shown_state import with_shown_state
-from ratoon.engine.program import OnDivergence
 from ratoon.errors import InvalidAnswer, NodeFailed, RatoonError, ReplayDivergence, ThreadBusy, UsageError
 from ratoon.ledger.events import StreamEvent
+from ratoon.ledger.records import OnDivergence
 from ratoon.ledger.results import RunResult
 from ratoon.stores.memory import MemoryStore
 
@@ -97,7 +97,7 @@ class Sitting:
 
         async def start() -> RunResult:
             values = await answer_values(self._runner, self._thread_id, answers)
-            if self._tree and (root := (await self._runner.read(self._thread_id)).history.turns[-1].root):
+            if self._tree and (root := (await self._runner._load(self._thread_id)).history.turns[-1].root):
                 self._tree.recall(root)
             return await self._go_on(values, writes)
 
@@ -111,7 +111,7 @@ class Sitting:
                     result = self._ask_first(result)
             waiting = ""
             if result.status == "paused" and not self._as_json:
-                reading = self._wait_for(self._runner.read(self._thread_id))
+                reading = self._wait_for(self._runner._load(self._thread_id))
                 waiting = waits(reading, self._app, self._store, self._kept, resumable=not self._is_in_memory)
         except KeyboardInterrupt:
             self._signal = signal.SIGINT

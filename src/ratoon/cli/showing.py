@@ -32,7 +32,7 @@ async def show_thread(
     whole: bool,
     as_json: bool,
 ) -> None:
-    reading = await threads.read(thread_id, all_turns=number is not None)
+    reading = await threads._load(thread_id, all_turns=number is not None)
     history, unanswered = reading.history, reading.questions(plain=True)
     thread = asking_only(reading.thread, unanswered)
     latest = history.turns[-1]

@@ -93,7 +93,7 @@ def fork(
     values = state_values(root, pairs("--state", "KEY=VALUE", state or ()))
 
     async def work(runner: Runner) -> RunResult:
-        history = (await runner.read(thread, all_turns=True)).history
+        history = (await runner._load(thread, all_turns=True)).history
         calls = [call for call in history.calls.values() if call.parent]
         paths = [call.path for call in calls if call.id > history.turns[-1].id or call.path == at]
         return await runner.fork(thread, at=whole_path(at, paths), new_thread_id=new, state=values)

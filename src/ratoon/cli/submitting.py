@@ -18,8 +18,8 @@ from ratoon.cli.text import line, safe
 from ratoon.cli.waiting import waits
 from ratoon.client.runner import Runner
 from ratoon.client.shown_state import with_shown_state
-from ratoon.engine.program import OnDivergence
 from ratoon.errors import ThreadBusy, UsageError
+from ratoon.ledger.records import OnDivergence
 from ratoon.stores.memory import MemoryStore
 
 _LATER = ["--later"]
@@ -109,6 +109,6 @@ async def _wait(runner: Runner, app: str, thread_id: str, store: str | None, as_
         remark(f"{coloured('Error:', 'failed')} {safe(result.error or '')}")
         remark(f"Finished work is kept. Try again with:\n  {command('resume', [app, thread_id], _LATER, store=store)}")
     else:
-        waiting = waits(await runner.read(thread_id), app, store, resumable=False)
+        waiting = waits(await runner._load(thread_id), app, store, resumable=False)
         say_result(result, waiting, listed(result.questions, app, thread_id, store, kept=_LATER))
     return exits.code_of(result.status)

@@ -10,9 +10,16 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+def _is_in_a_loop() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
+
+
 def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
     """Where a loop is running already, as in a notebook, the coroutine gets a thread and a loop of its own."""
-    if asyncio._get_running_loop() is None:
+    if not _is_in_a_loop():
         return asyncio.run(coroutine)
     started: Future[asyncio.Task[Any]] = Future()
 

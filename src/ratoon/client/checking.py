@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
 from ratoon.client.runner import Runner
-from ratoon.engine.dry_run import Rehearsal
-from ratoon.engine.owner import owning
-from ratoon.engine.reading import Reading
+from ratoon.engine.dry_run import DryRun
+from ratoon.engine.loading import LoadedThread
 from ratoon.errors import NodeFailed, RatoonError, UnsupportedValue
-from ratoon.ledger.mail import ANSWER, MESSAGE, Mail
+from ratoon.ledger.mail import Answer, Mail, Message
+from ratoon.stores.journal import owning
 from ratoon.stores.protocol import ThreadInfo
 from ratoon.values.codec import decode
 
@@ -33,24 +33,25 @@ async def check_threads(runner: Runner) -> AsyncIterator[Verdict]:
 
 
 async def _problem(original: Runner, thread: ThreadInfo) -> str | None:
-    runner, rehearsal = Runner(original.workflow, store="memory"), Rehearsal()
-    runner.program = replace(original.program, rehearsal=rehearsal, hold=0.5)
+    runner, dry_run = Runner(original.workflow, store="memory"), DryRun()
+    runner._program = replace(original._program, dry_run=dry_run.admit, hold=0.5)
     try:
-        await Reading.of(original.committer, thread, 0)  # Damage is named as such, and not as what it leads to.
-        records = await original.committer.read(original.store.read, thread.key, 0)
-        async with owning(runner.committer, thread.thread_id, thread.workflow) as journal:
-            for record in records:
-                journal.append(record)
+        loaded = await LoadedThread.of(
+            original._committer, thread, 0
+        )  # Damage is named as such, and not as what it leads to.
+        records = await original._committer.read(original.store.read, thread.key, 0)
+        async with owning(runner._committer, thread.thread_id, thread.workflow) as journal:
+            journal.append_copies(records)
             journal.summarise(thread.head._replace(seen=0))
-        _read_mail(await original.committer.read(original.store.mail, thread.key, 0))
+        _read_mail(loaded.mail)
         await runner.resume(thread.thread_id)
-        rehearsal.read_ahead()
+        dry_run.read_ahead()
     except RatoonError as error:
         failed_again = thread.status == "failed" and isinstance(error, NodeFailed)
         if failed_again and not isinstance(error.__cause__, UnsupportedValue):
             return None  # It failed before too, and a resume would try it again.
         return str(error)
-    if unused := [call.path for call in rehearsal.unused()]:
+    if unused := [call.path for call in dry_run.unused()]:
         more = f" and {len(unused) - 3:,} more" if len(unused) > 3 else ""
         return f"The code does not reach the finished work at {', '.join(unused[:3])}{more}."
     return None
@@ -59,7 +60,7 @@ async def _problem(original: Runner, thread: ThreadInfo) -> str | None:
 def _read_mail(mail: Mail) -> None:
     """Answers and messages that have not been used are not in the records."""
     for _, item in mail:
-        if item[0] in (ANSWER, MESSAGE) and item[2]:
-            decode(item[2])
-        for _, blob in item[3] if item[0] == ANSWER else ():
+        if isinstance(item, Answer | Message) and item.value:
+            decode(item.value)
+        for _, blob in item.state if isinstance(item, Answer) else ():
             decode(blob)

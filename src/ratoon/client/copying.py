@@ -6,11 +6,11 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 from ratoon.client.threads import Threads, every_thread
-from ratoon.engine.cancelling import CANCEL_PATIENCE, withdraw_calls_of
-from ratoon.engine.owner import owning
-from ratoon.engine.reading import Reading
+from ratoon.engine.cancelling import CANCEL_TIMEOUT, withdraw_calls_of
+from ratoon.engine.loading import LoadedThread
 from ratoon.errors import ThreadBusy, UsageError
-from ratoon.ledger import records as r
+from ratoon.ledger.records import Finished, Origin, TurnStarted, from_row
+from ratoon.stores.journal import owning
 from ratoon.stores.protocol import Store, ThreadInfo
 
 
@@ -23,26 +23,26 @@ async def copy_thread(source: Threads, target: Threads, thread_id: str, *, move:
     """With its records, unused mail, request ids and unfinished queued calls. All are owned meanwhile."""
     if _runs_a_call(await source.info(thread_id)):
         raise UsageError(f"The thread {thread_id!r} runs one queued call of another thread. Copy that one.")
-    if await target.committer.read(target.store.find, thread_id):
+    if await target._committer.read(target.store.find, thread_id):
         raise _exists(target, thread_id)
-    async with owning(source.committer, thread_id) as original:
-        thread = original.lease.thread
-        await Reading.of(source.committer, thread, 0)  # A damaged thread stays: its copy could hide a hole.
+    async with owning(source._committer, thread_id) as original:
+        thread = original.thread
+        await LoadedThread.of(source._committer, thread, 0)  # A damaged thread stays: its copy could hide a hole.
         if not target.store.remote:
             await _refuse_begun_calls(source, thread)
         if move:  # Or a call would run on here while the target runs it too.
-            await withdraw_calls_of(source.committer, thread.key, CANCEL_PATIENCE)
+            await withdraw_calls_of(source._committer, thread.key, CANCEL_TIMEOUT)
         async with AsyncExitStack() as stack:
             calls: dict[int, list[ThreadInfo]] = defaultdict(list)
             for call in await _unfinished_calls(source, thread) if target.store.remote else ():
-                held = (await stack.enter_async_context(owning(source.committer, call.thread_id))).lease.thread
-                await Reading.of(source.committer, held, 0)
+                held = (await stack.enter_async_context(owning(source._committer, call.thread_id))).thread
+                await LoadedThread.of(source._committer, held, 0)
                 calls[held.head.caller or 0].append(held)
             posted = await _copy(source, target, thread, calls)
         if not move:
             return
         # Not awaited here: it shares the commit that lets the thread go, so no worker can take it in between.
-        removal = source.committer.submit(partial(_remove, source.store, thread, posted))
+        removal = source._committer.submit(partial(_remove, source.store, thread, posted))
     await removal
 
 
@@ -50,29 +50,30 @@ async def _copy(
     source: Threads, target: Threads, thread: ThreadInfo, calls: Mapping[int, list[ThreadInfo]], caller: int = 0
 ) -> int:
     """`calls` are by their caller's key, and `caller` is a key of the target. Returns the number of the last mail."""
-    records = await source.committer.read(source.store.read, thread.key, 0)
-    mail = await source.committer.read(source.store.mail, thread.key, 0)
-    if caller and (found := await target.committer.read(target.store.find, thread.thread_id)):
+    records = await source._committer.read(source.store.read, thread.key, 0)
+    mail = await source._committer.read(source.store.mail, thread.key, 0)
+    if caller and (found := await target._committer.read(target.store.find, thread.thread_id)):
         if found.head.caller != caller:
             raise _exists(target, thread.thread_id)
         await target.delete(thread.thread_id)  # A copy that was cut short left it.
-    async with owning(target.committer, thread.thread_id, thread.workflow) as copy:
+    async with owning(target._committer, thread.thread_id, thread.workflow) as copy:
         if copy.head.turn:
             raise _exists(target, thread.thread_id)
         # The mail and the calls first: the thread does not exist for others until its records do.
-        key = copy.lease.thread.key
-        copy.consume(*(number for number, _ in await target.committer.read(target.store.mail, key, 0)))
+        key = copy.thread.key
+        copy.consume(*(number for number, _ in await target._committer.read(target.store.mail, key, 0)))
         if mail:
-            await target.committer.submit(partial(target.store.post, key, [item for _, item in mail], None))
+            await target._committer.submit(partial(target.store.post, key, [item for _, item in mail], None))
         for call in calls.get(thread.key, ()):
             await _copy(source, target, call, calls, key)
         requests = []
-        for record in records:
-            if caller and record[0] == r.TURN:
-                record = (*record[:9], r.Origin(*record[9])._replace(key=caller), *record[10:])
-            seq = copy.append(record)
-            if record[0] == r.TURN and (request_id := record[8]) is not None:
-                requests.append((request_id, seq))
+        for row in records:
+            record = from_row(row)
+            if caller and isinstance(record, TurnStarted) and record.origin:
+                record = record._replace(origin=Origin(*record.origin)._replace(key=caller))
+            seq = copy.append(record, row[1])
+            if isinstance(record, TurnStarted) and record.request_id is not None:
+                requests.append((record.request_id, seq))
         copy.save(None, *requests)
         head = thread.head._replace(seen=0, misfit=None, tried_by="")
         copy.summarise(head._replace(caller=caller) if caller else head)
@@ -81,7 +82,7 @@ async def _copy(
 
 async def _unfinished_calls(source: Threads, thread: ThreadInfo) -> list[ThreadInfo]:
     """A completed call's result is in its caller's mail or records. A withdrawn one goes on when it is sent again."""
-    calls = [] if thread.has_ended else await source.committer.read(source.store.calls_of, thread.key)
+    calls = [] if thread.has_ended else await source._committer.read(source.store.calls_of, thread.key)
     return [call for call in calls if call.status != "completed"]
 
 
@@ -89,8 +90,8 @@ async def _refuse_begun_calls(source: Threads, thread: ThreadInfo) -> None:
     """Without queues a call runs in place, from its start."""
     for call in await _unfinished_calls(source, thread):
         if call.is_under_way or thread.status == "failed":
-            records = await source.committer.read(source.store.read, call.key, 0)
-            if any(record[0] == r.FINISH for record in records):
+            records = await source._committer.read(source.store.read, call.key, 0)
+            if any(isinstance(from_row(row), Finished) for row in records):
                 raise UsageError(
                     f"The thread {thread.thread_id!r} has a queued call of {call.workflow} that is partly done, and "
                     "a store without queues would do that part again. Let the call finish, or copy to PostgreSQL."

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from time import monotonic, time
 
 from ratoon.errors import ThreadBusy
-from ratoon.ledger import records as r
-from ratoon.ledger.events import Narrator, StreamEvent
+from ratoon.ledger.events import EventBuilder, StreamEvent
+from ratoon.ledger.records import StatusChanged, from_row
 from ratoon.stores.committer import POLL, Committer
 from ratoon.stores.protocol import ThreadInfo, not_found
 
@@ -33,16 +33,16 @@ class Following:
         """Stored events, with each live token in its place among them. `last_event` closes them at a seq."""
         committer, store, thread = self.committer, self.committer.store, self.thread
         seq = thread.head.turn - 1 if after >= thread.head.turn - 1 else 0
-        narrator, stop = Narrator({}, plain=plain), None
+        builder, stop = EventBuilder({}, plain=plain), None
         heard_at = found_at = monotonic()
-        with store.audience.follow(thread.thread_id) as follower:
+        with store.subscribers.follow(thread.thread_id) as follower:
             while True:
-                for record in await committer.read(store.read, thread.key, seq):
+                for record in map(from_row, await committer.read(store.read, thread.key, seq)):
                     while follower.tokens and follower.tokens[0].seq <= seq:
                         yield follower.tokens.popleft()
                     seq, heard_at = seq + 1, monotonic()
-                    stop = record[3] if record[0] == r.STATUS and record[3] != "running" else None
-                    if event := narrator.event(seq, record, heard=seq <= after):
+                    stop = record.status if isinstance(record, StatusChanged) and record.status != "running" else None
+                    if event := builder.event(seq, record, heard=seq <= after):
                         yield event
                 while follower.tokens and follower.tokens[0].seq <= seq:
                     yield follower.tokens.popleft()
@@ -59,7 +59,7 @@ class Following:
 
     async def until_at_rest(self) -> None:
         began = monotonic()
-        with self.committer.store.audience.follow(self.thread.thread_id) as follower:
+        with self.committer.store.subscribers.follow(self.thread.thread_id) as follower:
             while not await self._rests():
                 if monotonic() - self._looked_at >= _SLOWEST_LOOK:
                     await self._notice_waiting(await self._now(), gives_up=True)

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from time import time
-from typing import Any
+from typing import Any, cast
 
 from ratoon.engine.loading import new_salt
 from ratoon.errors import UsageError, near_misses
-from ratoon.ledger import records as r
 from ratoon.ledger.history import History, Recorded
-from ratoon.ledger.records import Record, literal
+from ratoon.ledger.records import Row, StateGiven, StatusChanged, TurnStarted, from_row, to_row
+from ratoon.ledger.writes import stored
 from ratoon.state.schema import Schema
 from ratoon.values.codec import Encoder
 
 
 def forked(
-    records: list[Record], at: str, state: Mapping[str, Any], encoder: Encoder, schema_at: Callable[[Recorded], Schema]
-) -> list[Record]:
+    records: list[Row], at: str, state: Mapping[str, Any], encoder: Encoder, schema_at: Callable[[Recorded], Schema]
+) -> list[Row]:
     """The call keeps its start, and so its path, and has no result. A resume runs it as after a crash."""
     calls = {call.path: call for call in History(0, records).calls.values() if call.parent}
     if not isinstance(at, str):
@@ -23,15 +23,14 @@ def forked(
     if (call := calls.get(at)) is None:
         raise UsageError(f"The thread has no call at {at!r}. {near_misses(at, list(calls)[-2000:])}")
     kept = records[: call.id]
-    turn = History(0, kept).turns[-1]
+    history = History(0, kept)
+    turn, schema, now = history.turns[-1], schema_at(call), time()
+    began = cast(TurnStarted, from_row(kept[turn.id - 1]))
     # A new salt gives new idempotency keys: what the fork runs is new work, not another attempt at the original's.
-    kept[turn.id - 1] = (*kept[turn.id - 1][:4], new_salt(), *kept[turn.id - 1][5:8], None, None)
-    schema = schema_at(call)
-    given = [
-        schema.write(key, value, "The fork's state=", encoder.encode, lambda _: None) for key, value in state.items()
-    ]
+    kept[turn.id - 1] = to_row(began._replace(salt=new_salt(), request_id=None, origin=None), turn.started_at)
+    given = [schema.write(k, v, "The fork's state=", encoder.encode, lambda _: None) for k, v in state.items()]
     if given:
-        kept.append((r.GIVE, time(), call.id, literal(given)))
-    turn.status = "running"
+        kept.append(to_row(StateGiven(call.id, stored(given)), now))
+    history.apply(StatusChanged(turn.id, "running"), now)  # So that it shows what has finished, not its last pause.
     shown = [*turn.written(), *(given if call.parent and schema is schema_at(turn.root or call) else ())]
-    return [*kept, r.status(turn.id, "paused", progress=turn.progress.changes(shown))]
+    return [*kept, to_row(StatusChanged(turn.id, "paused", progress=turn.progress.changes(shown)), now)]

@@ -2,35 +2,48 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import aclosing
 from functools import partial
 from hashlib import sha256
-from typing import Any
+from typing import Any, Generic, TypedDict, Unpack, overload
+
+from typing_extensions import TypeVar
 
 from ratoon.client.blocking import block_on
 from ratoon.client.fork import forked
 from ratoon.client.threads import Threads, checked_id, checked_mapping
 from ratoon.engine.clock import Clock
-from ratoon.engine.driver import Driver, Input, check_workflow
+from ratoon.engine.context import Untyped
+from ratoon.engine.driver import Driver, Input, check_on_divergence, check_workflow
 from ratoon.engine.listener import Listener
-from ratoon.engine.loading import Ledger
-from ratoon.engine.owner import owning
-from ratoon.engine.program import OnDivergence, check_on_divergence
 from ratoon.errors import Damaged, UsageError
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.history import History, Recorded
+from ratoon.ledger.records import OnDivergence
 from ratoon.ledger.results import RunResult
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.programs import program_of, schema_at
 from ratoon.state.schema import Schema
+from ratoon.stores.journal import owning
 from ratoon.stores.protocol import Durability, Head, Store
 from ratoon.values.codec import pack
 
+T = TypeVar("T", default=Any)
 State = Mapping[str, Any] | None
 
 
-class Runner(Threads):
+class RunnerOptions(TypedDict, total=False):
+    store: str | os.PathLike[str] | Store | None
+    model: Any
+    durability: Durability
+    clock: Clock | None
+    max_depth: int
+    max_value_bytes: int
+    max_value_depth: int
+
+
+class Runner(Threads, Generic[T]):
     """Runs a workflow, or any node, on the threads of a store::
 
         runner = Runner(workflow)
@@ -45,6 +58,14 @@ class Runner(Threads):
 
     _plain = False
 
+    @overload
+    def __init__(self: "Runner[Any]", workflow: Untyped, **options: Unpack[RunnerOptions]) -> None: ...
+    @overload
+    def __init__(
+        self, workflow: BaseNode[T] | Callable[..., Awaitable[T]], **options: Unpack[RunnerOptions]
+    ) -> None: ...
+    @overload
+    def __init__(self, workflow: Callable[..., T], **options: Unpack[RunnerOptions]) -> None: ...
     def __init__(
         self,
         workflow: BaseNode[Any] | Callable[..., Any],
@@ -58,9 +79,9 @@ class Runner(Threads):
         max_value_depth: int = 200,
     ) -> None:
         super().__init__(store, durability=durability)
-        self.workflow, self.program = program_of(workflow, model, clock, max_depth, max_value_bytes, max_value_depth)
-        self._encoder, self._clock = self.program.encoder, self.program.clock
-        self._streamed: set[asyncio.Task[RunResult]] = set()
+        self.workflow, self._program = program_of(workflow, model, clock, max_depth, max_value_bytes, max_value_depth)
+        self._encoder, self._clock = self._program.encoder, self._program.clock
+        self._streamed: set[asyncio.Task[RunResult[T]]] = set()
 
     async def __aexit__(self, kind: object = None, *_: object) -> None:
         if kind is not None:
@@ -82,7 +103,7 @@ class Runner(Threads):
         thread_id: str | None = None,
         state: State = None,
         request_id: str | None = None,
-    ) -> RunResult:
+    ) -> RunResult[T]:
         """Starts a thread, or its next turn, and returns when that pauses or ends. A failure is raised.
 
         A `request_id` that the thread has had before starts nothing, and gets the result of that first request.
@@ -91,16 +112,16 @@ class Runner(Threads):
 
     async def resume(
         self, thread_id: str, answers: State = None, *, state: State = None, on_divergence: OnDivergence = "fail"
-    ) -> RunResult:
+    ) -> RunResult[T]:
         """Goes on after a pause, a failure or a crash. `answers` maps question ids to values.
 
         `state` goes with one answer, and counts as a write of the node that asked.
         """
         return await self._resume(thread_id, answers, state, on_divergence, None)
 
-    async def get(self, thread_id: str) -> RunResult:
+    async def get(self, thread_id: str) -> RunResult[T]:
         """Where the thread stands. Nothing runs."""
-        return (await Ledger.load(self.program, self.committer, await self.info(thread_id))).result()
+        return (await self._program.load(self._committer, await self.info(thread_id))).result()
 
     def stream(
         self,
@@ -126,13 +147,13 @@ class Runner(Threads):
         thread_id: str | None = None,
         state: State = None,
         request_id: str | None = None,
-    ) -> RunResult:
+    ) -> RunResult[T]:
         """`run` for code that is not async. It also works where a loop is running, as in a notebook."""
         return block_on(self.run(node_input, thread_id=thread_id, state=state, request_id=request_id))
 
     def resume_sync(
         self, thread_id: str, answers: State = None, *, state: State = None, on_divergence: OnDivergence = "fail"
-    ) -> RunResult:
+    ) -> RunResult[T]:
         """`resume` for code that is not async."""
         return block_on(self.resume(thread_id, answers, state=state, on_divergence=on_divergence))
 
@@ -147,19 +168,19 @@ class Runner(Threads):
         """Records a turn for a worker or a server to run, and returns the thread's id."""
         return (await self._run(node_input, thread_id, state, request_id, None, later=True)).thread_id
 
-    async def wait(self, thread_id: str) -> RunResult:
+    async def wait(self, thread_id: str) -> RunResult[T]:
         """The thread's result at its next pause or end, whoever runs it. It waits through sleeps of up to a minute."""
         while True:
-            await self.until_at_rest(thread_id)
+            await self._until_at_rest(thread_id)
             if (result := await self.get(thread_id)).status != "running":
                 return result
 
     async def answer(self, thread_id: str, answers: Mapping[str, Any], *, state: State = None) -> None:
         """Checks answers and stores them, and runs nothing. An executor that has the thread picks them up."""
-        check_workflow(self.program, await self.info(thread_id))
+        check_workflow(self._program, await self.info(thread_id))
         await super().answer(thread_id, answers, state=state)
 
-    async def cancel(self, thread_id: str) -> RunResult:
+    async def cancel(self, thread_id: str) -> RunResult[T]:
         """Ends the unfinished turn, wherever it runs, and returns once it has stopped. A finished one stays."""
         thread = await super().cancel(thread_id)
         try:
@@ -169,21 +190,20 @@ class Runner(Threads):
 
     async def fork(
         self, thread_id: str, *, at: str, new_thread_id: str | None = None, state: State = None
-    ) -> RunResult:
+    ) -> RunResult[T]:
         """Makes a paused thread that has what finished before the call at that path began.
 
         Resuming it runs that call and the rest anew, with `state` as the call's first writes.
         """
-        check_workflow(self.program, thread := await self.info(thread_id))
-        records = await self.committer.read(self.store.read, thread.key, 0)
+        check_workflow(self._program, thread := await self.info(thread_id))
+        records = await self._committer.read(self.store.read, thread.key, 0)
         records = forked(records, at, checked_mapping("state", state), self._encoder, self._schema_at)
         new_id = os.urandom(8).hex() if new_thread_id is None else checked_id("thread id", new_thread_id)
         turns = History(0, records).turns
-        async with owning(self.committer, new_id, thread.workflow) as journal:
+        async with owning(self._committer, new_id, thread.workflow) as journal:
             if journal.head.turn:
                 raise UsageError(f"There is a thread {new_id!r} already. A fork needs a new id.")
-            for record in records:
-                journal.append(record)
+            journal.append_copies(records)
             tokens = sum(turn.total.total_tokens for turn in turns)
             journal.summarise(Head("paused", turns[-1].id, len(turns[-1].open), tokens))
         return await self.get(new_id)
@@ -196,24 +216,26 @@ class Runner(Threads):
         request_id: str | None,
         listener: Listener | None,
         later: bool = False,
-    ) -> RunResult:
+    ) -> RunResult[T]:
         blob = self._encoder.encode(node_input, "The run's input")
         given = Input(blob, checked_mapping("state", state), request_id, later)
         if request_id is not None:
             named = pack([self.workflow.name, checked_id("request id", request_id)])
             thread_id = sha256(named).hexdigest()[:24] if thread_id is None else thread_id
         if thread_id is None:
-            return await Driver(self.program, self.committer, os.urandom(8).hex(), listener).start(given)
-        return await Driver(self.program, self.committer, checked_id("thread id", thread_id), listener).run(given)
+            return await Driver(self._program, self._committer, os.urandom(8).hex(), listener).start(given)
+        return await Driver(self._program, self._committer, checked_id("thread id", thread_id), listener).run(given)
 
     async def _resume(
         self, thread_id: str, answers: State, state: State, on_divergence: OnDivergence, listener: Listener | None
-    ) -> RunResult:
+    ) -> RunResult[T]:
         check_on_divergence(on_divergence)
         given, thread = self._answers(answers, state), await self.info(thread_id)
-        return await Driver(self.program, self.committer, thread_id, listener, on_divergence).resume(thread, given)
+        return await Driver(self._program, self._committer, thread_id, listener, on_divergence).resume(thread, given)
 
-    async def _stream(self, start: Callable[[Listener], Coroutine[Any, Any, RunResult]]) -> AsyncIterator[StreamEvent]:
+    async def _stream(
+        self, start: Callable[[Listener], Coroutine[Any, Any, RunResult[T]]]
+    ) -> AsyncIterator[StreamEvent]:
         listener = Listener()
         run = asyncio.create_task(start(listener))
         self._streamed.add(run)
@@ -223,16 +245,16 @@ class Runner(Threads):
                 yield event
         yield StreamEvent("result", data=run.result(), name=self.workflow.name, seq=listener.seq)
 
-    def _forget(self, run: "asyncio.Task[RunResult]") -> None:
+    def _forget(self, run: "asyncio.Task[RunResult[T]]") -> None:
         self._streamed.discard(run)
         if not run.cancelled():
             run.exception()  # If nobody listens any more, the failure is in the ledger.
 
-    def _own_runs(self) -> "list[asyncio.Task[RunResult]]":
+    def _own_runs(self) -> "list[asyncio.Task[RunResult[T]]]":
         return [run for run in self._streamed.copy() if run.get_loop() is asyncio.get_running_loop()]
 
     def _schema_at(self, call: Recorded) -> Schema:
-        return schema_at(self.workflow, self.program.schema, call)
+        return schema_at(self.workflow, self._program.schema, call)
 
     async def _last_event(self, thread_id: str, seq: int) -> StreamEvent | None:
         return StreamEvent("result", data=await self.get(thread_id), name=self.workflow.name, seq=seq)

@@ -16,6 +16,7 @@ from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.results import RunResult
 from ratoon.ledger.tree import CallTree, StateWrite
 from ratoon.nodes.base import BaseNode
+from ratoon.nodes.walker import plan_of
 from ratoon.nodes.workflow import Workflow
 from ratoon.state.schema import Schema
 from ratoon.values.classes.shapes import shape_of
@@ -58,10 +59,10 @@ _rules: Callable[[Any], _Rules] = lru_cache(256)(_Rules)
 def _rules_at(node: BaseNode[Any] | None, path: str) -> Iterator[_Rules]:
     """Those of each declared workflow on a call's path, the outermost first."""
     names = iter(step.partition("@")[0] for step in path.split("/")[1:])
-    while isinstance(node, Workflow):
+    while isinstance(node, Workflow) and (plan := plan_of(node)):
         if node.state_schema is not None:
             yield _rules(node.state_schema)
-        node = node.nodes.get(next(names, ""))
+        node = plan.nodes.get(next(names, ""))
 
 
 def shown_state(root: BaseNode[Any], state: Mapping[str, Any], path: str | None = None) -> dict[str, Any]:

@@ -12,22 +12,23 @@ from typing import Any, Self
 
 from ratoon.client.following import Following
 from ratoon.engine.answering import Answers
-from ratoon.engine.cancelling import CANCEL_PATIENCE, cancel_unowned, withdraw_calls_of
+from ratoon.engine.cancelling import CANCEL_TIMEOUT, cancel_unowned, withdraw_calls_of
 from ratoon.engine.clock import Clock, Span, seconds
-from ratoon.engine.owner import hand_to_worker, owning, read_turn
+from ratoon.engine.driver import check_on_divergence
+from ratoon.engine.loading import LoadedThread
 from ratoon.engine.policies.retry import check_count
-from ratoon.engine.program import OnDivergence, check_on_divergence
-from ratoon.engine.reading import Reading
+from ratoon.engine.writer import TurnWriter
 from ratoon.errors import Damaged, ThreadBusy, UnsupportedValue, UsageError
-from ratoon.ledger import mail as m
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.history import Recorded
-from ratoon.ledger.records import STATUSES, Status
+from ratoon.ledger.mail import Cancel, Item, Message, mail_row
+from ratoon.ledger.records import STATUSES, OnDivergence, Status
 from ratoon.ledger.results import Question
 from ratoon.ledger.tree import CallTree, call_tree
 from ratoon.state.schema import OPEN, Schema
 from ratoon.stores import store_at
 from ratoon.stores.committer import POLL, Committer
+from ratoon.stores.journal import owning
 from ratoon.stores.protocol import Durability, Store, ThreadInfo, not_found
 from ratoon.values.codec import Encoder
 from ratoon.values.fingerprint import brief
@@ -60,7 +61,7 @@ class Threads:
 
     async def info(self, thread_id: str) -> ThreadInfo:
         """The thread as a list shows it."""
-        if (thread := await self.committer.read(self.store.find, checked_id("thread id", thread_id))) is None:
+        if (thread := await self._committer.read(self.store.find, checked_id("thread id", thread_id))) is None:
             raise not_found(thread_id, self.store)
         return thread
 
@@ -87,7 +88,7 @@ class Threads:
         filters: dict[str, Any] = {"status": status, "workflow": workflow, "asking": asking, "search": search}
         found: list[ThreadInfo] = []
         while len(found) < limit:
-            page = await self.committer.read(self.store.threads, before=last and last.key, limit=limit, **filters)
+            page = await self._committer.read(self.store.threads, before=last and last.key, limit=limit, **filters)
             current = [await self._less_answered(thread) for thread in page]
             found += [thread for thread in current if thread.head.questions or not asking]
             if len(page) < limit:
@@ -97,11 +98,11 @@ class Threads:
 
     async def questions(self, thread_id: str) -> list[Question]:
         """The open questions. One is listed as soon as it is asked, even while other branches still run."""
-        return (await self.read(thread_id)).questions(plain=self._plain)
+        return (await self._load(thread_id)).questions(plain=self._plain)
 
     async def history(self, thread_id: str, *, turn: int | None = None) -> CallTree | None:
         """The root call of the latest turn, or of the one with that number. None if it has not started."""
-        reading = await self.read(thread_id, all_turns=turn is not None)
+        reading = await self._load(thread_id, all_turns=turn is not None)
         turns = reading.history.turns
         if turn is not None and not (type(turn) is int and 1 <= turn <= len(turns)):
             raise UsageError(f"The thread {thread_id!r} has the turns 1 to {len(turns)}, and no turn {turn!r}.")
@@ -116,7 +117,7 @@ class Threads:
         """
         if type(after) is not int or after < 0:
             raise UsageError(f"after is the seq of an event, or 0, not {after!r}.")
-        following = Following(self.committer, await self.info(thread_id))
+        following = Following(self._committer, await self.info(thread_id))
         last = partial(self._last_event, thread_id)
         async with aclosing(following.events(after, through_pauses, self._plain, last)) as events:
             async for event in events:
@@ -130,13 +131,13 @@ class Threads:
         `state` counts as a write of the node that asked.
         """
         given = self._answers(answers, state)
-        while not await given.post(self.committer, await self.read(thread_id)):
+        while not await given.post(self._committer, await self._load(thread_id)):
             pass
-        self.committer.look_for_mail()
+        self._committer.look_for_mail()
 
     async def send(self, thread_id: str, topic: str, value: Any = None) -> None:
         """Leaves a message for `ctx.receive(topic)` or `ctx.poll(topic)`. It waits, across turns, until it is used."""
-        item = (m.MESSAGE, checked_id("topic", topic), self._encoder.encode(value, "The message"))
+        item = Message(checked_id("topic", topic), self._encoder.encode(value, "The message"))
         await self._post(await self.info(thread_id), item)
 
     async def cancel(self, thread_id: str) -> Any:
@@ -144,26 +145,26 @@ class Threads:
         thread, began = await self.info(thread_id), monotonic()
         turn = thread.head.turn
         if not thread.has_ended:
-            await self._post(thread, (m.CANCEL, turn))
-        with self.store.audience.follow(thread_id) as follower:
+            await self._post(thread, Cancel(turn))
+        with self.store.subscribers.follow(thread_id) as follower:
             while not thread.has_ended and thread.head.turn == turn:
-                if monotonic() - began > CANCEL_PATIENCE:
+                if monotonic() - began > CANCEL_TIMEOUT:
                     raise ThreadBusy(
                         f"The executor of the thread {thread_id!r} has not stopped yet; a node may be blocking its "
                         "event loop. The cancel is stored, and takes effect as soon as it can."
                     )
                 try:
-                    await cancel_unowned(self.committer, thread_id, turn)
+                    await cancel_unowned(self._committer, thread_id, turn)
                 except ThreadBusy:
                     await follower.wait(POLL)
                 thread = await self.info(thread_id)
         if self.store.remote and thread.status == "cancelled":
-            await withdraw_calls_of(self.committer, thread.key, CANCEL_PATIENCE)
+            await withdraw_calls_of(self._committer, thread.key, CANCEL_TIMEOUT)
         return thread
 
-    async def until_at_rest(self, thread_id: str) -> None:
+    async def _until_at_rest(self, thread_id: str) -> None:
         """Returns once the thread has stopped, and no worker is about to take it up."""
-        await Following(self.committer, await self.info(thread_id)).until_at_rest()
+        await Following(self._committer, await self.info(thread_id)).until_at_rest()
 
     async def resubmit(
         self,
@@ -175,12 +176,11 @@ class Threads:
     ) -> None:
         """Hands an unfinished thread, such as a failed one or a fork, to a worker or a server to resume."""
         check_on_divergence(on_divergence)
-        async with owning(self.committer, checked_id("thread id", thread_id)) as journal:
+        async with owning(self._committer, checked_id("thread id", thread_id)) as journal:
             if answers is not None or state is not None:  # While it is owned, or they would wake a worker too soon.
                 await self.answer(thread_id, {} if answers is None else answers, state=state)
-            if not journal.lease.thread.has_ended:
-                await read_turn(journal)
-                hand_to_worker(journal, on_divergence)
+            if not journal.thread.has_ended:
+                (await TurnWriter.of(journal)).hand_to_worker(on_divergence)
 
     async def delete(self, thread_id: str) -> None:
         """Removes the thread with all its records, and stops and removes its queued calls.
@@ -189,10 +189,10 @@ class Threads:
         """
         await self.info(thread_id)
         # Owned meanwhile, or a worker would send off again the calls that are being stopped.
-        async with owning(self.committer, thread_id) as journal:
-            await withdraw_calls_of(self.committer, journal.lease.thread.key, CANCEL_PATIENCE)
+        async with owning(self._committer, thread_id) as journal:
+            await withdraw_calls_of(self._committer, journal.thread.key, CANCEL_TIMEOUT)
             # Not awaited here: it shares the commit that lets the thread go, so no worker can take it in between.
-            removal = self.committer.submit(partial(self.store.delete, thread_id))
+            removal = self._committer.submit(partial(self.store.delete, thread_id))
         await removal
 
     async def prune(self, older_than: Span, *, workflow: str | None = None) -> int:
@@ -204,27 +204,27 @@ class Threads:
             raise UsageError(f"older_than cannot be negative, but is {older_than!r}.")
         total, some = 0, partial(self.store.prune, time() - age, workflow, self._clock.now())
         if await self.threads(limit=1):  # A write would make a store that is not there.
-            while count := await self.committer.submit(some):
+            while count := await self._committer.submit(some):
                 total += count
-        await self.committer.read(self.store.shrink)
+        await self._committer.read(self.store.shrink)
         return total
 
     async def clear_cache(self, node: str | None = None) -> int:
         """Removes the cached results of the nodes with that name, or all of them. Returns how many there were."""
         if node is not None and not (isinstance(node, str) and node.isprintable()):
             raise UsageError(f"clear_cache takes a node's name, not {brief(node)}.")
-        return await self.committer.submit(partial(self.store.evict, node))
+        return await self._committer.submit(partial(self.store.evict, node))
 
     @property
-    def committer(self) -> Committer:
+    def _committer(self) -> Committer:
         committer: Committer | None = getattr(self._local, "committer", None)
         if committer is None or committer.loop is not asyncio.get_running_loop():
             committer = self._local.committer = Committer(self.store)
         return committer
 
-    async def read(self, thread_id: str, *, all_turns: bool = False) -> Reading:
+    async def _load(self, thread_id: str, *, all_turns: bool = False) -> LoadedThread:
         thread = await self.info(thread_id)
-        return await Reading.of(self.committer, thread, 0 if all_turns else thread.head.turn - 1)
+        return await LoadedThread.of(self._committer, thread, 0 if all_turns else thread.head.turn - 1)
 
     def _answers(self, answers: Mapping[str, Any] | None, state: Mapping[str, Any] | None) -> Answers:
         values, writes = checked_mapping("answers", answers), checked_mapping("state", state)
@@ -241,15 +241,15 @@ class Threads:
         if not (thread.head.questions and thread.has_news):
             return thread
         try:
-            still_open = (await Reading.latest(self.committer, thread)).questions(plain=True)
+            still_open = (await LoadedThread.latest(self._committer, thread)).questions(plain=True)
         except (Damaged, UnsupportedValue):
             return thread
         return replace(thread, head=thread.head._replace(questions=len(still_open)))
 
-    async def _post(self, thread: ThreadInfo, item: m.Item) -> None:
-        if not await self.committer.submit(partial(self.store.post, thread.key, [item], None)):
+    async def _post(self, thread: ThreadInfo, item: Item) -> None:
+        if not await self._committer.submit(partial(self.store.post, thread.key, [mail_row(item)], None)):
             raise not_found(thread.thread_id, self.store)
-        self.committer.look_for_mail()
+        self._committer.look_for_mail()
 
 
 async def every_thread(threads: Threads, status: Status | None = None) -> AsyncIterator[ThreadInfo]:

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ratoon.engine.reading import Reading
+from ratoon.engine.loading import LoadedThread
 from ratoon.errors import InvalidAnswer, UnsupportedValue, UsageError
-from ratoon.ledger import mail as m
 from ratoon.ledger.history import History, Recorded
-from ratoon.ledger.mail import Item, answers_in
+from ratoon.ledger.mail import Answer, answers_in, mail_row
 from ratoon.state.schema import Schema
 from ratoon.stores.committer import Committer
 from ratoon.values.answers import checked
@@ -28,32 +27,34 @@ class Answers:
     now: float
     schema_at: Callable[[Recorded], Schema]
 
-    async def post(self, committer: Committer, reading: Reading) -> bool:
+    async def post(self, committer: Committer, loaded: LoadedThread) -> bool:
         """All or none. False if other mail came in the meantime, so that they must be checked again."""
         if self.state and len(self.values) != 1:
             raise UsageError("state= counts as a write of the node that asked, so it goes with exactly one answer.")
         if not self.values:
             return True
-        asked = _questions(reading.history)
-        if reading.history.turns[0].number > 1 and not asked.keys() >= self.values.keys():
-            asked = _questions((await Reading.of(committer, reading.thread, 0)).history) | asked
-        posted = answers_in(reading.mail)
-        items = [item for key in self.values if (item := self._item(key, asked.get(key), posted, reading))]
+        asked = _questions(loaded.history)
+        if loaded.history.turns[0].number > 1 and not asked.keys() >= self.values.keys():
+            asked = _questions((await LoadedThread.of(committer, loaded.thread, 0)).history) | asked
+        posted = answers_in(loaded.mail)
+        items = [item for key in self.values if (item := self._item(key, asked.get(key), posted, loaded))]
         if not items:
             return True
-        thread = reading.thread
-        if first := await committer.submit(partial(committer.store.post, thread.key, items, reading.posted)):
-            reading.mail += enumerate(items, first)
+        thread = loaded.thread
+        if first := await committer.submit(
+            partial(committer.store.post, thread.key, list(map(mail_row, items)), loaded.posted)
+        ):
+            loaded.note_posted(first, items)
         return bool(first)
 
-    def _item(self, key: str, call: Recorded | None, posted: dict[int, Item], reading: Reading) -> Item | None:
-        turn = reading.history.turns[-1]
+    def _item(self, key: str, call: Recorded | None, posted: dict[int, Answer], loaded: LoadedThread) -> Answer | None:
+        turn = loaded.history.turns[-1]
         if call is None or (call.output is None and call.id not in turn.open):
             ids = [each.asked.id for each in turn.open.values() if each.asked and each.id not in posted]
             what = "has no question" if call is None else "has withdrawn the question"
             what = "has stopped waiting for" if call and call.failure else what
             raise InvalidAnswer(
-                f"The thread {reading.thread.thread_id!r} {what} {key!r}. Open: {', '.join(ids[:20]) or 'none'}."
+                f"The thread {loaded.thread.thread_id!r} {what} {key!r}. Open: {', '.join(ids[:20]) or 'none'}."
             )
         value, state = self.values[key], self.state
         if call.name.startswith(("$before", "$after")) and isinstance(value, dict) and list(value) == ["state"]:
@@ -61,18 +62,18 @@ class Answers:
         blob = self._encoded(call, value)
         first: bytes | None
         if call.output is None and call.id not in posted:
-            deadline, _ = call.wait or (None, None)
+            deadline = call.wait and call.wait.until
             if deadline is None or self.now < deadline:
-                return m.ANSWER, call.id, blob, self._encoded_state(call, state)
+                return Answer(call.id, blob, self._encoded_state(call, state))
             first = None
         else:
-            first = posted[call.id][2] if call.output is None else None if call.steering else call.output
+            first = posted[call.id].value if call.output is None else None if call.steering else call.output
         if first is None:
             raise InvalidAnswer(f"The question {key} has passed its deadline.")
         if not same_value(first, blob):
             shown = brief_outward(readable(first))
             raise InvalidAnswer(f"The question {key} was answered with {shown}, and an answer is final.")
-        kept = [(write.key, write.blob) for write in call.writes] if call.output else posted[call.id][3]
+        kept = [(write.key, write.blob) for write in call.writes] if call.output else posted[call.id].state
         if state and _prints(self._encoded_state(call, state)) != _prints(kept):
             raise InvalidAnswer(f"The question {key} was answered without that state, and an answer is final.")
         return None
@@ -101,7 +102,7 @@ class Answers:
 def _payload(call: Recorded) -> Any:
     """None without its classes: what is read then holds masks, which must not pass for the real values."""
     try:
-        return decode(call.input)[1] if call.input else None
+        return decode(call.start.input)[1] if call.start.input else None
     except UnsupportedValue:
         return None
 

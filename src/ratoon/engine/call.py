@@ -1,173 +1,280 @@
-"""One attempt at one call: who it is, what it was given, and what it has produced so far."""
+"""A call: one run of one node, with one input. Nodes, questions and timers are all calls, and they form a tree.
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+A `Runnable` says what a node is, a `CallSpec` what its caller asks for, and a `Call` is one attempt at that. A call
+is in one state at a time, and only `Call.move` changes it::
+
+    matching ──> queued ──> running <──> waiting
+                               │
+         finished, failed, cancelled, halted, or timed_out and then failed
+
+A call is *waiting* when nothing in it can go on until something comes from outside. The states in the last row are
+*stopped*: whatever its code catches, the call can neither finish nor start a child.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ratoon.engine.policies.retry import RetryConfig
+from ratoon.asyncio_internals import Task
+from ratoon.engine.children import Children, Stop
+from ratoon.engine.execution import Execution, Settings
+from ratoon.engine.outcome import Draft, Outcome
+from ratoon.engine.replay import EventDeduplicator
 from ratoon.errors import RatoonError
-from ratoon.ledger.history import Recorded
-from ratoon.ledger.matching import Identity, identity
-from ratoon.ledger.records import Bound, Request, Steering, Via
-from ratoon.state.cells import Cells, Write
-from ratoon.state.schema import Schema
+from ratoon.ledger.failures import error_of
+from ratoon.ledger.history import REQUEST, Recorded
+from ratoon.ledger.matching import identity
+from ratoon.ledger.records import Bound, CallStarted, Emitted, Restarted, Via
+from ratoon.ledger.writes import Write
+from ratoon.state.cells import Cells
+from ratoon.state.schema import Schema, applied
 from ratoon.state.scope import Scope
 from ratoon.values.codec import pack
 
-if TYPE_CHECKING:
-    from ratoon.engine.children import Children
-    from ratoon.engine.execution import Execution
-    from ratoon.engine.outputs import Echoes
-    from ratoon.engine.policies.cache import Cache
-    from ratoon.engine.policies.throttle import Seat, Throttle
+State: TypeAlias = Literal["matching", "queued", "running", "waiting", "timed_out", "finished"] | Stop
+_STOPS: set[State] = {"failed", "cancelled", "halted"}
+TRANSITIONS: dict[State, set[State]] = {
+    "matching": {"queued", "running", "finished", *_STOPS},  # It finishes here if its record has a result.
+    "queued": {"running", *_STOPS},  # Its parent limits how many children run at once.
+    "running": {"waiting", "timed_out", "finished", *_STOPS},
+    "waiting": {"running", "timed_out", "finished", *_STOPS},
+    "timed_out": _STOPS,
+    "finished": set(),
+    "failed": set(),  # It raised, or a call above it did.
+    "cancelled": set(),  # Its parent stopped waiting for it.
+    "halted": set(),  # The whole run paused or ended.
+}
+_LIVE = frozenset({"matching", "queued", "running", "waiting"})
 
+Body: TypeAlias = Awaitable[Any] | AsyncIterator[Any]
+Policy: TypeAlias = Callable[["Call", Callable[[], Awaitable[Outcome]]], Awaitable[Outcome]]
+"""Code around an attempt, such as a timeout. It gets the call, and a function that goes on with it."""
 OUTSIDE, THREAD_ID, BY_NAME = "$outside", "$thread", "$node "
 """Among the state keys that a cached call has read: something that no cache can hold, its thread's id, and a node."""
-Body: TypeAlias = Awaitable[Any] | AsyncIterator[Any]
-Stop: TypeAlias = Literal["halted", "failed", "cancelled", "finished"]
-"""Why a call may do no more: the whole run stopped, it or a parent failed, it was withdrawn, or it is done."""
-_KEPT = (
-    "id", "run_id", "via", "bound", "occurrence", "began", "lane", "has_slot", "given", "is_derived", "recovering"
-)  # fmt: skip
-
-Substitute: TypeAlias = Callable[["Runnable"], "Runnable"] | None
 
 
-class RunAgain(Exception):
-    """A node that is rerun on resume has an answer to find in `resume_inputs`."""
-
-
+@dataclass(slots=True, eq=False)
 class Runnable:
-    """What the runtime needs of a node."""
+    """All that the engine knows of a node. Nothing changes it once it is made."""
 
     name: str
-    rerun_on_resume = False
-    retry_config: RetryConfig | None = None
-    timeout: float | None = None
-    on_error: "Runnable | None" = None
-    throttle: "Throttle | None" = None
-    results: "Cache | None" = None
-    is_plain = True
-    """Whether it has no timeout, throttle or cache, so that its body can run with nothing around it."""
+    start: Callable[["Call"], Body]
+    """The body. It returns an `Outcome`, or else returns or yields what a user's function may."""
+    source: Any = None
+    """The user's node that it was made from."""
+    rerun_on_resume: bool = False
+    has_context: bool = False
+    """Whether it can see its idempotency key, and more of the state than it binds."""
     binds: tuple[str, ...] = ()
     """The state keys that it takes. What its caller wrote to them is part of a call's identity."""
-    has_context = True
-    """Whether it can see its idempotency key, and more of the state than it binds."""
-    takes_input = True
-    lays_input_over_state = True
-    waits_for_lanes = True
+    takes_input: bool = True
+    lays_input_over_state: bool = True
+    waits_for_lanes: bool = True
     """Whether a pause waits for what its body does between calls. A library's task groups would look busy for ever."""
-    shares_state = True
-    """Whether its children use the same state keys as its parent."""
-
+    retry: Callable[[int, RatoonError], float | None] | None = None
+    """Given a failed attempt's number and error, the seconds until the next one, or None."""
+    on_error: "Runnable | None" = None
+    outer_policies: tuple[Policy, ...] = ()
+    """Those that decide whether and when the body starts, outermost first."""
+    inner_policies: tuple[Policy, ...] = ()
+    """Those that hold while it runs."""
     captured: Callable[["Runnable"], int] | None = None
     """Given its caller, a checksum of values that it holds besides its input. It tells identical calls apart."""
+    find: Callable[[str], "Runnable"] | None = None
+    """For a graph, its node of that name."""
+    check_input: Callable[["CallSpec", str, Settings], None] | None = None
+    """Raises what its body would, at that path, for an input or a state that it cannot take. It runs nothing."""
+    queue: str | None = None
+    span: Callable[[], tuple[str, dict[str, Any]]] | None = None
+    """The name of its spans, and their attributes under OpenTelemetry's conventions."""
 
-    def start(self, call: "Call") -> Body:
-        """The body. What it returns or yields is the call's result."""
-        raise NotImplementedError
 
-    def check_input(self, blob: bytes, cells: Cells, schema: Schema, path: str, substitute: "Substitute") -> None:
-        """Raises what its body would for an input or a state that it cannot take, and runs nothing."""
+@dataclass(slots=True, eq=False)
+class CallSpec:
+    """What a caller asks for. Nothing changes it once it is made."""
 
-    def traced_as(self) -> tuple[str, dict[str, Any]]:
-        """The name of its spans, and their attributes under OpenTelemetry's conventions."""
-        return self.name, {}
+    node: Runnable
+    input: bytes
+    cells: Cells
+    schema: Schema
+    branch: str | None
+    has_sub_branch: bool = False
+    run_id: int | str = 0
+    """0 takes the next automatic one."""
+    via: Via | None = None
+    bound: Bound | None = None
+    seen: int = 0
+    place: int = 0
+    """For a step of a graph, see `Step.place`."""
 
-    def find(self, name: str) -> "Runnable | None":
-        """The node of that name in its graph. None if it is no graph."""
-        return None
+    def start(self, parent: int, after: int) -> CallStarted:
+        """The record that it would have, to look for among those that there are."""
+        blob = self.input if self.via is None else None
+        return CallStarted(
+            parent, self.node.name, self.run_id, self.branch, blob, self.via, self.bound, self.place, after, self.seen
+        )
+
+
+def check_first(node: Runnable, spec: CallSpec, path: str, settings: Settings) -> None:
+    """Checks the input of a node that would be the first to run, or of what stands in for it."""
+    if check := (settings.substitute(node) if settings.substitute else node).check_input:
+        check(spec, path, settings)
+
+
+class Attempt(NamedTuple):
+    number: int = 1
+    not_before: float | None = None
+    """When its backoff ends."""
+    error: RatoonError | None = None
+    """If it runs the node's `on_error`, the error."""
+    is_repeat: bool = False
+    """Whether it follows another in this same execution."""
+    replays: bool = False
+    """Whether that one left records, which are read back from the ledger as at a resume."""
+
+
+class Enclosure(NamedTuple):
+    """What a call takes over from the policies of the calls around it."""
+
+    reads: set[str] | None = None
+    """Under a cached node, the state keys that have been read."""
+    permits: tuple[Callable[[], Awaitable[None]], ...] = ()
+    """Each takes back a concurrency slot that a call above gave up while it waited. Outermost first."""
+
+
+FIRST_ATTEMPT, _UNENCLOSED = Attempt(), Enclosure()
 
 
 class Call:
+    """Owns one attempt: its state, its place in the ledger, its view of the workflow's state, and its children."""
+
     __slots__ = (
-        "_key", "after", "attempt", "began", "bound", "branch", "cells", "children", "delegate", "depth", "echoes",
-        "end", "error", "execution", "given", "handled", "has_slot", "id", "input", "is_derived", "lane",
-        "let_finish", "needs_past", "node", "not_before", "occurrence", "on_waiting", "output", "parent", "past",
-        "progress", "queued", "reads", "recovering", "requests", "run_id", "schema", "scope", "seats", "seen",
-        "steering", "stopped", "sub_branch", "task", "updates", "via", "waiting", "writes",
+        "_events", "_key", "_watchers", "attempt", "children", "depth", "draft", "enclosure", "execution", "id",
+        "node", "parent", "record", "scope", "spec", "start", "state", "stopped", "task", "thread_job",
     )  # fmt: skip
-    lane: "asyncio.Task[Any]"
-    """The task that made the call."""
-    task: "asyncio.Task[Any]"
-    """The task that runs its body, which is nearly always the same."""
-    error: RatoonError
-    """Once it has failed: the error, the seq of its record, and whether that is recorded as caught."""
-    end: int
-    handled: bool
+    start: CallStarted
+    """Its first record, with its run id and branch."""
+    task: Task
+    """The one that runs its body. That is nearly always its caller's."""
 
-    def __init__(
-        self,
-        execution: "Execution",
-        parent: "Call | None",
-        node: Runnable,
-        blob: bytes,
-        cells: Cells,
-        schema: Schema,
-        branch: str | None,
-    ) -> None:
-        self.execution = execution
-        self.parent = parent
-        self.node = node
-        self.input = blob
-        self.cells = cells
-        self.schema = schema
-        self.branch = branch
+    def __init__(self, execution: Execution, parent: "Call | None", spec: CallSpec) -> None:
+        self.execution, self.parent, self.spec, self.node = execution, parent, spec, spec.node
         self.depth: int = parent.depth + 1 if parent else 0
-
-        # Who it is. `id`, an automatic `run_id` and a sub-branch are filled in when it is matched or recorded.
-        self.id = self.occurrence = self.after = self.seen = self.began = 0
-        self.run_id: int | str = 0
-        self.via: Via | None = None
-        self.bound: Bound | None = None
-        self.past: Recorded | None = None
-        self.sub_branch = self.needs_past = False
-        self.attempt = 1
-        self.not_before = 0.0
-        """When its backoff ends."""
-        self._key = ""
-
-        # While it runs.
-        self.children: Children | None = None
+        self.enclosure: Enclosure = parent.enclosure if parent else _UNENCLOSED
+        self.state: State = "matching"
+        self.stopped = False
+        self.id, self._key, self.attempt, self.draft = 0, "", FIRST_ATTEMPT, Draft()
+        self.record: Recorded | None = None
+        """What the ledger says of it from earlier attempts and executions."""
+        self.children: Children[Call] | None = None
         self.scope: Scope | None = None
-        self.echoes: Echoes | None = None
-        self.stopped: Stop | None = None
-        self.waiting = False
-        """Whether nothing in it can go on until something comes from outside."""
-        self.queued = self.has_slot = False
-        self.on_waiting: Sequence[Callable[[bool], None]] = ()
-        self.given: Sequence[Write] = ()
-        self.recovering: RatoonError | None = None
-        """For an attempt that runs the node's `on_error`, the error."""
-        self.reads: set[str] | None = parent.reads if parent else None
-        """Under a cached node, the state keys that were read."""
-        self.seats: tuple[Seat, ...] = parent.seats if parent else ()
-        """The slots of the calls with a `max_concurrency` that it is in, outermost first."""
-        self.let_finish: Callable[[], bool] | None = None
-        """Says whether its body runs on a thread by now, where it cannot be cancelled."""
-        self.progress: Callable[[], Sequence[Write]] | None = None
-        """For a node that keeps state outside `scope`: its writes so far."""
+        self.thread_job: Future[Any] | None = None
+        """A sync body, while it is on the thread pool."""
+        self._watchers: tuple[Callable[[bool], None], ...] = ()
+        self._events: EventDeduplicator | None = None
 
-        # What it produced.
-        self.output: bytes | None = None
-        self.updates: dict[str, Any] | None = None
-        self.steering: Steering | None = None
-        self.delegate: Call | None = None
-        self.requests: Sequence[Request] = ()
-        self.writes: Sequence[Write] = ()
-        self.is_derived = False
-        """Whether its result follows from what is committed already, as a subgraph's does from its nodes'."""
+    @classmethod
+    def of_turn(cls, execution: Execution, spec: CallSpec) -> "Call":
+        """The turn stands in as the root's parent, so that the root is a call like any other."""
+        top = cls(execution, None, spec)
+        top.match(execution.turn)
+        top.move("running")
+        return top
 
     def __str__(self) -> str:
         return self.path
 
+    # Its state.
+
+    def move(self, to: State) -> None:
+        """Ignores a move that the table lacks: a timer or an answer may come after the call has stopped."""
+        if to in TRANSITIONS[before := self.state]:
+            self.state, self.stopped = to, to not in _LIVE
+            if before == "waiting" or to == "waiting":
+                for watcher in self._watchers:
+                    watcher(to == "waiting")
+                if self.parent and self.parent.children:
+                    self.parent.children.note_waiting(self, to == "waiting")
+
+    def set_waiting(self, waiting: bool) -> None:
+        if waiting or self.state == "waiting":
+            self.move("waiting" if waiting else "running")
+
+    def watch(self, watcher: Callable[[bool], None]) -> None:
+        """It is told when the call begins to wait, and when it ceases to."""
+        self._watchers += (watcher,)
+
+    def stop(self, why: Stop | Literal["timed_out"]) -> None:
+        """Cancels the call and all below it."""
+        calls: list[Call] = [self]
+        for each in calls:
+            each.move("failed" if why == "timed_out" and each is not self else why)
+            calls += each.children.open if each.children else ()
+        for task in dict.fromkeys(each.task for each in calls):
+            task.cancel()
+
+    def run_in(self, task: Task) -> None:
+        self.task = task
+
+    def set_thread_job(self, job: "Future[Any] | None") -> None:
+        self.thread_job = job
+
+    # Its place in the ledger.
+
+    def match(self, record: Recorded) -> None:
+        self.record, self.id, self.start = record, record.id, record.start
+
+    def begin(self, start: CallStarted) -> None:
+        self.id, self.start = self.execution.journal.append(start), start
+        self.move("running")
+
+    def restart(self, record: Recorded) -> None:
+        """Goes on with the attempt that the record had got to."""
+        if record.retries:
+            wake_at, failure = record.retries[-1]
+            error = error_of(failure) if wake_at is None and self.node.on_error else None
+            self._set_attempt(Attempt(len(record.retries) + 1, wake_at, error))
+        if not record.built_in:
+            self.execution.journal.append(Restarted(self.id))
+        self.move("running")
+
+    def again(self, number: int, not_before: float | None = None, error: RatoonError | None = None) -> "Call":
+        """The next attempt, with nothing done. What is left of this one, such as a thread, cannot reach it."""
+        call = Call(self.execution, self.parent, self.spec)
+        call.id, call.start = self.id, self.start
+        replays = bool(self.children or self.record)
+        call._set_attempt(Attempt(number, not_before, error or self.attempt.error, True, replays))
+        call.move("running")
+        return call
+
+    async def reload(self) -> None:
+        self.record = await self.execution.recorded(self.id)
+
+    def _set_attempt(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        if attempt.error and self.node.on_error:
+            self.node = self.node.on_error
+
+    def emit(self, record: Emitted) -> None:
+        """Records an event, unless the body is only repeating one as it replays."""
+        if self.record and self._events is None:
+            self._events = EventDeduplicator(self.record)
+        replay = self.children.replay if self.children else None
+        if not (self.stopped or (self._events and self._events.is_repeat(record, replay))):
+            self.execution.journal.append(record)
+
+    # Who it is.
+
     @property
     def path(self) -> str:
-        if (parent := self.parent) is None:
+        if self.parent is None:
             return ""
-        above = parent.children.prefix if parent.children else ""
-        return f"{above}{self.node.name}@{self.run_id}" if self.run_id else f"{above}{self.node.name}"
+        above = self.parent.children.prefix if self.parent.children else ""
+        run_id = self.start.run_id if self.id else self.spec.run_id
+        return f"{above}{self.node.name}@{run_id}" if run_id else f"{above}{self.node.name}"
 
     @property
     def key(self) -> str:
@@ -175,53 +282,79 @@ class Call:
         if self.parent is None:
             return self.execution.turn.salt
         if not self._key:
-            origin = self.past or self
+            start = self.start
             # A step's `via` is a seq, which a failover can change. Format 1 has no other mark of its place.
-            via = 0 if origin.via is not None and origin.occurrence else origin.via
-            what = identity(self.node.name, self.run_id, origin.input, via, origin.bound)
-            self._key = sha256(pack((self.parent.key, what, origin.occurrence))).hexdigest()[:32]
+            what = identity(start._replace(via=0) if start.via is not None and start.occurrence else start)
+            self._key = sha256(pack((self.parent.key, what, start.occurrence))).hexdigest()[:32]
         return self._key
 
-    def identity(self) -> Identity:
-        return identity(self.node.name, self.run_id, self.input, self.via, self.bound)
+    def ancestors(self) -> Iterator["Call"]:
+        """From its parent up to the root."""
+        above = self.parent
+        while above is not None and above.parent is not None:
+            yield above
+            above = above.parent
 
-    def is_within(self, branch: str | None) -> bool:
-        if branch is None or branch == self.branch:
-            return True
-        if self.branch is None or not self.branch.startswith(branch + "."):
-            return False
-        # The dot may be part of a run id: `fetch@example` is no ancestor of `fetch@example.com`.
-        call: Call | None = self
-        while call is not None:
-            own, run_id = call.branch or "", str(call.run_id)
-            if own.endswith(f"@{run_id}") and self.branch.startswith(own) and 0 < len(own) - len(branch) <= len(run_id):
-                return False
-            call = call.parent
-        return True
-
-    def state(self) -> Scope:
-        if self.scope is None:
-            self.scope = Scope(self.cells, self.schema, self.execution.encoder, self.path, self.depth, self.reads)
-        return self.scope
-
-    def current_cells(self) -> Cells:
-        return self.cells if self.scope is None else self.scope.cells()
+    # Its view of the state, and its children.
 
     @property
-    def thread_id(self) -> str:
-        return (self.execution.turn.origin or self.execution.journal.lease.thread).thread_id
+    def given(self) -> list[Write]:
+        """State from a fork, or from the answers in `resume_inputs`. It counts as the call's first writes."""
+        if self.record is None:
+            return []
+        answers = [each for each in self.record.children if each.name == REQUEST] if self.node.rerun_on_resume else []
+        answers.sort(key=lambda each: each.end)
+        return [*self.record.given, *(write for each in answers for write in each.writes)]
 
-    def depends_on_outside(self, what: str = OUTSIDE) -> None:
-        """No cache may keep a result that rests on this call or, if `what` says more, reuse it where that differs."""
-        if self.reads is not None:
-            self.reads.add(what)
+    @property
+    def cells(self) -> Cells:
+        """The state that it began with."""
+        return self.spec.cells if self.record is None else applied(self.spec.cells, self.given, self.spec.schema)
 
-    def again(self, attempt: int, not_before: float) -> "Call":
-        """The same call, with nothing done. What is left of this attempt cannot reach the new one."""
-        call = Call(self.execution, self.parent, self.node, self.input, self.cells, self.schema, self.branch)
-        for field in _KEPT:
-            setattr(call, field, getattr(self, field))
-        call.task, call.attempt, call.not_before = self.lane, attempt, not_before
-        # Finished children are not kept in memory. An attempt replays them from the ledger, as a resume does.
-        call.needs_past = bool(self.children or self.past)
-        return call
+    def new_scope(self) -> Scope:
+        return Scope(self.cells, self.spec.schema, self.execution.encoder, self.path, self.depth, self.enclosure.reads)
+
+    def open_scope(self) -> Scope:
+        if self.scope is None:
+            self.scope = self.new_scope()
+        return self.scope
+
+    def restart_scope(self, writes: Sequence[Write]) -> Scope:
+        """For a body that has ended with these writes. Its own scope may still hold copies that it lent."""
+        self.scope = self.new_scope()
+        self.scope.add(writes)
+        return self.scope
+
+    def open_children(self) -> "Children[Call]":
+        if self.children is None:
+            records = self.record.children if self.record else ()
+            # A RequestInput is not asked again once its answer is in `resume_inputs`.
+            if self.node.rerun_on_resume:
+                records = [each for each in records if each.name != REQUEST or each.output is None]
+            if self.attempt.error:  # The steps of a graph that failed are nothing to its handler.
+                records = [each for each in records if each.start.via is None]
+            origin = self.execution.turn.origin
+            prefix = f"{self.path}/" if self.parent else origin.prefix if origin else ""
+            watches_lanes = self.parent is not None and self.node.waits_for_lanes
+            self.children = Children(self, self.execution, prefix, self.record, records, watches_lanes)
+        return self.children
+
+    def depends_on(self, *what: str) -> None:
+        """Tells the caches around it what its result rests on."""
+        if (reads := self.enclosure.reads) is not None:
+            reads.update(what)
+
+    @contextmanager
+    def enclosed(self, enclosure: Enclosure) -> Iterator[None]:
+        outer, self.enclosure = self.enclosure, enclosure
+        try:
+            yield
+        finally:
+            self.enclosure = outer
+
+    def writes_so_far(self) -> Sequence[Write]:
+        """What a waiting call would hand back if it and all below it finished now."""
+        below = [write for child in (self.children.open if self.children else ()) for write in child.writes_so_far()]
+        if self.children and self.children.graph:
+            return [*self.given, *self.children.graph.writes_so_far(below)]
+        return [*self.given, *(self.scope.so_far() if self.scope is not None else ()), *below]

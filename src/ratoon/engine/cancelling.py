@@ -6,34 +6,29 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic
 
-from ratoon.engine.owner import owning, read_turn
+from ratoon.engine.writer import TurnWriter
 from ratoon.errors import Damaged, ThreadBusy, ThreadNotFound
-from ratoon.ledger import mail as m
-from ratoon.ledger import records as r
+from ratoon.ledger.mail import Cancel, mail_row
 from ratoon.stores.committer import POLL, Committer
-from ratoon.stores.protocol import Store, ThreadInfo
+from ratoon.stores.journal import owning
+from ratoon.stores.protocol import Head, Store, ThreadInfo
 
-CANCEL_PATIENCE = 10.0
+CANCEL_TIMEOUT = 10.0
 
 
 async def cancel_unowned(committer: Committer, thread_id: str, turn: int, *, by_caller: bool = False) -> None:
     """Raises `ThreadBusy` if an executor has the thread."""
     async with owning(committer, thread_id) as journal:
-        if (thread := journal.lease.thread).has_ended or thread.head.turn != turn:
+        if (thread := journal.thread).has_ended or thread.head.turn != turn:
             return
-        head = thread.head._replace(status="cancelled", questions=0, wake_at=None, misfit=None, tried_by="")
         try:
-            reading = await read_turn(journal)
+            writer = await TurnWriter.of(journal)
         except Damaged:  # No record can be added, but its row can say that nobody is to run it.
-            journal.summarise(head)
+            journal.summarise(Head("cancelled", turn, 0, thread.head.tokens, None, thread.posted, thread.head.caller))
             return
-        if by_caller and not any(item[:2] == (m.CANCEL, turn) for _, item in reading.mail):
-            return  # A worker has used this cancel, and the call was sent off again since.
-        journal.append(r.status(turn, "cancelled", questions=()))
-        if origin := reading.history.turns[-1].origin:
-            journal.reply(origin.key, (m.ANSWER, origin.call, m.WITHDRAWN if by_caller else None, ()))
-        journal.consume(*(number for number, item in reading.mail if item[0] != m.MESSAGE))
-        journal.summarise(head._replace(seen=reading.posted))
+        # Without its mail, a worker has used this cancel, and the call was sent off again since.
+        if writer.mailbox.cancel or not by_caller:
+            writer.cancel(by_caller=by_caller)
 
 
 async def withdraw(committer: Committer, thread_id: str) -> None:
@@ -42,13 +37,13 @@ async def withdraw(committer: Committer, thread_id: str) -> None:
         await _withdraw(committer, [thread, *await committer.read(committer.store.calls_of, thread.key)])
 
 
-async def withdraw_calls_of(committer: Committer, key: int, patience: float = 0.0) -> None:
-    """At any depth. It waits up to `patience` seconds for them to stop."""
+async def withdraw_calls_of(committer: Committer, key: int, timeout: float = 0.0) -> None:
+    """At any depth. It waits up to `timeout` seconds for them to stop."""
     began, told = monotonic(), set[int]()
     while calls := [each for each in await committer.read(committer.store.calls_of, key) if each.is_under_way]:
         await _withdraw(committer, [each for each in calls if each.key not in told])
         told.update(each.key for each in calls)
-        if monotonic() - began >= patience:
+        if monotonic() - began >= timeout:
             return
         await asyncio.sleep(POLL)
 
@@ -66,4 +61,4 @@ async def _withdraw(committer: Committer, threads: Sequence[ThreadInfo]) -> None
 def _post_cancels(store: Store, threads: Sequence[ThreadInfo]) -> None:
     """In one commit, or a caller among them could send off again a call that was withdrawn before it."""
     for thread in threads:
-        store.post(thread.key, [(m.CANCEL, thread.head.turn, True)], None)
+        store.post(thread.key, [mail_row(Cancel(thread.head.turn, by_caller=True))], None)

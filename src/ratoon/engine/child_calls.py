@@ -4,17 +4,20 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
-from ratoon.engine.attempt import Asked
-from ratoon.engine.call import Call, Runnable
-from ratoon.engine.children import Children
+from ratoon.engine.call import Call, CallSpec, Runnable
 from ratoon.engine.lifecycle import run_call
-from ratoon.engine.replay import children_of, diverge
+from ratoon.engine.outcome import Outcome
+from ratoon.engine.outputs import RequestPending
+from ratoon.engine.replay import diverge
+from ratoon.engine.waits import Receiver
 from ratoon.errors import NodeNotFound, UsageError
-from ratoon.ledger.matching import is_given_the_same
-from ratoon.state.cells import laid_over
+from ratoon.ledger.matching import group, is_given_the_same
+from ratoon.state.cells import EMPTY, laid_over
 from ratoon.values.codec import NONE, decode
 from ratoon.values.json.outward import brief_outward
 from ratoon.values.misfit import misfit
+
+_NO_MAPPINGS = frozenset({str, int, list, tuple})
 
 
 def check_may_call(parent: Call, what: str) -> None:
@@ -23,86 +26,102 @@ def check_may_call(parent: Call, what: str) -> None:
             f"{parent} uses ctx.{what}, so after a pause it must run again from the top. Say so:\n\n"
             f"    @node(rerun_on_resume=True)\n    async def {parent.node.name}(ctx, ...):"
         )
-    if parent.requests:
-        raise Asked
+    if parent.draft.requests:
+        raise RequestPending
 
 
-def named(parent: Call, name: str) -> Runnable:
+def node_named(parent: Call, name: str) -> Runnable:
     """The node of that name in the caller's graph."""
-    above = parent.parent
+    if (find := next((above.node.find for above in parent.ancestors() if above.node.find), None)) is None:
+        raise NodeNotFound(f"{parent} calls {name!r} by name, but is in no workflow. Pass the node itself.")
     try:
-        while above is not None:
-            if node := above.node.find(name):
-                return node
-            above = above.parent
+        return find(name)
     except NodeNotFound as error:
-        if parent.past and any(record.name == name for record in parent.past.children):
+        if parent.record and any(record.name == name for record in parent.record.children):
             misfit(error)
         raise
-    raise NodeNotFound(f"{parent} calls {name!r} by name, but is in no workflow. Pass the node itself.")
 
 
-def child_of(parent: Call, node: Runnable, node_input: Any) -> Call:
-    """The call, with the state as it is at this moment."""
-    execution, scope = parent.execution, parent.state()
-    if execution.substitute:
-        node = execution.substitute(node)
-    call = Call(execution, parent, node, NONE, parent.cells, parent.schema, parent.branch)
-    is_mapping = False
+def child_spec(
+    parent: Call, node: Runnable, node_input: Any, run_id: str | None, branch: str | None, has_sub_branch: bool
+) -> CallSpec:
+    """With the state as it is at this moment."""
+    execution, blob, is_mapping = parent.execution, NONE, False
     if node_input is not None:
-        is_mapping = type(node_input) is dict or (type(node_input) not in _PLAIN and isinstance(node_input, Mapping))
+        kind = type(node_input)
+        is_mapping = kind is dict or (kind not in _NO_MAPPINGS and isinstance(node_input, Mapping))
         if not node.takes_input and not (is_mapping and all(type(key) is str for key in node_input)):
             raise UsageError(
-                f"{parent} passes {brief_outward(node_input)} to {node.name!r}, which has no node_input parameter, so "
-                f"it would be dropped. Write `def {node.name}(node_input)`, or pass a dict of its parameters."
+                f"{parent} passes {brief_outward(node_input)} to {node.name!r}, which has no node_input parameter, "
+                f"so it would be dropped. Write `def {node.name}(node_input)`, or pass a dict of its parameters."
             )
-        call.input = execution.encoder.encode(node_input, "The input for {key!r}", parent, node.name)
+        blob = execution.encoder.encode(node_input, "The input for {key!r}", parent, node.name)
+    cells, bound, seen = EMPTY, None, 0
     if node.binds or node.has_context:
-        is_mapping = is_mapping and node.lays_input_over_state
+        is_mapping, scope = is_mapping and node.lays_input_over_state, parent.open_scope()
         binds = [key for key in node.binds if key not in node_input] if is_mapping else node.binds
-        call.bound, call.seen = scope.shown_to(binds, node.has_context)
-        call.cells = laid_over(scope.cells(), decode(call.input), call.depth) if is_mapping else scope.cells()
-    if call.reads is not None:
-        call.reads.update(node.binds)
+        bound, seen = scope.shown_to(binds, node.has_context)
+        cells = laid_over(scope.cells(), decode(blob), parent.depth + 1) if is_mapping else scope.cells()
+        parent.depends_on(*node.binds)
+    else:
+        cells = parent.spec.cells
     if node.captured is not None:
-        call.seen ^= node.captured(parent.node)
-    call.began = scope.clock = scope.clock + 1
-    return call
+        seen ^= node.captured(parent.node)
+    if branch is None:
+        branch = parent.start.branch
+    elif not isinstance(branch, str):
+        raise UsageError(f"override_branch is text, but {parent} gives {branch!r}.")
+    named = 0 if run_id is None else _checked_run_id(parent, run_id)
+    return CallSpec(node, blob, cells, parent.spec.schema, branch, has_sub_branch, named, None, bound, seen)
 
 
-_PLAIN = frozenset({str, int, list, tuple})
-
-
-async def run_child(call: Call, as_output: bool) -> Call:
-    parent = call.parent
-    assert parent is not None and parent.scope is not None
+async def run_child(parent: Call, spec: CallSpec, as_output: bool) -> bytes:
+    """Returns its encoded output. Its writes become the parent's."""
+    call, draft = Call(parent.execution, parent, spec), parent.draft
     if as_output:
-        if parent.delegate is not None:
-            raise UsageError(f"Node {parent} already has a use_as_output delegate, {parent.delegate}.")
-        parent.delegate = call
-    scope, children = parent.scope, parent.children or children_of(parent)
-    scope.running += 1
+        if draft.delegate is not None:
+            raise UsageError(f"Node {parent} already has a use_as_output delegate, {draft.delegate}.")
+        draft.delegate_to(call)
+    (scope := parent.open_scope()).open_child(call)
     try:
-        call = await (_run_once(call, children) if call.run_id else run_call(call, children))
+        outcome = await (_run_named(parent, call) if spec.run_id else run_call(call))
     except BaseException:
+        scope.close_child(call, ())
         if as_output:
-            parent.delegate = None
+            draft.delegate_to(None)
         raise
-    finally:
-        scope.running -= 1
-    if as_output:
-        parent.delegate = call
-    elif call.steering and call.steering[1:] != (None, None):
+    is_stray = not as_output and outcome.steering is not None and outcome.steering.jumps
+    scope.close_child(call, () if is_stray else outcome.writes)
+    if is_stray:
         raise UsageError(
             f"{call} has a goto, but it is a child, not a step of a graph. To let it steer {parent}, write "
-            f"`await ctx.run_node({call.node.name}, ..., use_as_output=True)`."
+            f"`await ctx.run_node({spec.node.name}, ..., use_as_output=True)`."
         )
-    if call.writes:
-        scope.receive(call.began, call.writes)
-    return call
+    if as_output:
+        draft.delegate_to(call, outcome)
+    return outcome.output
 
 
-def checked_run_id(parent: Call, run_id: Any) -> str:
+async def run_built_in(
+    parent: Call, node: Runnable, blob: bytes = NONE, seen: int = 0, receiver: Receiver | None = None
+) -> bytes:
+    """The same for a question, a timer or the like. State that came with an answer becomes the parent's."""
+    cells = parent.cells if parent.scope is None else parent.scope.cells()
+    call = Call(
+        parent.execution, parent, CallSpec(node, blob, cells, parent.spec.schema, parent.start.branch, seen=seen)
+    )
+    try:
+        outcome = await run_call(call)
+    except asyncio.CancelledError:
+        if receiver and not parent.stopped:
+            receiver.put_back(call)
+        raise
+    if outcome.writes:
+        parent.open_scope().add(outcome.writes)
+    return outcome.output
+
+
+def _checked_run_id(parent: Call, run_id: Any) -> str:
     if not isinstance(run_id, str) or not run_id or (run_id.isascii() and run_id.isdigit()):
         raise UsageError(
             f"{parent} gives the run_id {run_id!r}. Numbers are the automatic ids, so an explicit one is text "
@@ -111,25 +130,17 @@ def checked_run_id(parent: Call, run_id: Any) -> str:
     return str.__str__(run_id)[:]
 
 
-async def _run_once(call: Call, children: Children) -> Call:
+async def _run_named(parent: Call, call: Call) -> Outcome:
     """An explicit run id names one call. A second use gets the first one's output, and not its writes again."""
-    path = call.node.name, str(call.run_id)
-    while isinstance(known := children.paths.get(path), asyncio.Lock):
-        async with known:
-            pass
-    if known is not None:
-        first, replay = await call.execution.recorded(known), children.replay
-        same = is_given_the_same(first, call.input, call.bound)
-        if same or not (call.execution.on_divergence == "rerun" or (replay and replay.expects(call))):
-            if not same and call.execution.on_divergence == "fail":
-                diverge(call, first)
-            call.output, call.steering = first.output, first.steering
-            return call
-    children.paths[path] = lock = asyncio.Lock()
-    async with lock:
-        try:
-            call = await run_call(call, children)
-        finally:
-            del children.paths[path]
-        children.paths[path] = call.id
-        return call
+    execution, children, wanted = call.execution, parent.open_children(), call.spec.start(parent.id, 0)
+    async with children.naming(group(wanted)) as named:
+        if named:
+            first, replay = await execution.recorded(named[-1]), children.replay
+            same = is_given_the_same(first, wanted)
+            if same or not (execution.on_divergence == "rerun" or (replay and replay.matcher.expects(wanted))):
+                if not same and execution.on_divergence == "fail":
+                    diverge(execution, parent, wanted, first)
+                return Outcome(first.output or NONE, first.steering)
+        outcome = await run_call(call)
+        named.append(call.id)
+        return outcome

@@ -13,7 +13,7 @@ _LOOK_AGAIN = 30.0
 
 
 class Clock:
-    in_place: float | None = None
+    longest_wait: float | None = None
     """The longest that a run waits for a timer instead of pausing. None leaves that to the runner."""
 
     def now(self) -> float:

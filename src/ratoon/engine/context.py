@@ -2,38 +2,53 @@
 
 import datetime as dt
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, MutableMapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
-from time import time
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, Generic, Protocol, TypeAlias, TypedDict, Unpack, overload
 from zlib import crc32
 
+from typing_extensions import TypeVar
+
 from ratoon.engine.awaiting import must_be_awaited
-from ratoon.engine.call import BY_NAME, THREAD_ID, Call, Runnable
-from ratoon.engine.child_calls import check_may_call, checked_run_id, child_of, named, run_child
+from ratoon.engine.call import BY_NAME, OUTSIDE, THREAD_ID, Call, Runnable
+from ratoon.engine.child_calls import check_may_call, child_spec, node_named, run_built_in, run_child
 from ratoon.engine.clock import Span, seconds
 from ratoon.engine.outputs import emit, request, set_route
 from ratoon.engine.questions import Ask, resume_inputs
-from ratoon.engine.replay import ASK
-from ratoon.engine.waits import Now, Poll, Receive, Sleep, Uuid, call_built_in
+from ratoon.engine.results import Event, NodeOutput, RequestInput
+from ratoon.engine.waits import NEW_UUID, NOW, Receiver, sleep
 from ratoon.errors import UsageError
-from ratoon.graph.targets import Event, NodeOutput, RequestInput, Routes
-from ratoon.ledger import records as r
+from ratoon.graph.targets import Routes
+from ratoon.ledger.history import ASK
 from ratoon.ledger.results import Usage
 from ratoon.values.answers import converter
-from ratoon.values.codec import NONE, decode, pack
+from ratoon.values.codec import decode, pack
 from ratoon.values.conversion import Unfit
 
-if TYPE_CHECKING:
-    from ratoon.nodes.base import BaseNode
-
 T = TypeVar("T")
-Wrapped = Event | NodeOutput | RequestInput
-Untyped = Callable[..., Wrapped | Awaitable[Wrapped] | Iterator[Any] | AsyncIterator[Any]]
+U = TypeVar("U")
+Out = TypeVar("Out", covariant=True, default=Any)
+In = TypeVar("In", contravariant=True, default=Any)
+_Wrapped = Event | NodeOutput | RequestInput
+Untyped = Callable[..., _Wrapped | Awaitable[_Wrapped] | Iterator[Any] | AsyncIterator[Any]]
 """Functions whose annotation does not say what their output is."""
-
-
+_Fields: TypeAlias = Mapping[str, Any] | None
 _NO_DEFAULT: Any = object()
+
+
+class Node(Generic[Out, In]):
+    """What a type checker knows of a node: its output and its input."""
+
+
+class TakesInput(Protocol[Out, In]):
+    def __call__(self, *args: Any, node_input: In, **kwargs: Any) -> Out: ...
+
+
+class CallOptions(TypedDict, total=False):
+    use_as_output: bool
+    run_id: str | None
+    use_sub_branch: bool
+    override_branch: str | None
 
 
 class Context:
@@ -51,7 +66,7 @@ class Context:
     @property
     def state(self) -> MutableMapping[str, Any]:
         """The state, as a mapping. Assigning to a key is a write, which counts once the node finishes."""
-        return self._call.state()
+        return self._call.open_scope()
 
     @property
     def node_path(self) -> str:
@@ -61,40 +76,40 @@ class Context:
     @property
     def run_id(self) -> str:
         """What follows the last `@` of the path."""
-        return str(self._call.run_id)
+        return str(self._call.start.run_id)
 
     @property
     def branch(self) -> str | None:
         """The label that says whose events these are. None at the root."""
-        return self._call.branch
+        return self._call.start.branch
 
     @property
     def thread_id(self) -> str:
-        self._call.depends_on_outside(THREAD_ID)
-        return self._call.thread_id
+        self._call.depends_on(THREAD_ID)
+        return self._call.execution.thread_id
 
     @property
     def attempt_count(self) -> int:
         """1 at first, and one more for each retry."""
-        return self._call.attempt
+        return self._call.attempt.number
 
     @property
     def idempotency_key(self) -> str:
         """The same on every attempt at this call, crashes included, and different for every other call."""
-        self._call.depends_on_outside()
+        self._call.depends_on(OUTSIDE)
         return self._call.key
 
     @property
     def resume_inputs(self) -> dict[str, Any]:
         """The answers to this node's `RequestInput`s, by interrupt id."""
         if self._resume_inputs is None:
-            self._resume_inputs = resume_inputs(self._call.past)
+            self._resume_inputs = resume_inputs(self._call.record)
         return self._resume_inputs
 
     @property
     def route(self) -> Routes | None:
         """The route that the node takes when it finishes. Assign to it, or return `Event(route=...)`."""
-        routes = self._call.steering and self._call.steering.routes
+        routes = self._call.draft.steering and self._call.draft.steering.routes
         return None if not routes else routes[0] if len(routes) == 1 else list(routes)
 
     @route.setter
@@ -104,7 +119,7 @@ class Context:
     @property
     def model(self) -> Any:
         """The runner's `model=`."""
-        return self._call.execution.model
+        return self._call.execution.settings.model
 
     @property
     def has_listener(self) -> bool:
@@ -113,7 +128,17 @@ class Context:
 
     def is_within(self, branch: str | None) -> bool:
         """Whether that branch is this call's own, or one of its ancestors."""
-        return self._call.is_within(branch)
+        mine = self.branch
+        if branch is None or branch == mine:
+            return True
+        if mine is None or not mine.startswith(branch + "."):
+            return False
+        # The dot may be part of a run id: `fetch@example` is no ancestor of `fetch@example.com`.
+        for call in (self._call, *self._call.ancestors()):
+            own, run_id = call.start.branch or "", str(call.start.run_id)
+            if own.endswith(f"@{run_id}") and mine.startswith(own) and 0 < len(own) - len(branch) <= len(run_id):
+                return False
+        return True
 
     @property
     def is_traced(self) -> bool:
@@ -126,58 +151,33 @@ class Context:
 
     def emit_token(self, text: str) -> None:
         """Passes a piece of text to whoever listens now. It is not stored."""
-        if self.has_listener:
-            self._call.execution.on_loop(self._call.execution.token, self._call, text)
+        call = self._call
+        if self.has_listener and not call.stopped:
+            call.execution.on_loop(call.execution.send_token, call.path, self.branch, call.node.name, text)
 
     def record_usage(self, usage: Usage, model: str | None = None) -> None:
         """Adds to `RunResult.usage`."""
         call = self._call
-        record = (r.USAGE, time(), call.id, usage.requests, usage.input_tokens, usage.output_tokens, model)
-        call.execution.on_loop(call.execution.spend, record, usage)
+        call.execution.on_loop(call.execution.spend, call.id, usage, model)
 
     @overload
+    async def run_node(self, node: str | Untyped, node_input: Any = None, **options: Unpack[CallOptions]) -> Any: ...
+    @overload
     async def run_node(
-        self,
-        node: "BaseNode[T]",
-        node_input: Any = None,
-        *,
-        use_as_output: bool = False,
-        run_id: str | None = None,
-        use_sub_branch: bool = False,
-        override_branch: str | None = None,
+        self, node: Node[T, U] | TakesInput[Awaitable[T], U], node_input: U, **options: Unpack[CallOptions]
     ) -> T: ...
     @overload
     async def run_node(
         self,
-        node: str | Untyped,
-        node_input: Any = None,
-        *,
-        use_as_output: bool = False,
-        run_id: str | None = None,
-        use_sub_branch: bool = False,
-        override_branch: str | None = None,
-    ) -> Any: ...
-    @overload
-    async def run_node(
-        self,
-        node: Callable[..., Awaitable[T]],
-        node_input: Any = None,
-        *,
-        use_as_output: bool = False,
-        run_id: str | None = None,
-        use_sub_branch: bool = False,
-        override_branch: str | None = None,
+        node: Node[T, Any] | Callable[..., Awaitable[T]],
+        node_input: _Fields = None,
+        **options: Unpack[CallOptions],
     ) -> T: ...
     @overload
+    async def run_node(self, node: TakesInput[T, U], node_input: U, **options: Unpack[CallOptions]) -> T: ...
+    @overload
     async def run_node(
-        self,
-        node: Callable[..., T],
-        node_input: Any = None,
-        *,
-        use_as_output: bool = False,
-        run_id: str | None = None,
-        use_sub_branch: bool = False,
-        override_branch: str | None = None,
+        self, node: Callable[..., T], node_input: _Fields = None, **options: Unpack[CallOptions]
     ) -> T: ...
     async def run_node(
         self,
@@ -196,24 +196,15 @@ class Context:
 
             notes = await asyncio.gather(*(ctx.run_node(review, clause) for clause in clauses))
         """
-        parent = self._call
-        if not parent.node.rerun_on_resume or parent.requests:
+        parent, settings = self._call, self._call.execution.settings
+        if not parent.node.rerun_on_resume or parent.draft.requests:
             check_may_call(parent, "run_node")
         if isinstance(node, str):
-            parent.depends_on_outside(BY_NAME + node)
-            node = named(parent, node)
-        elif not isinstance(node, Runnable):
-            node = parent.execution.as_node(node)
-        call = child_of(parent, node, node_input)
-        if run_id is not None:
-            call.run_id = checked_run_id(parent, run_id)
-        if override_branch is not None:
-            if not isinstance(override_branch, str):
-                raise UsageError(f"override_branch is text, but {parent} gives {override_branch!r}.")
-            call.branch = override_branch
-        if use_sub_branch:
-            call.sub_branch = True
-        return decode((await run_child(call, use_as_output)).output or NONE)
+            parent.depends_on(BY_NAME + node)
+            node = node_named(parent, node)
+        node = settings.substitute(settings.resolve(node)) if settings.substitute else settings.resolve(node)
+        spec = child_spec(parent, node, node_input, run_id, override_branch, bool(use_sub_branch))
+        return decode(await run_child(parent, spec, use_as_output))
 
     @overload
     async def ask(
@@ -254,9 +245,9 @@ class Context:
         """
         call = self._call
         check_may_call(call, "ask")
-        question = Ask(ASK, request(call, [message, payload], response_schema), None, *self._limit(timeout, default))
+        question = Ask(request(call, [message, payload], response_schema), None, *self._limit(timeout, default))
         while True:
-            answer = decode(blob := await call_built_in(call, question, question.request.shown))
+            answer = decode(blob := await run_built_in(call, Runnable(ASK, question), question.request.shown))
             if response_schema is None or isinstance(response_schema, dict) or blob == question.default:
                 return answer
             try:
@@ -276,7 +267,7 @@ class Context:
             raise UsageError(f"{call} sleeps until {duration}, which has no time zone. Give it one, such as UTC.")
         else:
             length = duration.timestamp() - call.execution.clock.now()
-        await call_built_in(call, Sleep(length), seen=crc32(repr(duration).encode()))
+        await run_built_in(call, sleep(length), seen=crc32(repr(duration).encode()))
 
     @must_be_awaited
     async def receive(self, topic: str, timeout: Span | None = None, *, default: Any = _NO_DEFAULT) -> Any:
@@ -285,21 +276,22 @@ class Context:
         After `timeout` it returns `default` or, without one, raises `NodeTimeoutError`.
         """
         check_may_call(self._call, "receive")
-        node = Receive(topic, *self._limit(timeout, default))
-        return decode(await call_built_in(self._call, node, self._topic(topic)))
+        receiver = Receiver(topic, *self._limit(timeout, default))
+        node = Runnable("$receive", receiver.receive)
+        return decode(await run_built_in(self._call, node, self._topic(topic), receiver=receiver))
 
     async def poll(self, topic: str) -> list[Any]:
         """All the messages that have arrived on this topic, without waiting for any."""
-        return decode(await call_built_in(self._call, Poll(), self._topic(topic)))  # type: ignore[no-any-return]
+        node = Runnable("$poll", (receiver := Receiver(topic)).poll)
+        return decode(await run_built_in(self._call, node, self._topic(topic), receiver=receiver))  # type: ignore[no-any-return]
 
     async def now(self) -> dt.datetime:
         """The time in UTC. It is recorded, so a replay gets the same."""
-        return decode(await call_built_in(self._call, Now()))  # type: ignore[no-any-return]
+        return decode(await run_built_in(self._call, NOW))  # type: ignore[no-any-return]
 
     async def uuid(self) -> uuid.UUID:
         """A random UUID. It is recorded, so a replay gets the same."""
-        self._call.depends_on_outside()
-        return decode(await call_built_in(self._call, Uuid()))  # type: ignore[no-any-return]
+        return decode(await run_built_in(self._call, NEW_UUID))  # type: ignore[no-any-return]
 
     def _limit(self, timeout: Span | None, default: Any) -> tuple[float | None, bytes | None]:
         if timeout is None and default is not _NO_DEFAULT:

@@ -5,28 +5,26 @@ Whatever was read of a thread before it was owned may be out of date, so each st
 
 import asyncio
 from collections.abc import Callable, Mapping
-from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from ratoon.engine.answering import Answers
-from ratoon.engine.collector import Burst
+from ratoon.engine.call import CallSpec
 from ratoon.engine.execution import Execution
 from ratoon.engine.listener import Listener
-from ratoon.engine.loading import Ledger
-from ratoon.engine.owner import owning
-from ratoon.engine.program import OnDivergence, Program
-from ratoon.engine.reading import Reading
+from ratoon.engine.loading import ThreadState
+from ratoon.engine.turn import Program, TurnRun
 from ratoon.errors import ThreadBusy, UsageError
-from ratoon.ledger import records as r
 from ratoon.ledger.failures import error_of
+from ratoon.ledger.history import History
+from ratoon.ledger.records import OnDivergence, StatusChanged
 from ratoon.ledger.results import RunResult
 from ratoon.stores.committer import POLL, Committer
-from ratoon.stores.journal import Journal
+from ratoon.stores.journal import Journal, owning
 from ratoon.stores.protocol import ThreadInfo, not_found
 
-_PATIENCE = 2.0
+_SAME_REQUEST = 2.0
 """How long a request waits for an owner that has recorded no turn yet, and so may be the same request."""
 
 
@@ -44,7 +42,7 @@ class _Moved(Exception):
 
 @dataclass(slots=True)
 class Driver:
-    """Serves one call of `run` or `resume`."""
+    """Owns one call of `run` or `resume`."""
 
     program: Program
     committer: Committer
@@ -54,7 +52,7 @@ class Driver:
     _seq: int = 0
     """That of the last record that it wrote."""
 
-    async def run(self, given: Input) -> RunResult:
+    async def run(self, given: Input) -> RunResult[Any]:
         """On a thread that may exist already."""
         began = monotonic()
         # Looking first spares a busy thread a claim, but over a network it costs as much as the claim itself.
@@ -69,58 +67,61 @@ class Driver:
             except _Moved:
                 continue
             except ThreadBusy:
-                if given.request_id is None or self._seq or monotonic() - began > _PATIENCE:
+                if given.request_id is None or self._seq or monotonic() - began > _SAME_REQUEST:
                     raise
                 await asyncio.sleep(POLL)
 
-    async def start(self, given: Input) -> RunResult:
-        with closing(Burst.among(self.committer.backlog)) as burst:
-            async with owning(self.committer, self.thread_id, self.program.root.name) as journal:
-                if (thread := journal.lease.thread).head.turn:
-                    if await self._turn_of(thread, given):
-                        raise _Moved
-                    self._check_may_start(thread)
-                ledger = await Ledger.owned(self.program, journal, burst)
-                record, snapshot = ledger.begin_turn(given.blob, given.state, given.request_id)
-                root, path = self.program.root, f"{self.program.root.name}@{record[3]}"
-                root.check_input(given.blob, ledger.cells, ledger.schema, path, self.program.substitute)
-                turn = self._seq = journal.append(record)
-                journal.save(snapshot, *([] if given.request_id is None else [(given.request_id, turn)]))
-                if given.later:
-                    journal.summarise(thread.head._replace(status="running", turn=turn, wake_at=0.0))
-                    return RunResult(self.thread_id, "running")
-                result = await self._execute(journal, ledger, burst)
+    async def start(self, given: Input) -> RunResult[Any]:
+        program, root = self.program, self.program.root
+        async with owning(self.committer, self.thread_id, root.name) as journal:
+            if (thread := journal.thread).head.turn:
+                if await self._turn_of(thread, given):
+                    raise _Moved
+                self._check_may_start(thread)
+            before = await program.load_owned(journal)
+            record, state, snapshot = before.next_turn(
+                root.name, given.blob, given.state, given.request_id, program.encoder
+            )
+            if root.check_input:
+                first = CallSpec(root, given.blob, state.cells, state.schema, None)
+                root.check_input(first, f"{root.name}@{record.number}", program)
+            turn = self._seq = journal.append(record)
+            journal.save(snapshot, *([] if given.request_id is None else [(given.request_id, turn)]))
+            if given.later:
+                journal.summarise(thread.head._replace(status="running", turn=turn, wake_at=0.0))
+                return RunResult(self.thread_id, "running")
+            result = await self._execute(journal, state)
         return result if result.status == "completed" else await self._caught_up(result)
 
-    async def resume(self, thread: ThreadInfo, answers: Answers) -> RunResult:
+    async def resume(self, thread: ThreadInfo, answers: Answers) -> RunResult[Any]:
         check_workflow(self.program, thread)
         if thread.has_ended:
-            ledger = await Ledger.load(self.program, self.committer, thread)
-            await answers.post(self.committer, ledger.reading)
-            return ledger.result()
+            state = await self.program.load(self.committer, thread)
+            await answers.post(self.committer, state.loaded)
+            return state.result()
         return await self._caught_up(await self._go_on(answers))
 
-    async def _go_on(self, answers: Answers | None, still: Callable[[Journal], bool] = bool) -> RunResult:
-        with closing(Burst.among(self.committer.backlog)) as burst:
-            async with owning(self.committer, self.thread_id) as journal:
-                ledger = await Ledger.owned(self.program, journal, burst)
-                if not still(journal):
-                    raise _Moved
-                while answers and not await answers.post(self.committer, ledger.reading):
-                    ledger.reading = await Reading.latest(self.committer, await self._info())
-                if journal.lease.thread.has_ended:
-                    return ledger.result()
-                self._seq = journal.append(r.status(journal.head.turn, "running"))
-                return await self._execute(journal, ledger, burst)
+    async def _go_on(self, answers: Answers | None, still: Callable[[Journal], bool] = bool) -> RunResult[Any]:
+        async with owning(self.committer, self.thread_id) as journal:
+            state = await self.program.load_owned(journal)
+            if not still(journal):
+                raise _Moved
+            while answers and not await answers.post(self.committer, state.loaded):
+                state = await self.program.load(self.committer, await self._info())
+            if journal.thread.has_ended:
+                return state.result()
+            self._seq = journal.append(StatusChanged(journal.head.turn, "running"))
+            return await self._execute(journal, state)
 
-    async def _execute(self, journal: Journal, ledger: Ledger, burst: Burst) -> RunResult:
-        result = await Execution(self.program, journal, ledger, self.on_divergence, self.listener, burst).run()
+    async def _execute(self, journal: Journal, state: ThreadState) -> RunResult[Any]:
+        execution = Execution(self.program, journal, state.loaded, self.on_divergence, self.listener)
+        result = await TurnRun(self.program, execution, state).run()
         self._seq = journal.seq
         return result
 
-    async def _caught_up(self, result: RunResult) -> RunResult:
+    async def _caught_up(self, result: RunResult[Any]) -> RunResult[Any]:
         """Mail that came just as the run paused was meant for this executor, so it goes on."""
-        while result.status == "paused" and not self.program.rehearsal:
+        while result.status == "paused" and not self.program.dry_run:
             thread, paused_at = await self._find(), self._seq
             if not (thread and thread.status == "paused" and thread.has_news):
                 break
@@ -131,10 +132,10 @@ class Driver:
                     raise
                 break  # Somebody else has seen to it.
         if result.status == "cancelled":
-            return (await Ledger.load(self.program, self.committer, await self._info())).result()
+            return (await self.program.load(self.committer, await self._info())).result()
         return result
 
-    async def _repeated(self, thread: ThreadInfo, turn: int, given: Input) -> RunResult:
+    async def _repeated(self, thread: ThreadInfo, turn: int, given: Input) -> RunResult[Any]:
         check_workflow(self.program, thread)
         if given.later:
             return RunResult(self.thread_id, thread.status)
@@ -145,16 +146,16 @@ class Driver:
             except (ThreadBusy, _Moved):
                 await asyncio.sleep(POLL)
                 thread = await self._info()
-        ledger = await Ledger.load(self.program, self.committer, thread)
-        if ledger.reading.history.turns[-1].id != turn:
-            reading = await Reading.of(self.committer, thread, 0)
-            reading.history.turns = [each for each in reading.history.turns if each.id <= turn]
-            ledger = Ledger(self.program, reading)
-        if failure := ledger.reading.history.turns[-1].failure:
+        state = await self.program.load(self.committer, thread)
+        if state.loaded.turn.id != turn:
+            rows = await self.committer.read(self.committer.store.read, thread.key, 0)
+            end = next(each.id for each in History(0, rows).turns if each.id > turn)
+            state = self.program.state_of(replace(state.loaded, history=History(0, rows[: end - 1]), snapshot=None))
+        if failure := state.loaded.turn.failure:
             error = error_of(failure)
             error.thread_id = self.thread_id
             raise error
-        return ledger.result()
+        return state.result()
 
     async def _find(self) -> ThreadInfo | None:
         return await self.committer.read(self.committer.store.find, self.thread_id)
@@ -186,3 +187,8 @@ def check_workflow(program: Program, thread: ThreadInfo) -> None:
             f"The thread {thread.thread_id!r} belongs to the workflow {thread.workflow!r}, not to "
             f"{program.root.name!r}. Use another thread id, or keep the workflow's name."
         )
+
+
+def check_on_divergence(choice: object) -> None:
+    if choice not in get_args(OnDivergence):
+        raise UsageError(f"on_divergence is 'fail', 'reuse' or 'rerun', not {choice!r}.")

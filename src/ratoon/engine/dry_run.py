@@ -7,36 +7,40 @@ from ratoon.ledger.history import Recorded
 from ratoon.values.codec import decode
 
 
-class Rehearsal:
+class DryRun:
+    """Owns the lists of the parents that were replayed and of the calls that were held back."""
+
     def __init__(self) -> None:
         self._parents: list[Call] = []
         self._waiting: list[Call] = []
 
     async def admit(self, call: Call) -> None:
         """Only a parent that has children on record runs, once. Any other call waits for good, so the run pauses."""
-        is_question = call.past is not None and call.past.asked is not None
-        if call.node.waits_for_lanes and not call.needs_past and any(_on_path(call)):
+        is_question = call.record is not None and call.record.asked is not None
+        if call.node.waits_for_lanes and not call.attempt.replays and any(_on_path(call)):
             self._parents.append(call)
         elif not is_question:
             self._waiting.append(call)
-            await call.execution.mailbox.wait(call, call.id, None, pauses=True)
+            await call.execution.wait(call, call.id, None, pauses=True)
 
     def read_ahead(self) -> None:
         """Decodes what the calls that were held back would be given. Raises UnsupportedValue as they would."""
         for call in self._waiting:
-            if call.past:
-                _read_children(call.past)
-            if call.past and call.past.hold and not call.node.rerun_on_resume:
+            if call.record:
+                _read_children(call.record)
+            if call.record and call.record.request and not call.node.rerun_on_resume:
                 continue  # Its body has run.
             if call.node.takes_input:
-                decode(call.input)
+                decode(call.spec.input)
             for key in call.cells if call.node.has_context else call.node.binds:
                 if key in call.cells:
                     _ = call.cells[key].value
         for parent in self._parents:
-            steps = [record for record in _on_path(parent) if record.via is not None]
+            steps = [record for record in _on_path(parent) if record.start.via is not None]
             taken = {
-                each for step in steps for each in (step.via if isinstance(step.via, list | tuple) else [step.via])
+                each
+                for step in steps
+                for each in (step.start.via if isinstance(step.start.via, list | tuple) else [step.start.via])
             }
             for step in steps:
                 if step.output is not None and step.id not in taken:
@@ -54,13 +58,13 @@ class Rehearsal:
 def _read_children(parent: Recorded) -> None:
     """For a call that is not replayed here, such as an agent. A resume hands it what its children returned."""
     for record in parent.children:
-        if record.output is not None and not record.left:
+        if record.output is not None and not record.abandoned:
             decode(record.output)
-        elif not record.left:
+        elif not record.abandoned:
             _read_children(record)
 
 
 def _on_path(call: Call) -> Iterator[Recorded]:
-    for record in call.past.children if call.past else ():
-        if not record.left and not (call.recovering and record.via is not None):
+    for record in call.record.children if call.record else ():
+        if not record.abandoned and not (call.attempt.error and record.start.via is not None):
             yield record

@@ -2,252 +2,282 @@
 
 The way of one call::
 
-    match a record ──settled──> hand back its result
+    look for its record ── it has a result ──> hand that back
          │
-    record the start ─> run the body ─> record the result ─> commit ─> hand it back
+    record the start ─> run the body ─> record the outcome ─> commit ─> hand it back
                             └─ failed ─> record that ─> try again, or raise
 """
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import suppress
-from time import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from types import CoroutineType
 from typing import Any, NoReturn
 
-from ratoon.asyncio_internals import ended_with
-from ratoon.engine.attempt import LEVELS_PER_TASK, attempt, guarded_attempt
-from ratoon.engine.call import Call, RunAgain
+from ratoon.asyncio_internals import start_task
+from ratoon.engine.call import FIRST_ATTEMPT, OUTSIDE, Call
+from ratoon.engine.caught import ChildFailure
 from ratoon.engine.children import Children
-from ratoon.engine.replay import Replay, stored_input
-from ratoon.errors import (
-    LimitExceeded,
-    RatoonError,
-    UnknownRouteTarget,
-    UnsupportedValue,
-    UsageError,
-)
-from ratoon.ledger import records as r
+from ratoon.engine.outcome import Outcome
+from ratoon.engine.outputs import RequestPending, collect, collect_all, outcome_of
+from ratoon.engine.questions import RunAgain, ask_requests, standing_request
+from ratoon.engine.replay import Replay
+from ratoon.engine.tracing import span
+from ratoon.errors import LimitExceeded, UnknownRouteTarget, UnsupportedValue, UsageError
 from ratoon.ledger.failures import error_of, failure_of, wrapped
 from ratoon.ledger.history import Recorded
-from ratoon.ledger.records import placed
+from ratoon.ledger.records import Blamed, CallStarted, Cancelled, Failed, Finished, Retried, Wrote
+from ratoon.ledger.writes import compacted, stored_at
 from ratoon.values.codec import NONE
-from ratoon.values.misfit import misfit
 
-_AT_ONCE = 1.0
+_LEVELS_PER_TASK = 16
+"""Calls run in their caller's task. Every so many levels one gets its own, or Python's stack would run out."""
 
 
-async def run_call(call: Call, siblings: Children) -> Call:
-    """Returns the attempt that holds the result, once that is committed."""
-    if siblings.parent.stopped:
-        await _refuse(call, siblings.parent)
-    execution, journal = call.execution, call.execution.journal
-    siblings.enter(call)
+class FinalError(Exception):
+    """A body raises this, from a ratoon error, to fail without its node's retries and `on_error`."""
+
+
+async def run_call(call: Call) -> Outcome:
+    """Returns the call's outcome once that is committed. By then the call has its id and its path."""
+    parent, journal = call.parent, call.execution.journal
+    assert parent is not None
+    if parent.stopped:
+        await _refuse(call, parent)
+    siblings = parent.children or parent.open_children()
+    after = siblings.enter(call)
     try:
-        if siblings.handled < len(siblings.failed) and siblings.check is None:
-            await _record_handled(siblings)
-        if (replay := siblings.replay) and await _recall(call, replay, siblings):
-            return call
-        if siblings.slots and call.node.name[0] != "$":
-            call.queued = True
-            await siblings.slots.acquire()
-            call.queued, call.has_slot = False, True
-        _begin(call, siblings)
-        if call.past and replay and call.lane is not siblings.parent.task and (call.past.asked or call.past.wait):
-            await replay.script.played_out()  # Its mail or its deadline came after all that is on record.
+        if siblings.failures.are_pending and siblings.graph is None:
+            await siblings.failures.record_handled()
+        if siblings.replay and (recorded := await _replay(call, parent, siblings, siblings.replay, after)):
+            return recorded
+        if siblings.is_limited and call.node.name[0] != "$":
+            call.move("queued")
+            await siblings.take_slot(call)
+        if call.stopped or parent.stopped:
+            raise asyncio.CancelledError
+        if call.record:
+            await _restart(call, call.record, parent, siblings)
+        else:
+            call.begin(_new_start(call, parent, siblings, after))
         while True:
             try:
-                is_plain = execution.is_plain and call.node.is_plain and call.past is None and not call.not_before
-                await (attempt(call) if is_plain and call.depth % LEVELS_PER_TASK else guarded_attempt(call))
+                outcome = await (_run_body(call) if _is_plain(call) else _run_attempt(call))
                 break
             except BaseException as error:
-                call = await _after_failure(call, siblings, error)
-        if call.writes:
-            journal.append((r.WROTE, time(), call.id, placed(call.writes, journal.seq + 1)))
-        call.stopped = "finished"
-        journal.append((r.FINISH, time(), call.id, call.output, call.steering))
-        if call.depth > 1 and not call.is_derived:  # Nothing runs after the root, which shares the last commit.
+                call = await _after_failure(call, parent, siblings, error)
+        if outcome.writes:
+            journal.append(Wrote(call.id, stored_at(outcome.writes, journal.seq + 1)))
+        call.move("finished")
+        journal.append(Finished(call.id, outcome.output, outcome.steering))
+        if call.depth > 1 and not outcome.is_derived:  # Nothing runs after the root, which shares the last commit.
             await journal.commit()
-        if call.seats:
-            await _take_seats(siblings.parent)
-        return call
+        if parent.enclosure.permits:
+            await _take_permits(parent)
+        return outcome
     finally:
+        if call.state != "finished":
+            call.move("cancelled")
         siblings.leave(call)
-
-
-async def _take_seats(parent: Call) -> None:
-    for seat in parent.seats:
-        await seat.take()
 
 
 async def _refuse(call: Call, parent: Call) -> NoReturn:
     await asyncio.sleep(0)
-    if parent.stopped != "finished":
+    if parent.state != "finished":
         raise asyncio.CancelledError
     raise UsageError(f"{parent} has finished, so it cannot call {call.node.name!r}. Await its tasks before it returns.")
 
 
-async def _record_handled(siblings: Children) -> None:
-    """The parent goes on from a failure. That must be durable first, or a crash could send it down both paths."""
-    journal, count = siblings.parent.execution.journal, len(siblings.failed)
-    for call in siblings.failed[siblings.handled :]:
-        if not call.handled:
-            call.handled = True
-            journal.append((r.HANDLED, time(), call.id))
-    if journal.committed < journal.seq:
-        await journal.commit()
-    siblings.handled = max(siblings.handled, count)
+async def _take_permits(parent: Call) -> None:
+    for take in parent.enclosure.permits:
+        await take()
 
 
-async def _recall(call: Call, replay: Replay, siblings: Children) -> bool:
-    """Finds the call's record. True if that settles it, and so there is nothing to run."""
-    if (past := replay.claim(call) or await replay.resolve(call)) is None:
-        return False
-    call.past, call.id, call.run_id, call.branch = past, past.id, past.run_id, past.branch
-    if not replay.script.passes(past.id):
-        await replay.script.reach(past.id, is_start=True)
-        if (scope := siblings.parent.scope) is not None:
-            call.began = scope.clock = scope.clock + 1
-    if not past.settled or (past.refused and not _leads_somewhere(past, siblings)):
-        return False
-    if not replay.script.passes(past.end):
-        await replay.script.reach(past.end)
-    if call.execution.journal.committer.should_yield():
+# Before the body: the call's record, old or new.
+
+
+async def _replay(call: Call, parent: Call, siblings: Children[Call], replay: Replay, after: int) -> Outcome | None:
+    """Finds the call's record. Returns its outcome, or raises its failure, if there is nothing left to run."""
+    wanted = call.spec.start(parent.id, after)
+    if (record := replay.claim(wanted) or await replay.resolve(wanted, call.task is not parent.task)) is None:
+        return None
+    call.match(record)
+    if not replay.order.passes(record.id):
+        await replay.order.reach(record.id, is_start=True)
+        if parent.scope is not None:
+            parent.scope.move_to_now(call)
+    if not record.settled or (record.refused and not _leads_somewhere(record, siblings)):
+        return None
+    if not replay.order.passes(record.end):
+        await replay.order.reach(record.end)
+    if call.execution.committer.should_yield():
         await asyncio.sleep(0)  # As for its commit the first time, so that calls made together still overlap.
-    if past.failure:
-        call.error, call.end, call.handled = error_of(past.failure), past.end, True
-        siblings.failed.append(call)
-        raise call.error
-    call.output, call.writes, call.steering = past.output, past.writes, past.steering
+    if record.failure:
+        siblings.failures.add(ChildFailure(call.id, call.task, error := error_of(record.failure), record.end, True))
+        raise error
+    call.move("finished")
+    return Outcome(record.output or NONE, record.steering, record.writes)
+
+
+def _leads_somewhere(record: Recorded, siblings: Children[Call]) -> bool:
+    try:
+        if siblings.graph:
+            siblings.graph.targets(record.name, record.output or NONE, record.steering)
+    except UnknownRouteTarget:
+        return False
     return True
 
 
-def _leads_somewhere(past: Recorded, siblings: Children) -> bool:
-    with suppress(UnknownRouteTarget):
-        if siblings.check:
-            siblings.check(past.name, past.output or NONE, past.steering)
-        return True
-    return False
+async def _restart(call: Call, record: Recorded, parent: Call, siblings: Children[Call]) -> None:
+    call.restart(record)
+    if siblings.replay and call.task is not parent.task and (record.asked or record.wait):
+        # Replay the recorded siblings first, or a new answer could overtake their older results.
+        await siblings.replay.order.wait_until_replayed()
 
 
-def _begin(call: Call, siblings: Children) -> None:
-    execution, name = call.execution, call.node.name
-    if call.stopped or siblings.parent.stopped:
-        raise asyncio.CancelledError
-    if call.past:
-        if retries := call.past.retries:
-            wake_at, failure = retries[-1]
-            call.attempt, call.not_before = len(retries) + 1, wake_at or 0.0
-            if wake_at is None and call.node.on_error:
-                call.node, call.recovering = call.node.on_error, error_of(failure)
-        if name[0] != "$":
-            execution.journal.append((r.RESTART, time(), call.id))
-        return
-    if call.depth > execution.max_depth and name[0] != "$":
+def _new_start(call: Call, parent: Call, siblings: Children[Call], after: int) -> CallStarted:
+    spec, node = call.spec, call.node
+    run_id, branch, via, occurrence = spec.run_id, spec.branch, spec.via, spec.place
+    if call.depth > (most := call.execution.settings.max_depth) and node.name[0] != "$":
         raise LimitExceeded(
-            f"Calls are nested more than {execution.max_depth} levels deep, at {name!r} under "
+            f"Calls are nested more than {most} levels deep, at {node.name!r} under "
             f"{call.path[:200]}... If that is no endless recursion, raise Runner(max_depth=) and resume."
         )
-    if not call.run_id:
-        if call.via is None and call.node.has_context:
-            key, replay = call.identity(), siblings.replay
-            call.occurrence = siblings.occurrences.get(key) or (replay.matcher.count(key) if replay else 0)
-            siblings.occurrences[key] = call.occurrence + 1
-        call.run_id = siblings.numbers[name] = siblings.numbers.get(name, 0) + 1
-    if call.sub_branch:
-        call.branch = f"{call.branch}.{name}@{call.run_id}" if call.branch else f"{name}@{call.run_id}"
-    call.id = execution.journal.append(
-        (r.START, time(), siblings.parent.id, name, call.run_id, call.branch,
-         stored_input(call), call.via, call.bound, call.occurrence, call.after, call.seen)
-    )  # fmt: skip
+    if not run_id:
+        if via is None and node.has_context:  # No other call can read the key that this goes into.
+            occurrence = siblings.next_occurrence(spec.start(parent.id, after))
+        run_id = siblings.next_number(node.name)
+    if spec.has_sub_branch:
+        branch = f"{branch}.{node.name}@{run_id}" if branch else f"{node.name}@{run_id}"
+    blob = spec.input if via is None else None
+    return CallStarted(parent.id, node.name, run_id, branch, blob, via, spec.bound, occurrence, after, spec.seen)
 
 
-async def _after_failure(call: Call, siblings: Children, raised: BaseException) -> Call:
+# One attempt.
+
+
+def _is_plain(call: Call) -> bool:
+    """Whether the body can run with nothing around it, as most do."""
+    node = call.node
+    is_first = call.attempt is FIRST_ATTEMPT and call.record is None and call.depth % _LEVELS_PER_TASK != 0
+    return is_first and call.execution.is_plain and not node.outer_policies and not node.inner_policies
+
+
+async def _run_attempt(call: Call) -> Outcome:
+    """The body, inside its node's policies."""
+    execution, attempt, node = call.execution, call.attempt, call.node
+    if attempt.replays:
+        await call.reload()
+    if execution.settings.dry_run:
+        await execution.settings.dry_run(call)
+    elif attempt is not FIRST_ATTEMPT:
+        await execution.journal.commit()  # So that a restart goes on counting, and waits no longer than is left.
+        await execution.clock.back_off(attempt.not_before or execution.clock.now())
+    go_on: Callable[[], Awaitable[Outcome]] = partial(_run_body, call)
+    for policy in reversed((*node.outer_policies, _admitted, *node.inner_policies)):
+        go_on = partial(policy, call, go_on)
+    if call.depth % _LEVELS_PER_TASK:
+        outcome = await go_on()
+    else:
+        call.run_in(start_task(go_on()))  # type: ignore[arg-type]
+        outcome = await call.task
+    return replace(outcome, writes=compacted([*given, *outcome.writes])) if (given := call.given) else outcome
+
+
+async def _admitted(call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
+    """The last thing before a body runs, where the thread may have been lost or is to be handed on."""
+    execution, is_built_in = call.execution, call.node.name[0] == "$"
+    if (worker := execution.settings.worker) and worker.is_stopping and call.record is None and not is_built_in:
+        await execution.mailbox.wait(call, call.id, 0.0, None, pauses=True)  # It is due at once, for another worker.
+    await execution.check_lease()
+    if not execution.tracer or is_built_in:
+        return await go_on()
+    name, attributes = call.node.span() if call.node.span else (call.node.name, {})
+    thread_id, branch = execution.journal.thread.thread_id, call.start.branch
+    own = {"ratoon.thread_id": thread_id, "ratoon.path": call.path, "ratoon.attempt": call.attempt.number}
+    with span(execution.tracer, name, own | attributes | ({"ratoon.branch": branch} if branch else {}), RunAgain):
+        return await go_on()
+
+
+async def _run_body(call: Call) -> Outcome:
+    if call.record and (requested := standing_request(call, call.record)):
+        return await ask_requests(call, requested, run_call)
+    try:
+        body: Any = call.node.start(call)
+        is_generator = type(body) is not CoroutineType and hasattr(body, "__anext__")
+        result = await (collect_all(call, body) if is_generator else body)
+        if result is not None and type(result) is not Outcome:
+            collect(call, result)
+    except RequestPending:
+        result = None
+    if call.node.rerun_on_resume and not (call.children and call.children.graph):
+        await asyncio.sleep(0)  # A task that the body made last has not begun yet.
+    if call.children:
+        await call.children.join()
+    if call.stopped:
+        raise asyncio.CancelledError
+    if type(result) is Outcome:
+        return result
+    return await ask_requests(call, None, run_call) if call.draft.requests else outcome_of(call)
+
+
+# After a failure.
+
+
+async def _after_failure(call: Call, parent: Call, siblings: Children[Call], raised: BaseException) -> Call:
     """Returns the next attempt, or raises what the caller is to get."""
-    execution, journal = call.execution, call.execution.journal
-    cancelled = isinstance(raised, asyncio.CancelledError)
-    if not cancelled and not isinstance(raised, Exception):
+    execution, journal, lane = call.execution, call.execution.journal, siblings.open[call]
+    is_cancel = isinstance(raised, asyncio.CancelledError)
+    if not is_cancel and not isinstance(raised, Exception):
         execution.halt(raised)
         raise raised
-    if call.stopped or (cancelled and call.lane.cancelling()):
+    if (call.stopped and call.state != "timed_out") or (is_cancel and lane.cancelling()):
         await _cancelled(call)
     if isinstance(raised, RunAgain):
-        return _next_attempt(call, siblings, call.attempt, _AT_ONCE)
-    call.stopped = "failed"
+        return _next_attempt(call, parent, siblings, call.again(call.attempt.number))
+    call.move("failed")
+    is_graph, is_final = bool(call.children and call.children.graph), isinstance(raised, FinalError)
     if call.children:
         await call.children.stop("failed")
-        if call.children.check is None and (blamed := _blamed(call.children, raised)):
-            journal.append((r.BLAME, time(), call.id, *blamed))
-    error = wrapped(raised, call.path)
-    failure, retry = failure_of(error, call.path), call.node.retry_config
-    if retry and (delay := retry.delay_after(call.attempt, error)) is not None:
-        journal.append((r.RETRY, time(), call.id, wake_at := execution.clock.now() + delay, *failure))
-        return _next_attempt(call, siblings, call.attempt + 1, wake_at)
-    if (handler := call.node.on_error) and not isinstance(error, UsageError | UnsupportedValue):
-        call.depends_on_outside()  # A fallback stands for this run alone.
-        if not (call.children and call.children.check):  # A graph's steps are still its own if the handler fails.
-            journal.append((r.BLAME, time(), call.id, call.id, ()))
-        journal.append((r.RETRY, time(), call.id, None, *failure))
-        call = _next_attempt(call, siblings, call.attempt + 1, _AT_ONCE)
-        call.node, call.recovering = handler, error
-        return call
-    call.error, call.end, call.handled = error, journal.append((r.FAIL, time(), call.id, *failure)), False
-    execution.questions.close(call.id)
+        if not is_graph:
+            call.children.failures.record_blame(call.id, raised)
+    error = wrapped(raised.__cause__ if is_final and raised.__cause__ else raised, call.path)
+    failure, node, number = failure_of(error, call.path), call.node, call.attempt.number
+    if node.retry and not is_final and (delay := node.retry(number, error)) is not None:
+        journal.append(Retried(call.id, wake_at := execution.clock.now() + delay, *failure))
+        return _next_attempt(call, parent, siblings, call.again(number + 1, wake_at))
+    if node.on_error and not is_final and not isinstance(error, UsageError | UnsupportedValue):
+        call.depends_on(OUTSIDE)  # A fallback stands for this run alone.
+        if not is_graph:  # A graph's steps are still its own if the handler fails.
+            journal.append(Blamed(call.id, call.id, ()))
+        journal.append(Retried(call.id, None, *failure))
+        return _next_attempt(call, parent, siblings, call.again(number + 1, error=error))
+    seq = journal.append(Failed(call.id, *failure))
+    execution.writer.close_question(call.id)
     await journal.commit()
-    siblings.failed.append(call)
-    await _take_seats(siblings.parent)
+    siblings.failures.add(ChildFailure(call.id, lane, error, seq, False))
+    await _take_permits(parent)
     raise error from error.__cause__
+
+
+def _next_attempt(call: Call, parent: Call, siblings: Children[Call], again: Call) -> Call:
+    call.move("cancelled")
+    if parent.stopped:
+        raise asyncio.CancelledError
+    siblings.replace(call, again)
+    return again
 
 
 async def _cancelled(call: Call) -> NoReturn:
     execution = call.execution
-    execution.notice_shutdown()
-    why = call.stopped = call.stopped or "cancelled"
+    if execution.is_shutting_down():  # A loop that closes cancels every task, in no order. That withdraws nothing.
+        execution.halt(asyncio.CancelledError())
+    call.move("cancelled")
     if call.children:
-        await call.children.stop("cancelled" if why == "failed" else why)
+        await call.children.stop("halted" if call.state == "halted" else "cancelled")
     # A question outlives a failure: it can be answered in the resume that tries again.
-    if not execution.halted and (why == "cancelled" or call.node.name[0] != "$"):
-        execution.journal.append((r.CANCEL, time(), call.id))
-        execution.questions.close(call.id)
+    if not execution.halted and (call.state == "cancelled" or call.node.name[0] != "$"):
+        execution.journal.append(Cancelled(call.id))
+        execution.writer.close_question(call.id)
     raise asyncio.CancelledError
-
-
-def _next_attempt(call: Call, siblings: Children, number: int, not_before: float) -> Call:
-    call.stopped = call.stopped or "cancelled"
-    if siblings.parent.stopped:
-        raise asyncio.CancelledError
-    siblings.replace(call, again := call.again(number, not_before))
-    return again
-
-
-def _blamed(children: Children, raised: BaseException) -> tuple[int, tuple[int, ...]] | None:
-    """The seq of the first failure of a child that led to the parent's own, and the failures that are to run again.
-
-    Those are the ones that led to it, and later ones that ended their lanes: the parent never got to see them.
-    """
-    by_error = {id(call.error): call for call in children.failed}
-    causes = [by_error[id(cause)] for cause in _causes(raised, by_error) if id(cause) in by_error]
-    if not causes:
-        return None
-    since = min(call.end for call in causes)
-    unseen = [call for call in children.failed if call.end > since and ended_with(call.lane, call.error)]
-    return since, tuple({call.id for call in (*causes, *unseen)})
-
-
-def _causes(raised: BaseException, of_children: dict[int, Any]) -> Iterator[BaseException]:
-    queue = [raised]
-    for error in queue:
-        yield error
-        if id(error) in of_children:
-            continue  # A fallback that fails has the first failure as its context, but that one was handled.
-        behind = [error.__cause__, error.__context__, *getattr(error, "exceptions", ())]
-        queue += [each for each in behind if isinstance(each, BaseException) and each not in queue]
-
-
-def refuse_result(call: Call, error: RatoonError) -> None:
-    """A graph cannot follow the call's result. Mending either the node or the edges lets a resume go on."""
-    if isinstance(error, UnknownRouteTarget):
-        if call.past and call.past.output is not None and not call.past.refused:
-            misfit(error)  # The code that recorded the result may have the edge.
-            if call.execution.halted:
-                return
-        call.execution.journal.append((r.REFUSE, time(), call.id))

@@ -4,28 +4,28 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Mapping
 
-from ratoon.ledger.events import Narrator, StreamEvent
+from ratoon.ledger.events import EventBuilder, StreamEvent
 from ratoon.ledger.history import Recorded
-from ratoon.ledger.records import Record
+from ratoon.ledger.records import Row, from_row
 
 
 class Listener:
-    """An event is handed over once its record is committed, so a listener never sees what a crash takes back."""
+    """Owns the events that are not heard yet. Each waits for its record's commit, so no crash takes it back."""
 
     def __init__(self) -> None:
         self.seq = 0
         """That of the last record that was handed over."""
-        self._narrator = Narrator({})
-        self._records: deque[Record] = deque()
+        self._builder = EventBuilder({})
+        self._records: deque[Row] = deque()
         self._tokens: deque[StreamEvent] = deque()
         self._news = asyncio.Event()
         self._listening, self._has_begun = True, False
 
     def begin(self, seq: int, earlier: Mapping[int, Recorded]) -> None:
         if not self._has_begun:  # A run that goes on at once after a pause has one listener throughout.
-            self.seq, self._narrator, self._has_begun = seq, Narrator(earlier), True
+            self.seq, self._builder, self._has_begun = seq, EventBuilder(earlier), True
 
-    def committed(self, records: list[Record]) -> None:
+    def committed(self, records: list[Row]) -> None:
         if self._listening:
             self._records += records
             self._news.set()
@@ -43,7 +43,7 @@ class Listener:
                     yield self._tokens.popleft()
                 elif self._records:
                     self.seq += 1
-                    if event := self._narrator.event(self.seq, self._records.popleft()):
+                    if event := self._builder.event(self.seq, from_row(self._records.popleft())):
                         yield event
                 elif run.done():
                     return

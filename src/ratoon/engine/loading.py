@@ -1,109 +1,141 @@
-"""A thread's state, which is the sum of its turns' writes. A snapshot now and then saves adding them all up."""
+"""A thread as a store has it at one moment, and the workflow's state that its records add up to."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from dataclasses import dataclass
 from time import time
-from typing import Any
+from typing import Any, Self
 
-from ratoon.engine.collector import Burst
-from ratoon.engine.program import Program
-from ratoon.engine.reading import Reading
-from ratoon.ledger import records as r
+from ratoon.errors import Damaged
 from ratoon.ledger.failures import error_of
 from ratoon.ledger.history import History, Turn
-from ratoon.ledger.records import Record, literal
-from ratoon.ledger.results import RunResult
-from ratoon.state.cells import EMPTY, Cells, Write, applied, laid_over, values_of
+from ratoon.ledger.mail import Item, Mail, answers_in, read_mail
+from ratoon.ledger.records import TurnStarted
+from ratoon.ledger.results import Question, RunResult
+from ratoon.ledger.writes import Write, stored
+from ratoon.state.cells import EMPTY, Cells, encoded, laid_over, values_of
+from ratoon.state.schema import Schema, applied
 from ratoon.stores.committer import Committer
-from ratoon.stores.journal import Journal
 from ratoon.stores.protocol import Snapshot, ThreadInfo
-from ratoon.values.codec import NONE, decode, encode, pack, unpack
+from ratoon.values.codec import NONE, Encoder, decode, encode, pack, unpack
 
 _GIVEN = "The run's state="
 _RECORDS_PER_SNAPSHOT, _BYTES_PER_RECORD = 32, 4096
 
 
-class Ledger:
-    def __init__(self, program: Program, reading: Reading, snapshot: Snapshot | None = None) -> None:
-        self._program, self.reading, self._snapshot = program, reading, snapshot
-        self._recorded = EMPTY
-        """The state with which the latest turn began, as the records have it."""
-        self.schema, turns = program.schema, reading.history.turns
-        if turns and (origin := turns[-1].origin):  # It brought all of its state along.
-            self.schema, turns = program.schema_for(origin), turns[-1:]
-        elif snapshot:
-            stored = unpack(snapshot.state)
-            self._recorded = EMPTY.update({key: Write(key, blob, by="An earlier turn") for key, blob in stored.items()})
+@dataclass(frozen=True)
+class LoadedThread:
+    """Its records from some turn on, and the mail that it has not used yet."""
+
+    thread: ThreadInfo
+    history: History
+    mail: Mail
+    snapshot: Snapshot | None = None
+    """The state at the point where `history` begins. It saves adding up the earlier turns."""
+
+    @classmethod
+    async def of(cls, committer: Committer, thread: ThreadInfo, after: int, snapshot: Snapshot | None = None) -> Self:
+        """From the turn that begins after that seq."""
+        # The mail first. An item that is used in between is then seen twice, and never missed.
+        mail = await committer.read(committer.store.mail, thread.key, 0) if thread.posted else []
+        history = History(after, await committer.read(committer.store.read, thread.key, after))
+        if not history.turns:
+            raise Damaged(f"{committer.store} has no records of the thread {thread.thread_id!r}.")
+        return cls(thread, history, read_mail(mail), snapshot)
+
+    @classmethod
+    async def latest(cls, committer: Committer, thread: ThreadInfo) -> Self:
+        """Only its latest turn."""
+        return await cls.of(committer, thread, thread.head.turn - 1)
+
+    @classmethod
+    async def with_state(cls, committer: Committer, thread: ThreadInfo) -> Self:
+        """As much of it as `ThreadState` needs."""
+        if not thread.head.turn:
+            return cls(thread, History(), [])
+        snapshot = await committer.read(committer.store.snapshot, thread.key) if thread.head.turn > 1 else None
+        return await cls.of(committer, thread, snapshot.seq if snapshot else 0, snapshot)
+
+    @property
+    def turn(self) -> Turn:
+        return self.history.turns[-1]
+
+    @property
+    def posted(self) -> int:
+        return max(self.thread.posted, self.mail[-1][0]) if self.mail else self.thread.posted
+
+    def note_posted(self, first: int, items: Sequence[Item]) -> None:
+        self.mail.extend(enumerate(items, first))
+
+    def questions(self, *, plain: bool = False) -> list[Question]:
+        """Those that are open and have no answer in the mail."""
+        answered = answers_in(self.mail)
+        return [call.question(plain=plain) for key, call in sorted(self.turn.open.items()) if key not in answered]
+
+
+class ThreadState:
+    """Owns the state with which a thread's latest turn began: the sum of the writes before it."""
+
+    def __init__(self, loaded: LoadedThread, schema: Schema, shares_state: bool, cells: Cells = EMPTY) -> None:
+        """`shares_state` says that the root's children write the thread's own keys. `cells` precede the history."""
+        self.loaded, self.schema, self._shares_state, self._recorded = loaded, schema, shares_state, cells
+        turns = loaded.history.turns
+        if turns and loaded.turn.origin:  # A remote call brings all of its state along.
+            turns = turns[-1:]
+        elif loaded.snapshot:
+            blobs = unpack(loaded.snapshot.state)
+            self._recorded = EMPTY.update({key: Write(key, blob, by="An earlier turn") for key, blob in blobs.items()})
         for turn in turns:
-            self._recorded = applied(self._recorded, turn.writes, self.schema)
+            self._recorded = applied(self._recorded, turn.writes, schema)
             if turn is not turns[-1]:
                 self._recorded = self._recorded_after(turn)
 
-    @cached_property
+    @property
     def cells(self) -> Cells:
-        """The state with which the latest turn began, and the defaults of keys that the schema has gained since."""
-        return self._with_defaults(self._recorded, self.schema.fields)
+        """With the defaults of keys that the schema has gained since."""
+        return self._with_defaults(self.schema.fields)
 
-    def _with_defaults(self, cells: Cells, keys: Iterable[str]) -> Cells:
-        fields = self.schema.fields
-        makers = {key: fields[key].default for key in keys if key in fields and key not in cells}
-        return laid_over(cells, {key: decode(encode(make())) for key, make in makers.items() if make})
-
-    @classmethod
-    async def load(
-        cls, program: Program, committer: Committer, thread: ThreadInfo, burst: Burst | None = None
-    ) -> "Ledger":
-        if not thread.head.turn:
-            return cls(program, Reading(thread, History(), []))
-        snapshot = await committer.read(committer.store.snapshot, thread.key) if thread.head.turn > 1 else None
-        return cls(program, await Reading.of(committer, thread, snapshot.seq if snapshot else 0, burst), snapshot)
-
-    @classmethod
-    async def owned(cls, program: Program, journal: Journal, burst: Burst) -> "Ledger":
-        """Also sets the journal to go on where the records end."""
-        ledger = await cls.load(program, journal.committer, journal.lease.thread, burst)
-        journal.seq = journal.committed = ledger.reading.history.seq
-        return ledger
-
-    def result(self) -> RunResult:
-        thread, turn = self.reading.thread, self.reading.history.turns[-1]
+    def result(self) -> RunResult[Any]:
+        loaded, turn = self.loaded, self.loaded.turn
         output = decode(turn.root.output or NONE) if turn.root and turn.status == "completed" else None
         error = str(error_of(turn.failure)) if turn.failure else None
-        state, questions = values_of(self.after(turn)), self.reading.questions()
-        return RunResult(thread.thread_id, turn.status, output, state, questions, turn.total, error, turn.wake_at)
+        state, questions = values_of(applied(self.cells, self._kept_writes(turn), self.schema)), loaded.questions()
+        return RunResult(
+            loaded.thread.thread_id, turn.status, output, state, questions, turn.total, error, turn.wake_at
+        )
 
-    def begin_turn(
-        self, blob: bytes, state: Mapping[str, Any], request_id: str | None
-    ) -> tuple[Record, Snapshot | None]:
-        """The record of the next turn and, if the ledger has grown enough to be worth it, a snapshot."""
-        history, schema, encoder = self.reading.history, self._program.schema, self._program.encoder
-        cells = self._recorded_after(history.turns[-1]) if history.turns else EMPTY
+    def next_turn(
+        self, workflow: str, blob: bytes, state: Mapping[str, Any], request_id: str | None, encoder: Encoder
+    ) -> tuple[TurnStarted, "ThreadState", Snapshot | None]:
+        """Its record, its state and, if the ledger has grown enough to be worth it, a snapshot."""
+        loaded, history, schema = self.loaded, self.loaded.history, self.schema
+        cells = self._recorded_after(loaded.turn) if history.turns else EMPTY
         defaults = schema.defaults(cells).items()
         writes = [Write(k, encoder.encode(v, f"The default of {k!r}")) for k, v in defaults if k not in state]
         writes += [schema.write(key, value, _GIVEN, encoder.encode, cells.get) for key, value in state.items()]
-        number, name = history.turns[-1].number + 1 if history.turns else 1, self._program.root.name
-        record = (r.TURN, time(), 0, number, new_salt(), name, blob, literal(writes), request_id, None)
-        seq, size = (self._snapshot.seq, len(self._snapshot.state)) if self._snapshot else (0, 0)
+        number = loaded.turn.number + 1 if history.turns else 1
+        record = TurnStarted(0, number, new_salt(), workflow, blob, stored(writes), request_id, None)
+        seq, size = (loaded.snapshot.seq, len(loaded.snapshot.state)) if loaded.snapshot else (0, 0)
         snapshot = None
         if history.seq - seq >= max(_RECORDS_PER_SNAPSHOT, size // _BYTES_PER_RECORD):
-            blobs = {key: c.blob if isinstance(c, Write) else encode(c.value) for key, c in cells.items()}
-            snapshot = Snapshot(history.seq, pack(blobs))
-        self.reading.history = History(history.seq, [record])
-        self.cells = self._recorded = applied(cells, self.reading.history.turns[-1].writes, schema)
-        return record, snapshot
+            snapshot = Snapshot(history.seq, pack({key: encoded(cell) for key, cell in cells.items()}))
+        (history := History(history.seq)).apply(record, time())
+        begun = ThreadState(LoadedThread(loaded.thread, history, loaded.mail), schema, self._shares_state, cells)
+        return record, begun, snapshot
 
-    def after(self, turn: Turn) -> Cells:
-        return applied(self.cells, self._kept_writes(turn), self.schema)
+    def _with_defaults(self, keys: Iterable[str]) -> Cells:
+        fields, cells = self.schema.fields, self._recorded
+        makers = {key: fields[key].default for key in keys if key in fields and key not in cells}
+        defaults = {key: decode(encode(make())) for key, make in makers.items() if make}
+        return laid_over(cells, defaults) if defaults else cells
 
     def _recorded_after(self, turn: Turn) -> Cells:
         """Without new keys, whose defaults the next turn records, unless this one has added to them."""
         writes = self._kept_writes(turn)
-        cells = self._with_defaults(self._recorded, (write.key for write in writes if write.adds))
-        return applied(cells, writes, self.schema)
+        return applied(self._with_defaults(write.key for write in writes if write.adds), writes, self.schema)
 
     def _kept_writes(self, turn: Turn) -> Sequence[Write]:
-        return turn.written() if self._program.root.shares_state or turn.status in ("completed", "paused") else ()
+        return turn.written() if self._shares_state or turn.status in ("completed", "paused") else ()
 
 
 def new_salt() -> str:

@@ -1,128 +1,120 @@
-"""Waiting for the outside: for mail, or for a deadline."""
+"""A thread's mail while it is owned, and the calls that wait for mail or for a deadline."""
 
 import asyncio
 from collections import deque
 from collections.abc import Hashable, Sequence
 from functools import partial
-from time import time
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from ratoon.engine.call import Call
-from ratoon.engine.children import set_waiting
-from ratoon.engine.tasks import start_task
-from ratoon.errors import RatoonError
-from ratoon.ledger import mail as m
-from ratoon.ledger import records as r
-from ratoon.ledger.mail import Item, Mail
+from ratoon.engine.clock import Clock
+from ratoon.engine.loading import LoadedThread
+from ratoon.ledger.mail import Answer, Cancel, Mail, Message, mail_row, read_mail
+from ratoon.ledger.records import Cancelled, Restarted
+from ratoon.stores.journal import Journal
 
-if TYPE_CHECKING:
-    from ratoon.engine.execution import Execution
+
+class Waiter(Protocol):
+    id: int
+
+    def set_waiting(self, waiting: bool) -> None: ...
 
 
 class Mailbox:
-    def __init__(self, execution: "Execution", seen: int) -> None:
-        self._execution, self.seen = execution, seen
-        self.answers: dict[int, tuple[int, Item]] = {}
-        self.messages: dict[str, deque[tuple[int, bytes]]] = {}
+    """Owns the items that have been read and not used. Using one removes it with the next commit."""
+
+    def __init__(self, journal: Journal, loaded: LoadedThread) -> None:
+        self._journal, self._turn, self.seen = journal, loaded.history.turns[-1].id, loaded.posted
+        self.answers: dict[int, Answer] = {}
+        """By the call that each is for."""
+        self.cancel: Cancel | None = None
+        """One that is meant for this turn."""
         self.deadlines: dict[int, float] = {}
         """Those of the calls that wait now."""
-        self._waiters: dict[Hashable, dict[asyncio.Future[bool], Call]] = {}
-        self._spent: list[int] = []
-        self._fetching: asyncio.Task[None] | None = None
+        self._numbers: dict[Hashable, int] = {}
+        self._messages: dict[str, deque[tuple[int, bytes]]] = {}
+        self._waiters: dict[Hashable, dict[asyncio.Future[bool], Waiter]] = {}
+        self._take_in(loaded.mail)
 
-    def take_in(self, mail: Mail) -> None:
-        for number, item in mail:
-            self.seen = max(self.seen, number)
-            if item[0] == m.MESSAGE:
-                self.messages.setdefault(item[1], deque()).append((number, item[2]))
-            elif item[0] == m.ANSWER:
-                self.answers[item[1]] = number, item
-            else:
-                self._spent.append(number)
-                if item[1] == self._execution.turn.id:
-                    self._execution.cancel(by_caller=len(item) > 2)
-            for waiter, call in self._waiters.get(item[1], {}).items():
-                _wake(waiter, call, True)
+    async def read_new(self) -> Mail:
+        committer = self._journal.committer
+        return read_mail(await committer.read(committer.store.mail, self._journal.thread.key, self.seen))
 
-    def notice(self, posted: int) -> None:
-        """The store says how many items the thread has had."""
-        if posted > self.seen and self._fetching is None and not self._execution.halted:
-            self._fetching = start_task(self._fetch_noticed())
+    def deliver(self, mail: Mail) -> None:
+        self._take_in([(number, item) for number, item in mail if number > self.seen])
 
-    async def fetch(self) -> None:
-        journal = self._execution.journal
-        mail = await journal.committer.read(journal.committer.store.mail, journal.lease.thread.key, self.seen)
-        if not self._execution.halted:
-            self.take_in([entry for entry in mail if entry[0] > self.seen])
+    async def post_deadline(self, call: int) -> None:
+        """A question expires through the mail, so that of an answer and the deadline only one can be accepted."""
+        committer, key = self._journal.committer, self._journal.thread.key
+        if call not in self.answers:
+            await committer.submit(partial(committer.store.post, key, [mail_row(Answer(call, None))], self.seen))
 
-    async def expire(self, call: int) -> None:
-        """Closes a question through the mail, so that of an answer and the deadline only one can be accepted."""
-        journal = self._execution.journal
-        while call not in self.answers and not self._execution.halted:
-            post = partial(
-                journal.committer.store.post, journal.lease.thread.key, [(m.ANSWER, call, None, ())], self.seen
-            )
-            await journal.committer.submit(post)
-            await self.fetch()
+    def take_answer(self, call: int) -> Answer:
+        self._journal.consume(self._numbers.pop(call))
+        return self.answers.pop(call)
 
-    def put_back(self, call: Call, topic: str, messages: Sequence[tuple[int, bytes]]) -> None:
+    def messages(self, topic: str) -> Sequence[tuple[int, bytes]]:
+        return self._messages.get(topic, ())
+
+    def take_messages(self, topic: str, count: int) -> list[tuple[int, bytes]]:
+        taken = [self._messages[topic].popleft() for _ in range(count)]
+        self._journal.consume(*(number for number, _ in taken))
+        return taken
+
+    def put_back(self, call: int, topic: str, messages: Sequence[tuple[int, bytes]]) -> None:
         """Undoes a call that took these messages."""
-        journal = self._execution.journal
-        journal.append((r.RESTART, time(), call.id))
-        journal.append((r.CANCEL, time(), call.id))
-        journal.put_back([(number, (m.MESSAGE, topic, blob)) for number, blob in messages])
-        self.messages[topic] = deque(sorted([*messages, *self.messages.get(topic, ())]))
-        for waiter, receiver in self._waiters.get(topic, {}).items():
-            _wake(waiter, receiver, True)
+        self._journal.append(Restarted(call))
+        self._journal.append(Cancelled(call))
+        self._journal.put_back([(number, mail_row(Message(topic, blob))) for number, blob in messages])
+        self._messages[topic] = deque(sorted([*messages, *self.messages(topic)]))
+        self._wake_all(topic)
 
     def clear_out(self) -> None:
         """The turn has ended. Messages stay for the next."""
-        self._execution.journal.consume(*self._spent, *(number for number, _ in self.answers.values()))
+        self._journal.consume(*self._numbers.values())
 
-    def deadline(self, call: Call, timeout: float | None, topic: str | None = None) -> float | None:
-        """Recorded the first time, so that a resume waits only for what is left."""
-        if call.past and call.past.wait:
-            return call.past.wait[0]
-        until = None if timeout is None else self._execution.clock.now() + timeout
-        if until is not None or topic is not None:
-            self._execution.journal.append((r.WAIT, time(), call.id, until, topic))
-        return until
-
-    async def wait(self, call: Call, key: Hashable, until: float | None, *, pauses: bool) -> bool:
-        """True if mail came for that question or topic, and False at the deadline.
+    async def wait(self, call: Waiter, key: Hashable, until: float | None, clock: Clock | None, pauses: bool) -> bool:
+        """True if mail came for that call or topic, and False at the deadline. Without a clock, that never comes.
 
         With `pauses`, the run need not stay for it: once nothing else is going on, it pauses.
         """
-        execution = self._execution
-        if until is not None and until <= execution.clock.now() and not execution.rehearsal:
+        if clock and until is not None and until <= clock.now():
             return False
-        waiter = execution.loop.create_future()
-        self._waiters.setdefault(key, {})[waiter] = call
+        woken: asyncio.Future[bool] = self._journal.committer.loop.create_future()
+        self._waiters.setdefault(key, {})[woken] = call
         call_off = None
-        if until is not None and not execution.rehearsal:
+        if until is not None:
             self.deadlines[call.id] = until
-            call_off = execution.clock.call_at(until, partial(_wake, waiter, call, False))
-        set_waiting(call, pauses or execution.rehearsal is not None)
+            call_off = clock and clock.call_at(until, partial(_wake, woken, call, False))
+        call.set_waiting(pauses)
         try:
-            return await waiter  # type: ignore[no-any-return]
+            return await woken
         finally:
             self.deadlines.pop(call.id, None)
-            del self._waiters[key][waiter]
+            del self._waiters[key][woken]
             if not self._waiters[key]:
                 del self._waiters[key]
             if call_off:
                 call_off()
 
-    async def _fetch_noticed(self) -> None:
-        try:
-            await self.fetch()
-        except RatoonError as error:
-            self._execution.halt(error)
-        finally:
-            self._fetching = None
+    def _take_in(self, mail: Mail) -> None:
+        for number, item in mail:
+            self.seen = max(self.seen, number)
+            if isinstance(item, Message):
+                self._messages.setdefault(item.topic, deque()).append((number, item.value))
+                self._wake_all(item.topic)
+            elif isinstance(item, Answer):
+                self.answers[item.call], self._numbers[item.call] = item, number
+                self._wake_all(item.call)
+            else:
+                self._numbers[item, number] = number
+                self.cancel = self.cancel or (item if item.turn == self._turn else None)
+
+    def _wake_all(self, key: Hashable) -> None:
+        for woken, call in self._waiters.get(key, {}).items():
+            _wake(woken, call, True)
 
 
-def _wake(waiter: "asyncio.Future[bool]", call: Call, by_mail: bool) -> None:
-    if not waiter.done():
-        waiter.set_result(by_mail)
-        set_waiting(call, False)
+def _wake(woken: "asyncio.Future[bool]", call: Waiter, by_mail: bool) -> None:
+    if not woken.done():
+        woken.set_result(by_mail)
+        call.set_waiting(False)

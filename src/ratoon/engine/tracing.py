@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from traceback import format_exception
 from typing import Any
 
-from ratoon.engine.call import Call, RunAgain
 from ratoon.values.secrets import masked
 
 
@@ -19,24 +18,19 @@ def tracer() -> Any:
 
 
 @contextmanager
-def span(call: Call) -> Iterator[None]:
+def span(tracer: Any, name: str, attributes: dict[str, Any], no_error: type[Exception]) -> Iterator[None]:
     """One for each attempt that runs. It says which call it is, and holds none of the call's values."""
     from opentelemetry.trace import SpanKind, StatusCode
 
-    name, attributes = call.node.traced_as()
-    thread_id = call.execution.journal.lease.thread.thread_id
-    own = {"ratoon.thread_id": thread_id, "ratoon.path": call.path, "ratoon.attempt": call.attempt}
-    if attributes:
-        own["gen_ai.conversation.id"] = thread_id
-    if call.branch:
-        own["ratoon.branch"] = call.branch
-    kind = SpanKind.CLIENT if attributes.get("gen_ai.operation.name") == "chat" else SpanKind.INTERNAL
-    with call.execution.tracer.start_as_current_span(
-        name, kind=kind, attributes=own | attributes, record_exception=False, set_status_on_exception=False
+    if operation := attributes.get("gen_ai.operation.name"):
+        attributes = attributes | {"gen_ai.conversation.id": attributes["ratoon.thread_id"]}
+    kind = SpanKind.CLIENT if operation == "chat" else SpanKind.INTERNAL
+    with tracer.start_as_current_span(
+        name, kind=kind, attributes=attributes, record_exception=False, set_status_on_exception=False
     ) as current:
         try:
             yield
-        except RunAgain:
+        except no_error:
             raise
         except Exception as error:
             shown = {"exception.message": str(error), "exception.stacktrace": "".join(format_exception(error))}

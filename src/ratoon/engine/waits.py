@@ -1,107 +1,87 @@
-"""The children that record time, chance and messages. Being calls, they replay as any call does."""
+"""The built-in children for time, chance and messages. Being calls, they are recorded and replay as any call does."""
 
-import asyncio
 import datetime as dt
 from collections.abc import Sequence
 from uuid import UUID
 
-from ratoon.engine.call import Call, Runnable
-from ratoon.engine.lifecycle import run_call
-from ratoon.engine.replay import children_of
+from ratoon.engine.call import OUTSIDE, Call, Runnable
+from ratoon.engine.outcome import Outcome
 from ratoon.errors import NodeTimeoutError
-from ratoon.values.codec import NONE, decode
+from ratoon.ledger.records import Waiting
+from ratoon.values.codec import decode
 
-LINGER = 0.5
+_LINGER = 0.5
 """How long `receive` waits in place for a message that may be on its way, before it lets the run pause."""
 
 
-class BuiltIn(Runnable):
-    has_context = False
+def deadline_of(call: Call, timeout: float | None, topic: str | None = None) -> float | None:
+    """Recorded the first time, so that a resume waits only for what is left."""
+    if call.record and call.record.wait:
+        return call.record.wait.until
+    until = None if timeout is None else call.execution.clock.now() + timeout
+    if until is not None or topic is not None:
+        call.execution.journal.append(Waiting(call.id, until, topic))
+    return until
 
 
-async def call_built_in(parent: Call, node: Runnable, blob: bytes = NONE, seen: int = 0) -> bytes:
-    """The encoded output. State that came with an answer becomes the parent's."""
-    call = Call(parent.execution, parent, node, blob, parent.current_cells(), parent.schema, parent.branch)
-    call.seen = seen
-    try:
-        call = await run_call(call, children_of(parent))
-    except asyncio.CancelledError:
-        # Its result is recorded, but the caller has stopped waiting and goes on without it.
-        if isinstance(node, Collector) and node.taken and not parent.stopped:
-            call.execution.mailbox.put_back(call, decode(blob), node.taken)
-        raise
-    if call.writes:
-        parent.state().receive(parent.state().clock, call.writes)
-    return call.output or NONE
+async def _now(call: Call) -> dt.datetime:
+    return dt.datetime.fromtimestamp(call.execution.clock.now(), dt.UTC)
 
 
-class Now(BuiltIn):
-    name = "$now"
-
-    async def start(self, call: Call) -> dt.datetime:
-        return dt.datetime.fromtimestamp(call.execution.clock.now(), dt.UTC)
-
-
-class Uuid(Runnable):
-    name = "$uuid"
-
-    async def start(self, call: Call) -> UUID:
-        # The key is random for each turn, and stays the same even if a crash comes before this is recorded.
-        return UUID(call.key, version=4)
+async def _uuid(call: Call) -> UUID:
+    call.depends_on(OUTSIDE)
+    # The key is random for each turn, and stays the same even if a crash comes before this is recorded.
+    return UUID(call.key, version=4)
 
 
-class Sleep(BuiltIn):
+NOW, NEW_UUID = Runnable("$now", _now), Runnable("$uuid", _uuid, has_context=True)
+
+
+def sleep(seconds: float, name: str = "$sleep", longest_wait: float | None = None) -> Runnable:
     """Its length is no part of its identity: one with jitter, or up to a set time, would start over at each replay."""
 
-    def __init__(self, seconds: float, name: str = "$sleep", in_place: float | None = None) -> None:
-        self.name, self._seconds, self._in_place = name, seconds, in_place
+    async def body(call: Call) -> None:
+        until = deadline_of(call, seconds)
+        await call.execution.wait(call, call.id, until, pauses=call.execution.pauses_for(until, longest_wait))
 
-    async def start(self, call: Call) -> None:
-        execution = call.execution
-        until = execution.mailbox.deadline(call, self._seconds)
-        await execution.mailbox.wait(call, call.id, until, pauses=execution.pauses_for(until, self._in_place))
+    return Runnable(name, body)
 
 
-class Collector(BuiltIn):
-    taken: Sequence[tuple[int, bytes]] = ()
+class Receiver:
+    """The bodies of `receive` and `poll`. Owns the messages that one of them took, in case they must go back."""
 
-    def take(self, call: Call, messages: Sequence[tuple[int, bytes]]) -> None:
-        self.taken = messages
-        call.execution.journal.consume(*(number for number, _ in messages))
-
-
-class Receive(Collector):
-    name = "$receive"
-
-    def __init__(self, topic: str, timeout: float | None, default: bytes | None) -> None:
+    def __init__(self, topic: str, timeout: float | None = None, default: bytes | None = None) -> None:
         self._topic, self._timeout, self._default = topic, timeout, default
+        self._taken: Sequence[tuple[int, bytes]] = ()
 
-    async def start(self, call: Call) -> None:
+    async def receive(self, call: Call) -> Outcome:
         execution, mailbox, topic = call.execution, call.execution.mailbox, self._topic
-        call.depends_on_outside()
-        until = mailbox.deadline(call, self._timeout, topic)
-        if until is None and not mailbox.messages.get(topic) and not call.past and execution.in_place > 1e9:
-            await mailbox.wait(call, topic, execution.clock.now() + LINGER, pauses=False)
-        while not mailbox.messages.get(topic):
-            if not await mailbox.wait(call, topic, until, pauses=execution.pauses_for(until)):
-                await mailbox.fetch()
+        call.depends_on(OUTSIDE)
+        until = deadline_of(call, self._timeout, topic)
+        is_first_wait = until is None and not call.record and not mailbox.messages(topic)
+        if is_first_wait and execution.settings.longest_wait is None:
+            await execution.wait(call, topic, execution.clock.now() + _LINGER, pauses=False)
+        while not mailbox.messages(topic):
+            if not await execution.wait(call, topic, until, pauses=execution.pauses_for(until)):
+                await execution.fetch_mail()
                 break
-        if waiting := mailbox.messages.get(topic):
-            self.take(call, [waiting.popleft()])
-            call.output = self.taken[0][1]
-        elif self._default is None:
+        if mailbox.messages(topic):
+            self._taken = [(_, message)] = mailbox.take_messages(topic, 1)
+            return Outcome(message)
+        if self._default is None:
             raise NodeTimeoutError(f"{call.parent} got no message on {topic!r} within {self._timeout} seconds.")
-        else:
-            call.output = self._default
+        return Outcome(self._default)
 
-
-class Poll(Collector):
-    name = "$poll"
-
-    async def start(self, call: Call) -> None:
+    async def poll(self, call: Call) -> Outcome:
         execution = call.execution
-        call.depends_on_outside()
-        await execution.mailbox.fetch()
-        waiting = execution.mailbox.messages.get(topic := decode(call.input), ())
-        call.output = execution.encoder.encode([decode(blob) for _, blob in waiting], "The messages", call.parent)
-        self.take(call, list(execution.mailbox.messages.pop(topic, ())))
+        call.depends_on(OUTSIDE)
+        await execution.fetch_mail()
+        waiting = execution.mailbox.messages(self._topic)
+        output = execution.encoder.encode([decode(blob) for _, blob in waiting], "The messages", call.parent)
+        self._taken = execution.mailbox.take_messages(self._topic, len(waiting))
+        return Outcome(output)
+
+    def put_back(self, call: Call) -> None:
+        """The call's result is recorded, but its caller has stopped waiting and goes on without it."""
+        if self._taken:
+            call.execution.mailbox.put_back(call.id, self._topic, self._taken)

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ratoon.errors import GraphError, near_misses
-from ratoon.state.cells import EMPTY, MESSAGES, Cells, Given, Write, applied, laid_over
-from ratoon.state.schema import ANYTHING, Schema
+from ratoon.ledger.writes import MESSAGES, Write
+from ratoon.state.cells import EMPTY, Cells, Given, laid_over
+from ratoon.state.schema import ANYTHING, Schema, applied
 from ratoon.values.codec import decode
 
 

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ratoon.state.cells import Cells, Sum, Write, applied
-from ratoon.state.schema import Schema
+from ratoon.ledger.writes import Write
+from ratoon.state.cells import Cells, Sum
+from ratoon.state.schema import Schema, applied
 
 Link: TypeAlias = "tuple[Link | None, int, str, object, object, Write | None]"
 """The link before, the chain's length, the key, the write's mark, the mark it overwrote, and any increment."""

@@ -13,24 +13,28 @@ from ratoon.graph.edges import START
 from ratoon.graph.graph import Graph
 from ratoon.graph.versions import Version, merged
 from ratoon.ledger.records import Steering, Via
-from ratoon.state.cells import Cells, Write
+from ratoon.ledger.writes import Write
+from ratoon.state.cells import Cells
 from ratoon.state.schema import Schema
 from ratoon.values.codec import NONE, Encoder, decode, pack
 
 _LONGEST_LABEL = 100
 
 
-class Lane:
+class Branch:
     """One branch of a fan-out."""
 
     __slots__ = ("depth", "label", "others", "parent")
 
-    def __init__(self, parent: "Lane | None", others: int = 0) -> None:
+    def __init__(self, parent: "Branch | None", others: int = 0) -> None:
         self.parent, self.others = parent, others
         """`others` has the bits of the joins that several of the fan-out's branches lead to."""
         self.depth: int = parent.depth + 1 if parent else 0
         self.label: str | None = None
-        """Its branch, once its first call has a run id."""
+        """What events call it, once its first call has a run id."""
+
+    def name(self, label: str | None) -> None:
+        self.label = label
 
     def within(self) -> str | None:
         """The branch that its label extends. A cycle that fans out every time would extend it for ever."""
@@ -42,11 +46,13 @@ class Lane:
 class Step:
     """A node that is due to run."""
 
-    __slots__ = ("input", "lane", "late", "node", "order", "place", "reach", "version", "via")
+    __slots__ = ("branch", "input", "late", "node", "order", "place", "reach", "version", "via")
 
-    def __init__(self, node: str, blob: bytes, via: Via, version: Version, lane: Lane, order: str, reach: int) -> None:
+    def __init__(
+        self, node: str, blob: bytes, via: Via, version: Version, branch: Branch, order: str, reach: int
+    ) -> None:
         self.node, self.input, self.via, self.version = node, blob, via, version
-        self.lane, self.order, self.reach = lane, order, reach
+        self.branch, self.order, self.reach = branch, order, reach
         self.place = 0
         """A checksum of the way that led here. It is the same whenever the same results are walked again."""
         self.late = 0
@@ -61,12 +67,14 @@ class Arrival(NamedTuple):
     node: str
     output: bytes
     version: Version
-    lane: Lane
+    branch: Branch
     steering: Steering | None
     place: int = 0
 
 
 class Walk:
+    """Owns the steps that are running, and the results that wait at joins and at the end."""
+
     def __init__(self, graph: Graph, schema: Schema, max_steps: int, encoder: Encoder, owner: object) -> None:
         self._graph, self._schema, self._encoder, self._owner = graph, schema, encoder, owner
         self._max_steps, self._steps = max_steps, 0
@@ -78,10 +86,9 @@ class Walk:
         self.leaving = False
         """Whether a goto_parent has ended the graph."""
 
-    def start(self, blob: bytes, cells: Cells, branch: str | None) -> list[Step]:
-        lane = Lane(None)
-        lane.label = branch
-        start = Step(START, blob, 0, Version(cells), lane, "", 0)
+    def start(self, blob: bytes, cells: Cells, label: str | None) -> list[Step]:
+        (branch := Branch(None)).name(label)
+        start = Step(START, blob, 0, Version(cells), branch, "", 0)
         self.running[start] = None
         return self.advance(start, 0, blob, (), None, self._graph.successors(START, None))
 
@@ -112,25 +119,29 @@ class Walk:
         version = step.version.after(writes, self._schema) if writes else step.version
         if not targets or self.leaving:
             self.leaving = self.leaving or bool(steering and steering.goto_parent is not None)
-            self._ended.append(Arrival(step.order, call, step.node, output, version, step.lane, steering))
+            self._ended.append(Arrival(step.order, call, step.node, output, version, step.branch, steering))
             return self._ready_joins() if self._joining and not self.leaving else []
-        steps, lane, order = [], step.lane, step.order
+        steps, branch, order = [], step.branch, step.order
         others = self._met_again(targets) if len(targets) > 1 else None
         for index, target in enumerate(targets):
             if others is not None:
-                lane, order = Lane(step.lane, others), step.order + chr(index)
+                branch, order = Branch(step.branch, others), step.order + chr(index)
             if target in graph.joins:
                 if step.late & graph.joins[target]:
-                    self._ended.append(Arrival(order, call, step.node, NONE, version, lane, None))
+                    self._ended.append(Arrival(order, call, step.node, NONE, version, branch, None))
                     continue
-                arrival = Arrival(order, call, step.node, output, version, lane, None, hash((step.place, index)))
+                arrival = Arrival(order, call, step.node, output, version, branch, None, hash((step.place, index)))
                 self._joining.setdefault(target, []).append(arrival)
                 continue
             # A detour by goto may come back, so joins go on waiting for it.
             reach = graph.reach[target] | (0 if target in graph.declared else step.reach)
-            steps.append(self._add(Step(target, output, call, version, lane, order, reach & ~step.late)))
+            steps.append(self._add(Step(target, output, call, version, branch, order, reach & ~step.late)))
             steps[-1].late, steps[-1].place = step.late, hash((step.place, index))
         return steps + self._ready_joins() if self._joining else steps
+
+    def write_into(self, step: Step, writes: Sequence[Write]) -> None:
+        """State that the step has before it finishes, such as what came with an answer to an interrupt."""
+        step.version = step.version.after(writes, self._schema)
 
     def withdraw(self, step: Step) -> None:
         """The step will not finish, because the graph has ended."""
@@ -238,17 +249,19 @@ class Walk:
         return steps
 
     def _join(self, join: str, arrivals: list[Arrival]) -> Step:
-        lane = arrivals[0].lane
+        branch = arrivals[0].branch
         for arrival in arrivals[1:]:
-            other = arrival.lane
-            while lane is not other and lane.parent:
-                lane, other = (lane.parent, other) if lane.depth >= other.depth else (lane, other.parent or other)
-        while lane.parent and (lane.label is None or lane.others & self._graph.joins[join]):
-            lane = lane.parent
+            other = arrival.branch
+            while branch is not other and branch.parent:
+                branch, other = (
+                    (branch.parent, other) if branch.depth >= other.depth else (branch, other.parent or other)
+                )
+        while branch.parent and (branch.label is None or branch.others & self._graph.joins[join]):
+            branch = branch.parent
         version = merged([arrival.version for arrival in arrivals], self._schema)
         via = tuple(arrival.call for arrival in arrivals)
         blob = self._by_node(arrivals, f"The input for {join!r}")
-        step = Step(join, blob, via, version, lane, arrivals[0].order, self._graph.reach[join])
+        step = Step(join, blob, via, version, branch, arrivals[0].order, self._graph.reach[join])
         step.place = arrivals[0].place
         return self._add(step)
 

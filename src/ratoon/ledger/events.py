@@ -2,22 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ratoon.ledger import records as r
-from ratoon.ledger.history import Recorded
-from ratoon.ledger.records import Failure, Record
-from ratoon.ledger.results import Question, moment
-from ratoon.state.cells import MESSAGES, Write
-from ratoon.values.codec import decode
-from ratoon.values.json.outward import readable, readable_write
+from ratoon.ledger.history import Recorded, question_of
+from ratoon.ledger.records import Record, StoredWrites
+from ratoon.ledger.writes import MESSAGES, Write
+from ratoon.values.json.outward import readable
 
 Kind: TypeAlias = Literal[
     "started", "output", "state", "message", "token", "custom", "question", "failed", "resumed", "result"
 ]
-
-
-_TOLD = frozenset({r.TURN, r.START, r.RESTART, r.WROTE, r.FINISH, r.FAIL, r.RETRY, r.EVENT, r.ASK})
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,71 +34,81 @@ class StreamEvent:
         return cls("custom", name=name, data=data)
 
 
-class Narrator:
-    """Turns a thread's records into events, given in order. It remembers no values but questions."""
+class _Open(NamedTuple):
+    path: str
+    branch: str | None
+    name: str
+    input: bytes | None = None
+    """That of a question."""
+
+
+_TURN = _Open("", None, "$turn")
+
+
+class EventBuilder:
+    """Turns a thread's records into events, given in order. Owns the paths of the calls that it has seen start."""
 
     def __init__(self, earlier: Mapping[int, Recorded], *, plain: bool = False) -> None:
         self._earlier, self._plain = earlier, plain
-        self._deadline: tuple[int, float | None] = 0, None
-        self._open: dict[int, tuple[str, str | None, str, bytes | None]] = {}
+        self._last_wait = r.Waiting(0, None, None)
+        self._open: dict[int, _Open] = {}
 
     def event(self, seq: int, record: Record, *, heard: bool = False) -> StreamEvent | None:
         """A record whose event has been `heard` before is only taken note of."""
-        kind = record[0]
-        if kind == r.WAIT:
-            self._deadline = record[2], record[3]  # A question's comes right before it.
-        if kind not in _TOLD or (heard and kind > r.START):
-            return None
-        if kind == r.TURN:
-            self._open = {seq: ("", None, "$turn", None)}
-            return None
-        path, branch, name, shown = self._call(record[2])
-        if kind == r.START:
-            name, branch = record[3], record[5]
-            if name[0] == "$":
-                self._open[seq] = path, branch, name, record[6]
-                return None
-            path = f"{path}/{name}@{record[4]}" if path else f"{name}@{record[4]}"
-            self._open[seq] = path, branch, name, None
-            return None if heard else StreamEvent("started", path, branch, None, name, seq)
-        if kind == r.ASK:
-            message, payload, *_ = self._decode(shown or b"")
-            path, deadline = record[7] or path, moment(self._deadline[1]) if self._deadline[0] == record[2] else None
-            question = Question(record[3], path, message, payload, decode(record[5]), record[4], deadline)
-            return StreamEvent("question", path, branch, question, None, seq)
-        if name[0] == "$":
-            return None
-        match kind:
-            case r.FINISH:
-                return StreamEvent("output", path, branch, self._decode(record[3]), name, seq)
-            case r.WROTE if updates := self._updates(record[3]):
-                return StreamEvent("state", path, branch, updates, name, seq)
-            case r.EVENT:
-                return StreamEvent(record[3], path, branch, self._decode(record[5]), record[4] or name, seq)
-            case r.RESTART:
-                return StreamEvent("resumed", path, branch, None, name, seq)
-            case r.FAIL | r.RETRY:
-                failure = Failure(*(record[3:8] if kind == r.FAIL else record[4:9]))
-                data = {"error_type": failure.error_type, "message": failure.message, "retry": kind == r.RETRY}
-                return StreamEvent("failed", path, branch, data, name, seq)
+        match record:
+            case r.TurnStarted():
+                self._open = {seq: _TURN}
+            case r.Waiting():
+                self._last_wait = record  # A question's comes right before it.
+            case r.CallStarted(name=name):
+                above = self._call(record.parent).path
+                if name[0] == "$":
+                    self._open[seq] = _Open(above, record.branch, name, record.input)
+                    return None
+                path = f"{above}/{name}@{record.run_id}" if above else f"{name}@{record.run_id}"
+                self._open[seq] = _Open(path, record.branch, name)
+                return None if heard else StreamEvent("started", path, record.branch, None, name, seq)
+            case r.Asked() if not heard:
+                call, wait = self._call(record.call), self._last_wait
+                shown = readable(call.input or b"", plain=self._plain)
+                question = question_of(record, call.path, shown, wait.until if wait.call == record.call else None)
+                return StreamEvent("question", question.path, call.branch, question, None, seq)
+            case r.Finished() | r.Wrote() | r.Emitted() | r.Restarted() | r.Failed() | r.Retried() if not heard:
+                call = self._call(record.call)
+                if call.name[0] != "$" and (told := self._told(record)):
+                    name = record.name if isinstance(record, r.Emitted) and record.name else call.name
+                    return StreamEvent(told[0], call.path, call.branch, told[1], name, seq)
         return None
 
-    def _call(self, call: int) -> tuple[str, str | None, str, bytes | None]:
+    def _told(self, record: Record) -> tuple[Kind, Any] | None:
+        match record:
+            case r.Finished():
+                return "output", readable(record.output, plain=self._plain)
+            case r.Wrote() if updates := self._updates(record.writes):
+                return "state", updates
+            case r.Emitted():
+                return record.kind, readable(record.data, plain=self._plain)
+            case r.Restarted():
+                return "resumed", None
+            case r.Failed() | r.Retried():
+                retry = isinstance(record, r.Retried)
+                return "failed", {"error_type": record.error_type, "message": record.message, "retry": retry}
+        return None
+
+    def _call(self, call: int) -> _Open:
         if known := self._open.get(call):
             return known
-        past = self._earlier[call]
-        if past.parent is None:
-            return "", None, "$turn", None
-        return past.parent.path if past.built_in else past.path, past.branch, past.name, past.input
+        record = self._earlier[call]
+        if record.parent is None:
+            return _TURN
+        path = record.parent.path if record.built_in else record.path
+        return _Open(path, record.start.branch, record.name, record.start.input)
 
-    def _updates(self, stored: tuple[Any, ...]) -> dict[str, Any]:
+    def _updates(self, entries: StoredWrites) -> dict[str, Any]:
         """The call's own writes. Several increments to one key are shown joined where they are lists."""
         updates: dict[str, Any] = {}
-        for write in (Write.read(entry) for entry in stored if len(entry) > 2 and entry[0] != MESSAGES):
-            for key, value in readable_write(write, plain=self._plain).items():
+        for write in (Write.read(entry) for entry in entries if len(entry) > 2 and entry[0] != MESSAGES):
+            for key, value in write.shown(plain=self._plain).items():
                 joins = write.adds and type(value) is type(updates.get(key)) is list
                 updates[key] = updates[key] + value if joins else value
         return updates
-
-    def _decode(self, blob: bytes) -> Any:
-        return readable(blob, plain=self._plain)

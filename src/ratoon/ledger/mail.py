@@ -1,28 +1,62 @@
-"""What reaches a thread from outside. Only its owner writes the ledger, so these wait beside it until they are used.
+"""What reaches a thread from outside. Only its owner writes the ledger, so mail waits beside it until it is used.
 
-An item is a tuple whose first field is its kind, and it has a number, counted from 1 per thread. The commit that
-records its use also removes it. Like `records`, this is part of the stored format.
+Items are numbered from 1 per thread, and the commit that records an item's use also removes it. A store holds
+each as a row, `(kind, *fields)`. Like `records`, this is part of the stored format.
 """
 
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias, get_args
 
-Item: TypeAlias = tuple[Any, ...]
-Mail: TypeAlias = list[tuple[int, Item]]
+from ratoon.ledger.records import Row, StoredFailure, StoredSteering
 
-ANSWER = 0
-"""`call, value, state`: `state` is pairs of a key and a value. A value of None says that the deadline came first.
 
-For a call that ran on another queue the value is `[usage, failure, output, steering, writes]`, None if somebody
-cancelled it, or `WITHDRAWN`.
-"""
+class Answer(NamedTuple):
+    call: int
+    value: bytes | None
+    """None says that the deadline came first. For a remote call it is a `Reply`, `WITHDRAWN`, or None if cancelled."""
+    state: tuple[tuple[str, bytes], ...] = ()
+
+
+class Message(NamedTuple):
+    topic: str
+    value: bytes
+
+
+class Cancel(NamedTuple):
+    turn: int
+    """The seq of the turn's record, so that a late one cannot end the next turn."""
+    by_caller: bool = False
+    """Whether it comes from the caller of a remote call."""
+
+
+class Reply(NamedTuple):
+    """The result of a remote call: one that ran on another queue."""
+
+    usage: Sequence[int] = ()
+    failure: StoredFailure | None = None
+    output: bytes | None = None
+    steering: StoredSteering | None = None
+    writes: Sequence[tuple[Any, ...]] = ()
+    overdue: bool = False
+    """Whether it failed for want of a worker, and so without its retries and its `on_error`."""
+
+
 WITHDRAWN = b""
-"""The call stopped because its caller had. A caller that has been resumed since sends it off again."""
-MESSAGE = 1
-"""`topic, value`"""
-CANCEL = 2
-"""`turn`: the seq of the turn's record, so that a late one cannot end the next turn. A third field, True, says that
-it comes from the caller of a queued call."""
+"""A remote call stopped because its caller had. A caller that has been resumed since sends it off again."""
+Item: TypeAlias = Answer | Message | Cancel
+"""In the order of their kinds, from 0."""
+Mail: TypeAlias = list[tuple[int, Item]]
+_TYPES: tuple[Any, ...] = get_args(Item)
 
 
-def answers_in(mail: Mail) -> dict[int, Item]:
-    return {item[1]: item for _, item in mail if item[0] == ANSWER}
+def mail_row(item: Item) -> Row:
+    fields = item[:1] if isinstance(item, Cancel) and not item.by_caller else item
+    return (_TYPES.index(type(item)), *fields)
+
+
+def read_mail(rows: Iterable[tuple[int, Row]]) -> Mail:
+    return [(number, _TYPES[kind](*fields)) for number, (kind, *fields) in rows]
+
+
+def answers_in(mail: Mail) -> dict[int, Answer]:
+    return {item.call: item for _, item in mail if isinstance(item, Answer)}

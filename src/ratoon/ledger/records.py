@@ -1,76 +1,28 @@
 """The ledger's records. This file is the stored format, which docs/format.md describes as a whole.
 
-A record is a tuple `(kind, time, call, *fields)`. Its place in the thread, counted from 1, is its `seq`,
-and a call's id is the seq of the record that started it. Values are bytes (see `values`). The numbers
-and the order of fields never change; a later format may add kinds, and fields at the end.
+A thread's ledger is a list of records. A record's place in it, counted from 1, is its `seq`, and a call's id is the
+seq of the record that started it. Values are bytes (see `values.codec`). A store holds each record as a row,
+`(kind, time, *fields)`. The kinds and the order of fields never change; a later format may add to the end of either.
 """
 
 from collections.abc import Sequence
-from time import time
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from ratoon.state.cells import Write
-
-Record: TypeAlias = tuple[Any, ...]
+Row: TypeAlias = tuple[Any, ...]
 Status: TypeAlias = Literal["running", "paused", "completed", "failed", "cancelled"]
 STATUSES: tuple[Status, ...] = get_args(Status)
+OnDivergence: TypeAlias = Literal["fail", "reuse", "rerun"]
 Bound: TypeAlias = tuple[tuple[str, bytes], ...]
 """The state keys that a child binds and its caller wrote, with their values."""
 Via: TypeAlias = int | tuple[int, ...]
-"""For a declared node, the call or calls whose output it takes. 0 is its workflow's input."""
+"""For a step of a graph, the call or calls whose output it takes. 0 is its workflow's input."""
 Route: TypeAlias = str | int | bool
+StoredWrites: TypeAlias = tuple[Any, ...]
+"""See `writes.stored`."""
 
-TURN = 0
-"""`number, salt, workflow, input, writes, request_id, Origin`: a turn begins. It is the parent of the root call."""
-START = 1
-"""`name, run_id, branch, input, via, bound, occurrence, after, seen`: a call begins; `call` is its parent.
-
-`run_id` is a number if automatic. A declared node has `via` and no input. `occurrence` counts earlier
-identical calls; `after` (the lane's previous call) and `seen` (see `Scope.shown_to`) tell such calls apart.
-"""
-RESTART = 2
-"""An unfinished call runs again."""
-WROTE = 3
-"""`writes`: what the call hands to its parent. The call's FINISH follows in the same commit."""
-FINISH = 4
-"""`output, steering`. A question's output is its answer; one that closed with its default has the route "timeout"."""
-FAIL = 5
-"""`*Failure`"""
-RETRY = 6
-"""`wake_at, *Failure`: an attempt failed, and another follows. Without a time, that is the node's `on_error`."""
-CANCEL = 7
-"""The caller stopped waiting. For a question, it is withdrawn."""
-EVENT = 8
-"""`kind, name, data`: a message or a custom event."""
-ASK = 9
-"""`id, changed, schema, type, path`: the call is an open question. It is about its parent, or the given path."""
-HOLD = 10
-"""`requests, writes, steering`: the node's body ended by asking. Each request is a `Request`."""
-HANDLED = 11
-"""The parent caught this call's failure and went on, so the failure replays."""
-BLAME = 12
-"""`since, failures`: the child's failure at that seq brought this call down.
-
-The children that began later are left, and the listed ones run again although they were taken for handled.
-"""
-LEAVE = 13
-"""`children`: the call left the path that these are on. They can still be matched, but nobody misses them."""
-CLAIM = 14
-"""`matched_by`: the call is on its parent's path again. If given, it is matched by this `(input, via, bound)`."""
-REFUSE = 15
-"""The call's route or goto leads nowhere. It runs again if that is still so at replay."""
-USAGE = 16
-"""`requests, input_tokens, output_tokens, model`: what the call cost."""
-STATUS = 17
-"""`status, questions, progress, failure, wake_at`: the turn stopped, or goes on.
-
-A pause lists the calls that are open questions, and how the writes so far differ from those at the last pause.
-A turn that is handed to a worker has one more field, its `on_divergence`.
-"""
-WAIT = 18
-"""`until, topic`: the deadline of a sleep, question or receive, and what a receive waits for."""
-GIVE = 19
-"""`writes`: state that a fork gave to the call, as its first writes."""
+# A named tuple inside a record comes back from a store as a plain one, so these are the types of such fields.
+StoredSteering: TypeAlias = tuple[tuple[Route, ...] | None, tuple[str, ...] | None, tuple[str, ...] | None]
+StoredFailure: TypeAlias = tuple[str, str, str, Sequence[str], str]
 
 
 class Steering(NamedTuple):
@@ -80,9 +32,13 @@ class Steering(NamedTuple):
     goto: tuple[str, ...] | None = None
     goto_parent: tuple[str, ...] | None = None
 
+    @property
+    def jumps(self) -> bool:
+        return self.goto is not None or self.goto_parent is not None
+
 
 class Failure(NamedTuple):
-    """An exception as the ledger keeps it. `lineage` is empty for ratoon's own errors."""
+    """An exception as the ledger keeps it. `lineage` names its classes, and is empty for ratoon's own errors."""
 
     path: str
     error_type: str
@@ -108,38 +64,214 @@ class Origin(NamedTuple):
 
 
 class Request(NamedTuple):
-    """A question before it is asked."""
+    """A question before it is asked, in encoded parts."""
 
     shown: bytes
-    """The encoded list of its message, its payload and, for a RequestInput, its interrupt id."""
+    """A list of its message, its payload and, for a RequestInput, its interrupt id."""
     schema: bytes
-    """Its encoded JSON Schema."""
     type: bytes
-    """Its encoded Python type (see `answers`)."""
 
 
-def literal(writes: Sequence[Write]) -> tuple[Any, ...]:
-    """Writes as a record holds them: `Write.stored`, or `(seq, index)` for one that is stored already."""
-    return tuple([write.ref or write.stored() for write in writes])
+class TurnStarted(NamedTuple):
+    """The thread got an input. The turn is the parent of the root call, and has none itself."""
+
+    parent: int
+    number: int
+    salt: str
+    workflow: str
+    input: bytes
+    writes: StoredWrites
+    request_id: str | None
+    origin: tuple[Any, ...] | None
 
 
-def placed(writes: Sequence[Write], seq: int) -> tuple[Any, ...]:
-    """The same, for a WROTE record at `seq`, to which later records can point."""
-    stored: list[Any] = []
-    for write in writes:
-        stored.append(write.ref or write.stored())
-        write.ref = write.ref or (seq, len(stored) - 1)
-    return tuple(stored)
+class CallStarted(NamedTuple):
+    parent: int
+    name: str
+    run_id: int | str
+    """A number if automatic."""
+    branch: str | None
+    input: bytes | None
+    """A step of a graph has `via` instead."""
+    via: Via | None
+    bound: Bound | None
+    occurrence: int
+    """How many identical calls came before it. For a step, a checksum of the way that led to it."""
+    after: int
+    """The call that its task made before. This and `seen` (see `Scope.shown_to`) tell identical calls apart."""
+    seen: int
 
 
-def status(
-    turn: int,
-    new: Status,
-    *,
-    questions: Sequence[int] | None = None,
-    progress: Any = None,
-    failure: Failure | None = None,
-    wake_at: float | None = None,
-) -> Record:
-    """A STATUS record. Without `questions` or `progress`, those of the last pause stand."""
-    return (STATUS, time(), turn, new, questions, progress, failure, wake_at)
+class Restarted(NamedTuple):
+    """An unfinished call runs again."""
+
+    call: int
+
+
+class Wrote(NamedTuple):
+    """What the call hands to its parent. Its `Finished` follows in the same commit."""
+
+    call: int
+    writes: StoredWrites
+
+
+class Finished(NamedTuple):
+    """A question's output is its answer. One that closed with its default has the route "timeout"."""
+
+    call: int
+    output: bytes
+    steering: StoredSteering | None
+
+
+class Failed(NamedTuple):
+    call: int
+    path: str
+    error_type: str
+    message: str
+    lineage: Sequence[str]
+    traceback: str
+
+
+class Retried(NamedTuple):
+    """An attempt failed, and another follows at `wake_at`. Without a time, that is the node's `on_error`."""
+
+    call: int
+    wake_at: float | None
+    path: str
+    error_type: str
+    message: str
+    lineage: Sequence[str]
+    traceback: str
+
+
+class Cancelled(NamedTuple):
+    """The caller stopped waiting. A question is withdrawn."""
+
+    call: int
+
+
+class Emitted(NamedTuple):
+    call: int
+    kind: Literal["message", "custom"]
+    name: str | None
+    data: bytes
+
+
+class Asked(NamedTuple):
+    """The call is an open question. It is about its parent, or about `path`."""
+
+    call: int
+    id: str
+    changed: str | None
+    schema: bytes
+    type: bytes
+    path: str | None
+
+
+class Requested(NamedTuple):
+    """The node's body ended by giving a RequestInput. Each request is a `Request`."""
+
+    call: int
+    requests: Sequence[tuple[bytes, bytes, bytes]]
+    writes: StoredWrites
+    steering: StoredSteering | None
+
+
+class Handled(NamedTuple):
+    """The parent caught this call's failure and went on, so the failure replays."""
+
+    call: int
+
+
+class Blamed(NamedTuple):
+    """The failure of a child, at the seq `since`, brought this call down.
+
+    The children that began later are abandoned, and `failures` run again although they were taken for handled.
+    """
+
+    call: int
+    since: int
+    failures: Sequence[int]
+
+
+class Abandoned(NamedTuple):
+    """The call left the path that these children are on. They can still be matched, but nobody misses them."""
+
+    call: int
+    children: Sequence[int]
+
+
+class Claimed(NamedTuple):
+    """The call is on its parent's path again. From now on it may be matched by another `(input, via, bound)`."""
+
+    call: int
+    matched_by: tuple[bytes | None, Via | None, Bound | None] | None
+
+
+class Refused(NamedTuple):
+    """The call's route or goto leads nowhere. It runs again if that is still so at replay."""
+
+    call: int
+
+
+class Spent(NamedTuple):
+    call: int
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    model: str | None
+
+
+class StatusChanged(NamedTuple):
+    """The turn stopped, or goes on. Without `questions` or `progress`, those of the last pause stand."""
+
+    turn: int
+    status: Status
+    questions: Sequence[int] | None = None
+    progress: tuple[int, Sequence[str], StoredWrites] | None = None
+    """How the writes so far differ from those at the last pause. See `writes.Progress`."""
+    failure: StoredFailure | None = None
+    wake_at: float | None = None
+    on_divergence: OnDivergence | None = None
+    """For a turn that is handed to a worker. Other rows end before it."""
+
+
+class Waiting(NamedTuple):
+    """The deadline of a sleep, question or receive, and what a receive waits for."""
+
+    call: int
+    until: float | None
+    topic: str | None
+
+
+class StateGiven(NamedTuple):
+    """What a fork gave to the call, as its first writes."""
+
+    call: int
+    writes: StoredWrites
+
+
+Record: TypeAlias = (
+    TurnStarted | CallStarted | Restarted | Wrote | Finished | Failed | Retried | Cancelled | Emitted | Asked
+    | Requested | Handled | Blamed | Abandoned | Claimed | Refused | Spent | StatusChanged | Waiting | StateGiven
+)  # fmt: skip
+"""In the order of their kinds, from 0."""
+_TYPES: tuple[Any, ...] = get_args(Record)
+_KINDS = {cls: kind for kind, cls in enumerate(_TYPES)}
+_SIZES = [len(cls._fields) + 2 for cls in _TYPES]
+
+
+def to_row(record: Record, time: float) -> Row:
+    if type(record) is StatusChanged and record.on_divergence is None:
+        return (_KINDS[StatusChanged], time, *record[:-1])
+    return (_KINDS[type(record)], time) + record  # noqa: RUF005 (it is twice as quick)
+
+
+def from_row(row: Row) -> Record:
+    cls = _TYPES[kind := row[0]]
+    # Calling the class is slower, but fills in the fields that an earlier format lacks.
+    return tuple.__new__(cls, row[2:]) if len(row) == _SIZES[kind] else cls(*row[2:])  # type: ignore[no-any-return]
+
+
+def failure_in(record: Failed | Retried) -> Failure:
+    return Failure(record.path, record.error_type, record.message, record.lineage, record.traceback)

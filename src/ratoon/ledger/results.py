@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 from ratoon.ledger.records import Status
+
+T = TypeVar("T", covariant=True, default=Any)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,13 +47,14 @@ class Usage:
         )
 
 
-@dataclass(frozen=True, slots=True)
-class RunResult:
+@dataclass(frozen=True)
+class RunResult(Generic[T]):
     """Where a thread's latest turn stands."""
 
     thread_id: str
     status: Status
-    output: Any = None
+    output: T = None  # type: ignore[assignment]
+    """None unless the turn has completed."""
     state: dict[str, Any] = field(default_factory=dict)
     questions: list[Question] = field(default_factory=list)
     usage: Usage = Usage()

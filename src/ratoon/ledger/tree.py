@@ -8,8 +8,8 @@ from typing_extensions import TypedDict
 from ratoon.ledger.history import History, Recorded, Turn
 from ratoon.ledger.records import Status
 from ratoon.ledger.results import Question, Usage
-from ratoon.state.cells import MESSAGES
-from ratoon.values.json.outward import readable, readable_write
+from ratoon.ledger.writes import MESSAGES
+from ratoon.values.json.outward import readable
 
 CallStatus: TypeAlias = Status | Literal["interrupted"]
 """A call is `paused` while all that is left of it is an open question, and `interrupted` if its turn stopped first."""
@@ -95,15 +95,18 @@ def call_tree(history: History, turn: Turn | None = None, *, plain: bool = True)
     statuses = _statuses(turn)
 
     def tree(call: Recorded, prefix: str) -> CallTree:
-        path = f"{prefix}{call.name}@{call.run_id}"
-        return _call(history, call, path, statuses[call], [tree(each, path + "/") for each in call.children], plain)
+        path = f"{prefix}{call.name}@{call.start.run_id}"
+        return _call(
+            history, call, path, statuses[call], [tree(each, path + "/") for each in call.children], plain, False
+        )
 
     return tree(turn.root, "") if turn.root else None
 
 
-def one_call(history: History, call: Recorded) -> CallTree:
+def one_call(history: History, call: Recorded, *, is_foreign: bool) -> CallTree:
+    """`is_foreign` says that the reader has some classes but not this workflow, and so not its state_schema."""
     turn = next(turn for turn in reversed(history.turns) if turn.id < call.id)
-    return _call(history, call, call.path, _statuses(turn)[call], [], False)
+    return _call(history, call, call.path, _statuses(turn)[call], [], False, is_foreign)
 
 
 def outline(history: History, turn: Turn) -> Outline:
@@ -112,8 +115,8 @@ def outline(history: History, turn: Turn) -> Outline:
             "id": call.id,
             "parent": call.parent.id if call.parent and call.parent is not turn else None,
             "name": call.name,
-            "run_id": call.run_id,
-            "branch": call.branch,
+            "run_id": call.start.run_id,
+            "branch": call.start.branch,
             "status": status,
             "started_at": call.started_at,
             "ended_at": call.ended_at,
@@ -135,21 +138,27 @@ def outline(history: History, turn: Turn) -> Outline:
 
 
 def _led_to(call: Recorded) -> list[int] | None:
-    if isinstance(call.via, int):
-        return [call.via] if call.via else []
-    return None if call.via is None else list(call.via)
+    if isinstance(call.start.via, int):
+        return [call.start.via] if call.start.via else []
+    return None if call.start.via is None else list(call.start.via)
 
 
 def _call(
-    history: History, call: Recorded, path: str, status: CallStatus, children: list[CallTree], plain: bool
+    history: History,
+    call: Recorded,
+    path: str,
+    status: CallStatus,
+    children: list[CallTree],
+    plain: bool,
+    is_foreign: bool,
 ) -> CallTree:
     failure = call.failure or (call.retries[-1][1] if call.retries and call.output is None else None)
     own = [write for write in call.writes if write.by == path and write.key != MESSAGES]
     return CallTree(
         path=path,
         name=call.name,
-        run_id=call.run_id,
-        branch=call.branch,
+        run_id=call.start.run_id,
+        branch=call.start.branch,
         status=status,
         started_at=call.started_at,
         ended_at=call.ended_at,
@@ -158,12 +167,12 @@ def _call(
         writes=[
             StateWrite(key, value, write.adds)
             for write in own
-            for key, value in readable_write(write, plain=plain or history.is_foreign).items()
+            for key, value in write.shown(plain=plain or is_foreign).items()
         ],
         error=failure and CallError(failure.path, failure.error_type, failure.message, failure.traceback),
         attempts=call.retried + 1,
         question=call.question(plain=plain) if call.asked else None,
-        until=call.wait[0] if call.wait else None,
+        until=call.wait.until if call.wait else None,
         usage=call.usage,
         children=children,
     )
@@ -186,9 +195,9 @@ def _unfinished(turn: Turn, call: Recorded, statuses: dict[Recorded, CallStatus]
         return "paused"
     if call.cancelled or call.asked or turn.status == "cancelled":
         return "cancelled"
-    if call.wait and turn.status == "paused" and not call.left:
+    if call.wait and turn.status == "paused" and not call.abandoned:
         return "paused"
     below = {statuses[child] for child in call.children}
     if "paused" in below and "running" not in below:
         return "paused"
-    return "running" if turn.status == "running" and not call.left else "interrupted"
+    return "running" if turn.status == "running" and not call.abandoned else "interrupted"

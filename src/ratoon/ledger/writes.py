@@ -1,13 +1,93 @@
-"""The state of a paused turn. A turn may pause a thousand times, so each pause stores only what is new."""
+"""Writes to a workflow's state, and how records hold them."""
 
 from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
-from ratoon.ledger.records import literal
-from ratoon.state.cells import Write
+from ratoon.errors import StateConflict
+from ratoon.ledger.records import StoredWrites
+from ratoon.values.classes.labels import MASK, shown_by
+from ratoon.values.classes.shapes import Rule
+from ratoon.values.codec import decode
+from ratoon.values.fingerprint import brief
+from ratoon.values.json.outward import readable
+from ratoon.values.sameness import same_value
+
+UNSET: Any = object()
+MESSAGES = "$messages"
+"""The key under which agents keep the conversation. It appends, fits every schema and is not listed."""
+_marks = count()
+
+
+class Write:
+    """One write to one key: its new value or, if `adds`, an increment for its reducer."""
+
+    __slots__ = ("_value", "adds", "blob", "by", "key", "mark", "ref", "rule")
+
+    def __init__(
+        self, key: str, blob: bytes, adds: bool = False, by: str = "", value: Any = UNSET, rule: Rule | None = None
+    ) -> None:
+        self.key, self.blob, self.adds, self.by = key, blob, adds, by
+        self.rule = rule
+        """What the state_schema lets a reader without the app show of it, if not all."""
+        self.ref: tuple[int, int] | None = None
+        """Where the ledger holds it, so that a parent's record points there instead of repeating it."""
+        self.mark = next(_marks)
+        """Stands for this write where its value need not be kept."""
+        self._value = value
+
+    @classmethod
+    def read(cls, entry: Sequence[Any], by: str = "") -> "Write":
+        return cls(entry[0], entry[1], entry[2], by, UNSET, *entry[3:4])
+
+    @property
+    def value(self) -> Any:
+        if self._value is UNSET:
+            self._value = decode(self.blob)
+        return self._value
+
+    def entry(self) -> tuple[Any, ...]:
+        return (self.key, self.blob, self.adds) if self.rule is None else (self.key, self.blob, self.adds, self.rule)
+
+    def shown(self, *, plain: bool = True) -> dict[str, Any]:
+        """Its key and value, or nothing if the key is excluded. Unless `plain`, the reader hides it itself."""
+        if not plain:
+            return {self.key: readable(self.blob)}
+        return shown_by({self.key: self.rule}, {self.key: decode(self.blob, plain=True)})
+
+    def check_agrees(self, other: "Write") -> None:
+        """Two parallel writes to one key may stand only if they are the same."""
+        if self.blob != other.blob and not same_value(self.blob, other.blob):
+            mine, theirs = (brief(next(iter(write.shown().values()), MASK)) for write in (self, other))
+            raise StateConflict(
+                f"{self.by} wrote {mine} and {other.by} wrote {theirs} to the state key {self.key!r}, in "
+                f"parallel. Use two keys, or give the key a reducer in the state_schema: "
+                f"`{self.key}: Annotated[list, operator.add]`."
+            )
+
+
+def stored(writes: Sequence[Write]) -> StoredWrites:
+    """As a record holds them: `Write.entry`, or `(seq, index)` for one that an earlier record holds."""
+    return tuple([write.ref or write.entry() for write in writes])
+
+
+def stored_at(writes: Sequence[Write], seq: int) -> StoredWrites:
+    """The same, for the `Wrote` record at `seq`, to which later records can point."""
+    entries: list[Any] = []
+    for write in writes:
+        entries.append(write.ref or write.entry())
+        write.ref = write.ref or (seq, len(entries) - 1)
+    return tuple(entries)
+
+
+def compacted(writes: Iterable[Write]) -> list[Write]:
+    """Without values that are overwritten."""
+    return list({write if write.adds else write.key: write for write in writes}.values())
 
 
 class Progress(NamedTuple):
+    """The state of a paused turn. A turn may pause a thousand times, so each pause stores only what is new."""
+
     increments: list[Write]
     values: dict[str, Write]
 
@@ -23,7 +103,7 @@ class Progress(NamedTuple):
                 break
             kept += 1
         fresh = [write for key, write in now.values.items() if not _same(self.values.get(key), write)]
-        return kept, tuple(self.values.keys() - now.values.keys()), literal([*fresh, *now.increments[kept:]])
+        return kept, tuple(self.values.keys() - now.values.keys()), stored([*fresh, *now.increments[kept:]])
 
     def changed(self, kept: int, dropped: Iterable[str], writes: Sequence[Write]) -> "Progress":
         values = self.values | {write.key: write for write in writes if not write.adds}

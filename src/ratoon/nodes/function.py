@@ -1,80 +1,42 @@
-"""A function as a node."""
+"""A function as a node, and `node`, which makes one or gives any node other options."""
 
-import asyncio
 import inspect
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator
-from contextlib import closing
-from contextvars import copy_context
-from copy import copy
-from dataclasses import replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Unpack
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, Unpack, overload
 
-from ratoon.engine.call import Body, Call, Substitute
-from ratoon.engine.context import Context, call_of
-from ratoon.engine.outputs import absorb, absorb_all
-from ratoon.engine.policies.retry import RetryConfig
+from ratoon.engine.call import Runnable
+from ratoon.engine.context import In, Out, TakesInput, Untyped
 from ratoon.errors import UsageError
 from ratoon.graph.targets import name_of
-from ratoon.nodes.base import BaseNode, Policy, T_co
-from ratoon.nodes.closures import captured_by
-from ratoon.nodes.parallel import ParallelWorker
-from ratoon.nodes.parameters import Binding, Parameter, arguments_for, check_arguments, parameters_of
-from ratoon.nodes.thread_pool import pool
-from ratoon.state.cells import Cells
-from ratoon.state.schema import Schema
+from ratoon.nodes.base import BaseNode, copy_of_node, policies_of, runnable_of
+from ratoon.nodes.function_body import FunctionBody
+from ratoon.nodes.options import NodeOptions, check_known
+from ratoon.nodes.parameters import Binding, Parameter
 from ratoon.values.fingerprint import brief
 
+T = TypeVar("T")
+U = TypeVar("U")
+adapters: list[Callable[[Any], BaseNode[Any] | None]] = []
+"""Each makes a node of another library's object, if it knows the kind."""
 
-class FunctionNode(BaseNode[T_co]):
+
+class FunctionNode(BaseNode[Out, In]):
     """What `node` makes of a function; see there for the options. The function itself is `func`."""
-
-    workers: ParallelWorker | None = None
 
     def __init__(
         self,
         func: Callable[..., Any],
         *,
         name: str | None = None,
-        rerun_on_resume: bool = False,
-        retry_config: RetryConfig | None = None,
-        timeout: float | None = None,
-        parallel_worker: bool = False,
-        max_parallel_workers: int | None = None,
+        description: str | None = None,
         parameter_binding: Binding = "state",
-        **policy: Unpack[Policy],
+        **options: Unpack[NodeOptions],
     ) -> None:
         if not callable(func) or isinstance(func, type | BaseNode):
             raise UsageError(f"A node is a function or a BaseNode, not {brief(func)}. {_instead_of(func)}")
-        if parameter_binding not in ("state", "node_input"):
-            raise UsageError(f"parameter_binding is 'state' or 'node_input', not {parameter_binding!r}.")
-        super().__init__(
-            name_of(func) if name is None else name,
-            description=inspect.getdoc(func) if inspect.isroutine(func) else None,
-            rerun_on_resume=rerun_on_resume,
-            retry_config=retry_config,
-            timeout=timeout,
-        )
-        self.func, self.parameter_binding = func, parameter_binding
-        self._is_async = any(
-            test(each)
-            for test in (inspect.iscoroutinefunction, inspect.isasyncgenfunction)
-            for each in (func, type(func).__call__)
-        )
-        # Annotations may name what the module defines further down, so only names are read for now.
-        sources = {each.name: each.source for each in parameters_of(func, parameter_binding)}
-        self.binds = tuple(key for key, source in sources.items() if source == "state")
-        self.has_context = "context" in sources.values()
-        self.takes_input = "input" in sources.values() or parameter_binding == "node_input"
-        if isinstance(func, partial) or "<locals>" in getattr(func, "__qualname__", ""):
-            self.captured = partial(captured_by, func)
-        self.set_policy(policy)
-        if parallel_worker or max_parallel_workers is not None:
-            (worker := copy(self)).set_policy({})
-            self.workers = ParallelWorker.checked(worker, parallel_worker, max_parallel_workers)
-            self.rerun_on_resume = self.has_context = self.takes_input = True
-            self.retry_config = self.timeout = self.on_error = self.throttle = self.results = self.queue = None
-            self.is_plain = True
+        description = description or (inspect.getdoc(func) if inspect.isroutine(func) else None)
+        self.func, self.parameter_binding, self._body = func, parameter_binding, _body_of(func, parameter_binding)
+        super().__init__(name_of(func) if name is None else name, description=description, **options)
 
     if not TYPE_CHECKING:  # A type checker should go on flagging the call.
 
@@ -84,40 +46,25 @@ class FunctionNode(BaseNode[T_co]):
                 f"or `{self.name}.func(...)` for the bare function, which is not recorded."
             )
 
-    @cached_property
-    def parameters(self) -> list[Parameter]:
-        return parameters_of(self.func, self.parameter_binding)
+    def _as_runnable(self) -> Runnable:
+        return self._body.runnable(self.name)
 
-    @property
-    def input_type(self) -> Any:
-        if self.workers:
-            return self.workers.input_type
+    def _input_annotation(self) -> Any:
         if self.parameter_binding == "node_input":
             return dict[str, Any]
-        return next((p.convert.annotation for p in self.parameters if p.source == "input" and p.convert), Any)
+        return next((p.convert.annotation for p in self._body.parameters if p.source == "input" and p.convert), Any)
 
-    def start(self, call: Call) -> Body:
-        if self.workers:
-            return self.workers.start(call)
-        return self._body(call, arguments_for(call, self.parameters))
 
-    def check_input(self, blob: bytes, cells: Cells, schema: Schema, path: str, substitute: Substitute) -> None:
-        super().check_input(blob, cells, schema, path, substitute)
-        if self.workers:
-            return self.workers.check_input(blob, cells, schema, path, substitute)
-        check_arguments(self.parameters, blob, cells, path)
+def parameters_of_node(given: BaseNode[Any]) -> list[Parameter] | None:
+    """Those of a function node that takes its input whole."""
+    is_plain_function = isinstance(given, FunctionNode) and not policies_of(given).parallel_worker
+    return given._body.parameters if is_plain_function else None  # type: ignore[attr-defined]
 
-    async def inline(self, ctx: Context, arguments: dict[str, Any]) -> Any:
-        """Runs the function with these arguments as the body of the caller's own call."""
-        body: Any = self._body(call := call_of(ctx), arguments)
-        return await (absorb_all(call, body) if isinstance(body, AsyncIterator) else body)
 
-    def _body(self, call: Call, named: dict[str, Any]) -> Body:
-        parameters = self.parameters
-        ordered = [named.pop(p.name) for p in parameters if p.positional] if named and parameters[0].positional else ()
-        if self._is_async:
-            return self.func(*ordered, **named)  # type: ignore[no-any-return]
-        return _on_thread(call, partial(self.func, *ordered, **named))
+def _body_of(func: Callable[..., Any], binding: Binding) -> FunctionBody:
+    if binding not in ("state", "node_input"):
+        raise UsageError(f"parameter_binding is 'state' or 'node_input', not {binding!r}.")
+    return FunctionBody(func, binding)
 
 
 def _instead_of(given: Any) -> str:
@@ -133,47 +80,76 @@ def _instead_of(given: Any) -> str:
     return "Pass the function without calling it, as in `ctx.run_node(work, item)`."
 
 
-def error_handler(function: Callable[..., Any], name: str) -> FunctionNode[Any]:
-    """It takes the failed node's place, name and input. The error goes to `error`, or else to its first parameter."""
-    if not callable(function) or isinstance(function, BaseNode):
-        raise UsageError(f"on_error of {name!r} is a function such as `def handle(error)`, not {function!r}.")
-    handler: FunctionNode[Any] = FunctionNode(function, name=name)
-    handler.rerun_on_resume = handler.has_context
-    takes = "error" if "error" in handler.binds else next(iter(handler.binds), None)
-    handler.parameters = [replace(p, source="error") if p.name == takes else p for p in handler.parameters]
-    handler.binds = tuple(key for key in handler.binds if key != takes)
-    return handler
+class FunctionOptions(NodeOptions, total=False):
+    name: str | None
+    description: str | None
+    parameter_binding: Binding
 
 
-async def _on_thread(call: Call, body: Callable[[], Any]) -> Any:
-    job = pool().submit(copy_context().run, _run_sync, call, body)
-    call.let_finish = lambda: not job.cancel()
-    try:
-        result, error = await asyncio.wrap_future(job)
-    finally:
-        call.let_finish = None
-    if error is not None:
-        raise error
-    # A lambda, or a decorator's sync wrapper, may hand back an async body.
-    if inspect.isasyncgen(result):
-        return await absorb_all(call, result)
-    return await result if isinstance(result, Coroutine) else result
+class Decorator(Protocol):
+    @overload
+    def __call__(self, func: BaseNode[T, U], /) -> BaseNode[T, U]: ...
+    @overload
+    def __call__(self, func: Untyped, /) -> FunctionNode[Any]: ...
+    @overload
+    def __call__(self, func: TakesInput[Awaitable[T], U], /) -> FunctionNode[T, U]: ...
+    @overload
+    def __call__(self, func: Callable[..., Awaitable[T]], /) -> FunctionNode[T]: ...
+    @overload
+    def __call__(self, func: TakesInput[T, U], /) -> FunctionNode[T, U]: ...
+    @overload
+    def __call__(self, func: Callable[..., T], /) -> FunctionNode[T]: ...
 
 
-def _run_sync(call: Call, body: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-    """Returns the error, because a future drops the traceback of a TimeoutError and cannot hold StopIteration."""
-    try:
-        result = body()
-        return _drained(call, result) if isinstance(result, Generator) else result, None
-    except BaseException as error:
-        return None, error
+@overload
+def node(*, parallel_worker: Literal[True], **options: Any) -> Callable[[Any], BaseNode[Any]]: ...  # type: ignore[overload-overlap]
+@overload
+def node(func: Any, *, parallel_worker: Literal[True], **options: Any) -> BaseNode[Any]: ...
+@overload
+def node(func: None = None, **options: Unpack[FunctionOptions]) -> Decorator: ...
+@overload
+def node(func: BaseNode[T, U], **options: Unpack[FunctionOptions]) -> BaseNode[T, U]: ...
+@overload
+def node(func: Untyped, **options: Unpack[FunctionOptions]) -> FunctionNode[Any]: ...
+@overload
+def node(func: TakesInput[Awaitable[T], U], **options: Unpack[FunctionOptions]) -> FunctionNode[T, U]: ...
+@overload
+def node(func: Callable[..., Awaitable[T]], **options: Unpack[FunctionOptions]) -> FunctionNode[T]: ...
+@overload
+def node(func: TakesInput[T, U], **options: Unpack[FunctionOptions]) -> FunctionNode[T, U]: ...
+@overload
+def node(func: Callable[..., T], **options: Unpack[FunctionOptions]) -> FunctionNode[T]: ...
+def node(func: Any = None, **options: Any) -> Any:
+    """Makes a node of a function, as a decorator or a call. Given a node, it makes a copy with these options.
+
+    - `name`: the name in paths and edges, if not the function's. `description` says what it does.
+    - `rerun_on_resume`: after a pause, run again from the top. Needed for `ctx.run_node` and `ctx.ask`.
+    - `retry_config`, and `timeout` for each attempt, in seconds or as a timedelta.
+    - `on_error`: a function that runs once the retries are spent. What it returns is the node's result.
+    - `max_concurrency`, and `rate_limit` in calls per second or as `(calls, period)`: across the process.
+    - `cache`: a `CachePolicy`, to reuse results across threads.
+    - `queue`: in a fleet, run on the workers of that queue.
+    - `parallel_worker`: take a list and run once per item, `max_parallel_workers` at a time.
+    - `parameter_binding="node_input"`: take parameters from a mapping input instead of from state.
+    """
+    check_known(options, FunctionOptions.__annotations__, "node()")
+    if func is None:
+        return lambda func: node(func, **options)
+    if not isinstance(func := _adapted(func) or func, BaseNode):
+        return FunctionNode(func, **options)
+    options = {option: value for option, value in options.items() if value is not None}
+    if "parameter_binding" in options:
+        if not isinstance(func, FunctionNode):
+            raise UsageError(f"parameter_binding is for functions, and {func.name!r} is none.")
+        options["_body"] = _body_of(func.func, options["parameter_binding"])
+    return copy_of_node(func, **options)
 
 
-def _drained(call: Call, items: Generator[Any, None, Any]) -> Any:
-    with closing(items):
-        try:
-            while not call.stopped:
-                absorb(call, next(items))
-        except StopIteration as end:
-            return end.value
-    return None
+def _adapted(given: Any) -> BaseNode[Any] | None:
+    return next(filter(None, (adapt(given) for adapt in adapters)), None)
+
+
+def as_node(given: Any) -> BaseNode[Any]:
+    made = given if isinstance(given, BaseNode) else _adapted(given) or FunctionNode(given)
+    runnable_of(made)  # A subclass may have skipped the base's initialiser, or set options after it.
+    return made

@@ -3,21 +3,20 @@
 from typing import Any
 
 from ratoon.errors import UnsupportedValue, UsageError
-from ratoon.graph.edges import START
-from ratoon.nodes.base import BaseNode
-from ratoon.nodes.function import FunctionNode
-from ratoon.nodes.workflow import Workflow
+from ratoon.nodes.base import BaseNode, input_type_of
+from ratoon.nodes.function import parameters_of_node
+from ratoon.nodes.walker import plan_of
 from ratoon.values.codec import encode
 from ratoon.values.conversion import Converter, Unfit
 
 
 def needs_input(root: BaseNode[Any]) -> bool:
     """Whether a first node has a `node_input` that None does not fit."""
-    if isinstance(root, Workflow):
-        return any(needs_input(root.nodes[name]) for name in root.graph.successors(START, None))
-    if not isinstance(root, FunctionNode) or root.workers:
-        return getattr(root.input_type, "__origin__", None) is list
-    for parameter in root.parameters:
+    if plan := plan_of(root):
+        return any(map(needs_input, plan.first_nodes))
+    if (parameters := parameters_of_node(root)) is None:
+        return getattr(input_type_of(root), "__origin__", None) is list
+    for parameter in parameters:
         if parameter.source == "input" and parameter.required and parameter.convert:
             try:
                 parameter.convert(None)
@@ -28,7 +27,7 @@ def needs_input(root: BaseNode[Any]) -> bool:
 
 def fitted_input(root: BaseNode[Any], given: Any) -> Any:
     """Plain data, converted to what the first node takes."""
-    convert = Converter(root.input_type)
+    convert = Converter(input_type_of(root))
     if given is None:
         if needs_input(root):
             raise UsageError(f"{root.name!r} needs an input: a {convert}.")

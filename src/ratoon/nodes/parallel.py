@@ -1,49 +1,37 @@
-"""A node that maps a list over another node."""
+"""`parallel_worker`: maps a list over a node."""
 
 import asyncio
+from dataclasses import replace
 from typing import Any
 
-from ratoon.engine.call import Call, Substitute
+from ratoon.engine.call import Call, CallSpec, Runnable, check_first
 from ratoon.engine.context import Context
-from ratoon.engine.policies.retry import check_count
-from ratoon.engine.replay import children_of
+from ratoon.engine.execution import Settings
 from ratoon.errors import UsageError
-from ratoon.nodes.base import BaseNode
-from ratoon.state.cells import Cells, laid_over
-from ratoon.state.schema import Schema
+from ratoon.state.cells import laid_over
 from ratoon.values.codec import decode, encode
 from ratoon.values.json.outward import brief_outward
 
 
-class ParallelWorker(BaseNode[list[Any]]):
+def for_each_item(worker: Runnable, limit: int | None) -> Runnable:
     """Each item is a child of its own, so retries and timeouts are per item and a resume repeats none."""
 
-    def __init__(self, worker: BaseNode[Any], limit: int | None) -> None:
-        super().__init__(worker.name, description=worker.description, rerun_on_resume=True)
-        self.worker, self.limit, self.binds = worker, limit, worker.binds
+    async def body(call: Call) -> list[Any]:
+        items, run = _items(call.spec.input, call), Context(call).run_node
+        call.open_children().limit(limit)
+        return await asyncio.gather(*(run(worker, item, use_sub_branch=True) for item in items))  # type: ignore[arg-type]
 
-    @classmethod
-    def checked(cls, worker: BaseNode[Any], parallel_worker: Any, limit: int | None) -> "ParallelWorker":
-        if parallel_worker is not True:
-            raise UsageError(f"{worker.name!r} needs parallel_worker=True, not {parallel_worker!r}, to map a list.")
-        check_count("max_parallel_workers", limit, optional=True)
-        return cls(worker, limit)
+    def check_input(spec: CallSpec, path: str, settings: Settings) -> None:
+        for number, item in enumerate(_items(spec.input, path), 1):
+            cells = laid_over(spec.cells, item) if isinstance(item, dict) else spec.cells
+            check_first(
+                worker, replace(spec, input=encode(item), cells=cells), f"{path}/{worker.name}@{number}", settings
+            )
 
-    @property
-    def input_type(self) -> Any:
-        return list[self.worker.input_type]  # type: ignore[name-defined]
-
-    def check_input(self, blob: bytes, cells: Cells, schema: Schema, path: str, substitute: Substitute) -> None:
-        worker = substitute(self.worker) if substitute else self.worker
-        for number, item in enumerate(_items(blob, path), 1):
-            seen = laid_over(cells, item) if isinstance(item, dict) else cells
-            worker.check_input(encode(item), seen, schema, f"{path}/{self.name}@{number}", substitute)
-
-    async def start(self, call: Call) -> list[Any]:
-        items, ctx = _items(call.input, call), Context(call)
-        if self.limit:
-            children_of(call).slots = asyncio.Semaphore(self.limit)
-        return await asyncio.gather(*(ctx.run_node(self.worker, item, use_sub_branch=True) for item in items))
+    return Runnable(
+        worker.name, body, worker.source, rerun_on_resume=True, has_context=True, binds=worker.binds,
+        check_input=check_input,
+    )  # fmt: skip
 
 
 def _items(blob: bytes, where: object) -> list[Any] | tuple[Any, ...]:

@@ -11,7 +11,8 @@ from typing import Any, Literal, get_args, get_type_hints
 from ratoon.engine.call import Call
 from ratoon.engine.context import Context
 from ratoon.errors import UsageError, near_misses
-from ratoon.state.cells import MESSAGES, Cells
+from ratoon.ledger.writes import MESSAGES
+from ratoon.state.cells import Cells
 from ratoon.values.codec import decode
 from ratoon.values.conversion import Converter, Unfit
 from ratoon.values.copies import copy_of
@@ -85,15 +86,15 @@ def arguments_for(call: Call, parameters: list[Parameter]) -> dict[str, Any]:
         name, source = parameter.name, parameter.source
         try:
             if source == "input":
-                value = _whole(call.input, parameter)
+                value = _whole(call.spec.input, parameter)
             elif source == "context":
                 value = Context(call)
             elif source == "error":
-                value = call.recovering
+                value = call.attempt.error
             elif source == "field":
-                value = _field(fields := _fields(call.input, call) if fields is None else fields, parameter, call)
-            elif name in call.cells if call.reads is None else name in call.state():
-                value = call.state().read(name, parameter.convert)
+                value = _field(fields := _fields(call.spec.input, call) if fields is None else fields, parameter, call)
+            elif name in call.cells if call.enclosure.reads is None else name in call.open_scope():
+                value = call.open_scope().read(name, parameter.convert)
             else:
                 value = _default(parameter, "the state", call.cells, call)
         except Unfit as error:

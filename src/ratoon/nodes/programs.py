@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
+from types import FunctionType
 from typing import Any
 
+from ratoon.engine.call import Runnable
 from ratoon.engine.clock import Clock
 from ratoon.engine.policies.retry import check_count
-from ratoon.engine.program import Program
+from ratoon.engine.turn import Program
 from ratoon.errors import UsageError
 from ratoon.ledger.history import Recorded
-from ratoon.nodes.base import BaseNode
-from ratoon.nodes.decorator import as_node
-from ratoon.nodes.workflow import Workflow
+from ratoon.nodes.base import BaseNode, runnable_of
+from ratoon.nodes.function import as_node
+from ratoon.nodes.walker import plan_of
 from ratoon.state.cells import EMPTY
 from ratoon.state.schema import OPEN, Schema
 from ratoon.values.codec import MAX_DEPTH, Encoder
@@ -27,10 +29,19 @@ def program_of(
         raise UsageError(f"max_value_depth is at most {MAX_DEPTH}, not {max_value_depth}.")
     if not isinstance(clock := clock or Clock(), Clock):
         raise UsageError(f"clock is a ratoon.testing.Clock, not {clock!r}.")
-    root, encoder = as_node(workflow), Encoder(max_value_bytes, max_value_depth)
-    schema = root.boundary.schema if isinstance(root, Workflow) and root.shares_state else None
-    in_place = float("inf") if clock.in_place is None else clock.in_place
-    return root, Program(root, schema or OPEN, encoder, max_depth, model, _remembering(), clock, in_place)
+    plan = plan_of(root := as_node(workflow))
+    shares_state = not (plan and plan.is_renamed)
+    return root, Program(
+        root=runnable_of(root),
+        schema=(plan.boundary.schema if plan and shares_state else None) or OPEN,
+        shares_state=shares_state,
+        encoder=Encoder(max_value_bytes, max_value_depth),
+        max_depth=max_depth,
+        model=model,
+        clock=clock,
+        resolve=_resolver(),
+        longest_wait=clock.longest_wait,
+    )
 
 
 def schema_at(root: BaseNode[Any], schema: Schema, call: Recorded) -> Schema:
@@ -46,12 +57,22 @@ def schema_at(root: BaseNode[Any], schema: Schema, call: Recorded) -> Schema:
 def schema_under(root: BaseNode[Any], schema: Schema, names: Sequence[str]) -> Schema:
     graph: dict[str, BaseNode[Any]] = {root.name: root}
     for name in names:
-        if isinstance(found := graph.get(name), Workflow):
-            graph, schema = found.nodes, found.boundary.enter(EMPTY, schema)[1]
+        if plan := plan_of(graph.get(name)):
+            graph, schema = plan.nodes, plan.boundary.enter(EMPTY, schema)[1]
     return schema
 
 
-def _remembering() -> Callable[[Any], BaseNode[Any]]:
+def _resolver() -> Callable[[Any], Runnable]:
     """Reading a function's signature takes longer than calling it as a child, so it is done once."""
-    cached = lru_cache(256)(as_node)
-    return lambda function: cached(function) if isinstance(function, Hashable) else as_node(function)
+    of_function = lru_cache(256)(lambda function: runnable_of(as_node(function)))
+
+    def resolve(given: Any) -> Runnable:
+        if type(given) is FunctionType:
+            return of_function(given)
+        if type(given) is Runnable:
+            return given
+        if isinstance(given, BaseNode):
+            return runnable_of(given)
+        return of_function(given) if isinstance(given, Hashable) else runnable_of(as_node(given))
+
+    return resolve

@@ -1,49 +1,86 @@
 """A workflow's body. It calls what the walk says is next, as any parent calls its children."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Coroutine, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
-from ratoon.engine.call import Call, Runnable
-from ratoon.engine.children import stop
-from ratoon.engine.execution import open_writes
-from ratoon.engine.lifecycle import refuse_result, run_call
+from ratoon.asyncio_internals import start_task
+from ratoon.engine.call import Call, CallSpec, Runnable
+from ratoon.engine.lifecycle import run_call
+from ratoon.engine.outcome import Outcome
 from ratoon.engine.questions import Ask
-from ratoon.engine.replay import children_of
-from ratoon.engine.tasks import start_task
-from ratoon.errors import UnknownRouteTarget
+from ratoon.engine.replay import end_run
+from ratoon.engine.turn import follow
+from ratoon.graph.boundary import Boundary
+from ratoon.graph.edges import START
+from ratoon.graph.graph import Graph
 from ratoon.graph.walk import Step, Walk
-from ratoon.ledger.matching import identity
+from ratoon.ledger.history import Recorded
+from ratoon.ledger.matching import step_identity
 from ratoon.ledger.records import Request, Steering
-from ratoon.nodes.removals import check_nodes_exist
-from ratoon.nodes.stragglers import Stragglers
-from ratoon.state.cells import EVERY_KEY, Cells, Write, applied
+from ratoon.ledger.writes import Write
+from ratoon.nodes.base import BaseNode, policies_of, runnable_of
+from ratoon.nodes.joins import JoinNode, Stragglers
+from ratoon.state.cells import EVERY_KEY, Cells
+from ratoon.state.schema import applied
 from ratoon.values.codec import NONE, decode
 
-if TYPE_CHECKING:
-    from ratoon.nodes.workflow import Workflow
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a workflow declares."""
+
+    graph: Graph
+    nodes: dict[str, BaseNode[Any]]
+    boundary: Boundary
+    interrupt_before: frozenset[str]
+    interrupt_after: frozenset[str]
+    max_concurrency: int | None
+    max_steps: int
+    is_renamed: bool = False
+    """Whether its nodes may know the state's keys by other names than its parent does."""
+
+    @property
+    def first_nodes(self) -> list[BaseNode[Any]]:
+        return [self.nodes[name] for name in self.graph.successors(START, None)]
+
+    @cached_property
+    def early_joins(self) -> dict[str, JoinNode]:
+        """Those that may go on without some of their branches."""
+        joins = (each for each in self.nodes.values() if isinstance(each, JoinNode))
+        return {join.name: join for join in joins if join.quorum or join.timeout}
+
+
+def plan_of(node: BaseNode[Any] | None) -> Plan | None:
+    """For a workflow, unless it is run once for each item of a list."""
+    plan = getattr(node, "_workflow_plan", None)
+    return plan if node and plan and not policies_of(node).parallel_worker else None
 
 
 class Walker:
-    def __init__(self, workflow: "Workflow", call: Call) -> None:
-        self._workflow, self._call = workflow, call
-        self._cells, self._schema = workflow.boundary.enter(call.cells, call.schema)
-        self._walk = Walk(workflow.graph, self._schema, workflow.max_steps, call.execution.encoder, call)
-        self._children = children_of(call)
-        self._children.check = self._targets
-        if workflow.max_concurrency:
-            self._children.slots = asyncio.Semaphore(workflow.max_concurrency)
-        self._branches: set[asyncio.Task[None]] = set()
-        self._stragglers = Stragglers(workflow.impatient, self._walk, call, self._spawn) if workflow.impatient else None
-        call.progress = self._progress
-        if call.reads is not None and not workflow.shares_state:
-            call.reads.add(EVERY_KEY)  # What is read inside has other names, which a cache outside cannot follow.
+    """Owns one call of a workflow: its walk, and a task for each branch."""
 
-    async def run(self) -> None:
+    def __init__(self, plan: Plan, call: Call) -> None:
+        self._plan, self._call, self._substitute = plan, call, call.execution.settings.substitute
+        self._outer = call.cells
+        self._cells, self._schema = plan.boundary.enter(self._outer, call.spec.schema)
+        self._walk = Walk(plan.graph, self._schema, plan.max_steps, call.execution.encoder, call)
+        self._children = call.open_children()
+        self._children.run_as_graph(self)
+        self._children.limit(plan.max_concurrency)
+        self._branches: set[asyncio.Task[None]] = set()
+        self._stragglers = Stragglers(plan.early_joins, self._walk, call, self._spawn) if plan.early_joins else None
+        self._has_withdrawn = False
+        if plan.is_renamed:
+            call.depends_on(EVERY_KEY)  # What is read inside has other names, which a cache outside cannot follow.
+
+    async def run(self) -> Outcome:
         call, walk = self._call, self._walk
-        if call.past:
-            check_nodes_exist(self._workflow, call)
-        steps = walk.start(call.input, self._cells, call.branch)
+        if call.record:
+            _check_nodes_exist(self._plan, call, call.record)
+        steps = walk.start(call.spec.input, self._cells, call.start.branch)
         while len(steps) == 1 and not self._stragglers:
             steps = await self._take(steps[0])
         if steps:
@@ -52,38 +89,50 @@ class Walker:
                 self._spawn(self._take(step))
             if error := await self._ended:
                 raise error
-        call.output, call.steering = walk.result()
-        call.is_derived = call.via is not None and not walk.leaving and not self._stragglers
-        version = walk.version(strict=True)
-        call.writes = self._hand_back(version.writes(), version.cells)
+        (output, steering), version = walk.result(), walk.version(strict=True)
+        is_derived = call.spec.via is not None and not walk.leaving and not self._stragglers
+        return Outcome(output, steering, self._hand_back(version.writes(), version.cells), is_derived)
+
+    def targets(self, node: str, output: bytes, steering: Steering | None) -> Sequence[str]:
+        """If a result leads out of this graph, the parent is asked now, while the node is to blame."""
+        targets, name = self._walk.successors(node, output, steering), self._call.node.name
+        if not targets and steering and (outer := self._call.parent) and outer.children and outer.children.graph:
+            if steering.goto_parent is not None:
+                outer.children.graph.targets(name, NONE, Steering(goto=steering.goto_parent))
+            elif steering.routes and steering.goto is None and self._plan.graph.is_last(node):
+                outer.children.graph.targets(name, NONE, Steering(steering.routes))
+        return targets
+
+    def writes_so_far(self, unfinished: list[Write]) -> Sequence[Write]:
+        version = self._walk.version(strict=False)
+        return self._hand_back([*version.writes(), *unfinished], applied(version.cells, unfinished, self._schema))
+
+    def step_waits(self, step: Call) -> None:
+        if self._has_withdrawn:
+            step.stop("cancelled")
 
     async def _take(self, step: Step) -> list[Step]:
         """Runs a step, and returns those that follow."""
-        parent, walk, lane, workflow = self._call, self._walk, step.lane, self._workflow
+        parent, walk, branch, plan = self._call, self._walk, step.branch, self._plan
         if self._stragglers and (instead := self._stragglers.begin(step)) is not None:
             return instead
         try:
-            if step.node in workflow.interrupt_before and not walk.leaving:
-                step.version = step.version.after(await self._interrupt_before(step), self._schema)
+            if step.node in plan.interrupt_before and not walk.leaving:
+                walk.write_into(step, await self._interrupt_before(step))
             if walk.leaving:
                 raise asyncio.CancelledError
-            node: Runnable = workflow.nodes[step.node]
-            if parent.execution.substitute:
-                node = parent.execution.substitute(node)
-            call = Call(parent.execution, parent, node, step.input, step.version.cells, self._schema, lane.label)
-            call.via, call.occurrence = step.via, step.place
-            if lane.label is None and lane.parent:
-                call.branch, call.sub_branch = lane.within(), True
-            call = await run_call(call, self._children)
-            lane.label, output, writes = call.branch, call.output or NONE, call.writes
-            try:
-                targets = self._targets(step.node, output, call.steering)
-            except UnknownRouteTarget as error:
-                refuse_result(call, error)
-                raise
-            if step.node in workflow.interrupt_after and not walk.leaving:
-                step.version, writes = step.version.after(writes, self._schema), ()
-                writes = await self._interrupt(step, "after", call.path, output, call.id)
+            node = runnable_of(plan.nodes[step.node])
+            is_new_branch = branch.label is None and branch.parent is not None
+            spec = CallSpec(
+                self._substitute(node) if self._substitute else node, step.input, step.version.cells, self._schema,
+                branch.within() if is_new_branch else branch.label, is_new_branch, 0, step.via, None, 0, step.place,
+            )  # fmt: skip
+            outcome = await run_call(call := Call(parent.execution, parent, spec))
+            branch.name(call.start.branch)
+            targets, writes = follow(call, outcome), outcome.writes
+            if step.node in plan.interrupt_after and not walk.leaving:
+                walk.write_into(step, writes)
+                writes = await self._interrupt(step, "after", call.path, outcome.output, call.id)
         except asyncio.CancelledError:
             if parent.stopped or (step in walk.running and not walk.leaving):
                 raise
@@ -92,31 +141,30 @@ class Walker:
             return []
         if self._stragglers and step not in walk.running:
             return []
-        steps = walk.advance(step, call.id, output, writes, call.steering, targets)
-        if walk.leaving and self._children.on_waiting is None:
-            self._children.on_waiting = _withdraw
-            for other in [
-                each for each in self._children.open if each.waiting or each.queued or each.node.name[0] == "$"
-            ]:
-                _withdraw(other)
+        steps = walk.advance(step, call.id, outcome.output, writes, outcome.steering, targets)
+        if walk.leaving and not self._has_withdrawn:
+            self._has_withdrawn = True
+            for other in list(self._children.open):
+                if other.state in ("waiting", "queued") or other.node.name[0] == "$":
+                    other.stop("cancelled")
         return self._stragglers.review(step, steps) if self._stragglers else steps
 
     async def _interrupt_before(self, step: Step) -> Sequence[Write]:
         replay = self._children.replay
-        has_begun = bool(replay and replay.matcher.expects(identity(step.node, 0, None, step.via, None)))
+        has_begun = bool(replay and replay.matcher.first_unclaimed(step_identity(step.node, step.via)))
         return await self._interrupt(step, "before", f"{self._call.path}/{step.node}", step.input, step.via, has_begun)
 
     async def _interrupt(
         self, step: Step, when: str, path: str, value: bytes, place: object, has_begun: bool = False
     ) -> Sequence[Write]:
         """Asks whether to go on, and returns the state that came with the answer."""
-        parent, message = self._call, f"Paused {when} {step.node}. Any answer goes on."
+        parent, replay, message = self._call, self._children.replay, f"Paused {when} {step.node}. Any answer goes on."
         shown = parent.execution.encoder.encode([message, decode(value), place], "The question", parent)
-        node = Ask(f"${when} {step.node}", Request(shown, NONE, NONE), path=path)
-        call = Call(parent.execution, parent, node, shown, step.version.cells, self._schema, step.lane.label)
-        if has_begun and self._children.replay and not self._children.replay.expects(call):
+        node = Runnable(f"${when} {step.node}", Ask(Request(shown, NONE, NONE), path=path))
+        spec = CallSpec(node, shown, step.version.cells, self._schema, step.branch.label)
+        if has_begun and replay and not replay.matcher.expects(spec.start(parent.id, 0)):
             return ()  # The interrupt was added to the code after the node had begun.
-        return (await run_call(call, self._children)).writes
+        return (await run_call(Call(parent.execution, parent, spec))).writes
 
     def _spawn(self, first: Coroutine[Any, Any, list[Step]]) -> None:
         self._branches.add(start_task(self._branch(first)))
@@ -135,25 +183,40 @@ class Walker:
         if (failure or not self._branches) and not self._ended.done():
             self._ended.set_result(failure)
 
-    def _targets(self, node: str, output: bytes, steering: Steering | None) -> Sequence[str]:
-        """Where a result leads. If that is out of this graph, the parent is asked now, while the node is to blame."""
-        targets = self._walk.successors(node, output, steering)
-        if not targets and steering and (outer := self._call.parent) and outer.children and outer.children.check:
-            if steering.goto_parent is not None:
-                outer.children.check(self._workflow.name, NONE, Steering(goto=steering.goto_parent))
-            elif steering.routes and steering.goto is None and self._workflow.graph.is_last(node):
-                outer.children.check(self._workflow.name, NONE, Steering(steering.routes))
-        return targets
-
-    def _progress(self) -> Sequence[Write]:
-        version, unfinished = self._walk.version(strict=False), open_writes(self._call)
-        return self._hand_back([*version.writes(), *unfinished], applied(version.cells, unfinished, self._schema))
-
     def _hand_back(self, writes: Sequence[Write], inside: Cells) -> Sequence[Write]:
-        call = self._call
-        encode = call.execution.encoder.encode
-        return self._workflow.boundary.leave(writes, inside, self._schema, call.cells, call.schema, encode)
+        encode, outer_schema = self._call.execution.encoder.encode, self._call.spec.schema
+        return self._plan.boundary.leave(writes, inside, self._schema, self._outer, outer_schema, encode)
 
 
-def _withdraw(call: Call) -> None:
-    stop(call, "cancelled")
+def _check_nodes_exist(plan: Plan, call: Call, record: Recorded) -> None:
+    """Looks through all subgraphs at once, so that nothing runs before a removed node is found."""
+    execution = call.execution
+    for gone in _removed(plan, record, execution.settings.worker is not None):
+        if execution.on_divergence == "fail":
+            name = _node_of(gone)
+            end_run(
+                execution,
+                f"{gone.path} {'has finished' if gone.output else 'is under way'}, but its workflow has no "
+                f'node {name!r} now. Resume with the old code, or keep the name: `node(..., name="{name}")`.',
+            )
+        if gone.parent is record and call.children and call.children.replay:
+            call.children.replay.abandon([gone])
+
+
+def _removed(plan: Plan, parent: Recorded, counts_in_flight: bool) -> Iterator[Recorded]:
+    for record in parent.children:
+        if record.abandoned or record.refused or not (name := _node_of(record)):
+            continue
+        if name not in plan.nodes:
+            has_begun = counts_in_flight or record.children or record.asked
+            if record.has_work or (has_begun and not record.failure and not record.cancelled):
+                yield record
+        elif inner := plan_of(plan.nodes[name]):
+            yield from _removed(inner, record, counts_in_flight)
+
+
+def _node_of(record: Recorded) -> str:
+    """The declared node that it is about, if any. An interrupt or a join's timer is named after its node."""
+    if record.built_in:
+        return record.name.partition(" ")[2]
+    return "" if record.start.via is None else record.name

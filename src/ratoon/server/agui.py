@@ -20,12 +20,13 @@ from ratoon.client.shown_state import by_key_name, shown_state
 from ratoon.client.threads import checked_id
 from ratoon.engine.driver import check_workflow
 from ratoon.errors import RatoonError, ThreadBusy, ThreadNotFound, UsageError
+from ratoon.ledger.writes import MESSAGES
+from ratoon.nodes.base import input_type_of
 from ratoon.nodes.inputs import fitted_input
 from ratoon.server.agui_events import Telling
 from ratoon.server.api import TheDesk
 from ratoon.server.desk import Desk
 from ratoon.server.texts import sendable
-from ratoon.state.cells import MESSAGES
 from ratoon.stores.protocol import ThreadInfo
 from ratoon.values.codec import NONE, decode
 from ratoon.values.conversion import Converter, Unfit
@@ -43,7 +44,7 @@ def client_keys(desk: Desk, keys: Iterable[str]) -> frozenset[str]:
     if isinstance(keys, str):
         raise UsageError(f"client_state is a list of state keys: `client_state=[{keys!r}]`.")
     for key in (opened := frozenset(keys)):
-        fields = [runner.program.schema.fields.get(key) for runner in desk.runners.values()]
+        fields = [runner._program.schema.fields.get(key) for runner in desk.runners.values()]
         if key == MESSAGES or any(field and field.reducer for field in fields):
             raise UsageError(
                 f"client_state cannot have {key!r}: that key has a reducer, so the value that a front end sends "
@@ -87,7 +88,7 @@ class _Run:
         with suppress(ThreadNotFound):
             thread = await runner.info(self._id)
         if thread:
-            check_workflow(runner.program, thread)
+            check_workflow(runner._program, thread)
         if self._body.resume:
             return await self._answer(self._body.resume)
         said = next((each for each in reversed(self._body.messages) if isinstance(each, ag.UserMessage)), None)
@@ -95,8 +96,8 @@ class _Run:
             return 0
         given = None if said is None else self._input(said)
         if thread and thread.status == "failed":
-            history = (await runner.read(self._id)).history
-            inputs = decode(history.turns[-1].input or NONE), fitted_input(runner.workflow, given)
+            history = (await runner._load(self._id)).history
+            inputs = decode(history.turns[-1].start.input or NONE), fitted_input(runner.workflow, given)
             before, now = (revealed(each, by_alias=False) for each in inputs)
             if before == now:
                 await self._desk.resume(self._id)
@@ -120,7 +121,7 @@ class _Run:
             yield ag.RunErrorEvent(message=sendable(str(error)), code=type(error).__name__)
 
     async def _answer(self, entries: list[ag.ResumeEntry]) -> int:
-        reading = await self._runner.read(self._id)
+        reading = await self._runner._load(self._id)
         abandoned = {entry.interrupt_id for entry in entries if entry.status == "cancelled"}
         # One that has expired is also sent as cancelled, and the thread has gone on without it.
         if any(question.id in abandoned for question in reading.questions(plain=True)):
@@ -131,7 +132,7 @@ class _Run:
         return reading.history.seq
 
     async def _is_repeat(self, thread: ThreadInfo) -> bool:
-        turn = await self._runner.committer.read(self._runner.store.request, thread.key, self._body.run_id)
+        turn = await self._runner._committer.read(self._runner.store.request, thread.key, self._body.run_id)
         if turn and turn != thread.head.turn:
             raise UsageError(f"The runId {self._body.run_id!r} began an earlier turn of this thread. Use a new one.")
         return bool(turn)
@@ -141,7 +142,7 @@ class _Run:
         texts = [part.text for part in parts if isinstance(part, ag.TextPart)]
         if len(texts) < len(parts):
             raise UsageError("Only text can be a turn's input, and this message has an attachment.")
-        text, convert = "\n".join(texts), Converter(self._runner.workflow.input_type)
+        text, convert = "\n".join(texts), Converter(input_type_of(self._runner.workflow))
         with suppress(Unfit):
             convert(text)
             return text

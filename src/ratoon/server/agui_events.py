@@ -7,7 +7,7 @@ taken note of, which is how a tool call gets its result in a later run than the 
 import json
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from ag_ui import core as ag
 
@@ -15,13 +15,12 @@ from ratoon.agents.retries import REQUEST
 from ratoon.client.runner import Runner
 from ratoon.client.shown_state import shown_state
 from ratoon.ledger.events import StreamEvent
+from ratoon.ledger.records import CallStarted, from_row
 from ratoon.ledger.results import Question, RunResult
 from ratoon.server.agui_messages import Transcript
 from ratoon.server.texts import sendable, text_of
+from ratoon.values.codec import NONE
 from ratoon.values.json.outward import readable
-
-_INPUT = 6
-"""Where a START record has the call's input."""
 
 
 class Telling:
@@ -48,10 +47,10 @@ class Telling:
             for each in self._told(event, is_new):
                 yield each
             if (call_id := self._tool_call(event)) and is_new:
-                records = await self._runner.committer.read(
+                records = await self._runner._committer.read(
                     self._runner.store.read, thread.key, self._tools[event.path] - 1
                 )
-                given = readable(records[0][_INPUT])
+                given = readable(cast(CallStarted, from_row(records[0])).input or NONE)
                 arguments = given[0] if isinstance(given, list) else given  # A pydantic-ai tool's come with more.
                 for each in self._chat.call(call_id, event.name or "", text_of(arguments)):
                     yield each
@@ -90,7 +89,7 @@ class Telling:
             case "custom":
                 yield ag.CustomEvent(name=text_of(event.name), value=sendable(event.data))
             case "state" if path.count("/") <= 1:  # Deeper writes may be a subgraph's own.
-                fields = self._runner.program.schema.fields
+                fields = self._runner._program.schema.fields
                 if written := {k: v for k, v in event.data.items() if k not in fields or not fields[k].reducer}:
                     self._state = self._state | written
                     yield self._snapshot(self._state)

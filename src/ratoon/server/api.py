@@ -12,7 +12,7 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from ratoon.client.inbox import read_inbox
 from ratoon.client.shown_state import with_shown_state
 from ratoon.client.threads import status_of
-from ratoon.engine.reading import Reading
+from ratoon.engine.loading import LoadedThread
 from ratoon.errors import Damaged, NodeNotFound, RatoonError, ThreadNotFound, UnsupportedValue
 from ratoon.ledger.history import Turn
 from ratoon.ledger.records import Status
@@ -168,24 +168,26 @@ async def fork(desk: TheDesk, thread: Thread, body: shapes.Fork, wait: Wait = 0)
 async def history(desk: TheDesk, thread: Thread, turn: TurnNumber = None) -> Response:
     """A turn's call tree, with all of its values."""
     if turn is not None:
-        _turn(await desk.threads.read(thread, all_turns=True), turn)
+        _turn(await desk.threads._load(thread, all_turns=True), turn)
     return await _shown(desk, thread, await desk.threads.history(thread, turn=turn))
 
 
 @router.get("/threads/{thread_id}/calls", response_model=Outline)
 async def calls(desk: TheDesk, thread: Thread, turn: TurnNumber = None) -> Response:
     """A turn's calls as a flat list without their values, which stays small for a large thread."""
-    reading = await desk.threads.read(thread, all_turns=turn is not None)
+    reading = await desk.threads._load(thread, all_turns=turn is not None)
     return as_json(outline(reading.history, _turn(reading, turn)))
 
 
 @router.get("/threads/{thread_id}/calls/{call_id}", response_model=CallTree)
 async def call(desk: TheDesk, thread: Thread, call_id: int) -> Response:
     """One call in full, without its children."""
-    reading = await desk.threads.read(thread, all_turns=call_id < (await desk.threads.info(thread)).head.turn)
+    reading = await desk.threads._load(thread, all_turns=call_id < (await desk.threads.info(thread)).head.turn)
     if (found := reading.history.calls.get(call_id)) is None or found.parent is None:
         raise NodeNotFound(f"The thread {thread!r} has no call with the id {call_id}.")
-    return await _shown(desk, thread, one_call(reading.history, found))
+    return await _shown(
+        desk, thread, one_call(reading.history, found, is_foreign=reading.thread.workflow not in desk.runners)
+    )
 
 
 @router.get("/threads/{thread_id}/events", response_class=EventSourceResponse)
@@ -207,7 +209,7 @@ async def events(
         yield ServerSentEvent(raw_data=json.dumps({"error": type(error).__name__, "detail": str(error)}), event="error")
 
 
-def _turn(reading: Reading, number: int | None) -> Turn:
+def _turn(reading: LoadedThread, number: int | None) -> Turn:
     turns = reading.history.turns
     if number is not None and number > len(turns):
         raise NodeNotFound(f"The thread has the turns 1 to {len(turns)}.")

@@ -5,9 +5,10 @@ from typing import Any
 from ratoon.agents.agent import ModelNode
 from ratoon.agents.tools import BaseTool
 from ratoon.graph.edges import DEFAULT_ROUTE
-from ratoon.nodes.base import BaseNode
+from ratoon.nodes.base import BaseNode, input_type_of
 from ratoon.nodes.inputs import needs_input
 from ratoon.nodes.joins import JoinNode
+from ratoon.nodes.walker import Plan, plan_of
 from ratoon.nodes.workflow import Workflow
 from ratoon.server.shapes import GraphNode, GraphShape, WorkflowShape
 from ratoon.values.conversion import Converter
@@ -25,7 +26,7 @@ def described(root: BaseNode[Any]) -> WorkflowShape:
     state = root.state_schema if isinstance(root, Workflow) else None
     return {
         **_node(root),
-        "input_schema": json_schema(root.input_type),
+        "input_schema": json_schema(input_type_of(root)),
         "needs_input": needs_input(root),
         "state_schema": json_schema(state) if state else None,
     }
@@ -41,15 +42,15 @@ def json_schema(hint: Any) -> dict[str, Any] | None:
 
 def _node(node: BaseNode[Any]) -> GraphNode:
     kind = next(kind for cls, kind in _KINDS.items() if isinstance(node, cls))
-    graph = _graph(node) if isinstance(node, Workflow) else None
+    graph = _graph(plan) if (plan := plan_of(node)) else None
     return {"name": node.name, "kind": kind, "description": node.description, "graph": graph}
 
 
-def _graph(workflow: Workflow) -> GraphShape:
+def _graph(plan: Plan) -> GraphShape:
     return {
-        "nodes": [_node(each) for each in workflow.nodes.values()],
+        "nodes": [_node(each) for each in plan.nodes.values()],
         "edges": [
             {"source": source, "target": target, "route": "default" if route == DEFAULT_ROUTE else route}
-            for source, target, route in workflow.graph.links
+            for source, target, route in plan.graph.links
         ],
     }

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import replace
@@ -13,11 +13,9 @@ from typing import Any
 from ratoon.client.runner import Runner
 from ratoon.client.shown_state import returned_state
 from ratoon.client.threads import Threads, status_of
-from ratoon.engine.program import OnDivergence
-from ratoon.engine.reading import Reading
 from ratoon.errors import NodeNotFound, ThreadBusy, ThreadNotFound, UsageError, near_misses
 from ratoon.ledger.failures import error_of
-from ratoon.ledger.records import Status
+from ratoon.ledger.records import OnDivergence, Status
 from ratoon.ledger.results import RunResult
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.inputs import fitted_input
@@ -34,12 +32,6 @@ class _ThreadsWithClasses(Threads):
     """The server has the app, so values are read with their classes and go out by those classes' rules."""
 
     _plain = False
-    served: Container[str] = ()
-
-    async def read(self, thread_id: str, *, all_turns: bool = False) -> Reading:
-        reading = await super().read(thread_id, all_turns=all_turns)
-        reading.history.is_foreign = reading.thread.workflow not in self.served
-        return reading
 
 
 class Desk:
@@ -52,7 +44,7 @@ class Desk:
         options: Mapping[str, Any],
     ) -> None:
         self.threads = _ThreadsWithClasses(store, durability=options.get("durability", "power"))
-        self.threads.store.has_workers = self.threads.store.audience.expected = True
+        self.threads.store.has_workers = self.threads.store.subscribers.expected = True
         self._without_app = Threads(self.threads.store)
         self._run_threads, self._schedules, self._options = run_threads, list(schedules), options
         if not self.threads.store.remote and (self._schedules or "direct" in options or "queues" in options):
@@ -60,7 +52,7 @@ class Desk:
         for_runners = {name: value for name, value in options.items() if name not in _WORKERS_OWN}
         roots = dict.fromkeys([*workflows, *(schedule.workflow for schedule in self._schedules)])
         runners = [Runner(each, store=self.threads.store, **for_runners) for each in roots]
-        self.runners = self.threads.served = {runner.workflow.name: runner for runner in runners}
+        self.runners = {runner.workflow.name: runner for runner in runners}
         if not runners or len(self.runners) < len(runners):
             raise UsageError("The server needs one or more workflows, each with a name of its own.")
         self._worker: Worker | LocalWorker | None = None
@@ -125,11 +117,11 @@ class Desk:
         """State from a client, which may be sending back what it was shown of the thread's."""
         if not sent or not isinstance(reader, Runner):
             return sent
-        reader.program.encoder.encode(sent, "The state")  # Limits first: validating what is too deep could crash.
+        reader._program.encoder.encode(sent, "The state")  # Limits first: validating what is too deep could crash.
         state: dict[str, Any] = {}
         with suppress(ThreadNotFound):
             state = (await reader.get(thread_id)).state if thread_id else {}
-        return returned_state(reader.workflow, reader.program.schema, sent, state)
+        return returned_state(reader.workflow, reader._program.schema, sent, state)
 
     async def start(
         self, workflow: str | None, thread_id: str | None, given: Any, state: Any, request_id: str | None
@@ -138,7 +130,7 @@ class Desk:
             with suppress(LookupError):
                 workflow = (await self.threads.info(thread_id)).workflow
         runner = self.runner(workflow)
-        runner.program.encoder.encode(given, "The input")  # Limits first: validating what is too deep could crash.
+        runner._program.encoder.encode(given, "The input")  # Limits first: validating what is too deep could crash.
         value = fitted_input(runner.workflow, given)
         state = await self.returned_state(runner, thread_id, state)
         started = await runner.submit(value, thread_id=thread_id, state=state, request_id=request_id)
@@ -169,7 +161,7 @@ class Desk:
         page = partial(self.threads.threads, status=status, workflow=workflow, search=search, limit=limit)
         found = more = await page(before=last)
         if status == "running":
-            due = await self.threads.committer.read(self.threads.store.due, time())
+            due = await self.threads._committer.read(self.threads.store.due, time())
             fitting = [each for each in due if workflow in (None, each.workflow) and (search or "") in each.thread_id]
             by_key = {each.key: each for each in [*fitting, *found] if last is None or each.key < last.key}
             found = [by_key[key] for key in sorted(by_key, reverse=True)]
@@ -183,19 +175,19 @@ class Desk:
         """With `wait`, after up to so many seconds of waiting for the next pause or end."""
         reader = await self.reader_of(thread_id)
         if wait:
-            ends = [asyncio.create_task(reader.until_at_rest(thread_id)), asyncio.create_task(self._stopped.wait())]
+            ends = [asyncio.create_task(reader._until_at_rest(thread_id)), asyncio.create_task(self._stopped.wait())]
             try:
                 await asyncio.wait(ends, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 for each in ends:
                     each.cancel()
-                await asyncio.gather(*ends, return_exceptions=True)  # Reading the thread meets their errors again.
+                await asyncio.gather(*ends, return_exceptions=True)  # LoadedThread the thread meets their errors again.
         thread = await self.threads.info(thread_id)
         result = await (reader.get(thread_id) if isinstance(reader, Runner) else self._without_state(thread_id))
         return replace(result, status="running") if result.status == "paused" != status_of(thread) else result
 
     async def _without_state(self, thread_id: str) -> RunResult:
-        reading = await self.threads.read(thread_id)
+        reading = await self.threads._load(thread_id)
         turn = reading.history.turns[-1]
         output = readable(turn.root.output) if turn.root and turn.root.output else None
         error = str(error_of(turn.failure)) if turn.failure else None

@@ -11,7 +11,7 @@ from mcp.server.stdio import stdio_server
 
 from ratoon.errors import InvalidAnswer, RatoonError, UsageError, near_misses
 from ratoon.ledger.results import RunResult
-from ratoon.nodes.base import BaseNode
+from ratoon.nodes.base import BaseNode, input_type_of
 from ratoon.nodes.inputs import needs_input
 from ratoon.server.describing import json_schema
 from ratoon.server.desk import Desk
@@ -163,7 +163,7 @@ def _shown(result: RunResult, refusal: str | None = None) -> types.CallToolResul
 
 
 def _tool_of(root: BaseNode[Any]) -> types.Tool:
-    given = dict(json_schema(root.input_type) or {"type": "string"})
+    given = dict(json_schema(input_type_of(root)) or {"type": "string"})
     shared = {"$defs": given.pop("$defs")} if "$defs" in given else {}  # References count from the top.
     properties = {
         "input": given,

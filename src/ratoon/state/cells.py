@@ -5,71 +5,24 @@ appending to a long list, or merging many branches that did, costs what is added
 """
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from itertools import count
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
 
 from rpds import HashTrieMap
 
-from ratoon.errors import StateConflict, UsageError
-from ratoon.values.classes.labels import MASK, shown_by
-from ratoon.values.classes.shapes import Rule
-from ratoon.values.codec import decode
+from ratoon.errors import UsageError
+from ratoon.ledger.writes import MESSAGES, UNSET, Write
+from ratoon.values.codec import decode, encode
 from ratoon.values.copies import copy_of
-from ratoon.values.fingerprint import brief
 from ratoon.values.json.outward import brief_outward
-from ratoon.values.sameness import same_value
-
-if TYPE_CHECKING:
-    from ratoon.state.schema import Field, Schema
-
-UNSET: Any = object()
-_marks = count()
 
 
-class Write:
-    """One write to one key: its new value or, if `adds`, an increment for its reducer."""
-
-    __slots__ = ("_value", "adds", "blob", "by", "key", "mark", "ref", "rule")
-
-    def __init__(
-        self, key: str, blob: bytes, adds: bool = False, by: str = "", value: Any = UNSET, rule: Rule | None = None
-    ) -> None:
-        self.key, self.blob, self.adds, self.by = key, blob, adds, by
-        self.rule = rule
-        """What the state_schema lets a reader without the app show of it, if not all."""
-        self.ref: tuple[int, int] | None = None
-        """Where the ledger holds it, so that a parent's record points there instead of repeating it."""
-        self.mark = next(_marks)
-        """Stands for this write where its value need not be kept."""
-        self._value = value
+class Reducing(Protocol):
+    """A key with a reducer."""
 
     @property
-    def value(self) -> Any:
-        if self._value is UNSET:
-            self._value = decode(self.blob)
-        return self._value
-
-    @classmethod
-    def read(cls, stored: Sequence[Any], by: str = "") -> "Write":
-        return cls(stored[0], stored[1], stored[2], by, UNSET, *stored[3:4])
-
-    def stored(self) -> tuple[Any, ...]:
-        return (self.key, self.blob, self.adds) if self.rule is None else (self.key, self.blob, self.adds, self.rule)
-
-    def shown(self) -> dict[str, Any]:
-        """Its key and value for a reader without the app, or nothing if the key is excluded."""
-        return shown_by({self.key: self.rule}, {self.key: decode(self.blob, plain=True)})
-
-    def check_agrees(self, other: "Write") -> None:
-        """Two parallel writes to one key may stand only if they are the same."""
-        if self.blob != other.blob and not same_value(self.blob, other.blob):
-            mine, theirs = (brief(next(iter(write.shown().values()), MASK)) for write in (self, other))
-            raise StateConflict(
-                f"{self.by} wrote {mine} and {other.by} wrote {theirs} to the state key {self.key!r}, in "
-                f"parallel. Use two keys, or give the key a reducer in the state_schema: "
-                f"`{self.key}: Annotated[list, operator.add]`."
-            )
+    def reducer(self) -> Callable[[Any, Any], Any] | None: ...
+    def empty(self) -> Any: ...
 
 
 class Given:
@@ -87,7 +40,7 @@ class Sum:
 
     __slots__ = ("_field", "_known")
 
-    def __init__(self, before: "Cell | None", write: Write, field: "Field") -> None:
+    def __init__(self, before: "Cell | None", write: Write, field: Reducing) -> None:
         self._field = field
         # One attribute, because sync nodes read cells from their own threads.
         self._known: Given | tuple[Cell | None, Write] = before, write
@@ -129,24 +82,12 @@ Cells: TypeAlias = "HashTrieMap[str, Cell]"
 EMPTY: Cells = HashTrieMap()
 
 
-def applied(cells: Cells, writes: Iterable[Write], schema: "Schema") -> Cells:
-    for write in writes:
-        key = write.key
-        cells = cells.insert(key, Sum(cells.get(key), write, schema.adder(write)) if write.adds else write)
-    return cells
-
-
-def compacted(writes: Iterable[Write]) -> list[Write]:
-    """Without values that are overwritten."""
-    return list({write if write.adds else write.key: write for write in writes}.values())
+def encoded(cell: Cell) -> bytes:
+    return cell.blob if isinstance(cell, Write) else encode(cell.value)
 
 
 def laid_over(cells: Cells, values: dict[Any, Any], input_at: int | None = None) -> Cells:
     return cells.update({key: Given(value, input_at) for key, value in values.items() if type(key) is str})
-
-
-MESSAGES = "$messages"
-"""The key under which agents keep the conversation. It appends, fits every schema and is not listed."""
 
 
 def values_of(cells: Cells) -> dict[str, Any]:

@@ -3,14 +3,15 @@
 import dataclasses
 import operator
 from collections import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from inspect import signature
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from typing_extensions import is_typeddict
 
 from ratoon.errors import GraphError, UsageError, near_misses
-from ratoon.state.cells import MESSAGES, UNSET, Cell, Cells, Write, reduced
+from ratoon.ledger.writes import MESSAGES, UNSET, Write
+from ratoon.state.cells import Cell, Cells, Sum, reduced
 from ratoon.values.classes.annotations import without_required
 from ratoon.values.classes.shapes import Rule, shape_of
 from ratoon.values.conversion import Converter, Unfit
@@ -109,6 +110,13 @@ class Schema:
 
 
 OPEN = Schema({})
+
+
+def applied(cells: Cells, writes: Iterable[Write], schema: Schema) -> Cells:
+    for write in writes:
+        key = write.key
+        cells = cells.insert(key, Sum(cells.get(key), write, schema.adder(write)) if write.adds else write)
+    return cells
 
 
 def schema_of(cls: Any) -> Schema:

@@ -12,9 +12,10 @@ from zlib import crc32
 
 from ratoon.errors import UnsupportedValue, UsageError
 from ratoon.ledger.records import Bound
-from ratoon.state.cells import EVERY_KEY, Cell, Cells, Given, Write, applied, public_keys
-from ratoon.state.schema import Schema
-from ratoon.values.codec import SCALARS, Encoder, pack
+from ratoon.ledger.writes import Write
+from ratoon.state.cells import EVERY_KEY, Cell, Cells, Given, public_keys
+from ratoon.state.schema import Schema, applied
+from ratoon.values.codec import SCALARS, Encoder, decode, pack
 from ratoon.values.conversion import Converter
 from ratoon.values.copies import copy_of, looks_unchanged, unchanged
 from ratoon.values.fingerprint import fingerprint
@@ -22,12 +23,27 @@ from ratoon.values.sameness import bound_mark
 
 
 class Scope(MutableMapping[str, Any]):
-    """`ctx.state`: a mapping that can be read and assigned to."""
+    """`ctx.state`. Owns one call's writes, and the copies of values that it has lent to the call's code."""
 
     # Without slots, `ctx.state.key = value` would be taken, and lost.
     __slots__ = (
-        "_cells", "_depth", "_encoder", "_latest", "_lent", "_outdated", "_own", "_path", "_reads", "_recent",
-        "_schema", "_settled", "_signature", "_touched", "_unsigned", "clock", "running",
+        "_cells",
+        "_clock",
+        "_depth",
+        "_encoder",
+        "_latest",
+        "_lent",
+        "_open",
+        "_outdated",
+        "_own",
+        "_path",
+        "_reads",
+        "_recent",
+        "_schema",
+        "_settled",
+        "_signature",
+        "_touched",
+        "_unsigned",
     )  # fmt: skip
 
     def __init__(
@@ -35,10 +51,8 @@ class Scope(MutableMapping[str, Any]):
     ) -> None:
         self._schema, self._encoder, self._path, self._depth = schema, encoder, path, depth
         self._reads = reads  # For a cache, the keys that the result may depend on.
-        self.clock = 0
-        """Counts the calls and writes made so far."""
-        self.running = 0
-        """How many children may still slot writes in."""
+        self._clock = 0  # Counts the calls and writes made so far.
+        self._open: dict[object, int] = {}  # The children that may still slot writes in, with when each was called.
         self._signature = 0
         self._recent: list[tuple[int, Iterable[Write]]] = []
         self._cells = [cells]  # Before the recent writes, and then after each, as far as it was needed.
@@ -62,9 +76,9 @@ class Scope(MutableMapping[str, Any]):
         elif type(value) not in SCALARS and (not self._schema.fields or unchanged(value, write.value)):
             self._lent[key] = value, write.value, write
         self._unsigned.append(write)
-        self.clock += 1
-        self._latest[key] = self.clock, write
-        self._recent.append((self.clock, (write,)))
+        self._clock += 1
+        self._latest[key] = self._clock, write
+        self._recent.append((self._clock, (write,)))
 
     def __delitem__(self, key: str) -> None:
         raise UsageError(f"{self._path} cannot delete the state key {key!r}. Write `ctx.state[{key!r}] = None`.")
@@ -102,7 +116,7 @@ class Scope(MutableMapping[str, Any]):
         if self._recent:
             for _, writes in self._recent[len(known) - 1 :]:
                 known.append(applied(known[-1], writes, self._schema))
-            if not self.running:
+            if not self._open:
                 self._settle()
                 del known[:-1]
         return known[-1]
@@ -132,9 +146,25 @@ class Scope(MutableMapping[str, Any]):
         self._touched.add(key)
         return value
 
-    def receive(self, began: int, writes: Sequence[Write]) -> None:
-        """Takes the writes of a child that was called at the time `began`."""
-        self.clock += 1
+    def open_child(self, child: object) -> None:
+        self._open[child] = self._clock = self._clock + 1
+
+    def move_to_now(self, child: object) -> None:
+        """A replay has held the child back until its turn, so its writes stand where they did the first time."""
+        if child in self._open:
+            self.open_child(child)
+
+    def close_child(self, child: object, writes: Sequence[Write]) -> None:
+        began = self._open.pop(child)
+        if writes:
+            self._receive(began, writes)
+
+    def add(self, writes: Sequence[Write]) -> None:
+        """Writes that count as made now."""
+        self._receive(self._clock, writes)
+
+    def _receive(self, began: int, writes: Sequence[Write]) -> None:
+        self._clock += 1
         for write in writes:
             if write.key in self._lent:
                 lent = self._lent[write.key]
@@ -143,7 +173,7 @@ class Scope(MutableMapping[str, Any]):
             latest = self._latest.get(write.key)
             if latest and latest[0] > began and not write.adds:
                 latest[1].check_agrees(write)
-            self._latest[write.key] = self.clock, write
+            self._latest[write.key] = self._clock, write
         at = bisect(self._recent, began, key=lambda entry: entry[0])
         self._recent.insert(at, (began, writes))
         del self._cells[at + 1 :]
@@ -160,6 +190,12 @@ class Scope(MutableMapping[str, Any]):
                 )
         self._settle()
         return list(self._settled.values())
+
+    def rewritten(self, entries: Iterable[Sequence[Any]]) -> list[Write]:
+        """Writes that were made elsewhere, each a key and an encoded value, checked as this call's own."""
+        for key, blob, *_ in entries:
+            self[key] = decode(blob)
+        return self.writes()
 
     def so_far(self) -> list[Write]:
         """The same while the call goes on, without what it has changed in place."""

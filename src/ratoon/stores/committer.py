@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from ratoon.asyncio_internals import ready_callbacks
 from ratoon.errors import RatoonError, StoreError
 from ratoon.stores.protocol import Batch, Committed, Job, Lease, Locked, Store
 
@@ -16,7 +17,7 @@ LINGER = 0.025
 POLL = 0.05
 """How often to look for what other processes have done."""
 _FAIR_SHARE = 0.0005
-PATIENCE = 30.0
+LOCK_TIMEOUT = 30.0
 """How long to wait for a store that another process keeps locked."""
 
 
@@ -61,24 +62,19 @@ Outcome = Committed | BaseException
 
 
 class Committer:
-    """It runs on callbacks, not in a task, so that a loop that is shutting down cannot cut a commit in half."""
+    """Owns the next commit. It runs on callbacks, not in a task, so that a closing loop cannot cut one in half."""
 
     def __init__(self, store: Store) -> None:
         self.store, self.loop = store, asyncio.get_running_loop()
         self._writers: list[Writer] = []
         self._jobs: list[_Submitted] = []
-        # A loop may always have work if it does not show its queue, or if its factory starts tasks without queueing.
-        self._ready = bool(self.loop.get_task_factory()) or getattr(self.loop, "_ready", True)
+        self._ready = ready_callbacks(self.loop)
         self._yield_at = 0.0
         self.mailboxes: dict[int, Callable[[int], None]] = {}
         """For each thread that is being run, who is told how much mail it has had."""
         self._next_look: asyncio.Handle | None = None
         self._looking: asyncio.Task[None] | None = None
         self._committing = self._lingering = self._wanted = False
-
-    @property
-    def backlog(self) -> int:
-        return len(self._jobs)
 
     def should_yield(self) -> bool:
         """Going round an idle loop costs more than a call. Still, it must look for I/O and timers now and then."""
@@ -101,6 +97,9 @@ class Committer:
         self.mailboxes[key] = notice
         if not (self._next_look or self._looking):
             self._next_look = self.loop.call_later(POLL, self.look_for_mail)
+
+    def unwatch(self, key: int) -> None:
+        del self.mailboxes[key]
 
     def look_for_mail(self) -> None:
         """One query for all threads that run on this loop."""
@@ -193,7 +192,7 @@ class Committer:
 
     def _pause(self, began: float) -> float:
         waited = time.monotonic() - began
-        if waited > PATIENCE:
+        if waited > LOCK_TIMEOUT:
             raise StoreError(f"The store {self.store} has been locked by another process for {waited:.0f} seconds.")
         return min(0.001 + waited / 10, 0.02)
 

@@ -15,7 +15,7 @@ from psycopg.pq import TransactionStatus
 from psycopg_pool import ConnectionPool
 
 from ratoon.errors import StoreError, UsageError
-from ratoon.stores.committer import PATIENCE
+from ratoon.stores.committer import LOCK_TIMEOUT
 
 T = TypeVar("T")
 Connection = psycopg.Connection[Any]
@@ -67,7 +67,7 @@ class Connections:
         self._pool: ConnectionPool[Connection] | None = None
         self._lock, self._was_writable = threading.Lock(), False
 
-    def use(self, work: Callable[[Connection], T], timeout: float = PATIENCE) -> T:
+    def use(self, work: Callable[[Connection], T], timeout: float = LOCK_TIMEOUT) -> T:
         """`work` may be called again after its connection was lost, so it must be safe to repeat."""
         began = time.monotonic()
         while True:

@@ -1,41 +1,62 @@
-"""The owner's end of one thread's ledger."""
+"""Owning a thread, from before it is read until after its last record is committed."""
 
 import asyncio
-from collections.abc import Callable, Generator
+from collections.abc import AsyncIterator, Callable, Generator, Iterable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from time import time
 from types import coroutine
 from typing import Any
 
 from ratoon.errors import RatoonError
-from ratoon.ledger.mail import Item, Mail
-from ratoon.ledger.records import Record
+from ratoon.ledger.records import Record, Row, from_row, to_row
 from ratoon.stores.committer import Committer
 from ratoon.stores.protocol import Batch, Head, Lease, Snapshot
 
 
 class Journal:
-    """Appending is instant and gives the record's seq. Whoever depends on a record awaits `commit`."""
+    """Owns the end of one thread's ledger. Appending is instant; whoever depends on a record awaits `commit`."""
 
     error: RatoonError | None = None
     """Once a commit has failed, nothing more is written: a ledger has no gaps."""
-    on_commit: Callable[[list[Record]], None] | None = None
-    on_error: Callable[[RatoonError], None] | None = None
+    _on_commit: Callable[[list[Row]], None] | None = None
+    _on_error: Callable[[RatoonError], None] | None = None
 
-    def __init__(self, committer: Committer, lease: Lease, seq: int = 0) -> None:
-        self.committer, self.lease, self.head = committer, lease, lease.thread.head
-        self.seq = self.committed = seq
-        self._records: list[Record] = []
+    def __init__(self, committer: Committer, lease: Lease) -> None:
+        self.committer, self.lease, self.thread, self.head = committer, lease, lease.thread, lease.thread.head
+        self.seq = self.committed = 0
+        self._records: list[Row] = []
         self._extras: dict[str, Any] = {}
         """The rest of the next `Batch`."""
-        self._followers = committer.store.audience.of
+        self._followers = committer.store.subscribers.of
         self._enlisted = self._released = False
         self._waiters: list[asyncio.Future[None]] = []
 
-    def append(self, record: Record) -> int:
+    @property
+    def has_followers(self) -> bool:
+        return self.thread.thread_id in self._followers
+
+    def go_on_after(self, seq: int) -> None:
+        """Says where the records that have been read end."""
+        self.seq = self.committed = seq
+
+    def on_commit(self, notice: Callable[[list[Row]], None]) -> None:
+        self._on_commit = notice
+
+    def on_error(self, notice: Callable[[RatoonError], None]) -> None:
+        self._on_error = notice
+
+    def append(self, record: Record, at: float | None = None) -> int:
+        """Returns its seq. A record that is copied keeps the time `at` which it was made."""
         if not self._enlisted:
             self._enlist()
-        self._records.append(record)
+        self._records.append(to_row(record, at or time()))
         self.seq += 1
         return self.seq
+
+    def append_copies(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            self.append(from_row(row), row[1])
 
     def summarise(self, head: Head) -> None:
         if head != self.head:
@@ -53,10 +74,10 @@ class Journal:
             self._extras.setdefault("consumed", []).extend(numbers)
             self._attach(returned=returned)
 
-    def put_back(self, mail: Mail) -> None:
+    def put_back(self, mail: list[tuple[int, Row]]) -> None:
         self._attach(returned=[*self._extras.get("returned", ()), *mail])
 
-    def reply(self, key: int, item: Item) -> None:
+    def reply(self, key: int, item: Row) -> None:
         """Mail for another thread, to go with the next commit."""
         self._attach(reply=(key, item))
 
@@ -96,18 +117,18 @@ class Journal:
         return Batch(self.lease, self.seq, records, **extras)
 
     def written(self, batch: Batch) -> None:
-        if self.on_commit:
-            self.on_commit(batch.records)
+        if self._on_commit:
+            self._on_commit(batch.records)
         self.committed, self._released = batch.seq, batch.release
         if self._waiters:
             self._wake()
         if self._followers:
-            self.committer.store.audience.tell(self.lease.thread.thread_id)
+            self.committer.store.subscribers.tell(self.thread.thread_id)
 
     def failed(self, error: RatoonError) -> None:
         self.error = self.error or error
-        if self.on_error:
-            self.on_error(error)
+        if self._on_error:
+            self._on_error(error)
         self._wake()
 
     def _attach(self, **extras: Any) -> None:
@@ -130,3 +151,18 @@ class Journal:
         for waiter in waiters:
             if not waiter.done():
                 waiter.set_result(None)
+
+
+@asynccontextmanager
+async def owning(committer: Committer, thread_id: str, create_as: str | None = None) -> AsyncIterator[Journal]:
+    """Raises `ThreadBusy` if another executor has it. With `create_as`, a workflow's name, it may be a new thread."""
+    journal = Journal(committer, await committer.submit(partial(committer.store.claim, thread_id, create_as)))
+    try:
+        yield journal
+    except BaseException as error:
+        if isinstance(error, RatoonError):
+            error.thread_id = thread_id
+        with suppress(RatoonError):
+            await journal.release()
+        raise
+    await journal.release()

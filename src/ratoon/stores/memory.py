@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count, islice, takewhile
 
 from ratoon.errors import RatoonError
-from ratoon.ledger.mail import Item, Mail
-from ratoon.ledger.records import Record, Status
+from ratoon.ledger.records import Row, Status
 from ratoon.stores.protocol import (
     Batch,
     Committed,
@@ -28,11 +27,11 @@ from ratoon.stores.protocol import (
 @dataclass(slots=True)
 class _Thread:
     info: ThreadInfo
-    records: list[Record] = field(default_factory=list)
+    records: list[Row] = field(default_factory=list)
     snapshot: Snapshot | None = None
     epoch: int = 0
     owned: bool = False
-    mail: dict[int, Item] = field(default_factory=dict)
+    mail: dict[int, Row] = field(default_factory=dict)
     requests: dict[str, int] = field(default_factory=dict)
 
 
@@ -96,7 +95,7 @@ class MemoryStore(Store):
         thread = self._by_id.get(thread_id)
         return thread.info if thread and thread.info.head.turn else None
 
-    def read(self, key: int, after: int) -> list[Record]:
+    def read(self, key: int, after: int) -> list[Row]:
         return self._by_key[key].records[after:] if key in self._by_key else []
 
     def snapshot(self, key: int) -> Snapshot | None:
@@ -125,14 +124,14 @@ class MemoryStore(Store):
         with self._lock:
             return list(islice(filter(wanted, (t.info for t in reversed(self._by_key.values()))), limit))
 
-    def post(self, key: int, items: Sequence[Item], expected: int | None) -> int:
+    def post(self, key: int, items: Sequence[Row], expected: int | None) -> int:
         if (thread := self._by_key.get(key)) is None or expected not in (None, first := thread.info.posted):
             return 0
         thread.mail.update(enumerate(items, first + 1))
         thread.info = replace(thread.info, posted=first + len(items))
         return first + 1
 
-    def mail(self, key: int, after: int) -> Mail:
+    def mail(self, key: int, after: int) -> list[tuple[int, Row]]:
         with self._lock:
             waiting = self._by_key[key].mail if key in self._by_key else {}
             return list(takewhile(lambda entry: entry[0] > after, reversed(waiting.items())))[::-1]

@@ -15,7 +15,7 @@ from psycopg.errors import InsufficientPrivilege
 
 from ratoon.errors import StoreError
 from ratoon.ledger.records import Origin
-from ratoon.stores.committer import PATIENCE
+from ratoon.stores.committer import LOCK_TIMEOUT
 from ratoon.stores.connections import Connection, Connections, without_password
 from ratoon.stores.lease import Heartbeat, died_here, lease_seconds, log
 from ratoon.stores.protocol import Lease
@@ -218,7 +218,9 @@ def _job_manager() -> Any:
 def _prepare(connection: Connection) -> None:
     """Makes or migrates the tables. Of many processes that start at once, one does it and the others wait."""
     with connection.transaction():
-        connection.execute(f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{PATIENCE}s'")
+        connection.execute(
+            f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{LOCK_TIMEOUT}s'"
+        )
         if _version(connection) == len(_VERSIONS):
             return
         connection.execute("SELECT pg_advisory_xact_lock(%s)", (_MIGRATING,))

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ratoon.errors import RatoonError, ThreadBusy, ThreadNotFound
-from ratoon.ledger.mail import Item, Mail
-from ratoon.ledger.records import Record, Status
+from ratoon.ledger.records import Row, Status
 from ratoon.stores.subscribers import Subscribers
 
 Durability: TypeAlias = Literal["power", "process"]
@@ -111,7 +110,7 @@ class Batch(NamedTuple):
     lease: Lease
     seq: int
     """That of the last record."""
-    records: list[Record]
+    records: list[Row]
     head: Head | None = None
     snapshot: Snapshot | None = None
     release: bool = False
@@ -119,9 +118,9 @@ class Batch(NamedTuple):
     """The numbers of the mail that the records have used."""
     requests: Sequence[tuple[str, int]] = ()
     """Request ids, each with the seq of the turn that it began."""
-    returned: Sequence[tuple[int, Item]] = ()
+    returned: Sequence[tuple[int, Row]] = ()
     """Mail that was used, and is put back under its number."""
-    reply: tuple[int, Item] | None = None
+    reply: tuple[int, Row] | None = None
     """Mail for another thread, by its key."""
 
     @property
@@ -144,7 +143,7 @@ class Store(ABC):
     """The threads on which to wait for it, if not the event loop's own."""
 
     def __init__(self) -> None:
-        self.audience = Subscribers()
+        self.subscribers = Subscribers()
 
     def term(self) -> int:
         """Where ownership can run out, this changes whenever it may have, and is 0 while that is so."""
@@ -169,7 +168,7 @@ class Store(ABC):
     def find(self, thread_id: str) -> ThreadInfo | None: ...
 
     @abstractmethod
-    def read(self, key: int, after: int) -> list[Record]:
+    def read(self, key: int, after: int) -> list[Row]:
         """A thread's records with a seq above `after`."""
 
     @abstractmethod
@@ -189,14 +188,14 @@ class Store(ABC):
         """The newest threads whose key is below `before`. With `asking`, those that have open questions."""
 
     @abstractmethod
-    def post(self, key: int, items: Sequence[Item], expected: int | None) -> int:
+    def post(self, key: int, items: Sequence[Row], expected: int | None) -> int:
         """A job: adds mail, and returns the first item's number.
 
         It returns 0 and adds nothing if the thread is gone, or has not had exactly `expected` items before.
         """
 
     @abstractmethod
-    def mail(self, key: int, after: int) -> Mail:
+    def mail(self, key: int, after: int) -> list[tuple[int, Row]]:
         """A thread's unused mail with a number above `after`."""
 
     @abstractmethod

@@ -15,8 +15,7 @@ from weakref import WeakSet
 from zlib import crc32
 
 from ratoon.errors import Damaged, RatoonError, StoreError
-from ratoon.ledger.mail import Item, Mail
-from ratoon.ledger.records import Record, Status
+from ratoon.ledger.records import Row, Status
 from ratoon.stores.protocol import (
     Batch,
     Committed,
@@ -223,7 +222,7 @@ class SqlStore(Store):
         found = [_info(row) for row in self._select(self.queries["find"], _name(thread_id))]
         return found[0] if found and found[0].head.turn else None
 
-    def read(self, key: int, after: int) -> list[Record]:
+    def read(self, key: int, after: int) -> list[Row]:
         if not (rows := self._select(self.queries["read"], key << 32 | after, key + 1 << 32)):
             return []
         # One array of all the rows is much quicker to unpack than each by itself.
@@ -260,7 +259,7 @@ class SqlStore(Store):
         sql = self.queries["threads"].format(filters="".join(f" AND {test}" for test in tests))
         return [_info(row) for row in self._select(sql, *filters.values(), limit)]
 
-    def post(self, key: int, items: Sequence[Item], expected: int | None) -> int:
+    def post(self, key: int, items: Sequence[Row], expected: int | None) -> int:
         if not (found := self.execute(self.queries["post"], (len(items), key, expected)).fetchall()):
             return 0
         first: int = found[0][0] - len(items) + 1
@@ -269,7 +268,7 @@ class SqlStore(Store):
         self.may_be_due(key)
         return first
 
-    def mail(self, key: int, after: int) -> Mail:
+    def mail(self, key: int, after: int) -> list[tuple[int, Row]]:
         rows = self._select(self.queries["mail"], key << 32 | after, key + 1 << 32)
         return [(place - (key << 32), unpack(self._verified(item), use_list=False)) for place, item in rows]
 
@@ -362,7 +361,7 @@ def _with_checksum(data: bytes) -> bytes:
     return crc32(data).to_bytes(4) + data
 
 
-def _rows(records: list[Record], last: int) -> Iterator[tuple[int, bytes]]:
+def _rows(records: list[Row], last: int) -> Iterator[tuple[int, bytes]]:
     """Each row with the seq of its last record. A database limits the size of a row, so big ones are halved."""
     if len(records) <= _ROW_RECORDS and (len(data := pack(records)) <= _ROW_BYTES or len(records) == 1):
         if records:

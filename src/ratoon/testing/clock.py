@@ -19,7 +19,7 @@ class Clock(clock.Clock):
     done = runner.resume_sync("t")
     """
 
-    in_place = 0.0
+    longest_wait = 0.0
 
     def __init__(self, start: dt.datetime | None = None) -> None:
         self._now = float(int(time.time())) if start is None else start.timestamp()

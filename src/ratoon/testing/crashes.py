@@ -75,7 +75,7 @@ async def _check(workflow: Any, node_input: Any, state: Any, options: dict[str, 
     clock = options.pop("clock", None) or Clock()
     harness = Harness(workflow, store=(store := _Remembering(clock)), clock=clock, **options)
     await harness.submit(node_input, thread_id=_THREAD, state=state)
-    await harness.send_messages(_THREAD)
+    await harness._send_messages(_THREAD)
     store.is_on = True
     expected, work = await harness.play_on(_THREAD), _tally(_finished(store))
     cuts = []

@@ -6,10 +6,11 @@ from typing import Any, TypeAlias
 
 from ratoon.client.blocking import block_on
 from ratoon.client.runner import Runner
+from ratoon.engine.call import Runnable
 from ratoon.errors import UsageError, near_misses
 from ratoon.ledger.results import Question, RunResult
-from ratoon.nodes.base import BaseNode
-from ratoon.nodes.decorator import as_node, node
+from ratoon.nodes.base import BaseNode, runnable_of
+from ratoon.nodes.function import as_node, node
 from ratoon.nodes.workflow import nodes_within
 from ratoon.testing.clock import Clock
 
@@ -42,8 +43,8 @@ class Harness(Runner):
             raise UsageError(f"answers is a list, a dict or a function, not {answers!r}.")
         self._script, self._messages = answers, messages or {}
         self._stand_ins = {name: _stand_in(name, given) for name, given in (stand_ins or {}).items()}
-        self.program = replace(
-            self.program,
+        self._program = replace(
+            self._program,
             substitute=lambda node: self._stand_ins.get(node.name, node),
             cache_label=repr(sorted(self._stand_ins)),
             hold=0.5,
@@ -55,10 +56,10 @@ class Harness(Runner):
         It returns a paused result when none of those is left.
         """
         thread_id = await self.submit(node_input, **options)
-        await self.send_messages(thread_id)
+        await self._send_messages(thread_id)
         return await self.play_on(thread_id)
 
-    async def send_messages(self, thread_id: str) -> None:
+    async def _send_messages(self, thread_id: str) -> None:
         for topic, values in self._messages.items():
             for value in values:
                 await self.send(thread_id, topic, value)
@@ -87,7 +88,7 @@ class Harness(Runner):
         if isinstance(script, Mapping):
             keys = {q.id: (q.message or "", q.path, q.path.rpartition("/")[2].partition("@")[0]) for q in questions}
             return {id_: script[key] for id_, own in keys.items() for key in reversed(own) if key in script}
-        calls = (await self.read(thread_id, all_turns=True)).history.calls.values()
+        calls = (await self._load(thread_id, all_turns=True)).history.calls.values()
         used = sum(1 for call in calls if call.asked and call.output is not None and not call.steering)
         return {question.id: answer for question, answer in zip(questions, script[used:], strict=False)}
 
@@ -95,19 +96,18 @@ class Harness(Runner):
         """A misspelt name would let the real node run."""
         known = {each.name for each in nodes_within(self.workflow)}
         if self._stand_ins.keys() - known:
-            known |= {call.name for call in (await self.read(thread_id, all_turns=True)).history.calls.values()}
+            known |= {call.name for call in (await self._load(thread_id, all_turns=True)).history.calls.values()}
         for name in self._stand_ins.keys() - known:
             if "Did you mean" in (hint := near_misses(name, known - self._stand_ins.keys())):
                 raise UsageError(f"The stand-in for {name!r} matched no node. {hint}")
 
 
-def _stand_in(name: str, given: Any) -> BaseNode[Any]:
+def _stand_in(name: str, given: Any) -> Runnable:
     if isinstance(given, BaseNode) or callable(given):
-        made = node(as_node(given), name=name)
-        made.takes_input = True  # It need not look at what the real node is given.
-        return made
+        # It need not look at what the real node is given.
+        return replace(runnable_of(node(as_node(given), name=name)), takes_input=True)
 
     async def fixed(node_input: Any) -> Any:
         return given
 
-    return node(fixed, name=name)
+    return runnable_of(node(fixed, name=name))

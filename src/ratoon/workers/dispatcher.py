@@ -8,16 +8,16 @@ from dataclasses import replace
 from typing import Any
 
 from ratoon.client.runner import Runner
-from ratoon.engine.execution import CannotReplay
+from ratoon.engine.execution import WorkerState
 from ratoon.engine.policies.retry import check_count
-from ratoon.engine.program import Shift
+from ratoon.engine.turn import CannotReplay
 from ratoon.errors import RatoonError, StoreError, ThreadBusy, ThreadNotFound, UsageError
 from ratoon.ledger.records import Origin
-from ratoon.nodes.base import BaseNode, queued_nodes
+from ratoon.nodes.base import BaseNode, copy_of_node, policies_of, queued_nodes
 from ratoon.nodes.programs import schema_under
 from ratoon.state.schema import OPEN, Schema
 from ratoon.stores.protocol import Store
-from ratoon.workers.remote_calls import elsewhere, workflow_of
+from ratoon.workers.remote_calls import on_its_queue, workflow_of
 from ratoon.workers.waking import wake
 
 log = logging.getLogger("ratoon")
@@ -38,7 +38,7 @@ class Crew:
     ) -> None:
         """With `queues`, it is part of a fleet and serves those. Without, every node runs in place."""
         check_count("concurrency", concurrency)
-        self.store, self.shift = store, Shift()
+        self.store, self.shift = store, WorkerState()
         self.runners: dict[str, Runner] = {}
         """One for each workflow, by name."""
         for workflow in workflows:
@@ -49,13 +49,13 @@ class Crew:
         for queue in queues or ():
             if not (nodes := _nodes_of(queue)) and queue != DEFAULT_QUEUE:
                 raise UsageError(f"The app has no node with queue={queue!r}.")
-            self.served |= {workflow_of(node): Runner(node, store=store, **runner_options) for node in nodes}
+            self.served |= {workflow_of(node): Runner(_one_item(node), store=store, **runner_options) for node in nodes}
         for runner in {*self.runners.values(), *self.served.values()}:
-            substitute = None if queues is None else elsewhere
-            runner.program = replace(
-                runner.program,
-                in_place=_IN_PLACE,
-                shift=self.shift,
+            substitute = None if queues is None else on_its_queue
+            runner._program = replace(
+                runner._program,
+                longest_wait=_IN_PLACE,
+                worker=self.shift,
                 substitute=substitute,
                 schema_for=self._schema_for,
             )
@@ -70,7 +70,7 @@ class Crew:
 
     def wind_down(self) -> None:
         """From now on no new call starts. Each thread is let go once its calls in flight have finished."""
-        self.shift.is_over = True
+        self.shift.stop()
 
     async def finish(self, grace: float) -> None:
         """Calls that take longer than `grace` are cancelled, and run again wherever their threads go on."""
@@ -83,7 +83,7 @@ class Crew:
 
     def _schema_for(self, origin: Origin) -> Schema:
         home = self.runners.get(origin.names[0])
-        schema = schema_under(home.workflow, home.program.schema, origin.names) if home else OPEN
+        schema = schema_under(home.workflow, home._program.schema, origin.names) if home else OPEN
         if lacking := [key for key in origin.reducers if not (key in schema.fields and schema.fields[key].reducer)]:
             raise UsageError(
                 f"A call under {origin.prefix} was sent to this queue, but the worker's app has no workflow there "
@@ -95,10 +95,10 @@ class Crew:
         async with self._slots:
             try:
                 with suppress(ThreadBusy, ThreadNotFound):  # Its owner sees to it, or it was deleted.
-                    if self.shift.is_over:
+                    if self.shift.is_stopping:
                         return
-                    if result := await wake(runner.program, runner.committer, thread_id, self.shift):
-                        log.info("Thread %r %s.", thread_id, result.status)
+                    if status := await wake(runner._program, runner._committer, thread_id, self.shift):
+                        log.info("Thread %r %s.", thread_id, status)
             except CannotReplay as error:
                 log.warning("Thread %r is left for a worker with other code. %s", thread_id, error)
             except StoreError as error:
@@ -115,3 +115,8 @@ def _nodes_of(queue: str) -> list[BaseNode[Any]]:
         if named.setdefault(node.name, node) is not node:
             raise UsageError(f"The app has two nodes named {node.name!r} with queue={queue!r}. Rename one.")
     return list(named.values())
+
+
+def _one_item(node: BaseNode[Any]) -> BaseNode[Any]:
+    """A parallel worker's list is split where it is called, so its queue gets the items one by one."""
+    return copy_of_node(node, replace(policies_of(node), parallel_worker=False))

@@ -62,7 +62,7 @@ class LocalWorker:
         self._was_full = len(self._started) >= self._concurrency
         if self._was_full or self._stopping:  # A long backlog is not read again and again.
             return
-        for thread in await self._threads.committer.read(self._threads.store.due, time()):
+        for thread in await self._threads._committer.read(self._threads.store.due, time()):
             if self.crew.shift.name in thread.head.tried_by:
                 continue
             if thread.workflow in self.crew.served and thread.thread_id not in self._started:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ratoon.client.runner import Runner
 from ratoon.errors import UsageError
-from ratoon.nodes.decorator import as_node
+from ratoon.nodes.function import as_node
 
 
 @dataclass(frozen=True, eq=False)

@@ -111,12 +111,12 @@ class Worker:
             await self._threads.close()
 
     async def _sweep(self, *, thorough: bool) -> None:
-        await self._threads.committer.submit(partial(self._store.sweep, list(self.crew.served), thorough=thorough))
+        await self._threads._committer.submit(partial(self._store.sweep, list(self.crew.served), thorough=thorough))
 
     async def _try_set_aside(self) -> None:
         crew, most = self.crew, self._concurrency + _TRIES_AHEAD
         self._trying = {thread_id: task for thread_id, task in self._trying.items() if not task.done()}
-        found = await self._threads.committer.read(self._store.untried, list(crew.served), crew.shift.name, most)
+        found = await self._threads._committer.read(self._store.untried, list(crew.served), crew.shift.name, most)
         for thread_id, workflow in found:
             if thread_id not in self._trying and len(self._trying) < most:
                 self._trying[thread_id] = crew.start(workflow, thread_id)

@@ -9,13 +9,15 @@ from hashlib import sha256
 from typing import Any
 
 from ratoon.engine.call import BY_NAME, OUTSIDE, THREAD_ID, Call
-from ratoon.engine.child_calls import named
+from ratoon.engine.child_calls import node_named
 from ratoon.engine.clock import Span, seconds
+from ratoon.engine.outcome import Outcome
 from ratoon.engine.policies.code_digest import Opaque, code_digest
 from ratoon.errors import NodeNotFound, UsageError
 from ratoon.ledger.records import Steering
-from ratoon.state.cells import EVERY_KEY, MESSAGES, Write, public_keys
-from ratoon.values.codec import decode, encode, pack, unpack
+from ratoon.ledger.writes import MESSAGES
+from ratoon.state.cells import EVERY_KEY, encoded, public_keys
+from ratoon.values.codec import pack, unpack
 from ratoon.values.fingerprint import fingerprint
 
 _BRANCH = "$branch"
@@ -42,35 +44,36 @@ class CachePolicy:
 
 
 class Cache:
+    """One node's way to the store's cache."""
+
     def __init__(self, policy: CachePolicy, key_of: Callable[[Call], Any]) -> None:
         self._ttl = None if policy.ttl is None else seconds(policy.ttl, "ttl")
         self._key_of, self._has_key = key_of, policy.key is not None
 
-    async def around(self, call: Call, attempt: Callable[[Call], Awaitable[None]]) -> None:
-        """Gives the call a cached result, or else makes the attempt and notes what it reads."""
+    async def around(self, call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        """Returns a cached outcome, or else makes the attempt and notes what it reads."""
         # A call that has run before keeps to its path, and what it read then is unknown.
-        key = None if call.past and call.past.children else self._key(call)
-        outer, reads = call.reads, set(call.node.binds)
-        call.reads = reads
+        key = None if call.record and call.record.children else self._key(call)
+        reads = set(call.node.binds)
         try:
-            if key is None or not await self._recall(call, key, reads):
-                await attempt(call)
-                # If what the node holds has changed meanwhile, the result may rest on either.
-                if key is not None and OUTSIDE not in reads and self._key(call) == key:
-                    await self._keep(call, key, reads)
+            with call.enclosed(call.enclosure._replace(reads=reads)):
+                if key is None or (outcome := await self._recall(call, key, reads)) is None:
+                    outcome = await go_on()
+                    # If what the node holds has changed meanwhile, the result may rest on either.
+                    if key is not None and OUTSIDE not in reads and self._key(call) == key:
+                        await self._keep(call, key, reads, outcome)
+                return outcome
         finally:
-            call.reads = outer
-            if outer is not None:
-                outer |= reads
+            call.depends_on(*reads)
 
     def _key(self, call: Call) -> bytes:
-        node = call.node
+        node, settings = call.node, call.execution.settings
         # The runner's model is as much a part of an agent's work as its own.
-        model = (call.execution.model or os.environ.get("RATOON_MODEL")) if node.rerun_on_resume else None
-        given = call.execution.encoder.encode(self._key_of(call), "The cache key", call)
-        setting = [self._code(call, node, model), call.execution.program.cache_label, call.via is None]
+        model = (settings.model or os.environ.get("RATOON_MODEL")) if node.rerun_on_resume else None
+        given = settings.encoder.encode(self._key_of(call), "The cache key", call)
+        setting = [self._code(call, node.source, model), settings.cache_label, call.spec.via is None]
         bound = [(key, self._digest(call, key)) for key in node.binds]
-        return sha256(pack([node.name, setting, fingerprint(given), fingerprint(call.input), bound])).digest()
+        return sha256(pack([node.name, setting, fingerprint(given), fingerprint(call.spec.input), bound])).digest()
 
     def _code(self, call: Call, *parts: object) -> bytes:
         try:
@@ -82,39 +85,34 @@ class Cache:
                 'or write `CachePolicy(key="shared")` if nothing does.'
             ) from None
 
-    async def _recall(self, call: Call, key: bytes, reads: set[str]) -> bool:
-        committer = call.execution.journal.committer
-        if entry := await committer.read(committer.store.cached, key, call.execution.clock.now()):
+    async def _recall(self, call: Call, key: bytes, reads: set[str]) -> Outcome | None:
+        execution = call.execution
+        if entry := await execution.committer.read(execution.store.cached, key, execution.clock.now()):
             read, output, steering, writes = unpack(entry, use_list=False)
             if all(self._digest(call, name) == digest for name, digest in read):
                 reads.update(name for name, _ in read)
-                for name, blob in writes:
-                    call.state()[name] = decode(blob)
-                call.output, call.steering = output, steering and Steering(*steering)
-                call.writes = call.state().writes()
-                return True
-        return False
+                return Outcome(output, steering and Steering(*steering), call.new_scope().rewritten(writes))
+        return None
 
-    async def _keep(self, call: Call, key: bytes, reads: set[str]) -> None:
-        writes = [(write.key, write.blob) for write in call.writes]
+    async def _keep(self, call: Call, key: bytes, reads: set[str], outcome: Outcome) -> None:
+        execution, writes = call.execution, [(write.key, write.blob) for write in outcome.writes]
         if any(name == MESSAGES for name, _ in writes):
             reads.add(_BRANCH)
-        entry = pack([[(name, self._digest(call, name)) for name in reads], call.output, call.steering, writes])
-        committer, clock = call.execution.journal.committer, call.execution.clock
-        expires = None if self._ttl is None else clock.now() + self._ttl
-        await committer.submit(partial(committer.store.cache, key, call.node.name, entry, expires))
+        entry = pack([[(name, self._digest(call, name)) for name in reads], outcome.output, outcome.steering, writes])
+        expires = None if self._ttl is None else execution.clock.now() + self._ttl
+        await execution.committer.submit(partial(execution.store.cache, key, call.node.name, entry, expires))
 
     def _digest(self, call: Call, key: str) -> bytes | None:
         """Of a state key, or of something else that a body has read."""
         if key == _BRANCH:
-            return pack(call.branch)
+            return pack(call.start.branch)
         if key == THREAD_ID:
-            return pack(call.thread_id)
+            return pack(call.execution.thread_id)
         if key.startswith(BY_NAME):
             with suppress(NodeNotFound):  # Then it is in the cached node's own graph.
-                return self._code(call, named(call, key.removeprefix(BY_NAME)))
+                return self._code(call, node_named(call, key.removeprefix(BY_NAME)).source)
         if key == EVERY_KEY:
             return sha256(pack([(name, self._digest(call, name)) for name in public_keys(call.cells)])).digest()
         if (cell := call.cells.get(key)) is None:
             return None
-        return fingerprint(cell.blob if isinstance(cell, Write) else encode(cell.value))
+        return fingerprint(encoded(cell))

@@ -98,8 +98,8 @@ class _Digest:
             return None if self._is_app(value) else [value.__name__]
         if isinstance(value, type):
             return self._of_class(value)
-        if hasattr(type(value), "cache_parts"):
-            return [type(value), *value.cache_parts()]
+        if hasattr(type(value), "_cache_parts"):
+            return [type(value), *value._cache_parts()]
         with suppress(RatoonError):
             return [type(value), fingerprint(encode(value))]
         if type(value) in (dict, MappingProxyType):

@@ -3,7 +3,10 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import cast
 
+from ratoon.engine.clock import Span
 from ratoon.errors import NodeFailed, NodeTimeoutError, RatoonError, UsageError
 
 
@@ -11,14 +14,14 @@ from ratoon.errors import NodeFailed, NodeTimeoutError, RatoonError, UsageError
 class RetryConfig:
     """Tries a node up to `max_attempts` times in all.
 
-    The wait starts at `initial_delay` seconds and grows by `backoff_factor` up to `max_delay`. `jitter`
+    The wait starts at `initial_delay` and grows by `backoff_factor` up to `max_delay`. `jitter`
     moves each wait by up to that share of it, either way. `exceptions` limits retries to those classes,
     or names of classes. Timeouts are retried; ratoon's other errors would only happen again, and are not.
     """
 
     max_attempts: int = 5
-    initial_delay: float = 1
-    max_delay: float = 60
+    initial_delay: Span = 1
+    max_delay: Span = 60
     backoff_factor: float = 2
     jitter: float = 1
     exceptions: Sequence[type[BaseException] | str] | None = None
@@ -26,6 +29,8 @@ class RetryConfig:
     def __post_init__(self) -> None:
         check_count("max_attempts", self.max_attempts)
         for option in ("initial_delay", "max_delay", "backoff_factor", "jitter"):
+            if option.endswith("delay") and isinstance(span := getattr(self, option), timedelta):
+                object.__setattr__(self, option, span.total_seconds())
             if not isinstance(value := getattr(self, option), int | float) or not value >= 0:
                 raise UsageError(f"{option} is a number that is not negative, not {value!r}.")
         if self.exceptions is not None and not (
@@ -33,17 +38,18 @@ class RetryConfig:
         ):
             raise UsageError(f"exceptions is a list of exception classes or their names, not {self.exceptions!r}.")
 
-    def delay_after(self, attempt: int, error: RatoonError) -> float | None:
+    def _delay_after(self, attempt: int, error: RatoonError) -> float | None:
         """Seconds until the next attempt, or None if there is to be none."""
-        if attempt >= self.max_attempts or not self.covers(error):
+        if attempt >= self.max_attempts or not self._covers(error):
             return None
+        first, longest = cast("tuple[float, float]", (self.initial_delay, self.max_delay))
         try:
-            delay = min(self.initial_delay * float(self.backoff_factor) ** (attempt - 1), self.max_delay)
+            delay = min(first * float(self.backoff_factor) ** (attempt - 1), longest)
         except OverflowError:
-            delay = self.max_delay if self.initial_delay else 0
-        return random.uniform(max(0, delay * (1 - self.jitter)), min(self.max_delay, delay * (1 + self.jitter)))
+            delay = longest if first else 0
+        return random.uniform(max(0, delay * (1 - self.jitter)), min(longest, delay * (1 + self.jitter)))
 
-    def covers(self, error: RatoonError) -> bool:
+    def _covers(self, error: RatoonError) -> bool:
         if not isinstance(error, NodeFailed | NodeTimeoutError):
             return False
         if self.exceptions is None:

@@ -5,10 +5,13 @@ import sys
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
 from typing import TypeAlias
 
+from ratoon.engine.call import Call
 from ratoon.engine.clock import Span, seconds
+from ratoon.engine.outcome import Outcome
 from ratoon.engine.policies.retry import check_count
 from ratoon.errors import UsageError
 
@@ -53,14 +56,26 @@ class _Slots:
 
 
 class Throttle:
+    """Owns one node's free slots and its latest starts."""
+
     def __init__(self, max_concurrency: int | None, rate_limit: Rate | None) -> None:
         check_count("max_concurrency", max_concurrency, optional=True)
-        self.slots = _Slots(max_concurrency or sys.maxsize)
+        self._slots = _Slots(max_concurrency or sys.maxsize)
         self._count, self._period = _read(rate_limit)
         self._starts: deque[float] = deque(maxlen=self._count)
         self._gate = _Slots(1)
 
-    async def pace(self) -> None:
+    async def around(self, call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        if call.execution.settings.dry_run:
+            return await go_on()
+        permit, outer = _Permit(self._slots), call.enclosure
+        call.watch(permit.on_waiting)
+        with closing(permit), call.enclosed(outer._replace(permits=(*outer.permits, permit.take))):
+            await permit.take()
+            await self._pace()
+            return await go_on()
+
+    async def _pace(self) -> None:
         """Only a call that does start uses up the rate, so a cancelled queue delays nobody."""
         if not self._count:
             return
@@ -73,11 +88,11 @@ class Throttle:
             self._gate.give_back()
 
 
-class Seat:
+class _Permit:
     """One call's slot. It is given up while the call waits for the outside, and taken again before it goes on."""
 
-    def __init__(self, throttle: Throttle) -> None:
-        self._slots, self._lock = throttle.slots, asyncio.Lock()
+    def __init__(self, slots: _Slots) -> None:
+        self._slots, self._lock = slots, asyncio.Lock()
         self._is_held = self._is_closed = False
 
     async def take(self) -> None:

@@ -17,7 +17,7 @@ from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, get_args, get_type_hints
+from typing import Any, get_args, get_type_hints
 from uuid import UUID
 
 from ratoon.errors import UnsupportedValue
@@ -25,9 +25,6 @@ from ratoon.values.classes.annotations import adapter_for
 from ratoon.values.classes.shapes import METADATA_RULES
 from ratoon.values.codec import SCALARS, decode, encode
 from ratoon.values.fingerprint import brief
-
-if TYPE_CHECKING:
-    from ratoon.state.cells import Write
 
 _AS_THEY_ARE = frozenset({type(None), bool, str})
 
@@ -59,11 +56,6 @@ def readable(blob: bytes, *, plain: bool = False) -> Any:
         with suppress(UnsupportedValue):
             return decode(blob)
     return decode(blob, plain=True)
-
-
-def readable_write(write: "Write", *, plain: bool) -> dict[str, Any]:
-    """Its key and value. A reader that has the app gets the real ones, and applies the state_schema itself."""
-    return write.shown() if plain else {write.key: readable(write.blob)}
 
 
 def is_secret(cls: type) -> bool:

@@ -1,0 +1,67 @@
+"""What a call comes to. A body, a cache and a replay each return an outcome, and `run_call` records it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from ratoon.ledger.records import Request, Route, Steering
+from ratoon.ledger.writes import Write
+from ratoon.values.codec import NONE
+
+
+@dataclass(slots=True)
+class Outcome:
+    """Nothing changes it once it is made."""
+
+    output: bytes = NONE
+    steering: Steering | None = None
+    writes: Sequence[Write] = ()
+    is_derived: bool = False
+    """Whether it follows from what is committed already, as a subgraph's does from its nodes'."""
+
+
+@lru_cache(1024, typed=True)
+def _taking(*routes: Route) -> Steering:
+    return Steering(routes)
+
+
+class Draft:
+    """Owns the parts of an outcome that a running body has given so far, by yielding them or through `ctx`."""
+
+    output: bytes | None = None
+    updates: dict[str, Any] | None = None
+    """Those of a NodeOutput without an output, which a calling parent gets instead."""
+    steering: Steering | None = None
+    requests: Sequence[Request] = ()
+    delegate: object = None
+    """The child whose outcome stands for this call's: see `use_as_output`."""
+    _delegated: Outcome | None = None
+
+    def set_output(self, blob: bytes) -> None:
+        self.output = blob
+
+    def add_updates(self, updates: dict[str, Any]) -> None:
+        self.updates = (self.updates or {}) | updates
+
+    def set_routes(self, routes: tuple[Route, ...] | None) -> None:
+        self.steering = (
+            _taking(*routes) if routes and not self.steering else (self.steering or Steering())._replace(routes=routes)
+        )
+
+    def set_gotos(self, goto: tuple[str, ...] | None, goto_parent: tuple[str, ...] | None) -> None:
+        self.steering = Steering(self.steering and self.steering.routes, goto, goto_parent)
+
+    def add_request(self, request: Request) -> None:
+        self.requests = [*self.requests, request]
+
+    def delegate_to(self, child: object, outcome: Outcome | None = None) -> None:
+        self.delegate, self._delegated = child, outcome
+
+    def outcome(self, writes: Sequence[Write]) -> Outcome:
+        if (delegated := self._delegated) is None:
+            return Outcome(self.output or NONE, self.steering, writes)
+        mine, theirs = self.steering, delegated.steering
+        if mine and not (theirs and theirs.jumps):
+            theirs = mine._replace(routes=(theirs and theirs.routes) or mine.routes)
+        return Outcome(delegated.output, theirs, writes)

@@ -1,0 +1,189 @@
+"""Runs a turn's root call to the next pause or end, and says what came of it."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ratoon.asyncio_internals import start_task
+from ratoon.engine.call import Call, CallSpec, Runnable
+from ratoon.engine.cancelling import withdraw_calls_of
+from ratoon.engine.execution import Execution, Settings
+from ratoon.engine.lifecycle import run_call
+from ratoon.engine.loading import LoadedThread, ThreadState
+from ratoon.engine.outcome import Outcome
+from ratoon.errors import RatoonError, ReplayDivergence, UnknownRouteTarget
+from ratoon.ledger.failures import failure_of
+from ratoon.ledger.mail import Cancel
+from ratoon.ledger.records import Origin, Refused, Status, Steering
+from ratoon.ledger.results import Question, RunResult, moment
+from ratoon.ledger.writes import Write
+from ratoon.state.cells import values_of
+from ratoon.state.schema import OPEN, Schema, applied
+from ratoon.stores.committer import Committer
+from ratoon.stores.journal import Journal
+from ratoon.stores.protocol import ThreadInfo
+from ratoon.values.codec import NONE, decode
+from ratoon.values.misfit import misfit, on_misfit
+
+_CLEAN_UP = 6.0
+_TURN = Runnable("$turn", run_call)
+"""What the top of the tree stands for. Its body is never started."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program(Settings):
+    """What a runner runs, and how."""
+
+    root: Runnable
+    schema: Schema
+    shares_state: bool
+    """Whether the root's children use the thread's own state keys."""
+    schema_for: Callable[[Origin], Schema] = field(default_factory=lambda: lambda _: OPEN)
+    """That of a remote call."""
+
+    def state_of(self, loaded: LoadedThread) -> ThreadState:
+        origin = loaded.turn.origin if loaded.history.turns else None
+        return ThreadState(loaded, self.schema_for(origin) if origin else self.schema, self.shares_state)
+
+    async def load(self, committer: Committer, thread: ThreadInfo) -> ThreadState:
+        return self.state_of(await LoadedThread.with_state(committer, thread))
+
+    async def load_owned(self, journal: Journal) -> ThreadState:
+        """Also sets the journal to go on where the records end."""
+        state = await self.load(journal.committer, journal.thread)
+        journal.go_on_after(state.loaded.history.seq)
+        return state
+
+
+class CannotReplay(Exception):
+    """A worker's code does not fit what the thread has on record. The text says how."""
+
+
+class _Pause(NamedTuple):
+    questions: dict[int, Question]
+    writes: list[Write]
+    wake_at: float | None
+
+
+class TurnRun:
+    """Owns the top of the tree of calls. To the root it is a graph with one step."""
+
+    def __init__(self, program: Program, execution: Execution, state: ThreadState) -> None:
+        self._program, self._execution, self._turn = program, execution, execution.turn
+        turn, origin = self._turn, self._turn.origin
+        run_id, branch = (origin.run_id, origin.branch) if origin else (turn.number, None)
+        via = 0 if origin is None or origin.is_step else None
+        self._spec = CallSpec(
+            program.root, turn.start.input or NONE, state.cells, state.schema, branch, False, run_id, via
+        )
+        self._top = Call.of_turn(execution, CallSpec(_TURN, NONE, self._spec.cells, state.schema, None))
+        self._replays = bool(self._turn.children)
+
+    async def run(self) -> RunResult[Any]:
+        """The record that begins or resumes the turn has been appended. The last is left to the caller to commit."""
+        execution, journal, top = self._execution, self._execution.journal, self._top
+        execution.writer.summarise()
+        # A worker's crashes are counted by this record, and a lease may have run out while the ledger was read.
+        if journal.committed < self._turn.id or self._program.worker or execution.store.remote:
+            await journal.commit()
+        top.run_in(start_task(self._run_root()))
+        top.watch(self._pause)
+        execution.on_halt(self._stop_calls)
+        if execution.mailbox.cancel:
+            execution.halt(execution.mailbox.cancel)
+        execution.committer.watch(journal.thread.key, execution.notice_mail)
+        try:
+            ending = await asyncio.shield(execution.ended)
+        finally:
+            execution.committer.unwatch(journal.thread.key)
+            execution.halt(asyncio.CancelledError())
+            if not top.task.done():
+                await asyncio.wait([top.task], timeout=_CLEAN_UP)
+        return await self._end(ending)
+
+    async def _end(self, ending: Outcome | _Pause | Cancel | BaseException) -> RunResult[Any]:
+        execution, writer = self._execution, self._execution.writer
+        if isinstance(ending, Outcome):
+            # Nobody reads a worker's result, so a class that only the result needs must not hold the thread up.
+            output = None if self._program.worker else decode(ending.output)
+            writer.complete(ending)
+            return self._result("completed", output, _Pause({}, list(ending.writes), None))
+        if isinstance(ending, _Pause):
+            writer.pause(ending.wake_at, list(ending.questions), ending.writes)
+            return self._result("paused", None, ending)
+        if isinstance(ending, Cancel):
+            if execution.store.remote:  # Whoever cancelled it may have missed a call that was just being sent off.
+                await withdraw_calls_of(execution.committer, execution.journal.thread.key)
+            writer.cancel(by_caller=ending.by_caller)
+            return self._result("cancelled", None, _Pause({}, [], None))
+        if isinstance(ending, ReplayDivergence) and self._program.worker and self._replays and self._was_cut_short:
+            raise CannotReplay(str(ending))
+        if isinstance(ending, RatoonError):
+            writer.fail(failure_of(ending, self._turn.name))
+            raise ending.with_traceback(None)
+        raise ending
+
+    def _result(self, status: Status, output: Any, at: _Pause) -> RunResult[Any]:
+        execution, spec = self._execution, self._spec
+        state = {} if self._program.worker else values_of(applied(spec.cells, at.writes, spec.schema))
+        thread_id, questions = execution.journal.thread.thread_id, list(at.questions.values())
+        return RunResult(thread_id, status, output, state, questions, execution.writer.usage, None, moment(at.wake_at))
+
+    async def _run_root(self) -> None:
+        execution = self._execution
+        on_misfit.set(self._cannot_replay if self._program.worker else None)
+        self._top.open_children().run_as_graph(self)
+        try:
+            outcome = await run_call(root := Call(execution, self._top, self._spec))
+            follow(root, outcome)
+            execution.halt(outcome)
+        except BaseException as error:
+            execution.halt(error)  # `run` raises it, once the thread is let go.
+
+    def _stop_calls(self) -> None:
+        # An error that comes once the root has ended is a failure that it has recorded.
+        self._was_cut_short = bool(self._top.children and self._top.children.open)
+        if self._was_cut_short:
+            self._top.stop("halted")
+        self._top.move("halted")
+
+    def _cannot_replay(self, error: RatoonError) -> None:
+        self._execution.on_loop(self._execution.halt, CannotReplay(str(error)))
+
+    def _pause(self, waiting: bool) -> None:
+        if waiting:
+            execution = self._execution
+            try:
+                wake_at = min(execution.mailbox.deadlines.values(), default=None)
+                execution.halt(_Pause(execution.questions(), list(self._top.writes_so_far()), wake_at))
+            except RatoonError as error:
+                execution.halt(error)
+
+    def targets(self, node: str, output: bytes, steering: Steering | None) -> Sequence[str]:
+        if steering and not self._turn.origin:  # The graph of a remote call's caller follows its result.
+            if targets := [target for target in steering.goto or steering.goto_parent or () if target != "END"]:
+                raise UnknownRouteTarget(f"{node!r} has no parent graph in which to go to {targets[0]!r}.")
+            if steering.routes and steering.goto is None:
+                route = steering.routes[0]
+                raise UnknownRouteTarget(f"The last node of {node!r} chose the route {route!r}, but no edge leaves it.")
+        return ()
+
+    def writes_so_far(self, unfinished: list[Write]) -> Sequence[Write]:
+        return unfinished
+
+    def step_waits(self, step: Call) -> None:
+        """Nothing else is left to run, so the turn pauses."""
+
+
+def follow(step: Call, outcome: Outcome) -> Sequence[str]:
+    """Where a step's outcome leads. If nowhere, mending either the node or the edges lets a resume go on."""
+    assert step.parent and step.parent.children and step.parent.children.graph
+    try:
+        return step.parent.children.graph.targets(step.node.name, outcome.output, outcome.steering)
+    except UnknownRouteTarget as error:
+        if step.record and step.record.output is not None and not step.record.refused:
+            misfit(error)  # The code that recorded the result may have the edge.
+        if not step.execution.halted:
+            step.execution.journal.append(Refused(step.id))
+        raise

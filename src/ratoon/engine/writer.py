@@ -1,0 +1,93 @@
+"""Changes the status of an owned thread's latest turn. Every turn ends here, whoever ends it."""
+
+from dataclasses import astuple
+from typing import Self
+
+from ratoon.engine.loading import LoadedThread
+from ratoon.engine.mailbox import Mailbox
+from ratoon.engine.outcome import Outcome
+from ratoon.ledger.mail import WITHDRAWN, Answer, Reply, mail_row
+from ratoon.ledger.records import Asked, Failure, OnDivergence, Spent, Status, StatusChanged
+from ratoon.ledger.results import Usage
+from ratoon.ledger.writes import Write
+from ratoon.stores.journal import Journal
+from ratoon.stores.protocol import Head
+from ratoon.values.codec import pack
+
+
+class TurnWriter:
+    """Owns what the thread's row says of the turn (its status, open questions and usage), and keeps it true."""
+
+    def __init__(self, journal: Journal, loaded: LoadedThread) -> None:
+        self._journal, self.turn = journal, loaded.history.turns[-1]
+        self.mailbox = Mailbox(journal, loaded)
+        self.usage = self.turn.total
+        self.open_questions = set(self.turn.open)
+        self._earlier_tokens = journal.head.tokens - self.usage.total_tokens
+
+    @classmethod
+    async def of(cls, journal: Journal) -> Self:
+        """For those who change a turn without running it."""
+        loaded = await LoadedThread.latest(journal.committer, journal.thread)
+        journal.go_on_after(loaded.history.seq)
+        return cls(journal, loaded)
+
+    def ask(self, record: Asked) -> None:
+        self._journal.append(record)
+        self.open_questions.add(record.call)
+        self.summarise()
+
+    def close_question(self, call: int) -> None:
+        if call in self.open_questions:
+            self.open_questions.remove(call)
+            self.summarise()
+
+    def spend(self, call: int, usage: Usage, model: str | None) -> None:
+        self._journal.append(Spent(call, usage.requests, usage.input_tokens, usage.output_tokens, model))
+        self.usage += usage
+
+    def hand_to_worker(self, on_divergence: OnDivergence | None = None) -> None:
+        """Makes the turn due. Without `on_divergence`, a choice that has not been used yet stands."""
+        self._journal.append(StatusChanged(self.turn.id, "running", on_divergence=on_divergence))
+        self._journal.summarise(self._journal.head._replace(status="running", wake_at=0.0, misfit=None, tried_by=""))
+
+    def pause(
+        self, wake_at: float | None, questions: list[int] | None = None, writes: list[Write] | None = None
+    ) -> None:
+        """Without `questions` and `writes`, those of the last pause stand."""
+        progress = None if writes is None else self.turn.progress.changes(writes)
+        self._stop(StatusChanged(self.turn.id, "paused", questions, progress, wake_at=wake_at))
+
+    def complete(self, outcome: Outcome) -> None:
+        self._stop(StatusChanged(self.turn.id, "completed", ()))
+        if self.turn.origin:
+            writes = [(write.key, write.blob, write.adds) for write in outcome.writes]
+            self._reply(pack(Reply(astuple(self.usage), None, outcome.output, outcome.steering, writes)))
+
+    def fail(self, failure: Failure, *, overdue: bool = False) -> None:
+        """Its questions stay open, and its mail stays, for the resume that tries again."""
+        self._stop(StatusChanged(self.turn.id, "failed", failure=failure))
+        self._reply(pack(Reply(failure=failure, overdue=overdue)))
+
+    def cancel(self, *, by_caller: bool) -> None:
+        self._stop(StatusChanged(self.turn.id, "cancelled", ()))
+        self._reply(WITHDRAWN if by_caller else None)
+
+    def summarise(self, status: Status = "running", wake_at: float | None = None) -> None:
+        journal, mailbox = self._journal, self.mailbox
+        asking = len(self.open_questions) - len(mailbox.answers.keys() & self.open_questions)
+        tokens = self._earlier_tokens + self.usage.total_tokens
+        journal.summarise(Head(status, self.turn.id, asking, tokens, wake_at, mailbox.seen, journal.head.caller))
+
+    def _stop(self, record: StatusChanged) -> None:
+        self._journal.append(record)
+        if record.questions is not None:
+            self.open_questions = set(record.questions)
+        self.summarise(record.status, record.wake_at)
+        if record.status in ("completed", "cancelled"):
+            self.mailbox.clear_out()
+
+    def _reply(self, value: bytes | None) -> None:
+        """If the turn runs a remote call, the commit that ends it also mails the result to the caller."""
+        if origin := self.turn.origin:
+            self._journal.reply(origin.key, mail_row(Answer(origin.call, value)))
