@@ -56,7 +56,7 @@ class Runner(Threads, Generic[T]):
     The other options limit how deep calls nest, and the size and depth of one value.
     """
 
-    _plain = False
+    _plain = _lacks_workflow = False
 
     @overload
     def __init__(self: "Runner[Any]", workflow: Untyped, **options: Unpack[RunnerOptions]) -> None: ...

@@ -42,6 +42,8 @@ class Threads:
     _plain = True
     """Whether objects are shown as dicts of their fields, because their classes may not be loaded."""
 
+    _lacks_workflow = True
+
     def __init__(
         self, store: str | os.PathLike[str] | Store | None = None, *, durability: Durability = "power"
     ) -> None:
@@ -106,7 +108,9 @@ class Threads:
         turns = reading.history.turns
         if turn is not None and not (type(turn) is int and 1 <= turn <= len(turns)):
             raise UsageError(f"The thread {thread_id!r} has the turns 1 to {len(turns)}, and no turn {turn!r}.")
-        return call_tree(reading.history, turns[turn - 1 if turn else -1], plain=self._plain)
+        return call_tree(
+            reading.history, turns[turn - 1 if turn else -1], plain=self._plain, is_foreign=self._lacks_workflow
+        )
 
     async def events(
         self, thread_id: str, *, after: int = 0, through_pauses: bool = False

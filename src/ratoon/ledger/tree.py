@@ -89,7 +89,9 @@ class Outline(TypedDict):
     """In the order in which they started, so a parent comes before its children."""
 
 
-def call_tree(history: History, turn: Turn | None = None, *, plain: bool = True) -> CallTree | None:
+def call_tree(
+    history: History, turn: Turn | None = None, *, plain: bool = True, is_foreign: bool = False
+) -> CallTree | None:
     """The root call of a turn, by default the latest. None if that has not started."""
     turn = turn or history.turns[-1]
     statuses = _statuses(turn)
@@ -97,7 +99,7 @@ def call_tree(history: History, turn: Turn | None = None, *, plain: bool = True)
     def tree(call: Recorded, prefix: str) -> CallTree:
         path = f"{prefix}{call.name}@{call.start.run_id}"
         return _call(
-            history, call, path, statuses[call], [tree(each, path + "/") for each in call.children], plain, False
+            history, call, path, statuses[call], [tree(each, path + "/") for each in call.children], plain, is_foreign
         )
 
     return tree(turn.root, "") if turn.root else None

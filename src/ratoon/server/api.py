@@ -169,7 +169,7 @@ async def history(desk: TheDesk, thread: Thread, turn: TurnNumber = None) -> Res
     """A turn's call tree, with all of its values."""
     if turn is not None:
         _turn(await desk.threads._load(thread, all_turns=True), turn)
-    return await _shown(desk, thread, await desk.threads.history(thread, turn=turn))
+    return await _shown(desk, thread, await (await desk.reader_of(thread)).history(thread, turn=turn))
 
 
 @router.get("/threads/{thread_id}/calls", response_model=Outline)
