@@ -47,7 +47,7 @@ def test_no_command_or_log_shows_the_password(fleet, postgres):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        (["worker", TALK, "--store", "a.db"], "needs a postgresql:// store"),
+        (["worker", TALK, "--store", "a.db", "--queue", "gpu"], "need a postgresql:// store"),
         (["worker", TALK, "--store", "URL", "--queue", "gpus"], "no node with queue='gpus'"),
         (["submit", TALK, "--store", "memory"], "in memory"),
         (["resume", TALK, "t", "--later", "--model", "openai:any"], "would do nothing"),

@@ -5,15 +5,14 @@ import asyncio
 import fleet_app as app
 import pytest
 
-from ratoon import Runner, ThreadBusy, Threads, Workflow
+from ratoon import Runner, ThreadBusy, Threads, Worker, Workflow
 from ratoon.client.copying import copy_thread
-from ratoon.workers.local import LocalWorker
 
 
 def test_a_local_worker_runs_what_is_submitted_and_wakes_it(tmp_path):
     async def main():
         runner = Runner(app.talk, store=tmp_path / "a.db")
-        worker = LocalWorker([app.talk], store=runner.store)
+        worker = Worker([app.talk], store=runner.store)
         running = asyncio.create_task(worker.run())
         (question,) = (await runner.wait(await runner.submit(1.2, thread_id="t"))).questions
         await runner.answer("t", {question.id: False})
@@ -45,7 +44,7 @@ def test_a_suspect_that_finishes_a_call_no_longer_holds_up_the_others(tmp_path):
             crashing.cancel()
             await asyncio.wait([crashing])
         mended.set()
-        worker = LocalWorker([workflow], store=runner.store)
+        worker = Worker([workflow], store=runner.store)
         running = asyncio.create_task(worker.run())
         statuses = [(await runner.wait(thread)).status for thread in threads]
         worker.stop()
@@ -66,7 +65,7 @@ def test_a_call_that_many_stops_cut_off_is_not_blamed_for_them(tmp_path):
         runner = Runner(workflow := Workflow("w", [("START", long)]), store=tmp_path / "a.db")
         thread = await runner.submit()
         for _ in range(8):
-            worker = LocalWorker([workflow], store=runner.store, grace=0)
+            worker = Worker([workflow], store=runner.store, grace=0)
             running = asyncio.create_task(worker.run())
             await begun.acquire()
             worker.stop()

@@ -4,16 +4,11 @@ import asyncio
 from contextlib import asynccontextmanager
 
 from ratoon import Worker
-from ratoon.stores import store_at
-from ratoon.workers.local import LocalWorker
 
 
 @asynccontextmanager
 async def working(workflow, store, *queues):
-    if str(store).startswith("postgres"):
-        worker = Worker([workflow], store=store, queues=queues or ["default"], grace=0)
-    else:
-        worker = LocalWorker([workflow], store=store_at(store), grace=0)
+    worker = Worker([workflow], store=store, queues=queues or ["default"], grace=0)
     running = asyncio.create_task(worker.run())
     await worker.ready.wait()
     try:
@@ -21,7 +16,6 @@ async def working(workflow, store, *queues):
     finally:
         worker.stop()
         await running
-        worker.crew.store.close()
 
 
 async def until(look):

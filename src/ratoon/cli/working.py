@@ -24,7 +24,8 @@ GRACE = 30.0
 def worker(
     app: App,
     store: Annotated[
-        str | None, typer.Option(metavar="URL", help="A postgresql:// address. Else RATOON_STORE.")
+        str | None,
+        typer.Option(metavar="PATH|URL", help="A file or a postgresql:// address. Else RATOON_STORE."),
     ] = None,
     concurrency: Annotated[int, typer.Option(min=1, metavar="N", help="How many threads at a time.")] = 20,
     queue: Annotated[

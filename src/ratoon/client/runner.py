@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from typing import Any, Generic, TypedDict, Unpack, overload
@@ -207,6 +208,10 @@ class Runner(Threads, Generic[T]):
             tokens = sum(turn.total.total_tokens for turn in turns)
             journal.summarise(Head("paused", turns[-1].id, len(turns[-1].open), tokens))
         return await self.get(new_id)
+
+    def _configure(self, **settings: Any) -> None:
+        """For a worker or a harness, before anything runs. The settings are fields of `Program`."""
+        self._program = replace(self._program, **settings)
 
     async def _run(
         self,

@@ -21,7 +21,6 @@ from ratoon.nodes.base import BaseNode
 from ratoon.nodes.inputs import fitted_input
 from ratoon.stores.protocol import Store, ThreadInfo
 from ratoon.values.json.outward import readable
-from ratoon.workers.local import LocalWorker
 from ratoon.workers.schedule import Schedule
 from ratoon.workers.worker import Worker
 
@@ -55,7 +54,7 @@ class Desk:
         self.runners = {runner.workflow.name: runner for runner in runners}
         if not runners or len(self.runners) < len(runners):
             raise UsageError("The server needs one or more workflows, each with a name of its own.")
-        self._worker: Worker | LocalWorker | None = None
+        self._worker: Worker | None = None
         self._working: asyncio.Task[None] | None = None
         self._stopped = asyncio.Event()
 
@@ -70,10 +69,8 @@ class Desk:
         if not self._run_threads or self._stopped.is_set() or (self._working and not self._working.done()):
             return
         workflows, store = [runner.workflow for runner in self.runners.values()], self.threads.store
-        if store.remote:
-            self._worker = Worker(workflows, store=store, schedules=self._schedules, **self._options)
-        else:
-            self._worker = LocalWorker(workflows, store=store, **self._options)
+        options = self._options if store.remote else {"concurrency": 200, **self._options}  # No other worker helps.
+        self._worker = Worker(workflows, store=store, schedules=self._schedules, **options)
         # A context of its own, or every thread would inherit the variables of the request that came first.
         self._working = working = asyncio.create_task(self._worker.run(), context=Context())
         ready = asyncio.create_task(self._worker.ready.wait())
@@ -194,5 +191,5 @@ class Desk:
         return RunResult(thread_id, turn.status, output, {}, reading.questions(), turn.total, error, turn.wake_at)
 
     def _nudge(self) -> None:
-        if isinstance(self._worker, LocalWorker):
+        if self._worker:
             self._worker.nudge()

@@ -145,6 +145,10 @@ class Store(ABC):
     def __init__(self) -> None:
         self.subscribers = Subscribers()
 
+    def expect_workers(self) -> None:
+        """From now on, whoever waits for a thread waits through its short sleeps, since a worker will wake it."""
+        self.has_workers = True
+
     def term(self) -> int:
         """Where ownership can run out, this changes whenever it may have, and is 0 while that is so."""
         return 1

@@ -43,8 +43,7 @@ class Harness(Runner):
             raise UsageError(f"answers is a list, a dict or a function, not {answers!r}.")
         self._script, self._messages = answers, messages or {}
         self._stand_ins = {name: _stand_in(name, given) for name, given in (stand_ins or {}).items()}
-        self._program = replace(
-            self._program,
+        self._configure(
             substitute=lambda node: self._stand_ins.get(node.name, node),
             cache_label=repr(sorted(self._stand_ins)),
             hold=0.5,

@@ -1,44 +1,56 @@
-"""Runs the threads of an app's workflows as they come due. What finds those threads is somebody else's job."""
+"""Runs threads as they come due, also one that this code cannot replay and one that kills workers.
+
+Finding those threads is the worker's job.
+"""
 
 import asyncio
 import logging
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
+from time import time
 from typing import Any
 
 from ratoon.client.runner import Runner
-from ratoon.engine.execution import WorkerState
+from ratoon.engine.execution import Execution, WorkerState
 from ratoon.engine.policies.retry import check_count
-from ratoon.engine.turn import CannotReplay
-from ratoon.errors import RatoonError, StoreError, ThreadBusy, ThreadNotFound, UsageError
-from ratoon.ledger.records import Origin
-from ratoon.nodes.base import BaseNode, copy_of_node, policies_of, queued_nodes
+from ratoon.engine.turn import CannotReplay, Program, TurnRun
+from ratoon.errors import Damaged, LimitExceeded, RatoonError, StoreError, ThreadBusy, ThreadNotFound, UsageError
+from ratoon.ledger.failures import failure_of
+from ratoon.ledger.history import Turn
+from ratoon.ledger.records import Finished, Origin, Status, StatusChanged, from_row
+from ratoon.nodes.base import BaseNode, copy_of_node, policies_of, queued_nodes, timeout_of
 from ratoon.nodes.programs import schema_under
 from ratoon.state.schema import OPEN, Schema
+from ratoon.stores.committer import Committer
+from ratoon.stores.journal import Journal, owning
 from ratoon.stores.protocol import Store
-from ratoon.workers.remote_calls import on_its_queue, workflow_of
-from ratoon.workers.waking import wake
+from ratoon.workers.remote_calls import end_if_overdue, on_its_queue, waited, workflow_of
 
 log = logging.getLogger("ratoon")
 DEFAULT_QUEUE = "default"
 _IN_PLACE = 1.0
 """For a longer wait a thread is unloaded, and costs nothing until it is due."""
+_SUSPECT, _TO_BLAME = 2, 5
+"""After so many restarts in a row with no call finished, a thread runs apart from other suspects, and then fails."""
+_LONGEST_REASON = 1000
 
 
-class Crew:
+class Dispatcher:
+    """Owns the runners of a worker, and the task of each thread that it runs."""
+
     def __init__(
         self,
         workflows: Iterable[Any],
         store: Store,
         *,
         concurrency: int,
-        queues: Iterable[str] | None = None,
+        queues: Iterable[str] | None,
         **runner_options: Any,
     ) -> None:
         """With `queues`, it is part of a fleet and serves those. Without, every node runs in place."""
         check_count("concurrency", concurrency)
-        self.store, self.shift = store, WorkerState()
+        self.state = WorkerState()
         self.runners: dict[str, Runner] = {}
         """One for each workflow, by name."""
         for workflow in workflows:
@@ -50,14 +62,10 @@ class Crew:
             if not (nodes := _nodes_of(queue)) and queue != DEFAULT_QUEUE:
                 raise UsageError(f"The app has no node with queue={queue!r}.")
             self.served |= {workflow_of(node): Runner(_one_item(node), store=store, **runner_options) for node in nodes}
+        substitute = None if queues is None else on_its_queue
         for runner in {*self.runners.values(), *self.served.values()}:
-            substitute = None if queues is None else on_its_queue
-            runner._program = replace(
-                runner._program,
-                longest_wait=_IN_PLACE,
-                worker=self.shift,
-                substitute=substitute,
-                schema_for=self._schema_for,
+            runner._configure(
+                longest_wait=_IN_PLACE, worker=self.state, substitute=substitute, schema_for=self._schema_for
             )
         self._slots = asyncio.Semaphore(concurrency)
         self._running: set[asyncio.Task[None]] = set()
@@ -68,13 +76,9 @@ class Crew:
         task.add_done_callback(self._running.remove)
         return task
 
-    def wind_down(self) -> None:
-        """From now on no new call starts. Each thread is let go once its calls in flight have finished."""
-        self.shift.stop()
-
     async def finish(self, grace: float) -> None:
-        """Calls that take longer than `grace` are cancelled, and run again wherever their threads go on."""
-        self.wind_down()
+        """Starts no more calls. Those that outlast `grace` are cancelled, and run again where their threads go on."""
+        self.state.stop()
         if self._running:
             await asyncio.wait(list(self._running), timeout=grace)
         for task in self._running:
@@ -95,9 +99,9 @@ class Crew:
         async with self._slots:
             try:
                 with suppress(ThreadBusy, ThreadNotFound):  # Its owner sees to it, or it was deleted.
-                    if self.shift.is_stopping:
+                    if self.state.is_stopping:
                         return
-                    if status := await wake(runner._program, runner._committer, thread_id, self.shift):
+                    if status := await _wake(runner._program, runner._committer, thread_id, self.state):
                         log.info("Thread %r %s.", thread_id, status)
             except CannotReplay as error:
                 log.warning("Thread %r is left for a worker with other code. %s", thread_id, error)
@@ -120,3 +124,94 @@ def _nodes_of(queue: str) -> list[BaseNode[Any]]:
 def _one_item(node: BaseNode[Any]) -> BaseNode[Any]:
     """A parallel worker's list is split where it is called, so its queue gets the items one by one."""
     return copy_of_node(node, replace(policies_of(node), parallel_worker=False))
+
+
+async def _wake(program: Program, committer: Committer, thread_id: str, worker: WorkerState) -> Status | None:
+    """Runs it to its next pause or end. One that has failed is left for a person.
+
+    Raises `CannotReplay` once it has set the thread aside for a worker with other code.
+    """
+    async with owning(committer, thread_id) as journal, AsyncExitStack() as stack:
+        thread = journal.thread
+        if not thread.is_under_way or worker.name in thread.head.tried_by:
+            return None
+        if await end_if_overdue(journal, timeout_of(program.root.source)):
+            return "failed"
+        try:
+            state = await program.load_owned(journal)
+        except Exception as error:
+            if isinstance(error, StoreError) and not isinstance(error, Damaged):
+                raise  # The store is out of reach, which says nothing about the thread.
+            _set_aside(journal, worker, error)
+            raise CannotReplay(str(error)) from error
+        turn = state.loaded.turn
+        if turn.restarts >= _SUSPECT:
+            await stack.enter_async_context(_quarantined(worker, journal))
+        if worker.is_stopping:
+            return None
+        journal.append(StatusChanged(turn.id, "running"))
+        execution = Execution(program, journal, state.loaded, turn.on_divergence, None, waited(thread))
+        if turn.restarts >= _TO_BLAME:
+            deadly = LimitExceeded(
+                f"The thread {thread_id!r} was cut off {turn.restarts} times in a row before any call "
+                "finished, so it seems to kill its workers. Mend that, and resume it."
+            )
+            execution.writer.fail(failure_of(deadly, turn.name))
+            raise deadly
+        before = _standing(turn)
+        try:
+            return (await TurnRun(program, execution, state).run()).status
+        except CannotReplay as error:
+            for record in before:
+                journal.append(record)
+            _set_aside(journal, worker, error)
+            raise
+        except asyncio.CancelledError:
+            if worker.is_stopping:  # The worker's grace ran out. That is no crash, and must not count as one.
+                execution.writer.pause(0.0)
+            raise
+
+
+def _standing(turn: Turn) -> list[StatusChanged]:
+    """Records that put the turn back as it stands now. The pause is there so that the try counts as no crash."""
+    pause = StatusChanged(turn.id, "paused", wake_at=turn.wake_at.timestamp() if turn.wake_at else None)
+    return (
+        [pause]
+        if turn.status == "paused"
+        else [pause, StatusChanged(turn.id, "running", on_divergence=turn.on_divergence)]
+    )
+
+
+def _set_aside(journal: Journal, worker: WorkerState, error: Exception) -> None:
+    """It stays due, but only for the workers that have not tried it."""
+    thread, now = journal.thread, journal.head
+    # A database takes neither a NUL nor half a surrogate pair as text.
+    reason = "".join(each if each.isprintable() else " " for each in str(error)[:_LONGEST_REASON])
+    journal.summarise(
+        thread.head._replace(
+            questions=max(thread.head.questions, now.questions),
+            tokens=now.tokens,
+            wake_at=thread.head.wake_at if thread.status == "running" or thread.is_due(time()) else 0.0,
+            misfit=reason,
+            tried_by=f"{thread.head.tried_by} {worker.name}".lstrip(),
+        )
+    )
+
+
+@asynccontextmanager
+async def _quarantined(worker: WorkerState, journal: Journal) -> AsyncIterator[None]:
+    """Only until one of its calls finishes, or a long innocent thread would hold up all the other suspects."""
+    is_inside = True
+
+    def leave() -> None:
+        nonlocal is_inside
+        if is_inside:
+            is_inside = False
+            worker.quarantine.release()
+
+    await worker.quarantine.acquire()
+    journal.on_commit(lambda rows: leave() if is_inside and any(type(from_row(r)) is Finished for r in rows) else None)
+    try:
+        yield
+    finally:
+        leave()

@@ -18,7 +18,7 @@ from psycopg_pool import AsyncConnectionPool
 from ratoon.errors import RatoonError, StoreError, UsageError
 from ratoon.stores.connections import without_password
 from ratoon.stores.postgres import WAKE, PostgresStore, queue_of, woken_thread
-from ratoon.workers.dispatcher import Crew, log
+from ratoon.workers.dispatcher import Dispatcher, log
 from ratoon.workers.schedule import Schedule
 
 _TROUBLE = (ProcrastinateException, psycopg.Error, OSError)
@@ -64,9 +64,11 @@ class _Jobs(JobManager):
 
 
 class Queue:
-    def __init__(self, store: PostgresStore, direct: str | None, crew: Crew, schedules: Sequence[Schedule]) -> None:
-        self._url, self._crew, self._lease = direct or store.connections.url, crew, store.lease_seconds
-        self._workflows = {queue_of(name): name for name in crew.served}
+    def __init__(
+        self, store: PostgresStore, direct: str | None, dispatcher: Dispatcher, schedules: Sequence[Schedule]
+    ) -> None:
+        self._url, self._dispatcher, self._lease = direct or store.connections.url, dispatcher, store.lease_seconds
+        self._workflows = {queue_of(name): name for name in dispatcher.served}
         if not self._url.startswith(("postgresql://", "postgres://")):
             raise UsageError("direct is the server's own postgresql:// address.")
         self._options = store.connections.options()
@@ -135,7 +137,7 @@ class Queue:
 
     async def _wake(self, context: JobContext, thread: str) -> None:
         # The job holds a place for as long as the thread runs, but the thread does not depend on the job.
-        await asyncio.shield(self._crew.start(self._workflows[context.job.queue], woken_thread(thread)))
+        await asyncio.shield(self._dispatcher.start(self._workflows[context.job.queue], woken_thread(thread)))
 
     def _add(self, schedule: Schedule) -> None:
         if (name := _task_of(schedule)) in self._app.tasks:
@@ -143,7 +145,7 @@ class Queue:
 
         async def tick(timestamp: int) -> None:
             try:
-                await schedule.tick(self._crew.runners[schedule.workflow.name], timestamp)
+                await schedule.tick(self._dispatcher.runners[schedule.workflow.name], timestamp)
             except RatoonError as error:
                 log.warning("The schedule %r started no thread: %s", schedule.name, error)
                 raise

@@ -7,26 +7,31 @@ Here a stand-in starts that thread and waits. The commit that ends the thread al
 import asyncio
 from contextlib import suppress
 from dataclasses import replace
+from time import time
 from typing import Any
 
 from ratoon.engine.call import OUTSIDE, Call, Runnable
 from ratoon.engine.cancelling import withdraw
 from ratoon.engine.lifecycle import FinalError
 from ratoon.engine.outcome import Outcome
-from ratoon.errors import RatoonError
-from ratoon.ledger.failures import error_of
+from ratoon.engine.writer import TurnWriter
+from ratoon.errors import NodeTimeoutError, RatoonError, ThreadBusy, ThreadNotFound
+from ratoon.ledger.failures import error_of, failure_of
 from ratoon.ledger.mail import WITHDRAWN, Reply
-from ratoon.ledger.records import Failure, Steering, Waiting
+from ratoon.ledger.records import Failure, Origin, Steering, TurnStarted, Waiting
 from ratoon.ledger.results import Usage
-from ratoon.ledger.writes import Write
+from ratoon.ledger.writes import Write, stored
 from ratoon.nodes.base import BaseNode, policies_of, timeout_of
+from ratoon.state.cells import encoded
+from ratoon.stores.journal import Journal, owning
+from ratoon.stores.protocol import Head, ThreadInfo
 from ratoon.values.codec import NONE, decode, unpack
-from ratoon.workers.remote_threads import dispatch, keep_time, remote_thread_id
 
 _IN_PLACE = 0.25
 """How long the caller waits before it lets its worker go, which the child may need."""
 _LOOK_AGAIN = 50.0
 """In case its thread was deleted. It is under a minute, so that `wait` does not take the wait for a pause."""
+_SHORTEST_WATCH = 1.0
 
 
 def workflow_of(node: BaseNode[Any]) -> str:
@@ -64,7 +69,7 @@ class RemoteCall:
         except asyncio.CancelledError:
             if not execution.halted:
                 with suppress(RatoonError):
-                    await withdraw(execution.committer, remote_thread_id(call))
+                    await withdraw(execution.committer, _remote_thread_id(call))
             raise
         except RatoonError as error:
             raise FinalError from error
@@ -89,7 +94,7 @@ class RemoteCall:
             return now + _LOOK_AGAIN if self._timeout is None else min(now + _LOOK_AGAIN, head.wake_at or now)
         if (early := self._mailbox.answers.get(call.id)) and (not early.value or _read(early.value).failure):
             self._mailbox.take_answer(call.id)  # It is about the try before, which ended after this call had stopped.
-        execution.journal.append(Waiting(call.id, None, remote_thread_id(call)))
+        execution.journal.append(Waiting(call.id, None, _remote_thread_id(call)))
         look_at = await self._send()
         if call.id not in self._mailbox.answers:
             await execution.wait(call, call.id, min(look_at, execution.clock.now() + _IN_PLACE), pauses=False)
@@ -102,17 +107,106 @@ class RemoteCall:
                 if value := mailbox.answers[call.id].value:
                     return _read(value)
                 if mailbox.take_answer(call.id).value != WITHDRAWN:
-                    raise RatoonError(f"The thread {remote_thread_id(call)!r}, which ran {call}, was cancelled.")
+                    raise RatoonError(f"The thread {_remote_thread_id(call)!r}, which ran {call}, was cancelled.")
             look_at = await self._send()
 
     async def _send(self) -> float:
         call, node, left = self._call, self._node, None
         if call.id not in self._mailbox.answers:
             keys = list(call.cells) if node.has_context else [key for key in node.binds if key in call.cells]
-            await dispatch(call, workflow_of(node.source), keys)
-            left = None if self._timeout is None else await keep_time(call, self._timeout)
+            await _dispatch(call, workflow_of(node.source), keys)
+            left = None if self._timeout is None else await _keep_time(call, self._timeout)
         return self._execution.clock.now() + min(left or _LOOK_AGAIN, _LOOK_AGAIN)
 
 
 def _read(value: bytes) -> Reply:
     return Reply(*unpack(value, use_list=False))
+
+
+def _remote_thread_id(call: Call) -> str:
+    return f"call-{call.key}"
+
+
+async def _dispatch(call: Call, workflow: str, keys: list[str]) -> None:
+    """Starts the thread with these state keys, or has it tried again. It does nothing to one that is under way."""
+    execution, committer = call.execution, call.execution.committer
+    await execution.journal.commit()  # The reply will name this call, so its id must be on record.
+    if (known := await committer.read(committer.store.find, _remote_thread_id(call))) and known.is_under_way:
+        return  # Owning it would only queue it a second time.
+    with suppress(ThreadBusy):
+        async with owning(committer, _remote_thread_id(call), workflow) as journal:
+            thread, origin, number = journal.thread, _origin(call), 1
+            if thread.head.turn:
+                await execution.fetch_mail()
+                if call.id in execution.mailbox.answers or thread.is_under_way:
+                    return
+                last = (writer := await TurnWriter.of(journal)).turn
+                if last.origin and (last.origin.key, last.origin.call) == (origin.key, origin.call):
+                    # The same turn, even if it was cancelled, so that what it has finished stays finished.
+                    writer.hand_to_worker()
+                    return
+                number = last.number + 1
+            cells = call.cells
+            state = [Write(k, encoded(cells[k])) for k in keys]
+            turn = journal.append(
+                TurnStarted(0, number, call.key, workflow, call.spec.input, stored(state), None, origin)
+            )
+            journal.summarise(Head("running", turn, wake_at=0.0, seen=thread.posted, caller=origin.key))
+
+
+async def _keep_time(call: Call, timeout: float) -> float | None:
+    """Ends the thread if it has waited for a worker that long. Returns the seconds until that may next be so."""
+    committer = call.execution.committer
+    if not ((thread := await committer.read(committer.store.find, _remote_thread_id(call))) and thread.is_under_way):
+        return None
+    if thread.is_handed_on and (left := timeout - waited(thread)) > 0:
+        return left
+    if not _needs_worker(thread):
+        return None
+    with suppress(ThreadBusy, ThreadNotFound):  # The worker that has it keeps the time.
+        async with owning(committer, _remote_thread_id(call)) as journal:
+            if not await end_if_overdue(journal, timeout) and _needs_worker(journal.thread):
+                journal.summarise(journal.head._replace(wake_at=0.0))  # It lost its worker, or woke: count from now.
+    return max(timeout, _SHORTEST_WATCH)
+
+
+def _needs_worker(thread: ThreadInfo) -> bool:
+    return thread.status == "running" or (thread.status == "paused" and thread.is_due(time()))
+
+
+def _origin(call: Call) -> Origin:
+    assert call.parent and call.parent.children
+    thread, home = call.execution.journal.thread, call.execution.turn.origin
+    names = [above.node.name for above in call.ancestors()]
+    return Origin(
+        key=thread.key,
+        call=call.id,
+        thread_id=home.thread_id if home else thread.thread_id,
+        prefix=call.parent.children.prefix,
+        run_id=call.start.run_id,
+        branch=call.start.branch,
+        is_step=call.spec.via is not None,
+        names=[*(home.names if home else ()), *reversed(names)],
+        reducers=[key for key, field in call.spec.schema.fields.items() if field.reducer],
+    )
+
+
+def waited(thread: ThreadInfo) -> float:
+    """For how many seconds a queued call has been waiting for a worker."""
+    return max(time() - thread.updated_at, 0.0) if thread.head.caller and thread.is_handed_on else 0.0
+
+
+async def end_if_overdue(journal: Journal, timeout: float | None) -> bool:
+    """Ends a call whose `timeout` ran out in the queue. Its caller does that, or else a worker that comes too late."""
+    thread = journal.thread
+    if timeout is None or not 0 < waited(thread) >= timeout:
+        return False
+    writer = await TurnWriter.of(journal)
+    origin = writer.turn.origin
+    assert origin
+    path = f"{origin.prefix}{thread.workflow.partition('@')[0]}@{origin.run_id}"
+    error = NodeTimeoutError(
+        f"{path} did not finish within its timeout of {timeout} seconds: it was still waiting for {thread.waits_for}"
+    )
+    writer.fail(failure_of(error, path), overdue=True)
+    return True

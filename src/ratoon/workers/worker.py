@@ -1,4 +1,6 @@
-"""A worker: procrastinate hands it jobs, and each job wakes one thread.
+"""A worker finds the threads that are due, and has its dispatcher run them.
+
+On one machine it polls the store. On PostgreSQL, procrastinate hands it jobs, and each job wakes one thread.
 
 A job is only a hint. Whether a thread is due stands in the thread's own row, and who may run it is decided by
 its lease. So a job that comes twice does nothing, and one that is lost is made again by the sweep. Timers are
@@ -11,21 +13,25 @@ looks for those that it has not tried.
 import asyncio
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import count
+from time import time
 from typing import TYPE_CHECKING, Any, cast
 
 from ratoon.client.threads import Threads
+from ratoon.engine.clock import Span, seconds
 from ratoon.errors import StoreError, UsageError
-from ratoon.stores import store_at
+from ratoon.stores.memory import MemoryStore
 from ratoon.stores.protocol import Store
-from ratoon.workers.dispatcher import DEFAULT_QUEUE, Crew, log
+from ratoon.workers.dispatcher import DEFAULT_QUEUE, Dispatcher, log
 from ratoon.workers.schedule import Schedule
 
 if TYPE_CHECKING:
     from ratoon.stores.postgres import PostgresStore
     from ratoon.workers.queue import Queue
 
+_POLL = 0.1
 _SWEEP = 0.5
 _THOROUGH = 6
 """Every so many sweeps also looks for the jobs of dead workers."""
@@ -34,13 +40,14 @@ _TRIES_AHEAD = 200
 
 
 class Worker:
-    """Runs the threads that are submitted to a PostgreSQL store, and wakes those that sleep::
+    """Runs the threads that are submitted to a store, and wakes those that sleep::
 
         await Worker([workflow], store="postgresql://...").run()
 
-    It runs `concurrency` threads at a time. `queues` may name those of `node(queue=)`; workflows themselves are
-    on "default". If `store` is a pooler, the worker looks for work five times a second. With the server's own
-    address as `direct`, it is told at once. Other options are a `Runner`'s.
+    It runs `concurrency` threads at a time. Other options are a `Runner`'s. Three need PostgreSQL: `schedules`,
+    `queues`, which may name those of `node(queue=)` besides the workflows' own "default", and `direct`. If `store`
+    is a pooler, the worker looks for work five times a second. With the server's own address as `direct`, it is
+    told at once.
     """
 
     def __init__(
@@ -52,82 +59,132 @@ class Worker:
         queues: Sequence[str] = (DEFAULT_QUEUE,),
         schedules: Iterable[Schedule] = (),
         direct: str | None = None,
-        grace: float = 30.0,
+        grace: Span = 30.0,
         **runner_options: Any,
     ) -> None:
-        self._threads = Threads(store if isinstance(store, Store) else store_at(store))
-        if not self._threads.store.remote:
-            raise UsageError(
-                f"A worker needs a postgresql:// store, not {self._threads.store}. On one machine, `ratoon serve` "
-                "runs and wakes the threads of a SQLite store."
-            )
-        self._store = cast("PostgresStore", self._threads.store)
+        self._threads = Threads(store, durability=runner_options.get("durability", "power"))
+        if isinstance(self._threads.store, MemoryStore) and self._threads.store is not store:
+            raise UsageError("Nobody could reach a worker's own memory store. Use a file, or pass `runner.store`.")
+        store = self._threads.store
         if isinstance(queues, str):
             raise UsageError(f"queues is a list: [{queues!r}].")
         self._schedules = list(schedules) if DEFAULT_QUEUE in queues else []
+        if not store.remote and (self._schedules or direct or set(queues) != {DEFAULT_QUEUE}):
+            raise UsageError(f"Schedules, queues and `direct` need a postgresql:// store, not {store}.")
         roots = [*workflows, *(schedule.workflow for schedule in self._schedules)]
-        self.crew = Crew(roots, self._store, concurrency=concurrency, queues=queues, **runner_options)
-        if not self.crew.served:  # To procrastinate, no queue means every queue.
+        self._dispatcher = Dispatcher(
+            roots, store, concurrency=concurrency, queues=queues if store.remote else None, **runner_options
+        )
+        if not self._dispatcher.served:  # To procrastinate, no queue means every queue.
             raise UsageError("A worker needs something to run: give it a workflow, or the queue of a node.")
-        self._concurrency, self._direct, self._grace = concurrency, direct, grace
-        self._stopping = asyncio.Event()
-        self._trying: dict[str, asyncio.Task[None]] = {}
+        self._concurrency, self._direct, self._grace = concurrency, direct, seconds(grace, "grace")
+        self._stopping, self._nudged = asyncio.Event(), asyncio.Event()
+        self._picked: set[str] = set()
+        """The running threads that it found by itself, and not through a job."""
+        self._was_full = False
         self.ready = asyncio.Event()
         """Set once it has reached the store."""
+        store.expect_workers()
 
     @property
     def addresses(self) -> list[str]:
         """Those that it connects to, with their passwords."""
-        return [self._store.connections.url, *([self._direct] if self._direct else [])]
+        return list(filter(None, [self._postgres.connections.url, self._direct])) if self._threads.store.remote else []
+
+    def nudge(self) -> None:
+        """Something has just become due, so a worker that polls looks at once."""
+        self._nudged.set()
 
     def stop(self) -> None:
-        """`run` lets the calls in flight finish, for `grace` seconds at most, hands their threads on, and returns."""
-        self.crew.wind_down()
+        """`run` lets the calls in flight finish, for `grace` at most, hands their threads on, and returns."""
+        self._dispatcher.state.stop()
         self._stopping.set()
+        self.nudge()
 
     async def run(self) -> None:
-        from ratoon.workers.queue import Queue  # It needs the extra, and by now the store has shown that to be there.
-
-        queue = Queue(self._store, self._direct, self.crew, self._schedules)
+        """Works until `stop` is called."""
         try:
-            await self._sweep(thorough=True)
-            async with queue.opened():
-                chores = [asyncio.create_task(queue.serve(self._concurrency)), asyncio.create_task(self._patrol(queue))]
-                self.ready.set()
-                work = [*self.crew.served, *(f"{each.name} at {each.cron!r}" for each in self._schedules)]
-                log.info("Ready on %s, %d at a time: %s.", self._store, self._concurrency, ", ".join(work))
-                try:
-                    stopping = asyncio.create_task(self._stopping.wait())
-                    done, _ = await asyncio.wait([stopping, *chores], return_when=asyncio.FIRST_COMPLETED)
-                    for task in done:
-                        task.result()
-                finally:
-                    self.crew.wind_down()
-                    for task in (stopping, *chores):
-                        task.cancel()
-                    await asyncio.gather(*chores, return_exceptions=True)
+            await (self._serve_queue() if self._threads.store.remote else self._poll())
         finally:
-            await self.crew.finish(self._grace)
+            await self._dispatcher.finish(self._grace)
             await self._threads.close()
 
+    def _announce(self) -> None:
+        self.ready.set()
+        work = [*self._dispatcher.served, *(f"{each.name} at {each.cron!r}" for each in self._schedules)]
+        log.info("Ready on %s, %d at a time: %s.", self._threads.store, self._concurrency, ", ".join(work))
+
+    def _pick(self, workflow: str, thread_id: str) -> None:
+        def ended(_: object) -> None:
+            self._picked.remove(thread_id)
+            if self._was_full and len(self._picked) < self._concurrency:
+                self.nudge()
+
+        if thread_id not in self._picked:
+            self._picked.add(thread_id)
+            self._dispatcher.start(workflow, thread_id).add_done_callback(ended)
+
+    async def _poll(self) -> None:
+        await self._pick_due()
+        self._announce()
+        while not self._stopping.is_set():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL):
+                    await self._nudged.wait()
+            self._nudged.clear()
+            try:
+                await self._pick_due()
+            except StoreError as error:
+                log.warning("%s", error)
+
+    async def _pick_due(self) -> None:
+        self._was_full = len(self._picked) >= self._concurrency
+        if self._was_full or self._stopping.is_set():  # A long backlog is not read again and again.
+            return
+        for thread in await self._threads._committer.read(self._threads.store.due, time()):
+            if thread.workflow in self._dispatcher.served and self._dispatcher.state.name not in thread.head.tried_by:
+                self._pick(thread.workflow, thread.thread_id)
+
+    @property
+    def _postgres(self) -> "PostgresStore":
+        return cast("PostgresStore", self._threads.store)
+
+    async def _serve_queue(self) -> None:
+        from ratoon.workers.queue import Queue  # It needs the extra, and by now the store has shown that to be there.
+
+        queue = Queue(self._postgres, self._direct, self._dispatcher, self._schedules)
+        await self._sweep(thorough=True)
+        async with queue.opened():
+            work = queue.serve(self._concurrency), self._sweep_regularly(queue), self._stopping.wait()
+            tasks = [asyncio.create_task(each) for each in work]
+            self._announce()
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    task.result()
+            finally:
+                self._dispatcher.state.stop()
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+
     async def _sweep(self, *, thorough: bool) -> None:
-        await self._threads._committer.submit(partial(self._store.sweep, list(self.crew.served), thorough=thorough))
+        served = list(self._dispatcher.served)
+        await self._threads._committer.submit(partial(self._postgres.sweep, served, thorough=thorough))
 
-    async def _try_set_aside(self) -> None:
-        crew, most = self.crew, self._concurrency + _TRIES_AHEAD
-        self._trying = {thread_id: task for thread_id, task in self._trying.items() if not task.done()}
-        found = await self._threads._committer.read(self._store.untried, list(crew.served), crew.shift.name, most)
-        for thread_id, workflow in found:
-            if thread_id not in self._trying and len(self._trying) < most:
-                self._trying[thread_id] = crew.start(workflow, thread_id)
+    async def _pick_set_aside(self) -> None:
+        served, name, most = self._dispatcher.served, self._dispatcher.state.name, self._concurrency + _TRIES_AHEAD
+        for thread_id, workflow in await self._threads._committer.read(self._postgres.untried, [*served], name, most):
+            if len(self._picked) < most:
+                self._pick(workflow, thread_id)
 
-    async def _patrol(self, queue: "Queue") -> None:
+    async def _sweep_regularly(self, queue: "Queue") -> None:
         for turn in count(1):
             await asyncio.sleep(_SWEEP)
             thorough = not turn % _THOROUGH
             try:
                 await self._sweep(thorough=thorough)
-                await self._try_set_aside()
+                await self._pick_set_aside()
             except StoreError as error:
                 log.warning("%s", error)
             if thorough:
