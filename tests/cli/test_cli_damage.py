@@ -9,7 +9,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from ratoon import Context, Runner, Threads, node
-from ratoon.client.inbox import read_inbox
+from ratoon.client.service import ThreadService
 from ratoon.server import create_app
 
 APP = """
@@ -95,6 +95,6 @@ def test_a_thread_that_is_deleted_while_the_inbox_is_read_is_not_called_damaged(
             await runner.run(thread_id="t")
             listed = await threads.threads(asking=True)
             await threads.delete("t")
-            return await read_inbox(threads, listed, plain=True)
+            return await ThreadService(threads.store).inbox(listed)
 
     assert asyncio.run(main()) == ([], [])

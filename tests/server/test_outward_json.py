@@ -31,7 +31,7 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 
 from ratoon import Agent, FunctionTool, Runner, UsageError, Workflow, node, register_type
-from ratoon.cli.reading import input_value
+from ratoon.cli.parsing.values import input_value
 from ratoon.server import create_app
 from ratoon.testing import ScriptedModel, ToolCall
 from ratoon.values.conversion import Converter, Unfit

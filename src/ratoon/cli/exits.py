@@ -9,8 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from ratoon.cli.output import coloured, remark
-from ratoon.cli.text import safe
+from ratoon.cli.render.output import coloured, remark, safe
 from ratoon.errors import NodeFailed, RatoonError
 
 COMPLETED, FAILED, WRONG_USAGE, PAUSED = range(4)

@@ -1,9 +1,10 @@
 """Whether the unfinished threads of a store still fit the code, found out before a deploy rather than after."""
 
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ratoon.client.runner import Runner
+from ratoon.client.threads import every_thread
 from ratoon.engine.dry_run import DryRun
 from ratoon.engine.loading import LoadedThread
 from ratoon.errors import NodeFailed, RatoonError, UnsupportedValue
@@ -11,8 +12,6 @@ from ratoon.ledger.mail import Answer, Mail, Message
 from ratoon.stores.journal import owning
 from ratoon.stores.protocol import ThreadInfo
 from ratoon.values.codec import decode
-
-_PAGE = 200
 
 
 @dataclass(frozen=True)
@@ -24,21 +23,16 @@ class Verdict:
 async def check_threads(runner: Runner) -> AsyncIterator[Verdict]:
     """Replays each unfinished thread of the runner's workflow on a copy in memory. No new call starts."""
     for status in ("paused", "failed", "running"):
-        page: list[ThreadInfo] = []
-        while page := await runner.threads(
-            status=status, workflow=runner.workflow.name, limit=_PAGE, before=page[-1] if page else None
-        ):
-            for thread in page:
-                yield Verdict(thread.thread_id, await _problem(runner, thread))
+        async for thread in every_thread(runner, status, runner.workflow.name):
+            yield Verdict(thread.thread_id, await _problem(runner, thread))
 
 
 async def _problem(original: Runner, thread: ThreadInfo) -> str | None:
     runner, dry_run = Runner(original.workflow, store="memory"), DryRun()
-    runner._program = replace(original._program, dry_run=dry_run.admit, hold=0.5)
+    runner._configure(**vars(original._program) | {"dry_run": dry_run.admit, "hold": 0.5})
     try:
-        loaded = await LoadedThread.of(
-            original._committer, thread, 0
-        )  # Damage is named as such, and not as what it leads to.
+        # Loaded first, so that damage is named as such, and not as what it leads to.
+        loaded = await LoadedThread.of(original._committer, thread, 0)
         records = await original._committer.read(original.store.read, thread.key, 0)
         async with owning(runner._committer, thread.thread_id, thread.workflow) as journal:
             journal.append_copies(records)

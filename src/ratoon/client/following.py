@@ -20,7 +20,9 @@ _REMARK_AFTER = 5.0
 
 
 @dataclass
-class Following:
+class ThreadFollower:
+    """Owns what one caller has seen of a thread, and when it last looked."""
+
     committer: Committer
     thread: ThreadInfo
     _looked_at: float = field(default_factory=monotonic)

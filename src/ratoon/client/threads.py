@@ -10,7 +10,7 @@ from functools import partial
 from time import monotonic, time
 from typing import Any, Self
 
-from ratoon.client.following import Following
+from ratoon.client.following import ThreadFollower
 from ratoon.engine.answering import Answers
 from ratoon.engine.cancelling import CANCEL_TIMEOUT, cancel_unowned, withdraw_calls_of
 from ratoon.engine.clock import Clock, Span, seconds
@@ -104,12 +104,12 @@ class Threads:
 
     async def history(self, thread_id: str, *, turn: int | None = None) -> CallTree | None:
         """The root call of the latest turn, or of the one with that number. None if it has not started."""
-        reading = await self._load(thread_id, all_turns=turn is not None)
-        turns = reading.history.turns
+        loaded = await self._load(thread_id, all_turns=turn is not None)
+        turns = loaded.history.turns
         if turn is not None and not (type(turn) is int and 1 <= turn <= len(turns)):
             raise UsageError(f"The thread {thread_id!r} has the turns 1 to {len(turns)}, and no turn {turn!r}.")
         return call_tree(
-            reading.history, turns[turn - 1 if turn else -1], plain=self._plain, is_foreign=self._lacks_workflow
+            loaded.history, turns[turn - 1 if turn else -1], plain=self._plain, is_foreign=self._lacks_workflow
         )
 
     async def events(
@@ -121,7 +121,7 @@ class Threads:
         """
         if type(after) is not int or after < 0:
             raise UsageError(f"after is the seq of an event, or 0, not {after!r}.")
-        following = Following(self._committer, await self.info(thread_id))
+        following = ThreadFollower(self._committer, await self.info(thread_id))
         last = partial(self._last_event, thread_id)
         async with aclosing(following.events(after, through_pauses, self._plain, last)) as events:
             async for event in events:
@@ -168,7 +168,7 @@ class Threads:
 
     async def _until_at_rest(self, thread_id: str) -> None:
         """Returns once the thread has stopped, and no worker is about to take it up."""
-        await Following(self._committer, await self.info(thread_id)).until_at_rest()
+        await ThreadFollower(self._committer, await self.info(thread_id)).until_at_rest()
 
     async def resubmit(
         self,
@@ -256,17 +256,16 @@ class Threads:
         self._committer.look_for_mail()
 
 
-async def every_thread(threads: Threads, status: Status | None = None) -> AsyncIterator[ThreadInfo]:
+async def every_thread(
+    threads: Threads, status: Status | None = None, workflow: str | None = None
+) -> AsyncIterator[ThreadInfo]:
     """Newest first, a page at a time."""
     page: list[ThreadInfo] = []
-    while page := await threads.threads(status=status, limit=1000, before=page[-1] if page else None):
+    while page := await threads.threads(
+        status=status, workflow=workflow, limit=1000, before=page[-1] if page else None
+    ):
         for thread in page:
             yield thread
-
-
-def status_of(thread: ThreadInfo) -> Status:
-    """A paused thread that a worker is about to take up counts as running, so that a client knows to wait."""
-    return "running" if thread.status == "paused" and thread.is_due(time()) else thread.status
 
 
 def checked_id(what: str, given: Any) -> str:

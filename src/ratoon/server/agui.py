@@ -16,16 +16,16 @@ from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
 
 from ratoon.client.runner import Runner
+from ratoon.client.service import ThreadService
 from ratoon.client.shown_state import by_key_name, shown_state
 from ratoon.client.threads import checked_id
-from ratoon.engine.driver import check_workflow
 from ratoon.errors import RatoonError, ThreadBusy, ThreadNotFound, UsageError
 from ratoon.ledger.writes import MESSAGES
 from ratoon.nodes.base import input_type_of
 from ratoon.nodes.inputs import fitted_input
-from ratoon.server.agui_events import Telling
-from ratoon.server.api import TheDesk
-from ratoon.server.desk import Desk
+from ratoon.server.agui_events import EventTranslator
+from ratoon.server.api import Service
+from ratoon.server.errors import error_name
 from ratoon.server.texts import sendable
 from ratoon.stores.protocol import ThreadInfo
 from ratoon.values.codec import NONE, decode
@@ -39,13 +39,12 @@ _STREAM: dict[str, Any] = {
 }
 
 
-def client_keys(desk: Desk, keys: Iterable[str]) -> frozenset[str]:
+def client_keys(service: ThreadService, keys: Iterable[str]) -> frozenset[str]:
     """Checks the `client_state` of `create_app`."""
     if isinstance(keys, str):
         raise UsageError(f"client_state is a list of state keys: `client_state=[{keys!r}]`.")
     for key in (opened := frozenset(keys)):
-        fields = [runner._program.schema.fields.get(key) for runner in desk.runners.values()]
-        if key == MESSAGES or any(field and field.reducer for field in fields):
+        if key == MESSAGES or any(key in service.keys_with_reducers(name) for name in service.runners):
             raise UsageError(
                 f"client_state cannot have {key!r}: that key has a reducer, so the value that a front end sends "
                 "back would be added to itself. Open a key without one."
@@ -54,15 +53,15 @@ def client_keys(desk: Desk, keys: Iterable[str]) -> frozenset[str]:
 
 
 @router.post("/agui", **_STREAM)
-async def agui(desk: TheDesk, request: Request, body: ag.RunAgentInput) -> StreamingResponse:
+async def agui(service: Service, request: Request, body: ag.RunAgentInput) -> StreamingResponse:
     """An AG-UI run of the server's only workflow."""
-    return await _respond(_Run(desk, desk.runner(None), body, request.app.state.client_keys))
+    return await _respond(_Run(service, service.runner(None), body, request.app.state.client_keys))
 
 
 @router.post("/agui/{workflow}", **_STREAM)
-async def agui_of(desk: TheDesk, request: Request, workflow: str, body: ag.RunAgentInput) -> StreamingResponse:
+async def agui_of(service: Service, request: Request, workflow: str, body: ag.RunAgentInput) -> StreamingResponse:
     """An AG-UI run of that workflow."""
-    return await _respond(_Run(desk, desk.runner(unquote(workflow)), body, request.app.state.client_keys))
+    return await _respond(_Run(service, service.runner(unquote(workflow)), body, request.app.state.client_keys))
 
 
 async def _respond(run: "_Run") -> StreamingResponse:
@@ -77,8 +76,12 @@ async def _respond(run: "_Run") -> StreamingResponse:
 
 
 class _Run:
-    def __init__(self, desk: Desk, runner: Runner, body: ag.RunAgentInput, writable: frozenset[str]) -> None:
-        self._desk, self._runner, self._body, self._writable = desk, runner, body, writable
+    """Owns one request of a front end, from what it asks to its last event."""
+
+    def __init__(
+        self, service: ThreadService, runner: Runner, body: ag.RunAgentInput, writable: frozenset[str]
+    ) -> None:
+        self._service, self._runner, self._body, self._writable = service, runner, body, writable
         self._id = body.thread_id
 
     async def begin(self) -> int:
@@ -88,7 +91,7 @@ class _Run:
         with suppress(ThreadNotFound):
             thread = await runner.info(self._id)
         if thread:
-            check_workflow(runner._program, thread)
+            self._service.check_workflow(runner.workflow.name, thread)
         if self._body.resume:
             return await self._answer(self._body.resume)
         said = next((each for each in reversed(self._body.messages) if isinstance(each, ag.UserMessage)), None)
@@ -96,18 +99,18 @@ class _Run:
             return 0
         given = None if said is None else self._input(said)
         if thread and thread.status == "failed":
-            history = (await runner._load(self._id)).history
+            history = (await self._service.load(self._id)).history
             inputs = decode(history.turns[-1].start.input or NONE), fitted_input(runner.workflow, given)
             before, now = (revealed(each, by_alias=False) for each in inputs)
             if before == now:
-                await self._desk.resume(self._id)
+                await self._service.resume(self._id)
                 return history.seq
             await runner.cancel(self._id)  # A chat has no other way past a failure.
         elif thread and not thread.has_ended:
             ids = ", ".join(question.id for question in await runner.questions(self._id))
             advice = f"Answer or cancel its interrupts with `resume`: {ids}." if ids else "Wait for it to end."
             raise ThreadBusy(f"The thread {self._id!r} is unfinished, so it takes no new message. {advice}")
-        await self._desk.start(runner.workflow.name, self._id, given, await self._edits(thread), self._body.run_id)
+        await self._service.start(runner.workflow.name, self._id, given, await self._edits(thread), self._body.run_id)
         return 0
 
     async def events(self, heard: int | RatoonError) -> AsyncIterator[ag.BaseEvent]:
@@ -115,24 +118,24 @@ class _Run:
         try:
             if isinstance(heard, RatoonError):
                 raise heard
-            async for event in Telling(self._runner, self._body, heard).events():
+            async for event in EventTranslator(self._service, self._runner, self._body, heard).events():
                 yield event
         except RatoonError as error:
-            yield ag.RunErrorEvent(message=sendable(str(error)), code=type(error).__name__)
+            yield ag.RunErrorEvent(message=sendable(str(error)), code=error_name(error))
 
     async def _answer(self, entries: list[ag.ResumeEntry]) -> int:
-        reading = await self._runner._load(self._id)
+        loaded = await self._service.load(self._id)
         abandoned = {entry.interrupt_id for entry in entries if entry.status == "cancelled"}
         # One that has expired is also sent as cancelled, and the thread has gone on without it.
-        if any(question.id in abandoned for question in reading.questions(plain=True)):
+        if any(question.id in abandoned for question in loaded.questions(plain=True)):
             await self._runner.cancel(self._id)
         else:
             answers = {entry.interrupt_id: entry.payload for entry in entries if entry.status == "resolved"}
-            await self._desk.answer(self._id, answers)
-        return reading.history.seq
+            await self._service.answer_and_resume(self._id, answers)
+        return loaded.history.seq
 
     async def _is_repeat(self, thread: ThreadInfo) -> bool:
-        turn = await self._runner._committer.read(self._runner.store.request, thread.key, self._body.run_id)
+        turn = await self._service.turn_of_request(thread, self._body.run_id)
         if turn and turn != thread.head.turn:
             raise UsageError(f"The runId {self._body.run_id!r} began an earlier turn of this thread. Use a new one.")
         return bool(turn)

@@ -5,27 +5,28 @@ taken note of, which is how a tool call gets its result in a later run than the 
 """
 
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any
+from uuid import uuid4
 
 from ag_ui import core as ag
 
 from ratoon.agents.retries import REQUEST
 from ratoon.client.runner import Runner
+from ratoon.client.service import ThreadService
 from ratoon.client.shown_state import shown_state
 from ratoon.ledger.events import StreamEvent
-from ratoon.ledger.records import CallStarted, from_row
 from ratoon.ledger.results import Question, RunResult
-from ratoon.server.agui_messages import Transcript
 from ratoon.server.texts import sendable, text_of
-from ratoon.values.codec import NONE
-from ratoon.values.json.outward import readable
 
 
-class Telling:
-    def __init__(self, runner: Runner, asked: ag.RunAgentInput, heard: int) -> None:
-        self._runner, self._asked, self._heard = runner, asked, heard
+class EventTranslator:
+    """Owns what the client has been told in this run: its state, open steps and tool calls."""
+
+    def __init__(self, service: ThreadService, runner: Runner, asked: ag.RunAgentInput, heard: int) -> None:
+        self._service, self._runner, self._asked, self._heard = service, runner, asked, heard
+        self._reduced = service.keys_with_reducers(runner.workflow.name)
         self._chat = Transcript(asked.messages)
         self._state: dict[str, Any] = {}
         self._steps: dict[str, None] = {}
@@ -47,10 +48,7 @@ class Telling:
             for each in self._told(event, is_new):
                 yield each
             if (call_id := self._tool_call(event)) and is_new:
-                records = await self._runner._committer.read(
-                    self._runner.store.read, thread.key, self._tools[event.path] - 1
-                )
-                given = readable(cast(CallStarted, from_row(records[0])).input or NONE)
+                given = await self._service.call_input(thread, self._tools[event.path])
                 arguments = given[0] if isinstance(given, list) else given  # A pydantic-ai tool's come with more.
                 for each in self._chat.call(call_id, event.name or "", text_of(arguments)):
                     yield each
@@ -89,8 +87,7 @@ class Telling:
             case "custom":
                 yield ag.CustomEvent(name=text_of(event.name), value=sendable(event.data))
             case "state" if path.count("/") <= 1:  # Deeper writes may be a subgraph's own.
-                fields = self._runner._program.schema.fields
-                if written := {k: v for k, v in event.data.items() if k not in fields or not fields[k].reducer}:
+                if written := {k: v for k, v in event.data.items() if k not in self._reduced}:
                     self._state = self._state | written
                     yield self._snapshot(self._state)
             case "result":
@@ -173,3 +170,62 @@ def _tool_result(event: StreamEvent) -> str:
         ):
             return text_of(shown)
     return text_of(event.data)
+
+
+class Transcript:
+    """Owns a copy of the messages that the client holds.
+
+    The protocol can only append to a message. Tokens may be void (their request is retried) or missed (they are not
+    stored), and then a snapshot of this copy puts the client's list right.
+    """
+
+    def __init__(self, earlier: Iterable[ag.Message]) -> None:
+        self._messages = list(earlier)
+        self._drafts: dict[str, tuple[ag.AssistantMessage, list[str]]] = {}
+        """The open message of each speaker, by path, with its pieces."""
+
+    def draft(self, speaker: str) -> str:
+        return "".join(self._drafts[speaker][1]) if speaker in self._drafts else ""
+
+    def add(self, speaker: str, name: str | None, text: str) -> Iterator[ag.BaseEvent]:
+        if not text:
+            return
+        if speaker not in self._drafts:
+            self._messages.append(message := ag.AssistantMessage(id=str(uuid4()), name=name))
+            self._drafts[speaker] = message, []
+            yield ag.TextMessageStartEvent(message_id=message.id, role="assistant", name=name)
+        message, pieces = self._drafts[speaker]
+        pieces.append(text)
+        yield ag.TextMessageContentEvent(message_id=message.id, delta=text)
+
+    def end(self, speaker: str, name: str | None, text: str) -> Iterator[ag.BaseEvent]:
+        """Makes `text` the whole of the speaker's message, whatever was streamed. With none, the message goes."""
+        if is_right := text.startswith(streamed := self.draft(speaker)):
+            yield from self.add(speaker, name, text[len(streamed) :])
+        if speaker not in self._drafts:
+            return
+        message, _ = self._drafts.pop(speaker)
+        message.content = text
+        yield ag.TextMessageEndEvent(message_id=message.id)
+        if not text:
+            self._messages.remove(message)
+        if not is_right:
+            for other, pieces in self._drafts.values():
+                other.content = "".join(pieces)
+            messages = sendable([each.model_dump() for each in self._messages])
+            yield ag.MessagesSnapshotEvent(messages=messages)
+
+    def close(self) -> Iterator[ag.BaseEvent]:
+        for speaker in list(self._drafts):
+            yield from self.end(speaker, None, self.draft(speaker))
+
+    def call(self, call_id: str, name: str, arguments: str) -> Iterator[ag.BaseEvent]:
+        call = ag.ToolCall(id=call_id, function=ag.FunctionCall(name=name, arguments=arguments))
+        self._messages.append(message := ag.AssistantMessage(id=str(uuid4()), tool_calls=[call]))
+        yield ag.ToolCallStartEvent(tool_call_id=call_id, tool_call_name=name, parent_message_id=message.id)
+        yield ag.ToolCallArgsEvent(tool_call_id=call_id, delta=arguments)
+        yield ag.ToolCallEndEvent(tool_call_id=call_id)
+
+    def result(self, call_id: str, text: str) -> ag.BaseEvent:
+        self._messages.append(message := ag.ToolMessage(id=str(uuid4()), tool_call_id=call_id, content=text))
+        return ag.ToolCallResultEvent(message_id=message.id, tool_call_id=call_id, content=text, role="tool")

@@ -14,9 +14,9 @@ from fastapi.staticfiles import StaticFiles
 
 from ratoon.errors import UsageError
 from ratoon.server import agui, api
-from ratoon.server.desk import Desk
 from ratoon.server.errors import PROBLEMS, handle_errors
-from ratoon.server.gate import Gate
+from ratoon.server.guard import RequestGuard
+from ratoon.server.worker import ServerWorker
 from ratoon.stores.protocol import Store
 from ratoon.workers.schedule import Schedule
 
@@ -46,17 +46,17 @@ def create_app(
     token = token if token is not None else os.environ.get("RATOON_TOKEN", "").strip() or secrets.token_urlsafe(24)
     if not (token and token.isascii() and token.isprintable()):
         raise UsageError("The server's token must be printable ASCII and not empty, since it travels in a header.")
-    desk = Desk(
+    worker = ServerWorker(
         workflows if isinstance(workflows, list | tuple) else [workflows], store, run_threads, schedules, options
     )
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        await desk.open()
+        await worker.open()
         try:
             yield
         finally:
-            await desk.close()
+            await worker.close()
 
     app = FastAPI(
         title="ratoon",
@@ -67,9 +67,9 @@ def create_app(
         redoc_url=None,
         redirect_slashes=False,
     )
-    app.state.token, app.state.desk = token, desk
-    app.state.client_keys = agui.client_keys(desk, client_state)
-    # The gate does the checking, before any body is read. This only declares the scheme in the OpenAPI document.
+    app.state.token, app.state.worker = token, worker
+    app.state.client_keys = agui.client_keys(worker.service, client_state)
+    # RequestGuard does the checking, before any body is read. This only declares the scheme in the OpenAPI document.
     declared: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(auto_error=False))], "responses": PROBLEMS}
     app.include_router(api.router, prefix="/api", **declared)
     app.include_router(agui.router, prefix="/api", **declared)
@@ -77,5 +77,5 @@ def create_app(
     app.add_route("/", files, include_in_schema=False)  # type: ignore[arg-type]
     app.mount("/assets", StaticFiles(directory=Path(__file__).parent / "static" / "assets"))
     handle_errors(app)
-    app.add_middleware(Gate, token=token, origins=allow_origins, max_bytes=max_body_bytes)
+    app.add_middleware(RequestGuard, token=token, origins=allow_origins, max_bytes=max_body_bytes)
     return app

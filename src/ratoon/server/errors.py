@@ -44,11 +44,16 @@ def problem(status: int, error: str, detail: str, headers: Mapping[str, str] | N
     return as_json({"error": error, "detail": detail}, status, headers)
 
 
+def error_name(error: RatoonError) -> str:
+    """Clients know only the public classes, and `Damaged` is not one."""
+    return "StoreError" if isinstance(error, StoreError) else type(error).__name__
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(RatoonError)
     async def ours(_: Request, error: RatoonError) -> Response:
         status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 422)
-        return problem(status, type(error).__name__, str(error))
+        return problem(status, error_name(error), str(error))
 
     @app.exception_handler(RequestValidationError)
     async def unfit(_: Request, error: RequestValidationError) -> Response:

@@ -9,9 +9,9 @@ import uvicorn
 from fastapi import FastAPI
 
 from ratoon.errors import UsageError
-from ratoon.server.desk import Desk
+from ratoon.server.worker import ServerWorker
 
-_LAST_WORDS = 0.5
+_DRAIN_TIMEOUT = 0.5
 """Seconds for responses to go out once the worker has stopped. A stream that is cut then resumes on reconnecting."""
 
 
@@ -23,6 +23,8 @@ class _Server(uvicorn.Server):
 
 
 class Host:
+    """Owns the listening socket, and the order in which the server and its worker start and stop."""
+
     def __init__(self, app: FastAPI, host: str, port: int) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         if not host:
@@ -35,7 +37,7 @@ class Host:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://{f'[{name}]' if family == socket.AF_INET6 else name}:{self._socket.getsockname()[1]}/"
-        self._desk: Desk = app.state.desk
+        self._worker: ServerWorker = app.state.worker
         config = uvicorn.Config(
             app, lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=1
         )
@@ -46,16 +48,16 @@ class Host:
 
     async def run(self, listening: Callable[[], None]) -> None:
         """Requests are still answered while the calls in flight finish, so that followers see those end."""
-        await self._desk.threads.threads(limit=1)  # A store that cannot be used is reported now.
-        await self._desk.open()
+        await self._worker.service.threads(limit=1)  # A store that cannot be used is reported now.
+        await self._worker.open()
         serving = asyncio.create_task(self._server.serve([self._socket]))
         serving.add_done_callback(lambda _: self.stop())
         listening()
         await self._stopping.wait()
-        await self._desk.stop()
+        await self._worker.stop()
         self._server.should_exit = True
-        await asyncio.wait([serving], timeout=_LAST_WORDS)
+        await asyncio.wait([serving], timeout=_DRAIN_TIMEOUT)
         for connection in list(self._server.server_state.connections):
             connection.transport.abort()
         await serving
-        await self._desk.close()
+        await self._worker.close()

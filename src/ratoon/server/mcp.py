@@ -9,18 +9,18 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
+from ratoon.client.service import ThreadService
 from ratoon.errors import InvalidAnswer, RatoonError, UsageError, near_misses
-from ratoon.ledger.results import RunResult
+from ratoon.ledger.results import Question, RunResult
 from ratoon.nodes.base import BaseNode, input_type_of
 from ratoon.nodes.inputs import needs_input
 from ratoon.server.describing import json_schema
-from ratoon.server.desk import Desk
-from ratoon.server.mcp_forms import Form
 from ratoon.server.texts import sendable, text_of
+from ratoon.server.worker import ServerWorker
 from ratoon.values.answers import check_json
 from ratoon.values.conversion import Unfit
 
-_PATIENCE = 45.0
+_TIMEOUT = 45.0
 """Seconds that a call waits. Clients often give up after a minute, and would never learn the thread's id."""
 _MOST_ROUNDS = 8
 """Of forms in one call, for the same reason: the `mcp` package's client gives up after ten."""
@@ -28,6 +28,8 @@ _FORMS_AS_RESULTS = "2026-07-28"
 """From this version of the protocol on, a server sends no requests. It returns its forms, and is called again."""
 
 _ANSWER, _GET, _RESUME, _CANCEL = "ratoon_answer", "ratoon_get_thread", "ratoon_resume", "ratoon_cancel"
+_FIELD = "answer"
+_KEPT = ("type", "title", "description", "default", "enum", "minimum", "maximum", "minLength", "maxLength")
 _ID = {"type": "string", "minLength": 1}
 _NEXT = {
     "running": f"It is still running. Call {_GET} to wait for it.",
@@ -37,22 +39,24 @@ _NEXT = {
 }
 
 
-async def serve(desk: Desk, out: TextIO) -> None:
+async def serve(worker: ServerWorker, out: TextIO) -> None:
     """Until the client closes stdin. `out` is the real stdout, which nothing else may write to."""
-    tools = _Tools(desk)
-    await desk.threads.threads(limit=1)  # A bad store fails now. Later its error would wait for stdin to close.
+    tools = _Tools(worker.service)
+    await worker.service.threads(limit=1)  # A bad store fails now. Later its error would wait for stdin to close.
     server = Server("ratoon", version=version("ratoon"), on_list_tools=tools.listed, on_call_tool=tools.call)
     async with stdio_server(stdout=anyio.wrap_file(out)) as (reading, writing):
-        await desk.open()  # Only now, when no node that it resumes could read the client's messages from stdin.
+        await worker.open()  # Only now, when no node that it resumes could read the client's messages from stdin.
         try:
             await server.run(reading, writing, server.create_initialization_options())
         finally:
-            await desk.close()
+            await worker.close()
 
 
 class _Tools:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    """Owns the list of tools, and carries out their calls."""
+
+    def __init__(self, service: ThreadService) -> None:
+        self._service = service
         answers = {"type": "object", "description": "By question id, a value that fits that question's schema."}
         own = [
             _about_thread(_ANSWER, "Gives a paused thread the user's answers, and goes on.", answers=answers),
@@ -60,9 +64,9 @@ class _Tools:
             _about_thread(_RESUME, "Tries a failed thread again. Finished work is not repeated."),
             _about_thread(_CANCEL, "Ends a thread's unfinished turn for good."),
         ]
-        if taken := [tool.name for tool in own if tool.name in desk.runners]:
+        if taken := [tool.name for tool in own if tool.name in service.runners]:
             raise UsageError(f"{taken[0]!r} is the name of one of ratoon's own tools. Rename that workflow.")
-        self._tools = {tool.name: tool for tool in [*(_tool_of(r.workflow) for r in desk.runners.values()), *own]}
+        self._tools = {tool.name: tool for tool in [*(_tool_of(r.workflow) for r in service.runners.values()), *own]}
 
     async def listed(self, ctx: ServerRequestContext, params: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=list(self._tools.values()))
@@ -76,14 +80,14 @@ class _Tools:
             else:
                 count, _, thread_id = params.request_state.partition(":")
                 rounds = int(count[:3]) if count.isdecimal() else 0
-            await self._desk.runner_of(thread_id)
+            await self._service.runner_of(thread_id)
             return await self._follow(ctx, thread_id, params, rounds)
         except RatoonError as error:
             return types.CallToolResult(content=[types.TextContent(text=text_of(str(error)))], is_error=True)
 
     async def _do(self, name: str, given: dict[str, Any]) -> str:
         """Returns the thread's id."""
-        desk = self._desk
+        service = self._service
         if name not in self._tools:
             raise UsageError(f"There is no tool {name!r}. {near_misses(name, self._tools)}")
         schema = self._tools[name].input_schema
@@ -92,14 +96,14 @@ class _Tools:
             check_json(given, schema | {"properties": loose})
         except Unfit as error:
             raise UsageError(f"The arguments of {name} do not fit: {error}.") from None
-        if name in desk.runners:
-            return await desk.start(name, given.get("thread_id"), given.get("input"), None, given.get("request_id"))
+        if name in service.runners:
+            return await service.start(name, given.get("thread_id"), given.get("input"), None, given.get("request_id"))
         thread_id: str = given["thread_id"]
-        runner = await desk.runner_of(thread_id)  # The threads of other apps in the store are not on offer.
+        runner = await service.runner_of(thread_id)  # The threads of other apps in the store are not on offer.
         if name == _ANSWER:
-            await desk.answer(thread_id, given["answers"])
+            await service.answer_and_resume(thread_id, given["answers"])
         elif name == _RESUME:
-            await desk.resume(thread_id)
+            await service.resume(thread_id)
         elif name == _CANCEL:
             await runner.cancel(thread_id)
         return thread_id
@@ -113,8 +117,8 @@ class _Tools:
             try:
                 may_ask &= await self._take(thread_id, replies)
             except InvalidAnswer as error:
-                return _shown(await self._desk.result(thread_id), str(error))
-            result = await self._desk.result(thread_id, _PATIENCE)
+                return _shown(await self._service.result(thread_id), str(error))
+            result = await self._service.result(thread_id, _TIMEOUT)
             if not (may_ask and result.status == "paused" and result.questions) or rounds >= _MOST_ROUNDS:
                 return _shown(result)
             forms = {question.id: Form(question) for question in result.questions}
@@ -131,10 +135,12 @@ class _Tools:
         """Stores the forms that were filled in, and says whether all were. To decline one is not to answer "no"."""
         filled = {k: r for k, r in replies.items() if isinstance(r, types.ElicitResult) and r.action == "accept"}
         refusals = []
-        for question in await self._desk.threads.questions(thread_id) if filled else ():
+        for question in await (await self._service.runner_of(thread_id)).questions(thread_id) if filled else ():
             if reply := filled.get(question.id):
                 try:
-                    await self._desk.answer(thread_id, {question.id: Form(question).answer(reply.content or {})})
+                    await self._service.answer_and_resume(
+                        thread_id, {question.id: Form(question).answer(reply.content or {})}
+                    )
                 except InvalidAnswer as error:
                     refusals.append(str(error))
         if refusals:
@@ -147,7 +153,7 @@ def _shows_forms(ctx: ServerRequestContext) -> bool:
     return offer is not None and (offer.form is not None or offer.url is None)  # An empty offer means forms.
 
 
-def _request(form: Form) -> types.ElicitRequest:
+def _request(form: "Form") -> types.ElicitRequest:
     return types.ElicitRequest(params=types.ElicitRequestFormParams(message=form.message, requested_schema=form.schema))
 
 
@@ -183,3 +189,43 @@ def _about_thread(name: str, description: str, **more: Any) -> types.Tool:
 
 def _object(properties: dict[str, Any], required: list[str]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+class Form:
+    """A question as one flat object of simple fields. Any other answer is typed as JSON."""
+
+    def __init__(self, question: Question) -> None:
+        self._id, schema = question.id, sendable(question.schema) or {"type": "string"}
+        shown = [question.message or f"{question.path} needs an answer.", question.changed, question.payload]
+        self.message = "\n\n".join(text_of(each) for each in shown if each is not None)
+        fields = {name: _field(each, schema) for name, each in schema.get("properties", {}).items()}
+        self._is_object, self._is_json = bool(fields) and all(fields.values()), False
+        required = schema.get("required", [])
+        if not self._is_object:
+            self._is_json = (single := _field(schema, schema)) is None
+            as_json = {"type": "string", "description": f"JSON that fits this schema: {text_of(schema)}"}
+            fields, required = {_FIELD: single or as_json}, [_FIELD]
+        self.schema: dict[str, Any] = {"type": "object", "properties": fields, "required": required}
+
+    def answer(self, filled: dict[str, Any]) -> Any:
+        if self._is_object:
+            return filled
+        if _FIELD not in filled:
+            raise InvalidAnswer(f"The form for the question {self._id} came back without its field {_FIELD!r}.")
+        try:
+            return json.loads(filled[_FIELD]) if self._is_json else filled[_FIELD]
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidAnswer(f"The answer to {self._id} must be JSON: {error}.") from None
+
+
+def _field(schema: Any, whole: dict[str, Any]) -> dict[str, Any] | None:
+    """None if a form has no such field."""
+    match schema:
+        case {"anyOf": [dict(inner), {"type": "null"}], "default": None, **rest}:
+            return _field(inner | rest, whole)
+        case {"$ref": str(ref), **rest}:
+            target = whole.get("$defs", {}).get(ref.removeprefix("#/$defs/"))
+            return _field(target | rest, {}) if isinstance(target, dict) else None
+        case {"type": "string" | "integer" | "number" | "boolean" as kind} if kind == "string" or "enum" not in schema:
+            return {key: schema[key] for key in _KEPT if schema.get(key) is not None}
+    return None

@@ -19,7 +19,9 @@ _ALWAYS = [
 ]
 
 
-class Gate:
+class RequestGuard:
+    """Middleware that owns the token, the allowed origins and the limit on a body's size."""
+
     def __init__(self, app: ASGIApp, token: str, origins: Sequence[str], max_bytes: int) -> None:
         self._app, self._token, self._origins, self._max_bytes = app, token.encode(), origins, max_bytes
 

@@ -1,84 +1,25 @@
-"""`show`: one thread's calls. Unless all are asked for, a thread of any size fits a few screens."""
+"""A tree of calls as text. Unless all are asked for, a thread of any size fits a few screens."""
 
+import json
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from textwrap import indent
+from typing import Any
 
-from ratoon.cli.listing import asking_only, summary
-from ratoon.cli.models import exchanged, is_request, spent
-from ratoon.cli.output import bold, coloured, dim, mark, remark, say, say_json
-from ratoon.cli.paths import whole_path
-from ratoon.cli.questions import listed
-from ratoon.cli.shell import command
-from ratoon.cli.text import counted, duration, line, moment, safe, value_block, value_line
-from ratoon.cli.waiting import waits
-from ratoon.client.threads import Threads
-from ratoon.errors import UsageError
+from ratoon.agents.retries import REQUEST
+from ratoon.cli.render.output import bold, coloured, counted, dim, duration, line, mark, safe, value_block, value_line
 from ratoon.ledger.results import Usage
-from ratoon.ledger.tree import CallTree, call_tree
+from ratoon.ledger.tree import CallTree
 
 _CALLS, _ALIKE = 60, 6
 """How many calls are shown: in all, and of one node under one parent."""
 
 
-async def show_thread(
-    threads: Threads,
-    thread_id: str,
-    store: str | None,
-    *,
-    number: int | None,
-    path: str | None,
-    whole: bool,
-    as_json: bool,
-) -> None:
-    reading = await threads._load(thread_id, all_turns=number is not None)
-    history, unanswered = reading.history, reading.questions(plain=True)
-    thread = asking_only(reading.thread, unanswered)
-    latest = history.turns[-1]
-    turn = next((each for each in history.turns if number in (None, each.number)), None)
-    if turn is None:
-        raise UsageError(f"The thread {thread_id!r} has {counted(latest.number, 'turn')}, so no turn {number}.")
-    root = call_tree(history, turn)
-    if path is not None:
-        root = _at(root, path)
-    questions = unanswered if turn is latest and path is None else []
-    if as_json:
-        return say_json(
-            {**summary(thread), "turn": turn.number, "usage": turn.total, "questions": questions, "root": root}
-        )
-    status = coloured(turn.status, turn.status)
-    tokens = f", {counted(turn.total.requests, 'request')}, {spent(turn.total)}" if turn.total != Usage() else ""
-    when = dim(f"turn {turn.number}, begun {moment(turn.started_at)}{tokens}")
-    say(f"{bold(line(thread_id))}  {line(thread.workflow)}  {status}  {when}\n")
-    if root:
-        outline = _Outline(root, whole)
-        say("\n".join(outline.lines(root, "", in_full=path is not None)))
-        if outline.folded:
-            remark(
-                dim(f"\nSee one call with --call PATH, or all: {command('show', [thread_id], ['--all'], store=store)}")
-            )
-    if turn.failure and path is None:
-        failure = turn.failure
-        say(f"\n{coloured('Failed', 'failed')} at {line(failure.path)}")
-        say(indent(safe(failure.traceback or f"{failure.error_type}: {failure.message}").rstrip(), "  "))
-    if turn is latest and path is None and (waiting := waits(reading, "APP", store)):
-        say("\n" + waiting)
-    if questions:
-        say("\n" + listed(questions, "APP", thread_id, store, whole=whole))
-    elif turn.status == "running":
-        remark(f"\nIf its process has ended, go on with: {command('resume', ['APP', thread_id], store=store)}")
+class CallOutline:
+    """Owns the choice of calls to show, and knows afterwards whether any were folded."""
 
-
-def _at(root: CallTree | None, path: str) -> CallTree:
-    queue = [root] if root else []
-    for call in queue:
-        queue += call.children
-    calls = {call.path: call for call in queue}
-    return calls[whole_path(path, list(calls))]
-
-
-class _Outline:
     def __init__(self, root: CallTree, whole: bool) -> None:
         self._columns = None if whole else shutil.get_terminal_size((120, 24)).columns
         self._shown = None if whole else _chosen(root)
@@ -95,7 +36,7 @@ class _Outline:
         yield f"{margin}{mark(call.status)} {bold(label)}  {dim(', '.join(filter(None, facts)))}"
         margin += "  "
         width = self._columns and max(self._columns - len(margin) - 8, 20)
-        for name, value in exchanged(call, in_full) if is_request(call) else _details(call):
+        for name, value in _exchanged(call, in_full) if _is_request(call) else _details(call):
             if in_full:
                 yield f"{margin}{dim(name)}\n{indent(value_block(value), margin + '  ')}"
             else:
@@ -143,3 +84,43 @@ def _chosen(root: CallTree) -> set[int]:
             for child in calls:
                 (finished if child.status == "completed" else unfinished).append(child)
     return shown
+
+
+def spent(usage: Usage) -> str:
+    return f"{counted(usage.total_tokens, 'token')} ({usage.input_tokens:,} in, {usage.output_tokens:,} out)"
+
+
+def _is_request(call: CallTree) -> bool:
+    """The name is not reserved, so a user's node may have it too."""
+    match call.output:
+        case {"reply": {"kind": "response", "parts": list()}, "sent": list()}:
+            return call.name == REQUEST
+        case None:
+            return call.name == REQUEST and call.status != "completed" and call.input == call.run_id
+    return False
+
+
+def _exchanged(call: CallTree, in_full: bool) -> Iterator[tuple[str, object]]:
+    """A model request as labels and values. `in_full` adds what was sent, and the reasoning."""
+    if call.output is None:
+        return
+    if in_full:
+        yield from (("sent", text) for text in call.output["sent"])
+    for part in call.output["reply"]["parts"]:
+        match part:
+            case {"part_kind": "text", "content": text}:
+                yield "reply", text
+            case {"part_kind": "thinking", "content": text}:
+                if in_full:
+                    yield "thinks", text
+            case {"part_kind": "tool-call" | "builtin-tool-call", "tool_name": name}:
+                yield "calls", {name: _arguments(part.get("args"))}
+            case {"part_kind": kind}:
+                yield "reply", f"({kind})"
+
+
+def _arguments(sent: Any) -> Any:
+    """Most providers send JSON as text. If a model got that wrong, it is shown as it came."""
+    with suppress(TypeError, ValueError, RecursionError):
+        return json.loads(sent)
+    return sent or {}

@@ -6,17 +6,14 @@ from typing import Annotated
 import typer
 
 from ratoon.cli import exits
-from ratoon.cli.apps import load_app
-from ratoon.cli.options import App, Input, InputFile, Json, NewThread, RequestId, State, Store
-from ratoon.cli.output import coloured, dim, remark, reserve_stdout, say, say_json
-from ratoon.cli.questions import answer_values, listed
-from ratoon.cli.reading import input_text, input_value, pairs, state_values
-from ratoon.cli.running import say_result
-from ratoon.cli.shell import command
-from ratoon.cli.stored import with_threads
-from ratoon.cli.text import line, safe
-from ratoon.cli.waiting import waits
+from ratoon.cli.parsing.apps import load_app
+from ratoon.cli.parsing.arguments import App, Input, InputFile, Json, NewThread, RequestId, State, Store, with_service
+from ratoon.cli.parsing.values import answer_values, input_text, input_value, pairs, state_values
+from ratoon.cli.render.output import coloured, dim, line, remark, reserve_stdout, safe, say, say_json
+from ratoon.cli.render.pauses import question_list, say_result, waits
+from ratoon.cli.render.shell import command
 from ratoon.client.runner import Runner
+from ratoon.client.service import ThreadService, status_of
 from ratoon.client.shown_state import with_shown_state
 from ratoon.errors import ThreadBusy, UsageError
 from ratoon.ledger.records import OnDivergence
@@ -38,10 +35,10 @@ def submit(
 ) -> None:
     """Hand a thread, or its next turn, to a worker. Prints its id."""
     text, texts = input_text(text, input_file), pairs("--state", "KEY=VALUE", state or ())
-    runner = _runner(app, store)
+    runner = (service := _service(app, store)).runner()
     node_input, values = input_value(runner.workflow, text), state_values(runner.workflow, texts)
 
-    async def work(runner: Runner) -> int:
+    async def work(service: ThreadService) -> int:
         try:
             thread_id = await runner.submit(node_input, thread_id=thread, state=values, request_id=request_id)
         except ThreadBusy as error:
@@ -50,11 +47,11 @@ def submit(
                 "Use another --thread, or wait for it to end, or cancel it."
             ) from None
         if wait:
-            return await _wait(runner, app, thread_id, store, as_json)
+            return await _wait(service, app, thread_id, store, as_json)
         await _handed_on(runner, thread_id, store, as_json)
         return exits.COMPLETED
 
-    raise typer.Exit(with_threads(runner, work))
+    raise typer.Exit(with_service(service, work))
 
 
 def resubmit(
@@ -66,49 +63,49 @@ def resubmit(
     store: str | None,
     as_json: bool,
 ) -> None:
-    runner = _runner(app, store)
+    runner = (service := _service(app, store)).runner()
     writes = state_values(runner.workflow, state)
 
-    async def work(runner: Runner) -> None:
+    async def work(service: ThreadService) -> None:
         has_failed = (await runner.info(thread_id)).status == "failed"
-        values = await answer_values(runner, thread_id, answers)
+        values = await answer_values(service, thread_id, answers)
         if has_failed or not answers or on_divergence != "fail":
             await runner.resubmit(thread_id, values, state=writes, on_divergence=on_divergence)
         else:  # The answers wake it, and reach it even while it runs.
             await runner.answer(thread_id, values, state=writes)
         await _handed_on(runner, thread_id, store, as_json)
 
-    with_threads(runner, work)
+    with_service(service, work)
 
 
-def _runner(app: str, store: str | None) -> Runner:
+def _service(app: str, store: str | None) -> ThreadService:
     reserve_stdout()
-    runner = Runner(load_app(app), store=store)
-    if isinstance(runner.store, MemoryStore):
+    service = ThreadService(store, [load_app(app)])
+    if isinstance(service.store, MemoryStore):
         raise UsageError("No other process can reach a store in memory. Give a file or a postgresql:// address.")
-    runner.store.has_workers = True  # Whoever runs the thread also wakes it from a short sleep.
-    return runner
+    service.store.expect_workers()  # Whoever runs the thread also wakes it from a short sleep.
+    return service
 
 
 async def _handed_on(runner: Runner, thread_id: str, store: str | None, as_json: bool) -> None:
     thread = await runner.info(thread_id)
     if as_json:
-        return say_json({"thread_id": thread_id, "status": thread.status})
+        return say_json({"thread_id": thread_id, "status": status_of(thread)})
     say(line(thread_id))
     who = "A worker" if runner.store.remote else "`ratoon serve`"
     lead = f"It is {thread.status}. See it" if thread.has_ended else f"{who} runs it. Follow it"
     remark(f"{lead} with:\n  {command('events', [thread_id], store=store)}")
 
 
-async def _wait(runner: Runner, app: str, thread_id: str, store: str | None, as_json: bool) -> int:
+async def _wait(service: ThreadService, app: str, thread_id: str, store: str | None, as_json: bool) -> int:
     remark(dim(f"Thread {line(thread_id)}"))  # Now, since Ctrl-C ends only the waiting.
-    result = await runner.wait(thread_id)
+    result = await (runner := service.runner()).wait(thread_id)
     if as_json:
         say_json(with_shown_state(runner.workflow, result))
     elif result.status == "failed":
         remark(f"{coloured('Error:', 'failed')} {safe(result.error or '')}")
         remark(f"Finished work is kept. Try again with:\n  {command('resume', [app, thread_id], _LATER, store=store)}")
     else:
-        waiting = waits(await runner._load(thread_id), app, store, resumable=False)
-        say_result(result, waiting, listed(result.questions, app, thread_id, store, kept=_LATER))
+        waiting = waits(await service.load(thread_id), app, store, resumable=False)
+        say_result(result, waiting, question_list(result.questions, app, thread_id, store, kept=_LATER))
     return exits.code_of(result.status)

@@ -1,4 +1,4 @@
-"""One `run` or `resume` command, from its first event to its exit code."""
+"""`run` and `resume`: a thread in this process, from its first event to the exit code."""
 
 import asyncio
 import os
@@ -8,17 +8,32 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any, NoReturn, TypeVar
+from typing import Annotated, Any, NoReturn, TypeVar
+
+import typer
 
 from ratoon.cli import exits
-from ratoon.cli.apps import load_app
-from ratoon.cli.output import dim, mark, remark, reserve_stdout, say, say_json
-from ratoon.cli.questions import answer_values, described, listed, prompt
-from ratoon.cli.reading import input_value, state_values
-from ratoon.cli.shell import command, model_options
-from ratoon.cli.text import line, safe, value_block
-from ratoon.cli.waiting import waits
-from ratoon.client.runner import Runner
+from ratoon.cli.commands.submit import resubmit
+from ratoon.cli.parsing.apps import load_app
+from ratoon.cli.parsing.arguments import (
+    Answer,
+    App,
+    Input,
+    InputFile,
+    Json,
+    Model,
+    NewThread,
+    NoAsk,
+    RequestId,
+    State,
+    Store,
+    Thread,
+)
+from ratoon.cli.parsing.values import answer_values, input_text, input_value, pairs, state_values
+from ratoon.cli.render.output import dim, line, remark, reserve_stdout, safe, say_json
+from ratoon.cli.render.pauses import prompt, question_list, question_text, say_result, waits
+from ratoon.cli.render.shell import command, model_options
+from ratoon.client.service import ThreadService
 from ratoon.client.shown_state import with_shown_state
 from ratoon.errors import InvalidAnswer, NodeFailed, RatoonError, ReplayDivergence, ThreadBusy, UsageError
 from ratoon.ledger.events import StreamEvent
@@ -30,19 +45,54 @@ T = TypeVar("T")
 _IN_MEMORY = "The thread was kept in memory only, so it cannot be resumed."
 
 
-def say_result(result: RunResult, waiting: str, questions: str) -> None:
-    """`waiting` and `questions` are the texts for what a paused thread needs."""
-    if waiting:
-        say(waiting)
-    if result.questions:
-        say(questions)
-    elif result.output is not None:
-        say(value_block(result.output))
-    remark(f"{mark(result.status)} Thread {line(result.thread_id)} {result.status}.")
+def run(
+    app: App,
+    text: Input = None,
+    input_file: InputFile = None,
+    thread: NewThread = None,
+    state: State = None,
+    request_id: RequestId = None,
+    model: Model = None,
+    store: Store = None,
+    as_json: Json = False,
+    no_ask: NoAsk = False,
+) -> None:
+    """Start a thread, or its next turn."""
+    text, values = input_text(text, input_file), pairs("--state", "KEY=VALUE", state or ())
+    raise typer.Exit(
+        RunCommand(app, thread, store, model, as_json=as_json, ask=not no_ask).run(text, values, request_id)
+    )
 
 
-class Sitting:
-    """It keeps one event loop across the questions that it asks, since an app's clients may be bound to it."""
+def resume(
+    app: App,
+    thread: Thread,
+    answer: Answer = None,
+    state: State = None,
+    on_divergence: Annotated[
+        OnDivergence, typer.Option(help="What to do when a call's input differs from its record.")
+    ] = "fail",
+    later: Annotated[bool, typer.Option("--later", help="Hand it to a worker or a server, and run nothing.")] = False,
+    model: Model = None,
+    store: Store = None,
+    as_json: Json = False,
+    no_ask: NoAsk = False,
+) -> None:
+    """Go on after a pause, a failure or a crash."""
+    answers, values = pairs("--answer", "ID=VALUE", answer or ()), pairs("--state", "KEY=VALUE", state or ())
+    if later:
+        if model is not None:
+            raise UsageError("With --later a worker runs the thread, so --model would do nothing.")
+        return resubmit(app, thread, answers, values, on_divergence, store, as_json)
+    running = RunCommand(app, thread, store, model, as_json=as_json, ask=not no_ask)
+    raise typer.Exit(running.resume(answers, values, on_divergence))
+
+
+class RunCommand:
+    """Owns the terminal, the signals and the event loop while a thread runs in this process.
+
+    It keeps one loop across the questions that it asks, since an app's clients may be bound to it.
+    """
 
     def __init__(
         self, app: str, thread_id: str | None, store: str | None, model: str | None, *, as_json: bool, ask: bool
@@ -54,7 +104,8 @@ class Sitting:
         self._app, self._store, self._as_json = app, store, as_json
         self._is_named = thread_id is not None
         self._thread_id = os.urandom(6).hex() if thread_id is None else thread_id
-        self._runner = Runner(load_app(app), store=store, model=model)
+        self._service = ThreadService(store, [load_app(app)], model=model)
+        self._runner = self._service.runner()
         self._is_in_memory = isinstance(self._runner.store, MemoryStore)
         self._kept = model_options(model)
         self._loop = asyncio.Runner()
@@ -66,7 +117,7 @@ class Sitting:
         self._asks = ask and watched and sys.stdin.isatty()
         self._tree = None
         if watched and os.environ.get("TERM") != "dumb":
-            from ratoon.cli.live import LiveTree
+            from ratoon.cli.render.live import LiveTree
 
             self._tree = LiveTree()
 
@@ -89,21 +140,21 @@ class Sitting:
                     f"Use another --thread, cancel it, or go on with:\n  {self._resume_command()}"
                 ) from None
 
-        return self._see_through(start)
+        return self._run_to_exit_code(start)
 
     def resume(self, answers: Mapping[str, str], state: Mapping[str, str], on_divergence: OnDivergence) -> int:
         self._on_divergence = on_divergence
         writes = state_values(self._runner.workflow, state)
 
         async def start() -> RunResult:
-            values = await answer_values(self._runner, self._thread_id, answers)
-            if self._tree and (root := (await self._runner._load(self._thread_id)).history.turns[-1].root):
+            values = await answer_values(self._service, self._thread_id, answers)
+            if self._tree and (root := (await self._service.load(self._thread_id)).turn.root):
                 self._tree.recall(root)
             return await self._go_on(values, writes)
 
-        return self._see_through(start)
+        return self._run_to_exit_code(start)
 
-    def _see_through(self, start: Callable[[], Coroutine[Any, Any, RunResult]]) -> int:
+    def _run_to_exit_code(self, start: Callable[[], Coroutine[Any, Any, RunResult]]) -> int:
         try:
             result = self._wait_for(start())
             with suppress(EOFError):
@@ -111,8 +162,8 @@ class Sitting:
                     result = self._ask_first(result)
             waiting = ""
             if result.status == "paused" and not self._as_json:
-                reading = self._wait_for(self._runner._load(self._thread_id))
-                waiting = waits(reading, self._app, self._store, self._kept, resumable=not self._is_in_memory)
+                loaded = self._wait_for(self._service.load(self._thread_id))
+                waiting = waits(loaded, self._app, self._store, self._kept, resumable=not self._is_in_memory)
         except KeyboardInterrupt:
             self._signal = signal.SIGINT
             self._leave()
@@ -132,7 +183,7 @@ class Sitting:
     def _ask_first(self, paused: RunResult) -> RunResult:
         """Each answer is stored before the next question is put, so that leaving midway loses none."""
         question, waiting = paused.questions[0], len(paused.questions) - 1
-        remark(f"\n{described(question)}" + (dim(f"\n  {waiting:,} more after this one") if waiting else ""))
+        remark(f"\n{question_text(question)}" + (dim(f"\n  {waiting:,} more after this one") if waiting else ""))
         while True:
             try:
                 answer = prompt(question)
@@ -203,11 +254,10 @@ class Sitting:
         if self._as_json:
             say_json(with_shown_state(self._runner.workflow, result))
         elif self._is_in_memory:
-            say_result(result, waiting, "\n\n".join([*map(described, result.questions), _IN_MEMORY]))
+            say_result(result, waiting, "\n\n".join([*map(question_text, result.questions), _IN_MEMORY]))
         else:
-            say_result(
-                result, waiting, listed(result.questions, self._app, self._thread_id, self._store, kept=self._kept)
-            )
+            questions = question_list(result.questions, self._app, self._thread_id, self._store, kept=self._kept)
+            say_result(result, waiting, questions)
         return exits.code_of(result.status)
 
     def _failed(self, error: RatoonError) -> int:

@@ -4,18 +4,26 @@ from typing import Annotated
 
 import typer
 
-from ratoon.cli.apps import load_app
-from ratoon.cli.options import Answer, App, Json, OfWorkflow, State, Store, Thread, ThreadAfterApp
-from ratoon.cli.output import remark, reserve_stdout, say, say_json
-from ratoon.cli.paths import whole_path
-from ratoon.cli.questions import answer_values
-from ratoon.cli.reading import json_value, pairs, span, state_values
-from ratoon.cli.shell import command
-from ratoon.cli.stored import only_thread, split_app, with_threads
-from ratoon.cli.text import counted, line
-from ratoon.client.runner import Runner
+from ratoon.cli.parsing.apps import load_app
+from ratoon.cli.parsing.arguments import (
+    Answer,
+    App,
+    Json,
+    OfWorkflow,
+    State,
+    Store,
+    Thread,
+    ThreadAfterApp,
+    only_thread,
+    split_app,
+    whole_path,
+    with_service,
+)
+from ratoon.cli.parsing.values import answer_values, json_value, pairs, span, state_values
+from ratoon.cli.render.output import counted, line, remark, reserve_stdout, say, say_json
+from ratoon.cli.render.shell import command
+from ratoon.client.service import ThreadService, status_of
 from ratoon.client.shown_state import with_shown_state
-from ratoon.client.threads import Threads
 from ratoon.errors import ThreadBusy, UsageError
 from ratoon.ledger.results import RunResult
 
@@ -37,11 +45,12 @@ def answer(
     root = None if app is None else load_app(app)
     values = writes if root is None else state_values(root, writes)
 
-    async def work(threads: Threads) -> None:
-        await threads.answer(thread_id, await answer_values(threads, thread_id, texts), state=values)
-        remark(f"Stored {counted(len(texts), 'answer')}. {await _what_next(threads, app, thread_id, store)}")
+    async def work(service: ThreadService) -> None:
+        reader = service if root is None else service.runner()
+        await reader.answer(thread_id, await answer_values(service, thread_id, texts), state=values)
+        remark(f"Stored {counted(len(texts), 'answer')}. {await _what_next(service, app, thread_id, store)}")
 
-    with_threads(Threads(store) if root is None else Runner(root, store=store), work)
+    with_service(ThreadService(store, [] if root is None else [root]), work)
 
 
 def send(
@@ -56,24 +65,19 @@ def send(
     thread_id, topic, *texts = rest
     value = None if not texts else json_value(texts[0]) if parse_json else texts[0]
 
-    async def work(threads: Threads) -> None:
-        await threads.send(thread_id, topic, value)
-        remark(f"Sent on {line(repr(topic))}. {await _what_next(threads, app, thread_id, store)}")
+    async def work(service: ThreadService) -> None:
+        await service.send(thread_id, topic, value)
+        remark(f"Sent on {line(repr(topic))}. {await _what_next(service, app, thread_id, store)}")
 
-    with_threads(Threads(store), work)
+    with_service(ThreadService(store), work)
 
 
 def cancel(words: ThreadAfterApp, store: Store = None) -> None:
     """End a thread's unfinished turn, wherever it runs."""
     thread_id = only_thread(words, store)
-
-    async def work(threads: Threads) -> None:
-        await threads.cancel(thread_id)
-        status = (await threads.info(thread_id)).status
-        outcome = "is cancelled" if status == "cancelled" else f"is {status}: its turn had ended already"
-        remark(f"Thread {line(thread_id)} {outcome}.")
-
-    with_threads(Threads(store), work)
+    status = status_of(with_service(ThreadService(store), lambda service: service.cancel(thread_id)))
+    outcome = "is cancelled" if status == "cancelled" else f"is {status}: its turn had ended already"
+    remark(f"Thread {line(thread_id)} {outcome}.")
 
 
 def fork(
@@ -92,13 +96,13 @@ def fork(
     root = load_app(app)
     values = state_values(root, pairs("--state", "KEY=VALUE", state or ()))
 
-    async def work(runner: Runner) -> RunResult:
-        history = (await runner._load(thread, all_turns=True)).history
+    async def work(service: ThreadService) -> RunResult:
+        history = (await service.load(thread, all_turns=True)).history
         calls = [call for call in history.calls.values() if call.parent]
         paths = [call.path for call in calls if call.id > history.turns[-1].id or call.path == at]
-        return await runner.fork(thread, at=whole_path(at, paths), new_thread_id=new, state=values)
+        return await service.runner().fork(thread, at=whole_path(at, paths), new_thread_id=new, state=values)
 
-    result = with_threads(Runner(root, store=store), work)
+    result = with_service(ThreadService(store, [root]), work)
     if as_json:
         return say_json(with_shown_state(root, result))
     say(line(result.thread_id))
@@ -109,7 +113,7 @@ def delete(words: ThreadAfterApp, store: Store = None) -> None:
     """Remove a thread with all its records."""
     thread_id = only_thread(words, store)
     try:
-        with_threads(Threads(store), lambda threads: threads.delete(thread_id))
+        with_service(ThreadService(store), lambda service: service.delete(thread_id))
     except ThreadBusy:
         stop = command("cancel", [thread_id], store=store)
         raise ThreadBusy(f"The thread {thread_id!r} is being run. Stop it first:\n  {stop}") from None
@@ -123,14 +127,14 @@ def prune(
 ) -> None:
     """Delete old completed and cancelled threads."""
     age = span("--older-than", older_than)
-    count = with_threads(Threads(store), lambda threads: threads.prune(age, workflow=workflow))
+    count = with_service(ThreadService(store), lambda service: service.prune(age, workflow=workflow))
     remark(f"Deleted {counted(count, 'thread')}.")
 
 
-async def _what_next(threads: Threads, app: str | None, thread_id: str, store: str | None) -> str:
-    if (thread := await threads.info(thread_id)).has_ended:
+async def _what_next(service: ThreadService, app: str | None, thread_id: str, store: str | None) -> str:
+    if (thread := await service.info(thread_id)).has_ended:
         return f"The thread's latest turn is {thread.status}."
     lead = "If no process is running the thread, go on" if thread.status == "running" else "Go on"
-    if threads.store.has_workers and thread.status != "failed":
+    if service.store.has_workers and thread.status != "failed":
         lead = "A worker takes it from here. If there is none, go on"
     return f"{lead} with:\n  {command('resume', [app or 'APP', thread_id], store=store)}"

@@ -9,6 +9,7 @@ from decimal import Decimal
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
+from ratoon.client.service import ThreadService
 from ratoon.client.shown_state import by_key_name
 from ratoon.errors import InvalidAnswer, LimitExceeded, UnsupportedValue, UsageError
 from ratoon.ledger.results import Question
@@ -192,3 +193,13 @@ def _kinds(options: list[dict[str, Any]]) -> list[str]:
 
 def _word(choice: Any) -> str:
     return choice if isinstance(choice, str) else json.dumps(choice)
+
+
+async def answer_values(service: ThreadService, thread_id: str, texts: Mapping[str, str]) -> dict[str, Any]:
+    """Each text as its question's schema reads it. Closed questions count, since an answer may be repeated."""
+    asked: dict[str, Question] = {}
+    for all_turns in (False, True):
+        if len(asked) < len(texts):
+            calls = (await service.load(thread_id, all_turns=all_turns)).history.calls.values()
+            asked = {c.asked.id: c.question(plain=True) for c in calls if c.asked and c.asked.id in texts}
+    return {key: answer_value(asked[key], text) if key in asked else text for key, text in texts.items()}

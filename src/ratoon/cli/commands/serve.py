@@ -1,20 +1,21 @@
-"""`worker`: a process that runs an app's threads until it is told to stop."""
+"""`worker`, `serve` and `mcp`: processes that run an app's threads until they are told to stop."""
 
 import asyncio
 import logging
 import math
+import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ratoon.cli import exits
-from ratoon.cli.apps import load_work
-from ratoon.cli.options import App, Direct, Model
-from ratoon.cli.text import safe
-from ratoon.errors import UsageError
+from ratoon.cli.parsing.apps import load_tops, load_work
+from ratoon.cli.parsing.arguments import App, Direct, Model, Store
+from ratoon.cli.render.output import reserve_stdout, safe, say
+from ratoon.errors import RatoonError, UsageError
 from ratoon.workers.dispatcher import DEFAULT_QUEUE, log
 from ratoon.workers.worker import Worker
 
@@ -55,6 +56,63 @@ def worker(
     run_until_signalled(one.run(), one.stop, grace)
 
 
+def serve(
+    app: App,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free one.")] = 8642,
+    host: Annotated[str, typer.Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
+    store: Store = None,
+    model: Model = None,
+    no_worker: Annotated[bool, typer.Option("--no-worker", help="Run no threads: other processes do.")] = False,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many threads at a time. Else 200, or 20 on PostgreSQL.")
+    ] = None,
+    direct: Direct = None,
+    client_state: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="A state key that AG-UI clients may write. Repeatable.")
+    ] = None,
+) -> None:
+    """Serve the HTTP API and the inspector, and run the threads."""
+    from ratoon.server import Host, create_app  # It needs the extra.
+
+    given: dict[str, Any] = {"concurrency": concurrency, "direct": direct}
+    options = {name: value for name, value in given.items() if value is not None}
+    if no_worker and options:
+        raise UsageError(f"--{next(iter(options))} is for the worker, so with --no-worker it would do nothing.")
+    workflows, schedules = load_work(app)
+    served = create_app(
+        workflows,
+        store=store,
+        run_threads=not no_worker,
+        schedules=schedules,
+        client_state=client_state or (),
+        model=model,
+        grace=GRACE,
+        **options,
+    )
+    hosted = Host(served, host, port)
+    log_as_text(served.state.worker.addresses)
+    # Browsers send no fragment, so the token reaches no proxy's log.
+    fragment = "" if os.environ.get("RATOON_TOKEN", "").strip() else f"#token={served.state.token}"
+    run_until_signalled(hosted.run(lambda: say(hosted.url + fragment)), hosted.stop, GRACE)
+
+
+def mcp(app: App, store: Store = None, model: Model = None) -> None:
+    """Offer the workflows as MCP tools, over stdin and stdout."""
+    try:
+        from ratoon.server.mcp import serve as serve_mcp
+    except ModuleNotFoundError as error:
+        raise UsageError(f"`ratoon mcp` needs the extra `ratoon[mcp]`: {error}") from None
+    from ratoon.server.worker import ServerWorker
+
+    with os.fdopen(os.dup(1), "w", encoding="utf-8", newline="\n") as out:
+        reserve_stdout()  # Before the app is loaded, since it may print even then.
+        beside = ServerWorker(load_tops(app), store, True, (), {"model": model, "grace": exits.GRACE})
+        try:  # asyncio.run would wait for a node that will not stop.
+            asyncio.new_event_loop().run_until_complete(serve_mcp(beside, out))
+        except* RatoonError as group:  # The transport's task group wraps it.
+            raise group.exceptions[0] from None
+
+
 def run_until_signalled(work: Awaitable[None], end: Callable[[], None], grace: float) -> None:
     signals: list[int] = []
     loop = asyncio.new_event_loop()  # asyncio.run would wait for a node that will not stop.
@@ -76,7 +134,7 @@ def run_until_signalled(work: Awaitable[None], end: Callable[[], None], grace: f
     log.info("Stopped.")
 
 
-class _Text(logging.Formatter):
+class _LogFormatter(logging.Formatter):
     """Only the first line of an entry starts at the margin, so that what it quotes cannot pass for another."""
 
     def __init__(self, addresses: Sequence[str]) -> None:
@@ -95,7 +153,7 @@ class _Text(logging.Formatter):
 
 def log_as_text(addresses: Sequence[str]) -> None:
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Text(addresses))
+    handler.setFormatter(_LogFormatter(addresses))
     # procrastinate has a traceback for every lost connection, which the worker reports in one line.
     levels = {"ratoon": "INFO", "psycopg": "WARNING", "uvicorn": "WARNING", "procrastinate": "CRITICAL"}
     for name, level in levels.items():

@@ -12,8 +12,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
 from rich.text import Text
 
-from ratoon.cli.output import MARKS
-from ratoon.cli.text import duration, line
+from ratoon.cli.render.output import MARKS, duration, line
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.history import Recorded
 
@@ -46,6 +45,8 @@ class _Siblings:
 
 
 class LiveTree:
+    """Owns the rows, and the terminal while they are shown."""
+
     def __init__(self) -> None:
         self._top = _Row("", _Siblings())
         self._open: dict[str, _Row] = {}

@@ -1,0 +1,87 @@
+"""`ls` and `inbox`: a store's threads, a page at a time."""
+
+from collections.abc import Sequence
+
+from ratoon.cli.parsing.arguments import Before, Json, Limit, OfStatus, OfWorkflow, Store, with_service
+from ratoon.cli.render.output import bold, coloured, dim, line, moment, remark, say, say_json
+from ratoon.cli.render.pauses import question_list
+from ratoon.cli.render.shell import command
+from ratoon.client.service import Inbox, Page, ThreadService, status_of, summary
+from ratoon.stores.protocol import ThreadInfo
+
+
+def ls(
+    status: OfStatus = None,
+    workflow: OfWorkflow = None,
+    limit: Limit = 50,
+    before: Before = None,
+    store: Store = None,
+    as_json: Json = False,
+) -> None:
+    """List threads, newest first."""
+    service = ThreadService(store)
+    page = with_service(service, lambda _: service.page(limit, before, status=status, workflow=workflow))
+    if as_json:
+        say_json([summary(thread, open_questions=thread.head.questions) for thread in page.threads])
+    elif page.threads:
+        say(_table(page.threads))
+    else:
+        remark(f"No {'such ' if status or workflow else ''}threads in {line(str(service.store))}.")
+    _point_to_next("ls", store, status=status, workflow=workflow, limit=str(limit), before=page.next)
+
+
+def inbox(
+    status: OfStatus = None,
+    workflow: OfWorkflow = None,
+    limit: Limit = 20,
+    before: Before = None,
+    store: Store = None,
+    as_json: Json = False,
+) -> None:
+    """List the open questions of all threads."""
+
+    async def work(service: ThreadService) -> tuple[Page, Inbox]:
+        page = await service.page(limit, before, status=status, workflow=workflow, asking=True)
+        return page, await service.inbox(page.threads)
+
+    page, (asking, unreadable) = with_service(service := ThreadService(store), work)
+    if as_json:
+        say_json([{"thread_id": t.thread_id, "workflow": t.workflow, **q.as_json} for t, qs in asking for q in qs])
+    elif asking:
+        say(
+            "\n\n".join(
+                f"{bold(line(thread.thread_id))}  {line(thread.workflow)}  {dim(moment(thread.updated_at))}\n"
+                + question_list([each.question for each in asked], "APP", thread.thread_id, store)
+                for thread, asked in asking
+            )
+        )
+    elif not unreadable:
+        remark(f"No open questions in {line(str(service.store))}.")
+    for thread, reason in unreadable:
+        remark(f"The questions of the thread {line(thread.thread_id)} cannot be read: {line(reason)}")
+    _point_to_next("inbox", store, status=status, workflow=workflow, limit=str(limit), before=page.next)
+
+
+def _point_to_next(name: str, store: str | None, **given: str | None) -> None:
+    if given["before"] is not None:
+        options = [word for key, value in given.items() if value is not None for word in (f"--{key}", value)]
+        remark(f"There are more: {command(name, [], options, store=store)}")
+
+
+def _table(threads: Sequence[ThreadInfo]) -> str:
+    """Ids are never cut or folded, whatever the terminal's width: they are there to be copied."""
+    from rich.cells import cell_len
+
+    rows = [["THREAD", "WORKFLOW", "STATUS", "UPDATED", "QUESTIONS", "TOKENS"]]
+    for each in threads:
+        counts = [f"{count:,}" if count else "" for count in (each.head.questions, each.head.tokens)]
+        rows.append([line(each.thread_id), line(each.workflow), status_of(each), moment(each.updated_at), *counts])
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    head, *body = [[cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=True)] for row in rows]
+    lines = [dim("  ".join(head))]
+    for cells, thread in zip(body, threads, strict=True):
+        cells[2] = coloured(cells[2], cells[2].strip())
+        lines.append("  ".join(cells).rstrip())
+        if thread.waits_for:
+            lines.append(dim(f"  waits for {line(thread.waits_for)}"))
+    return "\n".join(lines)

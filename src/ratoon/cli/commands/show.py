@@ -1,0 +1,117 @@
+"""`show`, `events` and `graph`: what one thread has done, or what a workflow would do."""
+
+from textwrap import indent
+from typing import Annotated
+
+import typer
+
+from ratoon.cli.parsing.apps import load_app
+from ratoon.cli.parsing.arguments import App, Json, Store, Thread, ThreadAfterApp, only_thread, whole_path, with_service
+from ratoon.cli.render.calls import CallOutline, spent
+from ratoon.cli.render.output import (
+    bold,
+    coloured,
+    counted,
+    dim,
+    line,
+    moment,
+    remark,
+    reserve_stdout,
+    safe,
+    say,
+    say_json,
+    value_line,
+)
+from ratoon.cli.render.pauses import question_list, waits
+from ratoon.cli.render.shell import command
+from ratoon.client.service import ThreadService, status_of, summary
+from ratoon.ledger.events import StreamEvent
+from ratoon.ledger.results import Usage
+from ratoon.ledger.tree import CallTree, call_tree
+from ratoon.nodes.workflow import Workflow
+
+_WIDTH = 200
+
+
+def show(
+    thread_id: Thread,
+    path: Annotated[
+        str | None, typer.Option("--call", metavar="PATH", help="One call in full. The path's end will do.")
+    ] = None,
+    whole: Annotated[bool, typer.Option("--all", help="Fold no calls and cut no values.")] = False,
+    number: Annotated[int | None, typer.Option("--turn", min=1, metavar="N", help="An earlier turn.")] = None,
+    store: Store = None,
+    as_json: Json = False,
+) -> None:
+    """Show a thread's calls, with their inputs, outputs and errors."""
+    loaded, turn = with_service(ThreadService(store), lambda service: service.load_turn(thread_id, number))
+    thread, unanswered, root = loaded.thread, loaded.questions(plain=True), call_tree(loaded.history, turn)
+    if path is not None:
+        root = _at(root, path)
+    is_current = turn is loaded.turn and path is None
+    questions = unanswered if is_current else []
+    if as_json:
+        listed = summary(thread, open_questions=len(unanswered))
+        return say_json({**listed, "turn": turn.number, "usage": turn.total, "questions": questions, "root": root})
+    status = status_of(thread) if turn is loaded.turn and turn.status == "paused" else turn.status
+    tokens = f", {counted(turn.total.requests, 'request')}, {spent(turn.total)}" if turn.total != Usage() else ""
+    when = dim(f"turn {turn.number}, begun {moment(turn.started_at)}{tokens}")
+    say(f"{bold(line(thread_id))}  {line(thread.workflow)}  {coloured(status, status)}  {when}\n")
+    if root:
+        outline = CallOutline(root, whole)
+        say("\n".join(outline.lines(root, "", in_full=path is not None)))
+        if outline.folded:
+            remark(
+                dim(f"\nSee one call with --call PATH, or all: {command('show', [thread_id], ['--all'], store=store)}")
+            )
+    if turn.failure and path is None:
+        failure = turn.failure
+        say(f"\n{coloured('Failed', 'failed')} at {line(failure.path)}")
+        say(indent(safe(failure.traceback or f"{failure.error_type}: {failure.message}").rstrip(), "  "))
+    if is_current and (waiting := waits(loaded, "APP", store)):
+        say("\n" + waiting)
+    if questions:
+        say("\n" + question_list(questions, "APP", thread_id, store, whole=whole))
+    elif turn.status == "running":
+        remark(f"\nIf its process has ended, go on with: {command('resume', ['APP', thread_id], store=store)}")
+
+
+def _at(root: CallTree | None, path: str) -> CallTree:
+    queue = [root] if root else []
+    for call in queue:
+        queue += call.children
+    calls = {call.path: call for call in queue}
+    return calls[whole_path(path, list(calls))]
+
+
+def events(
+    words: ThreadAfterApp,
+    after: Annotated[int, typer.Option(min=0, metavar="SEQ", help="Only events with a higher seq.")] = 0,
+    store: Store = None,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line, with whole values.")] = False,
+) -> None:
+    """Print a thread's events, and follow it until it stops."""
+    thread_id = only_thread(words, store)
+
+    async def work(service: ThreadService) -> None:
+        async for event in service.events(thread_id, after=after):
+            if as_json:
+                say_json(event)
+            else:
+                say(_described(event))
+
+    with_service(ThreadService(store), work)
+
+
+def _described(event: StreamEvent) -> str:
+    name = f"  {line(event.name or '')}" if event.kind == "custom" else ""
+    data = "" if event.data is None else f"  {value_line(event.data, _WIDTH)}"
+    return f"{dim(f'{event.seq:>5}')}  {event.kind:<8}  {line(event.path)}{name}{data}"
+
+
+def graph(app: App) -> None:
+    """Print a workflow as a Mermaid flowchart."""
+    reserve_stdout()
+    root = load_app(app)
+    workflow = root if isinstance(root, Workflow) else Workflow(root.name, [("START", root)])
+    say(safe(workflow.to_mermaid().rstrip()))

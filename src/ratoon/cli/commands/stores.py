@@ -1,0 +1,138 @@
+"""`check`, `copy` and `backup`: the commands that work on a store as a whole."""
+
+import os
+import sqlite3
+import tempfile
+from collections import Counter
+from contextlib import closing, suppress
+from pathlib import Path
+from textwrap import indent
+from typing import Annotated
+
+import typer
+
+from ratoon.cli import exits
+from ratoon.cli.parsing.apps import load_tops
+from ratoon.cli.parsing.arguments import App, Json, Model, Store, existing, with_service
+from ratoon.cli.render.output import bold, counted, line, mark, remark, reserve_stdout, safe, say, say_json
+from ratoon.client.checking import Verdict, check_threads
+from ratoon.client.copying import copy_thread, threads_to_copy
+from ratoon.client.runner import Runner
+from ratoon.client.service import ThreadService
+from ratoon.client.threads import Threads, every_thread
+from ratoon.errors import Damaged, StoreError, ThreadBusy, ThreadNotFound, UsageError
+from ratoon.ledger.records import Status
+from ratoon.stores.memory import MemoryStore
+from ratoon.stores.sqlite import SqliteStore
+
+
+def check(app: App, model: Model = None, store: Store = None, as_json: Json = False) -> None:
+    """List the unfinished threads that the code no longer fits."""
+    reserve_stdout()
+    tops, service = load_tops(app), existing(store)
+
+    async def work(service: ThreadService) -> tuple[list[Verdict], Counter[str]]:
+        runners = [Runner(top, store=service.store, model=model) for top in tops]
+        statuses: list[Status] = ["paused", "failed", "running"]
+        unfinished = [each.workflow for status in statuses async for each in every_thread(service, status)]
+        return [verdict for runner in runners async for verdict in check_threads(runner)], Counter(unfinished)
+
+    verdicts, unfinished = with_service(service, work)
+    others = {name: count for name, count in unfinished.items() if name not in {top.name for top in tops}}
+    problems = [verdict for verdict in verdicts if verdict.problem]
+    if as_json:
+        say_json({"checked": len(verdicts), "problems": problems, "other_workflows": others})
+    else:
+        for each in problems:
+            say(f"{mark('failed')} {bold(line(each.thread_id))}\n{indent(safe(each.problem or ''), '  ')}\n")
+        checked = counted(len(verdicts), "unfinished thread")
+        say(f"Checked {checked} in {line(str(service.store))}: {counted(len(problems), 'problem')}.")
+        names = f" ({line(', '.join(others), 200)})" if others else ""
+        say(f"Not checked: {sum(others.values()):,} of other workflows{names}.")
+    raise typer.Exit(exits.FAILED if problems else exits.COMPLETED)
+
+
+def copy(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A SQLite file or a postgresql:// address.")],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="The same. It is made if it is not there.")],
+    named: Annotated[list[str] | None, typer.Argument(metavar="[THREAD]...", help="Else all, oldest first.")] = None,
+    move: Annotated[bool, typer.Option("--move", help="Delete each from SOURCE once TARGET has it.")] = False,
+) -> None:
+    """Copy or move threads to another store."""
+    old, new = existing(source), Threads(target)
+    if isinstance(new.store, MemoryStore):
+        raise UsageError("TARGET is in memory, and would be gone when this command ends. Give a file or an address.")
+    if str(old.store) == str(new.store):
+        raise UsageError("SOURCE and TARGET are the same store. To copy a thread within one, use `ratoon fork`.")
+
+    async def work(old: ThreadService) -> int:
+        async with new:
+            ids = [(await old.info(each)).thread_id for each in dict.fromkeys(named or ())]
+            ids, skipped = ids or await threads_to_copy(old), 0
+            for thread_id in ids:
+                try:
+                    await copy_thread(old, new, thread_id, move=move)
+                    say(line(thread_id))
+                except (Damaged, ThreadBusy, ThreadNotFound, UsageError) as error:
+                    skipped += 1
+                    remark(f"Skipped {line(thread_id)}: {line(str(error))}")
+        done = f"{'Moved' if move else 'Copied'} {counted(len(ids) - skipped, 'thread')} to {line(str(new.store))}"
+        remark(f"{done}, and skipped {skipped:,}." if skipped else f"{done}.")
+        return skipped
+
+    raise typer.Exit(exits.FAILED if with_service(old, work) else exits.COMPLETED)
+
+
+def backup(
+    target: Annotated[Path, typer.Argument(metavar="FILE", help="The file to make. It must not be there yet.")],
+    store: Store = None,
+) -> None:
+    """Copy a SQLite store to a new file, even while it is in use."""
+    service, target = existing(store), target.expanduser()
+    if isinstance(source := service.store, MemoryStore):
+        raise UsageError("A store in memory belongs to one process, so there is nothing to back up. Give --store FILE.")
+    if not isinstance(source, SqliteStore):
+        raise UsageError(
+            "`ratoon backup` is for SQLite stores. Back up PostgreSQL with its own tools, such as pg_dump, "
+            "or copy its threads to a file with `ratoon copy`."
+        )
+    _refuse_existing(target)
+    if not target.parent.is_dir():
+        raise UsageError(f"There is no folder {target.parent}. Make it first.")
+    if not source.path.stat().st_size:
+        raise UsageError(f"There is no store at {source}: the file is empty.")
+    try:
+        with_service(service, lambda _: service.read_store(_write, source, target))
+    except (sqlite3.Error, OSError) as error:
+        raise StoreError(f"No backup of {source} was made at {target}: {error}.") from error
+    remark(f"Backed up {line(str(source))} to {line(str(target))}.")
+
+
+def _refuse_existing(target: Path) -> None:
+    """SQLite would apply a log that another database has left under that name."""
+    for suffix in ("", "-wal", "-journal"):
+        if os.path.lexists(taken := f"{target}{suffix}"):
+            raise UsageError(f"{taken} is there already, and was left as it is. Give the backup another name.")
+
+
+def _write(source: SqliteStore, target: Path) -> None:
+    """It gets its name only when it is whole, so a backup that was cut short is never taken for one."""
+    with tempfile.TemporaryDirectory(prefix=".ratoon-backup-", dir=target.parent) as folder:
+        (draft := Path(folder, "draft")).touch(0o600)
+        with closing(sqlite3.connect(draft, isolation_level=None)) as copy:
+            copy.execute("PRAGMA fullfsync = ON")
+            source.copy_into(copy)
+            copy.execute("PRAGMA journal_mode = DELETE")  # One file, which can be read where nothing can be written.
+            if (verdict := copy.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise source.damaged(verdict)
+        try:
+            os.link(draft, target)  # Unlike a rename, it replaces nothing.
+        except OSError:  # The name has been taken since, or the file system has no links.
+            _refuse_existing(target)
+            draft.rename(target)
+    with suppress(OSError):  # Windows cannot sync a folder.
+        descriptor = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,1 @@
+"""From threads, calls and questions to text on a terminal."""

@@ -1,0 +1,258 @@
+"""What the command line, HTTP, MCP and AG-UI do with threads, so that all of them tell the same story.
+
+The service only reads and records. Threads are run by a worker, or by a front end through one of its runners.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from time import time
+from typing import Any, NamedTuple, cast
+
+from ratoon.client.runner import Runner
+from ratoon.client.shown_state import returned_state
+from ratoon.client.threads import Threads
+from ratoon.engine.driver import check_workflow
+from ratoon.engine.loading import LoadedThread
+from ratoon.errors import (
+    Damaged,
+    NodeNotFound,
+    RatoonError,
+    StoreError,
+    ThreadBusy,
+    ThreadNotFound,
+    UsageError,
+    near_misses,
+)
+from ratoon.ledger.failures import error_of
+from ratoon.ledger.history import Turn
+from ratoon.ledger.records import CallStarted, OnDivergence, Status, from_row
+from ratoon.ledger.results import Question, RunResult
+from ratoon.nodes.base import BaseNode
+from ratoon.nodes.inputs import fitted_input
+from ratoon.stores.protocol import Store, ThreadInfo
+from ratoon.values.codec import NONE
+from ratoon.values.json.outward import jsonable, readable
+
+
+class Page(NamedTuple):
+    threads: list[ThreadInfo]
+    next: str | None
+    """The `before` of the following page, if there is one."""
+
+
+class Asked(NamedTuple):
+    question: Question
+    as_json: Any
+    at: float
+
+
+class Inbox(NamedTuple):
+    asking: list[tuple[ThreadInfo, list[Asked]]]
+    unreadable: list[tuple[ThreadInfo, str]]
+    """Each with the reason."""
+
+
+class ThreadService(Threads):
+    """Owns a store and a runner for each workflow of an app. Other apps' threads can be read and answered, not run.
+
+    It calls `nudge` when it has recorded something that a worker should take up. Other options are a `Runner`'s.
+    """
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] | Store | None,
+        workflows: Iterable[Any] = (),
+        nudge: Callable[[], None] = lambda: None,
+        **options: Any,
+    ) -> None:
+        super().__init__(store, durability=options.get("durability", "power"))
+        runners = [Runner(each, store=self.store, **options) for each in dict.fromkeys(workflows)]
+        self.runners = {runner.workflow.name: runner for runner in runners}
+        if len(self.runners) < len(runners):
+            raise UsageError("The server needs one or more workflows, each with a name of its own.")
+        self._nudge, self.stopping = nudge, asyncio.Event()
+
+    def stop_waiting(self) -> None:
+        """Until it is closed, `result` returns at once. Everything can still be read and recorded."""
+        self.stopping.set()
+
+    async def close(self) -> None:
+        """It can be used again, also on another event loop."""
+        await super().close()
+        self.stopping = asyncio.Event()
+
+    def runner(self, workflow: str | None = None) -> Runner:
+        if workflow is None and len(self.runners) > 1:
+            raise UsageError(f"Say which workflow: {', '.join(map(repr, self.runners))}.")
+        if workflow is not None and workflow not in self.runners:
+            raise NodeNotFound(f"This server has no workflow {workflow!r}. {near_misses(workflow, self.runners)}")
+        return self.runners[workflow or next(iter(self.runners))]
+
+    async def runner_of(self, thread_id: str) -> Runner:
+        return self.runner((await self.info(thread_id)).workflow)
+
+    async def reader_of(self, thread_id: str) -> Threads:
+        """Its runner, which knows its classes and its state's schema, if the app has its workflow."""
+        return self.runners.get((await self.info(thread_id)).workflow, self)
+
+    async def root_of(self, thread_id: str) -> BaseNode[Any] | None:
+        reader = await self.reader_of(thread_id)
+        return reader.workflow if isinstance(reader, Runner) else None
+
+    async def start(
+        self, workflow: str | None, thread_id: str | None, given: Any, state: Any, request_id: str | None
+    ) -> str:
+        """Submits a turn whose input and state came as JSON. Returns the thread's id."""
+        if workflow is None and thread_id is not None:
+            with suppress(LookupError):
+                workflow = (await self.info(thread_id)).workflow
+        runner = self.runner(workflow)
+        runner._encoder.encode(given, "The input")  # Limits first: validating what is too deep could crash.
+        value, state = fitted_input(runner.workflow, given), await _sent_state(runner, thread_id, state)
+        started = await runner.submit(value, thread_id=thread_id, state=state, request_id=request_id)
+        self._nudge()
+        return started
+
+    async def answer_and_resume(self, thread_id: str, answers: Mapping[str, Any], state: Any = None) -> None:
+        reader = await self.reader_of(thread_id)
+        await reader.answer(thread_id, answers, state=await _sent_state(reader, thread_id, state))
+        if (await self.info(thread_id)).status == "failed":
+            with suppress(ThreadBusy):
+                await self.resubmit(thread_id)
+        self._nudge()
+
+    async def send(self, thread_id: str, topic: str, value: Any = None) -> None:
+        await super().send(thread_id, topic, value)
+        self._nudge()
+
+    async def resume(self, thread_id: str, on_divergence: OnDivergence = "fail") -> None:
+        await self.resubmit(thread_id, on_divergence=on_divergence)
+        self._nudge()
+
+    async def fork(self, thread_id: str, at: str, new_thread_id: str | None, state: Any) -> str:
+        runner = await self.runner_of(thread_id)
+        state = await _sent_state(runner, thread_id, state)
+        return (await runner.fork(thread_id, at=at, new_thread_id=new_thread_id, state=state)).thread_id
+
+    async def page(
+        self,
+        limit: int,
+        before: str | None,
+        *,
+        status: Status | None = None,
+        workflow: str | None = None,
+        search: str | None = None,
+        asking: bool = False,
+    ) -> Page:
+        """Newest first. It filters by `status_of`, which for a due thread is not the stored status."""
+        last = None if before is None else await self.info(before)
+        read = partial(self.threads, status=status, workflow=workflow, search=search, asking=asking, limit=limit + 1)
+        found = more = await read(before=last)
+        if status == "running":
+            due = await self._committer.read(self.store.due, time())
+            fitting = [each for each in due if workflow in (None, each.workflow) and (search or "") in each.thread_id]
+            by_key = {each.key: each for each in [*fitting, *found] if last is None or each.key < last.key}
+            found = []
+            for key in sorted(by_key, reverse=True):
+                if len(found) <= limit and (
+                    (each := await self._less_answered(by_key[key])).head.questions or not asking
+                ):
+                    found.append(each)
+        found = [each for each in found if status in (None, status_of(each))]
+        while len(found) <= limit < len(more):
+            more = await read(before=more[-1])
+            found += [each for each in more if status in (None, status_of(each))]
+        return Page(found[:limit], found[limit - 1].thread_id if len(found) > limit else None)
+
+    async def inbox(self, threads: Sequence[ThreadInfo]) -> Inbox:
+        """Their open questions. One thread that cannot be read does not hide the others."""
+        inbox, plain = Inbox([], []), not self.runners
+        for thread in threads:
+            try:
+                loaded = await LoadedThread.latest(self._committer, thread)
+                at = {call.asked.id: call.started_at for call in loaded.turn.open.values() if call.asked}
+                if asked := [Asked(each, jsonable(each), at[each.id]) for each in loaded.questions(plain=plain)]:
+                    inbox.asking.append((thread, asked))
+            except RatoonError as error:
+                if isinstance(error, StoreError) and not isinstance(error, Damaged):
+                    raise  # The store is out of reach, which says nothing about the thread.
+                now = await self._committer.read(self.store.find, thread.thread_id)
+                if now and now.key == thread.key:  # Otherwise it was deleted after it was listed.
+                    inbox.unreadable.append((thread, str(error)))
+        return inbox
+
+    load = Threads._load
+    """A thread's records and mail, for a front end to show."""
+
+    async def load_turn(self, thread_id: str, number: int | None) -> tuple[LoadedThread, Turn]:
+        """The turn with that number, or the latest."""
+        loaded = await self._load(thread_id, all_turns=number is not None)
+        if number is not None and number > (count := loaded.turn.number):
+            raise NodeNotFound(f"The thread {thread_id!r} has {count:,} turn{'s' * (count > 1)}, so no turn {number}.")
+        return loaded, loaded.history.turns[number - 1 if number else -1]
+
+    async def read_store(self, read: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a function that reads the store itself, again for as long as the store is locked."""
+        return await self._committer.read(read, *arguments)
+
+    async def call_input(self, thread: ThreadInfo, seq: int) -> Any:
+        """That of the call which started at that seq."""
+        records = await self._committer.read(self.store.read, thread.key, seq - 1)
+        return readable(cast(CallStarted, from_row(records[0])).input or NONE)
+
+    async def turn_of_request(self, thread: ThreadInfo, request_id: str) -> int:
+        """The seq of the turn that the request began, or 0."""
+        return await self._committer.read(self.store.request, thread.key, request_id)
+
+    def keys_with_reducers(self, workflow: str) -> set[str]:
+        return {key for key, field in self.runner(workflow)._program.schema.fields.items() if field.reducer}
+
+    def check_workflow(self, workflow: str, thread: ThreadInfo) -> None:
+        check_workflow(self.runner(workflow)._program, thread)
+
+    async def result(self, thread_id: str, wait: float = 0) -> RunResult:
+        """With `wait`, after up to so many seconds of waiting for the next pause or end."""
+        reader = await self.reader_of(thread_id)
+        if wait:
+            ends = [asyncio.create_task(reader._until_at_rest(thread_id)), asyncio.create_task(self.stopping.wait())]
+            try:
+                await asyncio.wait(ends, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for each in ends:
+                    each.cancel()
+                await asyncio.gather(*ends, return_exceptions=True)  # Reading the thread meets their errors again.
+        thread = await self.info(thread_id)
+        result = await (reader.get(thread_id) if isinstance(reader, Runner) else self._without_state(thread_id))
+        return replace(result, status="running") if result.status == "paused" != status_of(thread) else result
+
+    async def _without_state(self, thread_id: str) -> RunResult:
+        loaded, turn = await self.load_turn(thread_id, None)
+        output = readable(turn.root.output) if turn.root and turn.root.output else None
+        error = str(error_of(turn.failure)) if turn.failure else None
+        return RunResult(thread_id, turn.status, output, {}, loaded.questions(), turn.total, error, turn.wake_at)
+
+
+def status_of(thread: ThreadInfo) -> Status:
+    """A paused thread that a worker is about to take up counts as running, so that a client knows to wait."""
+    return "running" if thread.status == "paused" and thread.is_due(time()) else thread.status
+
+
+def summary(thread: ThreadInfo, **questions: int) -> dict[str, Any]:
+    """A thread in a list, as JSON. The front ends have their own names for the number of open questions."""
+    named = {name: getattr(thread, name) for name in ("thread_id", "workflow", "created_at", "updated_at", "waits_for")}
+    return {**named, "status": status_of(thread), "tokens": thread.head.tokens, **questions}
+
+
+async def _sent_state(reader: Threads, thread_id: str | None, sent: Any) -> Any:
+    """State from a client, which may be sending back what it was shown of the thread's."""
+    if not sent or not isinstance(reader, Runner):
+        return sent
+    reader._encoder.encode(sent, "The state")  # Limits first: validating what is too deep could crash.
+    state: dict[str, Any] = {}
+    with suppress(ThreadNotFound):
+        state = (await reader.get(thread_id)).state if thread_id else {}
+    return returned_state(reader.workflow, reader._program.schema, sent, state)
