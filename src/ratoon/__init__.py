@@ -35,7 +35,7 @@ from ratoon.nodes.base import BaseNode
 from ratoon.nodes.function import FunctionNode, node
 from ratoon.nodes.joins import JoinNode
 from ratoon.nodes.workflow import SubgraphNode, Workflow
-from ratoon.stores.protocol import ThreadInfo
+from ratoon.stores.protocol import Store, ThreadInfo
 from ratoon.values.forms import register_type
 from ratoon.workers.schedule import Schedule
 from ratoon.workers.worker import Worker
@@ -75,6 +75,7 @@ __all__ = [
     "Schedule",
     "StateConflict",
     "StateWrite",
+    "Store",
     "StoreError",
     "StreamEvent",
     "SubgraphNode",

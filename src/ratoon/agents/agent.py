@@ -93,7 +93,7 @@ class Agent(ModelNode[T]):
         self.output_schema, self.output_key = None if output_schema is str else output_schema, output_key
         self.model_settings = dict(model_settings or {})
         given = list(tools)
-        self.servers = [each if isinstance(each, MCPServer) else MCPServer(each) for each in given if is_mcp(each)]
+        self._servers = [each if isinstance(each, MCPServer) else MCPServer(each) for each in given if is_mcp(each)]
         self.tools = tools_by_name(name, [as_tool(each) for each in given if not is_mcp(each)])
 
     def _as_runnable(self) -> Runnable:

@@ -21,6 +21,13 @@ class Arguments:
         self._described, self._tool = described, tool
         self._convert = None if isinstance(described, dict) else Converter(described)
 
+    @property
+    def annotation(self) -> Any:
+        """A type that shows a model the same schema, to be part of another."""
+        from pydantic import WithJsonSchema
+
+        return self._described if self._convert else Annotated[dict[str, Any], WithJsonSchema(self.schema)]
+
     @cached_property
     def schema(self) -> dict[str, Any]:
         if self._convert is None:

@@ -44,7 +44,7 @@ class AgentSettings(Protocol):
     model: Any
     output_schema: Any
     tools: dict[str, BaseTool]
-    servers: list[MCPServer]
+    _servers: list[MCPServer]
     model_settings: dict[str, Any]
     max_requests: int
     retry_config: RetryConfig | None
@@ -60,7 +60,7 @@ async def converse(agent: AgentSettings, ctx: Context, node_input: Any) -> Any:
         prompt, instruction = instruction, ""
     async with AsyncExitStack() as stack:
         model = await stack.enter_async_context(model_for(agent.model, ctx))
-        served = [tool for server in agent.servers for tool in await stack.enter_async_context(server.tools())]
+        served = [tool for server in agent._servers for tool in await stack.enter_async_context(server._tools())]
         tools = tools_by_name(agent.name, [*agent.tools.values(), *served])
         return await _Exchange(agent, ctx, model, tools, instruction or None).run(prompt)
 

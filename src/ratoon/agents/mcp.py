@@ -46,7 +46,7 @@ class MCPServer:
         self._keys = list(keys_in(server if is_url else "", headers, env))
 
     @asynccontextmanager
-    async def tools(self) -> AsyncIterator[Sequence[BaseTool]]:
+    async def _tools(self) -> AsyncIterator[Sequence[BaseTool]]:
         """Agents that run at the same time share one connection, and the last to leave closes it."""
         toolset = per_loop(self, self._toolset)
         async with AsyncExitStack() as stack:

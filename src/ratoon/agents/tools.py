@@ -5,6 +5,7 @@ import re
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
+from types import GenericAlias
 from typing import Any, Unpack, cast
 
 from ratoon.agents.arguments import Arguments, read_docstring, signature_type
@@ -160,6 +161,8 @@ class NodeTool(BaseTool):
     def _arguments(self) -> Arguments:
         hint, first = input_type_of(self._node), self._first
         self._input_key: str | None = None
+        if isinstance(self._node, BaseTool):  # Only a parallel worker is wrapped.
+            hint = GenericAlias(list, self._node._arguments.annotation)
         if (parameters := parameters_of_node(first)) is not None and all(p.source != "input" for p in parameters):
             return _of_signature(first.name, parameters, first.description)
         if hint is not Any and (whole := Arguments(hint, self.name)).schema.get("properties"):
@@ -188,11 +191,17 @@ async def confirmed(ctx: Context, tool: str, arguments: Any) -> bool:
 def as_tool(given: Any) -> BaseTool:
     node = as_node(given)
     if isinstance(node, FunctionNode) and not (policies_of(node).parallel_worker or policies_of(node).queue):
-        plain = FunctionTool(node.func, name=node.name, retry_config=node.retry_config, timeout=node.timeout)
+        plain = FunctionTool(
+            node.func,
+            name=node.name,
+            description=node.description,
+            retry_config=node.retry_config,
+            timeout=node.timeout,
+        )
         # With the same policies, so that it has one limit whether an agent calls it or anything else does.
         tool = cast(BaseTool, copy_of_node(plain, policies_of(node)))
     else:
-        tool = node if isinstance(node, BaseTool) else NodeTool(node)
+        tool = node if isinstance(node, BaseTool) and not policies_of(node).parallel_worker else NodeTool(node)
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool.name):
         raise UsageError(
             f"Providers refuse the tool name {tool.name!r}. Use up to 64 ASCII letters, digits, '_' and '-'."

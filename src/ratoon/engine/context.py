@@ -4,7 +4,7 @@ import datetime as dt
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
-from typing import Any, Generic, Protocol, TypeAlias, TypedDict, Unpack, overload
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict, Unpack, overload
 from zlib import crc32
 
 from typing_extensions import TypeVar
@@ -26,7 +26,8 @@ from ratoon.values.codec import decode, pack
 from ratoon.values.conversion import Unfit
 
 T = TypeVar("T")
-U = TypeVar("U")
+U = TypeVar("U", bound=object | Literal[0])
+"""An input. The literal in its bound keeps mypy from widening "a" to str, which a `Literal["a"]` would refuse."""
 Out = TypeVar("Out", covariant=True, default=Any)
 In = TypeVar("In", contravariant=True, default=Any)
 _Wrapped = Event | NodeOutput | RequestInput
@@ -40,8 +41,32 @@ class Node(Generic[Out, In]):
     """What a type checker knows of a node: its output and its input."""
 
 
-class TakesInput(Protocol[Out, In]):
-    def __call__(self, *args: Any, node_input: In, **kwargs: Any) -> Out: ...
+class InputFirst(Protocol[Out, In]):
+    """A type checker finds a parameter by its position, and infers no input from a union, so each has overloads."""
+
+    def __call__(self, node_input: In, *args: Any, **kwargs: Any) -> Out: ...
+
+
+class InputSecond(Protocol[Out, In]):
+    def __call__(self, ctx: Any, /, node_input: In, *args: Any, **kwargs: Any) -> Out: ...
+
+
+class _InputThird(Protocol[Out]):
+    def __call__(self, first: Any, second: Any, /, node_input: Any, *args: Any, **kwargs: Any) -> Out: ...
+
+
+class _KeywordFirst(Protocol[Out, In]):
+    def __call__(self, *, node_input: In) -> Out: ...
+
+
+class _KeywordSecond(Protocol[Out, In]):
+    def __call__(self, ctx: Any, /, *, node_input: In) -> Out: ...
+
+
+_NoInput: TypeAlias = Callable[[], T] | Callable[["Context"], T]
+_Keyword: TypeAlias = _KeywordFirst[T, U] | _KeywordSecond[T, U]
+_TakesList: TypeAlias = InputFirst[T, list[Any]] | InputSecond[T, list[Any]]
+"""Its items are not checked, or `[1, 2]` would be refused as a `list[float]`."""
 
 
 class CallOptions(TypedDict, total=False):
@@ -163,9 +188,23 @@ class Context:
     @overload
     async def run_node(self, node: str | Untyped, node_input: Any = None, **options: Unpack[CallOptions]) -> Any: ...
     @overload
+    async def run_node(self, node: Node[T, U], node_input: U, **options: Unpack[CallOptions]) -> T: ...
+    @overload
+    async def run_node(self, node: InputFirst[Awaitable[T], U], node_input: U, **options: Unpack[CallOptions]) -> T: ...
+    @overload
     async def run_node(
-        self, node: Node[T, U] | TakesInput[Awaitable[T], U], node_input: U, **options: Unpack[CallOptions]
+        self, node: InputSecond[Awaitable[T], U], node_input: U, **options: Unpack[CallOptions]
     ) -> T: ...
+    @overload
+    async def run_node(
+        self, node: Node[T, list[Any]] | _TakesList[Awaitable[T]], node_input: list[Any], **options: Unpack[CallOptions]
+    ) -> T: ...
+    @overload
+    async def run_node(self, node: _NoInput[Awaitable[T]], node_input: Any, **options: Unpack[CallOptions]) -> T: ...
+    @overload
+    async def run_node(self, node: _InputThird[Awaitable[T]], node_input: Any, **options: Unpack[CallOptions]) -> T: ...
+    @overload
+    async def run_node(self, node: _Keyword[Awaitable[T], U], node_input: U, **options: Unpack[CallOptions]) -> T: ...
     @overload
     async def run_node(
         self,
@@ -174,7 +213,17 @@ class Context:
         **options: Unpack[CallOptions],
     ) -> T: ...
     @overload
-    async def run_node(self, node: TakesInput[T, U], node_input: U, **options: Unpack[CallOptions]) -> T: ...
+    async def run_node(self, node: InputFirst[T, U], node_input: U, **options: Unpack[CallOptions]) -> T: ...
+    @overload
+    async def run_node(self, node: InputSecond[T, U], node_input: U, **options: Unpack[CallOptions]) -> T: ...
+    @overload
+    async def run_node(self, node: _TakesList[T], node_input: list[Any], **options: Unpack[CallOptions]) -> T: ...
+    @overload
+    async def run_node(self, node: _NoInput[T], node_input: Any, **options: Unpack[CallOptions]) -> T: ...
+    @overload
+    async def run_node(self, node: _InputThird[T], node_input: Any, **options: Unpack[CallOptions]) -> T: ...
+    @overload
+    async def run_node(self, node: _Keyword[T, U], node_input: U, **options: Unpack[CallOptions]) -> T: ...
     @overload
     async def run_node(
         self, node: Callable[..., T], node_input: _Fields = None, **options: Unpack[CallOptions]

@@ -1,12 +1,13 @@
 """Runs a workflow to its end with nobody there."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from ratoon.client.blocking import block_on
-from ratoon.client.runner import Runner
+from ratoon.client.runner import Runner, T
 from ratoon.engine.call import Runnable
+from ratoon.engine.context import Untyped
 from ratoon.errors import UsageError, near_misses
 from ratoon.ledger.results import Question, RunResult
 from ratoon.nodes.base import BaseNode, runnable_of
@@ -17,7 +18,7 @@ from ratoon.testing.clock import Clock
 Script: TypeAlias = Sequence[Any] | Mapping[str, Any] | Callable[[Question], Any]
 
 
-class Harness(Runner):
+class Harness(Runner[T]):
     """A runner for tests, on a memory store and a `Clock`::
 
         harness = Harness(workflow, stand_ins={"charge": "receipt-1"}, answers={"Refund?": True})
@@ -28,6 +29,12 @@ class Harness(Runner):
     of the question. `messages` maps topics to the values that are sent on them.
     """
 
+    @overload
+    def __init__(self: "Harness[Any]", workflow: Untyped, **options: Any) -> None: ...
+    @overload
+    def __init__(self, workflow: BaseNode[T] | Callable[..., Awaitable[T]], **options: Any) -> None: ...
+    @overload
+    def __init__(self, workflow: Callable[..., T], **options: Any) -> None: ...
     def __init__(
         self,
         workflow: Any,
@@ -49,7 +56,7 @@ class Harness(Runner):
             hold=0.5,
         )
 
-    async def play(self, node_input: Any = None, **options: Any) -> RunResult:
+    async def play(self, node_input: Any = None, **options: Any) -> RunResult[T]:
         """`run`, and then whatever it takes to go on: answers from the script, messages, or the passing of time.
 
         It returns a paused result when none of those is left.
@@ -63,10 +70,10 @@ class Harness(Runner):
             for value in values:
                 await self.send(thread_id, topic, value)
 
-    def play_sync(self, node_input: Any = None, **options: Any) -> RunResult:
+    def play_sync(self, node_input: Any = None, **options: Any) -> RunResult[T]:
         return block_on(self.play(node_input, **options))
 
-    async def play_on(self, thread_id: str) -> RunResult:
+    async def play_on(self, thread_id: str) -> RunResult[T]:
         """The same from where a thread stands."""
         result = await self.resume(thread_id)
         while result.status == "paused":

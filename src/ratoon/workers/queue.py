@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
 from hashlib import sha256
 from time import time
 from typing import Any
@@ -144,8 +145,11 @@ class Queue:
             raise UsageError(f"The app has two schedules named {schedule.name!r}. Give one a `name=`.")
 
         async def tick(timestamp: int) -> None:
+            """It may be called twice for one tick, if a worker dies in it. The request id makes that harmless."""
+            runner = self._dispatcher.runners[schedule.workflow.name]
+            thread_id = f"{schedule.name}-{datetime.fromtimestamp(timestamp, UTC):%Y%m%dT%H%M%SZ}"
             try:
-                await schedule.tick(self._dispatcher.runners[schedule.workflow.name], timestamp)
+                await runner.submit(schedule.node_input, thread_id=thread_id, state=schedule.state, request_id="tick")
             except RatoonError as error:
                 log.warning("The schedule %r started no thread: %s", schedule.name, error)
                 raise

@@ -2,10 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from datetime import UTC, datetime
 from typing import Any
 
-from ratoon.client.runner import Runner
 from ratoon.errors import UsageError
 from ratoon.nodes.function import as_node
 
@@ -37,11 +35,6 @@ class Schedule:
                 f'The schedule {self.name!r} has {self.cron!r}, {fault}. Write five fields, such as "0 3 * * *": '
                 "minute, hour, day of the month, month and day of the week."
             )
-
-    async def tick(self, runner: Runner, timestamp: int) -> None:
-        """It may be called twice for one tick, if a worker dies in it. The request id makes that harmless."""
-        thread_id = f"{self.name}-{datetime.fromtimestamp(timestamp, UTC):%Y%m%dT%H%M%SZ}"
-        await runner.submit(self.node_input, thread_id=thread_id, state=self.state, request_id="tick")
 
 
 def _fault_of(cron: str) -> str | None:
