@@ -27,7 +27,7 @@ from ratoon.errors import RatoonError
 from ratoon.ledger.failures import error_of
 from ratoon.ledger.history import REQUEST, Recorded
 from ratoon.ledger.matching import identity
-from ratoon.ledger.records import Bound, CallStarted, Emitted, Restarted, Via
+from ratoon.ledger.records import Bound, CallStarted, Emitted, Restarted, Via, quickly
 from ratoon.ledger.writes import Write
 from ratoon.state.cells import Cells
 from ratoon.state.schema import Schema, applied
@@ -113,9 +113,19 @@ class CallSpec:
     def start(self, parent: int, after: int) -> CallStarted:
         """The record that it would have, to look for among those that there are."""
         blob = self.input if self.via is None else None
-        return CallStarted(
-            parent, self.node.name, self.run_id, self.branch, blob, self.via, self.bound, self.place, after, self.seen
+        fields = (
+            parent,
+            self.node.name,
+            self.run_id,
+            self.branch,
+            blob,
+            self.via,
+            self.bound,
+            self.place,
+            after,
+            self.seen,
         )
+        return quickly(CallStarted, fields)
 
 
 def check_first(node: Runnable, spec: CallSpec, path: str, settings: Settings) -> None:
@@ -338,6 +348,10 @@ class Call:
             watches_lanes = self.parent is not None and self.node.waits_for_lanes
             self.children = Children(self, self.execution, prefix, self.record, records, watches_lanes)
         return self.children
+
+    def is_untouched(self) -> bool:
+        """Whether it is running, and its body has had no way to read state, call children or draft an outcome."""
+        return self.scope is None and not (self.node.has_context or self.stopped or vars(self.draft))
 
     def depends_on(self, *what: str) -> None:
         """Tells the caches around it what its result rests on."""

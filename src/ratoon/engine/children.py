@@ -82,7 +82,7 @@ class Children(Generic[C]):
         earlier = (each.start for each in record.children) if record else ()
         self._numbers = {start.name: start.run_id for start in earlier if type(start.run_id) is int}
         self._occurrences: dict[Identity, int] = {}
-        self._slots: asyncio.Semaphore | None = None
+        self.slots: asyncio.Semaphore | None = None
         self._in_slots: set[C] = set()
         self._activity = self._waiting = self._last = 0
         self._grace = _GRACE
@@ -93,11 +93,7 @@ class Children(Generic[C]):
         self.graph = graph
 
     def limit(self, most: int | None) -> None:
-        self._slots = asyncio.Semaphore(most) if most else None
-
-    @property
-    def is_limited(self) -> bool:
-        return self._slots is not None
+        self.slots = asyncio.Semaphore(most) if most else None
 
     def enter(self, call: C) -> int:
         """Returns the id of the call that its lane made before."""
@@ -114,8 +110,8 @@ class Children(Generic[C]):
         return last if parent == self._parent.id else self._last
 
     async def take_slot(self, call: C) -> None:
-        assert self._slots is not None
-        await self._slots.acquire()
+        assert self.slots is not None
+        await self.slots.acquire()
         self._in_slots.add(call)
 
     def next_number(self, name: str) -> int:
@@ -205,9 +201,9 @@ class Children(Generic[C]):
         self.failures.silence()
 
     def _free_slot(self, call: C) -> None:
-        if self._slots and call in self._in_slots:
+        if self.slots and call in self._in_slots:
             self._in_slots.remove(call)
-            self._slots.release()
+            self.slots.release()
 
     async def _empty(self) -> None:
         self._emptied = self._execution.loop.create_future()

@@ -27,9 +27,9 @@ from ratoon.engine.tracing import span
 from ratoon.errors import LimitExceeded, UnknownRouteTarget, UnsupportedValue, UsageError
 from ratoon.ledger.failures import error_of, failure_of, wrapped
 from ratoon.ledger.history import Recorded
-from ratoon.ledger.records import Blamed, CallStarted, Cancelled, Failed, Finished, Retried, Wrote
+from ratoon.ledger.records import Blamed, CallStarted, Cancelled, Failed, Finished, Retried, Wrote, quickly
 from ratoon.ledger.writes import compacted, stored_at
-from ratoon.values.codec import NONE
+from ratoon.values.codec import NONE, SCALARS
 
 _LEVELS_PER_TASK = 16
 """Calls run in their caller's task. Every so many levels one gets its own, or Python's stack would run out."""
@@ -52,7 +52,7 @@ async def run_call(call: Call) -> Outcome:
             await siblings.failures.record_handled()
         if siblings.replay and (recorded := await _replay(call, parent, siblings, siblings.replay, after)):
             return recorded
-        if siblings.is_limited and call.node.name[0] != "$":
+        if siblings.slots and call.node.name[0] != "$":
             call.move("queued")
             await siblings.take_slot(call)
         if call.stopped or parent.stopped:
@@ -70,7 +70,7 @@ async def run_call(call: Call) -> Outcome:
         if outcome.writes:
             journal.append(Wrote(call.id, stored_at(outcome.writes, journal.seq + 1)))
         call.move("finished")
-        journal.append(Finished(call.id, outcome.output, outcome.steering))
+        journal.append(quickly(Finished, (call.id, outcome.output, outcome.steering)))
         if call.depth > 1 and not outcome.is_derived:  # Nothing runs after the root, which shares the last commit.
             await journal.commit()
         if parent.enclosure.permits:
@@ -151,7 +151,9 @@ def _new_start(call: Call, parent: Call, siblings: Children[Call], after: int) -
     if spec.has_sub_branch:
         branch = f"{branch}.{node.name}@{run_id}" if branch else f"{node.name}@{run_id}"
     blob = spec.input if via is None else None
-    return CallStarted(parent.id, node.name, run_id, branch, blob, via, spec.bound, occurrence, after, spec.seen)
+    return quickly(
+        CallStarted, (parent.id, node.name, run_id, branch, blob, via, spec.bound, occurrence, after, spec.seen)
+    )
 
 
 # One attempt.
@@ -207,7 +209,9 @@ async def _run_body(call: Call) -> Outcome:
         body: Any = call.node.start(call)
         is_generator = type(body) is not CoroutineType and hasattr(body, "__anext__")
         result = await (collect_all(call, body) if is_generator else body)
-        if result is not None and type(result) is not Outcome:
+        if type(result) in SCALARS and call.is_untouched():  # Most bodies do no more than return a plain value.
+            return Outcome(call.execution.encoder.encode(result, "The output", call))
+        if type(result) is not Outcome:
             collect(call, result)
     except RequestPending:
         result = None

@@ -66,7 +66,7 @@ def request(call: Call, shown: list[Any], response_schema: Any) -> Request:
 
 
 def set_route(call: Call, route: Any) -> None:
-    if (routes := routes_of(route)) is None and route is not None:
+    if (routes := (route,) if type(route) is str else routes_of(route)) is None and route is not None:
         raise UsageError(f"{call} chose the route {route!r}. A route is a str, int, bool or Enum, or a list of them.")
     call.draft.set_routes(routes)
 

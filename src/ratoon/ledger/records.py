@@ -261,6 +261,10 @@ _KINDS = {cls: kind for kind, cls in enumerate(_TYPES)}
 _SIZES = [len(cls._fields) + 2 for cls in _TYPES]
 
 
+quickly = tuple.__new__
+"""`quickly(Finished, (call, output, None))` is `Finished(call, output, None)` in half the time."""
+
+
 def to_row(record: Record, time: float) -> Row:
     if type(record) is StatusChanged and record.on_divergence is None:
         return (_KINDS[StatusChanged], time, *record[:-1])
@@ -270,7 +274,7 @@ def to_row(record: Record, time: float) -> Row:
 def from_row(row: Row) -> Record:
     cls = _TYPES[kind := row[0]]
     # Calling the class is slower, but fills in the fields that an earlier format lacks.
-    return tuple.__new__(cls, row[2:]) if len(row) == _SIZES[kind] else cls(*row[2:])  # type: ignore[no-any-return]
+    return quickly(cls, row[2:]) if len(row) == _SIZES[kind] else cls(*row[2:])  # type: ignore[no-any-return]
 
 
 def failure_in(record: Failed | Retried) -> Failure:

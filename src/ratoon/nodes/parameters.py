@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_type_hints
 from ratoon.engine.call import Call
 from ratoon.engine.context import Context
 from ratoon.errors import UsageError, near_misses
-from ratoon.ledger.writes import MESSAGES
+from ratoon.ledger.writes import MESSAGES, UNSET
 from ratoon.state.cells import Cells
 from ratoon.values.codec import decode
 from ratoon.values.conversion import Converter, Unfit
@@ -93,9 +93,7 @@ def arguments_for(call: Call, parameters: list[Parameter]) -> dict[str, Any]:
                 value = call.attempt.error
             elif source == "field":
                 value = _field(fields := _fields(call.spec.input, call) if fields is None else fields, parameter, call)
-            elif name in call.cells if call.enclosure.reads is None else name in call.open_scope():
-                value = call.open_scope().read(name, parameter.convert)
-            else:
+            elif (value := call.open_scope().read(name, parameter.convert)) is UNSET:
                 value = _default(parameter, "the state", call.cells, call)
         except Unfit as error:
             raise _unfit(parameter, error, call) from None

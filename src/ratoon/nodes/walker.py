@@ -95,8 +95,9 @@ class Walker:
 
     def targets(self, node: str, output: bytes, steering: Steering | None) -> Sequence[str]:
         """If a result leads out of this graph, the parent is asked now, while the node is to blame."""
-        targets, name = self._walk.successors(node, output, steering), self._call.node.name
+        targets = self._walk.successors(node, output, steering)
         if not targets and steering and (outer := self._call.parent) and outer.children and outer.children.graph:
+            name = self._call.node.name
             if steering.goto_parent is not None:
                 outer.children.graph.targets(name, NONE, Steering(goto=steering.goto_parent))
             elif steering.routes and steering.goto is None and self._plan.graph.is_last(node):
@@ -128,7 +129,8 @@ class Walker:
                 branch.within() if is_new_branch else branch.label, is_new_branch, 0, step.via, None, 0, step.place,
             )  # fmt: skip
             outcome = await run_call(call := Call(parent.execution, parent, spec))
-            branch.name(call.start.branch)
+            if is_new_branch or call.record:
+                branch.name(call.start.branch)
             targets, writes = follow(call, outcome), outcome.writes
             if step.node in plan.interrupt_after and not walk.leaving:
                 walk.write_into(step, writes)

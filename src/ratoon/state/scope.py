@@ -12,7 +12,7 @@ from zlib import crc32
 
 from ratoon.errors import UnsupportedValue, UsageError
 from ratoon.ledger.records import Bound
-from ratoon.ledger.writes import Write
+from ratoon.ledger.writes import UNSET, Write
 from ratoon.state.cells import EVERY_KEY, Cell, Cells, Given, public_keys
 from ratoon.state.schema import Schema, applied
 from ratoon.values.codec import SCALARS, Encoder, decode, pack
@@ -54,7 +54,7 @@ class Scope(MutableMapping[str, Any]):
         self._clock = 0  # Counts the calls and writes made so far.
         self._open: dict[object, int] = {}  # The children that may still slot writes in, with when each was called.
         self._signature = 0
-        self._recent: list[tuple[int, Iterable[Write]]] = []
+        self._recent: list[tuple[int, Sequence[Write]]] = []
         self._cells = [cells]  # Before the recent writes, and then after each, as far as it was needed.
         self._settled: dict[object, Write] = {}
         self._latest: dict[str, tuple[int, Write]] = {}
@@ -65,7 +65,9 @@ class Scope(MutableMapping[str, Any]):
         self._unsigned: list[Write] = []
 
     def __getitem__(self, key: str) -> Any:
-        return self.read(key, None)
+        if (value := self.read(key, None)) is UNSET:
+            raise KeyError(key)
+        return value
 
     def __setitem__(self, key: str, value: Any) -> None:
         lent = self._lent.pop(key, self._outdated.pop(key, None)) if self._lent or self._outdated else None
@@ -122,10 +124,11 @@ class Scope(MutableMapping[str, Any]):
         return known[-1]
 
     def read(self, key: str, convert: Converter | None) -> Any:
-        """This call's own copy of a value. It stays the same object until the key is written."""
+        """This call's own copy of a value, or `UNSET`. It stays the same object until the key is written."""
         if self._reads is not None:
             self._reads.add(key)
-        cell = self.cells()[key]
+        if (cell := (self.cells() if self._recent else self._cells[-1]).get(key)) is None:
+            return UNSET
         if (lent := self._lent.get(key)) is not None:
             if lent[2] is cell:
                 self._touched.add(key)
@@ -182,12 +185,14 @@ class Scope(MutableMapping[str, Any]):
         """Ends the scope. All that was written, in order, without values that were overwritten."""
         for key in list(self._lent) if self._lent else ():
             self._keep_change(key)
-        for key, (value, original, cell) in self._outdated.items():
+        for key, (value, original, cell) in self._outdated.items() if self._outdated else ():
             if not self._is_input(cell) and not unchanged(value, original):
                 raise UsageError(
                     f"{self._path} changed its copy of the state key {key!r} after a child wrote to that key, so "
                     f"the change would be lost. Read `ctx.state[{key!r}]` again after the call, or assign to it."
                 )
+        if len(self._recent) == 1 and not self._settled and len(only := self._recent[0][1]) == 1:
+            return [*only]
         self._settle()
         return list(self._settled.values())
 

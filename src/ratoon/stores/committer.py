@@ -137,10 +137,25 @@ class Committer:
         """Commits now or, if a commit is under way, right after it."""
         if self._committing:
             self._wanted = True
+        elif len(self._writers) == 1 and not self._jobs and self.store.quick:
+            self._commit_alone(self._writers.pop())
         elif self._writers or self._jobs:
             writers, jobs = self._writers, self._jobs
             self._writers, self._jobs, self._committing = [], [], True
             self._commit((writers, [writer.batch() for writer in writers], jobs), 0.0)
+
+    def _commit_alone(self, writer: Writer) -> None:
+        """One call after another is the usual case, and the general way would take a tenth of its time."""
+        batches = [writer.batch()]
+        try:
+            outcome: Outcome = self.store.commit(batches, ())
+        except BaseException as error:
+            outcome = error
+        if type(outcome) is tuple and not outcome[0]:
+            writer.written(batches[0])
+        else:
+            self._committing = True
+            self._conclude(([writer], batches, []), outcome, 0.0)
 
     def _lingered(self) -> None:
         self._lingering = False

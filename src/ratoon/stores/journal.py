@@ -13,6 +13,8 @@ from ratoon.ledger.records import Record, Row, from_row, to_row
 from ratoon.stores.committer import Committer
 from ratoon.stores.protocol import Batch, Head, Lease, Snapshot
 
+_NO_EXTRAS = tuple(Batch._field_defaults.values())
+
 
 class Journal:
     """Owns the end of one thread's ledger. Appending is instant; whoever depends on a record awaits `commit`."""
@@ -112,7 +114,7 @@ class Journal:
         if self.error:
             return Batch(self.lease, self.committed, [])
         if not self._extras:
-            return Batch(self.lease, self.seq, records)
+            return tuple.__new__(Batch, (self.lease, self.seq, records) + _NO_EXTRAS)  # noqa: RUF005
         extras, self._extras = self._extras, {}
         return Batch(self.lease, self.seq, records, **extras)
 
