@@ -72,6 +72,9 @@ class Runnable:
     """The state keys that it takes. What its caller wrote to them is part of a call's identity."""
     takes_input: bool = True
     lays_input_over_state: bool = True
+    """Whether a mapping input hides state from it, since it has no other way to take one."""
+    fills: tuple[str, ...] = ()
+    """Otherwise, the parameters and placeholders that a mapping input fills where state lacks them."""
     waits_for_lanes: bool = True
     """Whether a pause waits for what its body does between calls. A library's task groups would look busy for ever."""
     retry: Callable[[int, RatoonError], float | None] | None = None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ratoon.asyncio_internals import Task, ended_with, has_unread_error
 from ratoon.errors import RatoonError
+from ratoon.ledger.history import Recorded
 from ratoon.ledger.records import Blamed, Handled
 from ratoon.stores.journal import Journal
 
@@ -60,6 +61,16 @@ class ChildFailures:
         for failure in self._all:
             if has_unread_error(failure.lane):
                 failure.lane.exception()
+
+
+def records_to_retry(turn: Recorded) -> list[Blamed]:
+    """For `resume(retry="failed")`: lets the caught failures that led to the turn's run again."""
+    records, failed = [], [turn]
+    for parent in failed:
+        if caught := [each for each in parent.children if each.id in parent.caught and each.handled]:
+            records.append(Blamed(parent.id, min(each.end for each in caught), [each.id for each in caught]))
+        failed += [*caught, *(each for each in parent.children if not each.settled)]
+    return records
 
 
 def _causes(raised: BaseException, of_children: Container[int]) -> Iterator[BaseException]:

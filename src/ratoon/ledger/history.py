@@ -60,6 +60,8 @@ class Recorded:
     wait: r.Waiting | None = None
     given: Sequence[Write] = ()
     request: StandingRequest | None = None
+    caught: Sequence[int] = ()
+    """See `Blamed`."""
     usage: Usage | None = None
     has_work = False
     """Whether it, or a call below it, did work that must not be done again."""
@@ -260,6 +262,7 @@ class History:
             self.calls[child].abandoned = True
 
     def _blamed(self, call: Recorded, record: r.Blamed) -> None:
+        call.caught = record.caught
         for child in call.children:
             child.abandoned = child.abandoned or child.id > record.since
         for failed in record.failures:

@@ -184,14 +184,15 @@ class Handled(NamedTuple):
 
 
 class Blamed(NamedTuple):
-    """The failure of a child, at the seq `since`, brought this call down.
+    """The call failed. Its children `failures` run again, and those that began after the seq `since` are abandoned.
 
-    The children that began later are abandoned, and `failures` run again although they were taken for handled.
+    The failures in `caught` led to it too, but the call had acted on them. They run again only on request.
     """
 
     call: int
     since: int
     failures: Sequence[int]
+    caught: Sequence[int] = ()
 
 
 class Abandoned(NamedTuple):
