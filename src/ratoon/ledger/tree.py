@@ -89,26 +89,20 @@ class Outline(TypedDict):
     """In the order in which they started, so a parent comes before its children."""
 
 
-def call_tree(
-    history: History, turn: Turn | None = None, *, plain: bool = True, is_foreign: bool = False
-) -> CallTree | None:
-    """The root call of a turn, by default the latest. None if that has not started."""
-    turn = turn or history.turns[-1]
+def call_tree(history: History, turn: Turn, *, plain: bool = True, is_foreign: bool = False) -> CallTree | None:
+    """The root call of a turn. None if that has not started."""
     statuses = _statuses(turn)
 
-    def tree(call: Recorded, prefix: str) -> CallTree:
-        path = f"{prefix}{call.name}@{call.start.run_id}"
-        return _call(
-            history, call, path, statuses[call], [tree(each, path + "/") for each in call.children], plain, is_foreign
-        )
+    def tree(call: Recorded) -> CallTree:
+        return _call(history, call, statuses[call], [tree(each) for each in call.children], plain, is_foreign)
 
-    return tree(turn.root, "") if turn.root else None
+    return tree(turn.root) if turn.root else None
 
 
 def one_call(history: History, call: Recorded, *, is_foreign: bool) -> CallTree:
     """`is_foreign` says that the reader has some classes but not this workflow, and so not its state_schema."""
     turn = next(turn for turn in reversed(history.turns) if turn.id < call.id)
-    return _call(history, call, call.path, _statuses(turn)[call], [], False, is_foreign)
+    return _call(history, call, _statuses(turn)[call], [], False, is_foreign)
 
 
 def outline(history: History, turn: Turn) -> Outline:
@@ -146,18 +140,12 @@ def _led_to(call: Recorded) -> list[int] | None:
 
 
 def _call(
-    history: History,
-    call: Recorded,
-    path: str,
-    status: CallStatus,
-    children: list[CallTree],
-    plain: bool,
-    is_foreign: bool,
+    history: History, call: Recorded, status: CallStatus, children: list[CallTree], plain: bool, is_foreign: bool
 ) -> CallTree:
     failure = call.failure or (call.retries[-1][1] if call.retries and call.output is None else None)
-    own = [write for write in call.writes if write.by == path and write.key != MESSAGES]
+    own = [write for write in call.writes if write.by == call.path and write.key != MESSAGES]
     return CallTree(
-        path=path,
+        path=call.path,
         name=call.name,
         run_id=call.start.run_id,
         branch=call.start.branch,

@@ -5,9 +5,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, islice, takewhile
+from typing import Unpack
 
 from ratoon.errors import RatoonError
-from ratoon.ledger.records import Row, Status
+from ratoon.ledger.records import Row
 from ratoon.stores.protocol import (
     Batch,
     Committed,
@@ -16,6 +17,7 @@ from ratoon.stores.protocol import (
     Lease,
     Snapshot,
     Store,
+    ThreadFilter,
     ThreadInfo,
     attempt,
     busy,
@@ -101,24 +103,15 @@ class MemoryStore(Store):
     def snapshot(self, key: int) -> Snapshot | None:
         return self._by_key[key].snapshot if key in self._by_key else None
 
-    def threads(
-        self,
-        *,
-        status: Status | None = None,
-        workflow: str | None = None,
-        asking: bool = False,
-        search: str | None = None,
-        before: int | None = None,
-        limit: int = 50,
-    ) -> list[ThreadInfo]:
+    def threads(self, *, limit: int = 50, **only: Unpack[ThreadFilter]) -> list[ThreadInfo]:
         def wanted(info: ThreadInfo) -> bool:
             return (
                 info.head.turn > 0
-                and status in (None, info.status)
-                and workflow in (None, info.workflow)
-                and (not asking or info.head.questions > 0)
-                and (search or "") in info.thread_id
-                and (before is None or info.key < before)
+                and only.get("status") in (None, info.status)
+                and only.get("workflow") in (None, info.workflow)
+                and (not only.get("asking") or info.head.questions > 0)
+                and (only.get("search") or "") in info.thread_id
+                and ((before := only.get("before")) is None or info.key < before)
             )
 
         with self._lock:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, Unpack
 
 from ratoon.errors import RatoonError, ThreadBusy, ThreadNotFound
 from ratoon.ledger.records import Row, Status
@@ -88,6 +88,14 @@ class ThreadInfo:
     def is_due(self, by: float) -> bool:
         """Whether mail, or a timer up to that time, gives it something to do."""
         return self.has_news or (self.head.wake_at is not None and self.head.wake_at <= by)
+
+
+class ThreadFilter(TypedDict, total=False):
+    status: Status | None
+    workflow: str | None
+    asking: bool
+    search: str | None
+    before: int | None
 
 
 class Lease(NamedTuple):
@@ -179,16 +187,7 @@ class Store(ABC):
     def snapshot(self, key: int) -> Snapshot | None: ...
 
     @abstractmethod
-    def threads(
-        self,
-        *,
-        status: Status | None = None,
-        workflow: str | None = None,
-        asking: bool = False,
-        search: str | None = None,
-        before: int | None = None,
-        limit: int = 50,
-    ) -> list[ThreadInfo]:
+    def threads(self, *, limit: int = 50, **only: Unpack[ThreadFilter]) -> list[ThreadInfo]:
         """The newest threads whose key is below `before`. With `asking`, those that have open questions."""
 
     @abstractmethod

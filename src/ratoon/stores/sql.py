@@ -10,12 +10,12 @@ from functools import cache
 from itertools import chain
 from pathlib import Path
 from string import Template
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar, Unpack
 from weakref import WeakSet
 from zlib import crc32
 
 from ratoon.errors import Damaged, RatoonError, StoreError
-from ratoon.ledger.records import Row, Status
+from ratoon.ledger.records import Row
 from ratoon.stores.protocol import (
     Batch,
     Committed,
@@ -24,6 +24,7 @@ from ratoon.stores.protocol import (
     Lease,
     Snapshot,
     Store,
+    ThreadFilter,
     ThreadInfo,
     attempt,
     busy,
@@ -238,24 +239,15 @@ class SqlStore(Store):
         found = self._select(self.queries["snapshot"], key)
         return Snapshot(found[0][0], self._verified(found[0][1])) if found else None
 
-    def threads(
-        self,
-        *,
-        status: Status | None = None,
-        workflow: str | None = None,
-        asking: bool = False,
-        search: str | None = None,
-        before: int | None = None,
-        limit: int = 50,
-    ) -> list[ThreadInfo]:
+    def threads(self, *, limit: int = 50, **only: Unpack[ThreadFilter]) -> list[ThreadInfo]:
         given = {
-            "status = ?": status,
-            "workflow = ?": workflow,
-            "id < ?": before,
-            self.contains: _name(search) if search else None,
+            "status = ?": only.get("status"),
+            "workflow = ?": only.get("workflow"),
+            "id < ?": only.get("before"),
+            self.contains: _name(search) if (search := only.get("search")) else None,
         }
         filters = {test: value for test, value in given.items() if value is not None}
-        tests = [*filters, "questions > 0"] if asking else filters
+        tests = [*filters, "questions > 0"] if only.get("asking") else filters
         sql = self.queries["threads"].format(filters="".join(f" AND {test}" for test in tests))
         return [_info(row) for row in self._select(sql, *filters.values(), limit)]
 

@@ -7,6 +7,7 @@ types, limits and kinds of validators. Defaults, aliases, order and documentatio
 import dataclasses
 import sys
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from enum import Enum
 from functools import cached_property, lru_cache, partial
 from hashlib import sha256
@@ -259,8 +260,6 @@ def _trait(value: Any, depth: int) -> object:
         return None
     held: list[object] = [each for each in function.__code__.co_consts if type(each) is str]
     for cell in function.__closure__ or ():
-        try:
+        with suppress(ValueError):  # The variable has no value yet.
             held.append(cell.cell_contents if type(cell.cell_contents) in _SIMPLE else None)
-        except ValueError:  # The variable has no value yet.
-            continue
     return held
