@@ -1,6 +1,5 @@
 """The arguments and options that several commands share, and the store, thread or call that they name."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, TypeVar
 
@@ -8,6 +7,7 @@ import typer
 
 from ratoon.cli.parsing.apps import could_be_app
 from ratoon.cli.render.output import counted
+from ratoon.client.blocking import block_on
 from ratoon.client.service import ThreadService
 from ratoon.errors import ThreadNotFound, UsageError
 from ratoon.ledger.records import Status
@@ -57,7 +57,7 @@ def with_service(service: ThreadService, work: Callable[[ThreadService], Awaitab
         async with service:
             return await work(service)
 
-    return asyncio.run(main())
+    return block_on(main())
 
 
 def existing(store: str | None) -> ThreadService:
