@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from urllib.parse import quote, quote_plus, unquote
 
 MASK = "***"
@@ -25,6 +26,7 @@ _SURELY_UNIQUE = 8
 """A shorter secret is masked only where it stands as a word, since it may be part of any other."""
 
 
+@lru_cache(maxsize=1024)
 def is_secret_name(name: str) -> bool:
     """Whether a variable, header or query parameter is named like a key: `apiKey`, but not `keyword`."""
     return any(_SECRET_WORD.fullmatch(word.lower()) for word in _WORDS.findall(name))
