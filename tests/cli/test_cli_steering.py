@@ -106,7 +106,12 @@ def test_check_covers_every_top_workflow_and_counts_the_rest(ratoon):
     paused(ratoon)
     ratoon.app(LISTENS, "other.py")
     ratoon("run", "other.py", code=3)
-    assert ratoon.json("check", "app.py") == {"checked": 1, "problems": [], "other_workflows": {"listener": 1}}
+    assert ratoon.json("check", "app.py") == {
+        "checked": 1,
+        "problems": [],
+        "asked_anew": [],
+        "other_workflows": {"listener": 1},
+    }
     ratoon.app(ASKS.replace("price", "cost") + LISTENS.replace("flow =", "second ="))
     said = ratoon("check", "app.py", code=1).stdout
     assert "no node 'price'" in said and "2 unfinished threads" in said and "1 problem" in said

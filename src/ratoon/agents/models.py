@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qsl, urlsplit
 
-from ratoon.engine.context import Context
+from ratoon.engine.context import Context, call_of
 from ratoon.errors import UsageError
 
 if TYPE_CHECKING:
@@ -20,6 +20,17 @@ _made: dict[asyncio.AbstractEventLoop, dict[Hashable, Any]] = {}
 
 def model_for(given: Any, ctx: Context) -> "Model":
     """The agent's own model, else the runner's, else that of RATOON_MODEL."""
+    try:
+        return _chosen(given, ctx)
+    except UsageError:
+        if not call_of(ctx).execution.settings.dry_run:
+            raise
+    from pydantic_ai.models.test import TestModel
+
+    return TestModel()  # A dry run sends no request, so it needs no model and no key.
+
+
+def _chosen(given: Any, ctx: Context) -> "Model":
     from pydantic_ai.models import Model
 
     chosen = next(

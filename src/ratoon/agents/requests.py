@@ -32,8 +32,10 @@ from ratoon.agents.retries import REQUEST, RequestRetries
 from ratoon.engine.call import Runnable
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.policies.retry import RetryConfig
+from ratoon.ledger.history import Recorded
 from ratoon.ledger.results import Usage
 from ratoon.nodes.base import BaseNode
+from ratoon.values.codec import encode
 
 current_request: ContextVar[tuple[str, int] | None] = ContextVar("current_request", default=None)
 """The idempotency key and attempt of the request that a model is answering."""
@@ -61,6 +63,17 @@ class Requests:
         (reply,) = ModelMessagesTypeAdapter.validate_python([recorded["reply"]])
         assert isinstance(reply, ModelResponse)
         return reply
+
+    def records_after_reply(self) -> list[Recorded]:
+        """What an earlier run of the agent did about the latest reply: its tool calls and questions."""
+        record, number = call_of(self.ctx).record, encode(self.count)
+        found, follows = [], False
+        for child in record.children if record else ():
+            if child.name == REQUEST:
+                follows = child.start.input == number
+            elif follows:
+                found.append(child)
+        return found
 
 
 class _Request(BaseNode[dict[str, Any]]):

@@ -9,8 +9,10 @@ from types import GenericAlias
 from typing import Any, Unpack, cast
 
 from ratoon.agents.arguments import Arguments, read_docstring, signature_type
+from ratoon.agents.confirmation import may_run
 from ratoon.engine.call import CallSpec, Runnable
 from ratoon.engine.context import Context, call_of
+from ratoon.engine.dry_run import hold_back_tool
 from ratoon.engine.outputs import collect_all
 from ratoon.errors import UsageError
 from ratoon.nodes.base import BaseNode, copy_of_node, input_type_of, policies_of
@@ -94,15 +96,12 @@ class BaseTool(BaseNode[Any]):
 
     async def run(self, ctx: Context, node_input: Any) -> Any:
         arguments, shown = self._fitted(node_input, ctx.node_path)
-        if await self._needs_confirmation(arguments) and not await confirmed(ctx, self.name, shown):
+        rule = self.require_confirmation
+        needed = rule if isinstance(rule, bool) else lambda: rule(**self._by_name(arguments))
+        if not await may_run(call := call_of(ctx), self.name, shown, needed):
             return REFUSED
+        await hold_back_tool(call)
         return await self.call(ctx, arguments)
-
-    async def _needs_confirmation(self, arguments: Any) -> bool:
-        if isinstance(self.require_confirmation, bool):
-            return self.require_confirmation
-        needed: Any = self.require_confirmation(**self._by_name(arguments))
-        return bool(await needed if inspect.isawaitable(needed) else needed)
 
     def _by_name(self, arguments: Any) -> dict[str, Any]:
         return arguments if isinstance(arguments, dict) else vars(arguments)
@@ -182,10 +181,6 @@ class NodeTool(BaseTool):
 def tool_runnable(plain: Runnable) -> Runnable:
     span = f"execute_tool {plain.name}", {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": plain.name}
     return replace(plain, rerun_on_resume=True, span=lambda: span)
-
-
-async def confirmed(ctx: Context, tool: str, arguments: Any) -> bool:
-    return await ctx.ask(f"Allow the tool {tool}?", payload=arguments, response_schema=bool)
 
 
 def as_tool(given: Any) -> BaseTool:

@@ -27,7 +27,7 @@ from ratoon.stores.sqlite import SqliteStore
 
 
 def check(app: App, model: Model = None, store: Store = None, as_json: Json = False) -> None:
-    """List the unfinished threads that the code no longer fits."""
+    """List the unfinished threads that the code no longer fits, and the questions that it would ask anew."""
     reserve_stdout()
     tops, service = load_tops(app), existing(store)
 
@@ -40,11 +40,25 @@ def check(app: App, model: Model = None, store: Store = None, as_json: Json = Fa
     verdicts, unfinished = with_service(service, work)
     others = {name: count for name, count in unfinished.items() if name not in {top.name for top in tops}}
     problems = [verdict for verdict in verdicts if verdict.problem]
+    anew = [(verdict.thread_id, question) for verdict in verdicts for question in verdict.asked_anew]
     if as_json:
-        say_json({"checked": len(verdicts), "problems": problems, "other_workflows": others})
+        say_json(
+            {
+                "checked": len(verdicts),
+                "problems": [{"thread_id": each.thread_id, "problem": each.problem} for each in problems],
+                "asked_anew": [
+                    {"thread_id": thread_id, "path": each.path, "message": each.message, "changed": each.changed}
+                    for thread_id, each in anew
+                ],
+                "other_workflows": others,
+            }
+        )
     else:
         for each in problems:
             say(f"{mark('failed')} {bold(line(each.thread_id))}\n{indent(safe(each.problem or ''), '  ')}\n")
+        for thread_id, question in anew:
+            say(f"{mark('paused')} {bold(line(thread_id))} would ask anew at {line(question.path)}")
+            say(indent(safe(f"{question.message or ''}\n{question.changed}".strip()), "  ") + "\n")
         checked = counted(len(verdicts), "unfinished thread")
         say(f"Checked {checked} in {line(str(service.store))}: {counted(len(problems), 'problem')}.")
         names = f" ({line(', '.join(others), 200)})" if others else ""
