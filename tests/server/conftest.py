@@ -18,7 +18,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from ratoon import Workflow, node
+from ratoon import NodeFailed, Workflow, node
 
 
 class Order(BaseModel):
@@ -72,6 +72,16 @@ async def hear(ctx):
     return await ctx.receive("news")
 
 
+@node(rerun_on_resume=True)
+async def book(ctx, node_input):
+    try:
+        return await ctx.run_node(read, f"{node_input}.notes")
+    except NodeFailed:
+        await ctx.run_node(note, node_input)
+        raise
+
+
+booking = Workflow("booking", [("START", book)])
 shop = Workflow("shop", [("START", price, approve)])
 echo = Workflow("echo", [("START", same)])
 held = Workflow("held", [("START", note, hold, last)])

@@ -71,6 +71,13 @@ def test_a_failed_thread_is_a_result_and_can_be_resumed(api):
     assert api.call("POST", "/threads/mend/resume", wait=20)["output"] == "hello"
 
 
+def test_a_caught_failure_runs_again_only_with_retry_failed(api):
+    assert api.start("booking", "seat", thread_id="seat")["status"] == "failed"
+    assert api.call("POST", "/threads/seat/resume", wait=20)["status"] == "failed"
+    api.call("POST", "/threads/seat/resume", {"retry": "all"}, expect=422)
+    assert api.call("POST", "/threads/seat/resume", {"retry": "failed"}, wait=20)["output"] == "x"
+
+
 def test_a_fork_asks_again_and_leaves_the_original(api):
     api.approve(api.start("shop", PEN, thread_id="trunk"), wait=20)
     made = api.call("POST", "/threads/trunk/fork", {"at": "shop@1/approve@1", "new_thread_id": "twig"})

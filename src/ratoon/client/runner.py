@@ -16,7 +16,7 @@ from ratoon.client.fork import forked
 from ratoon.client.threads import Threads, checked_id, checked_mapping
 from ratoon.engine.clock import Clock
 from ratoon.engine.context import Untyped
-from ratoon.engine.driver import Driver, Input, check_on_divergence, check_workflow
+from ratoon.engine.driver import Driver, Input, Retry, check_resume_options, check_workflow
 from ratoon.engine.listener import Listener
 from ratoon.errors import Damaged, UsageError
 from ratoon.ledger.events import StreamEvent
@@ -112,13 +112,20 @@ class Runner(Threads, Generic[T]):
         return await self._run(node_input, thread_id, state, request_id, None)
 
     async def resume(
-        self, thread_id: str, answers: State = None, *, state: State = None, on_divergence: OnDivergence = "fail"
+        self,
+        thread_id: str,
+        answers: State = None,
+        *,
+        state: State = None,
+        on_divergence: OnDivergence = "fail",
+        retry: Retry | None = None,
     ) -> RunResult[T]:
         """Goes on after a pause, a failure or a crash. `answers` maps question ids to values.
 
-        `state` goes with one answer, and counts as a write of the node that asked.
+        `state` goes with one answer, and counts as a write of the node that asked. A failure that a parent caught
+        before it failed itself stays caught, since the parent may have made up for it. `retry="failed"` runs it again.
         """
-        return await self._resume(thread_id, answers, state, on_divergence, None)
+        return await self._resume(thread_id, answers, state, on_divergence, retry, None)
 
     async def get(self, thread_id: str) -> RunResult[T]:
         """Where the thread stands. Nothing runs."""
@@ -136,10 +143,16 @@ class Runner(Threads, Generic[T]):
         return self._stream(partial(self._run, node_input, thread_id, state, request_id))
 
     def stream_resume(
-        self, thread_id: str, answers: State = None, *, state: State = None, on_divergence: OnDivergence = "fail"
+        self,
+        thread_id: str,
+        answers: State = None,
+        *,
+        state: State = None,
+        on_divergence: OnDivergence = "fail",
+        retry: Retry | None = None,
     ) -> AsyncIterator[StreamEvent]:
         """`resume`, with its events as they happen."""
-        return self._stream(partial(self._resume, thread_id, answers, state, on_divergence))
+        return self._stream(partial(self._resume, thread_id, answers, state, on_divergence, retry))
 
     def run_sync(
         self,
@@ -153,10 +166,16 @@ class Runner(Threads, Generic[T]):
         return block_on(self.run(node_input, thread_id=thread_id, state=state, request_id=request_id))
 
     def resume_sync(
-        self, thread_id: str, answers: State = None, *, state: State = None, on_divergence: OnDivergence = "fail"
+        self,
+        thread_id: str,
+        answers: State = None,
+        *,
+        state: State = None,
+        on_divergence: OnDivergence = "fail",
+        retry: Retry | None = None,
     ) -> RunResult[T]:
         """`resume` for code that is not async."""
-        return block_on(self.resume(thread_id, answers, state=state, on_divergence=on_divergence))
+        return block_on(self.resume(thread_id, answers, state=state, on_divergence=on_divergence, retry=retry))
 
     async def submit(
         self,
@@ -232,11 +251,18 @@ class Runner(Threads, Generic[T]):
         return await Driver(self._program, self._committer, checked_id("thread id", thread_id), listener).run(given)
 
     async def _resume(
-        self, thread_id: str, answers: State, state: State, on_divergence: OnDivergence, listener: Listener | None
+        self,
+        thread_id: str,
+        answers: State,
+        state: State,
+        on_divergence: OnDivergence,
+        retry: Retry | None,
+        listener: Listener | None,
     ) -> RunResult[T]:
-        check_on_divergence(on_divergence)
+        check_resume_options(on_divergence, retry)
         given, thread = self._answers(answers, state), await self.info(thread_id)
-        return await Driver(self._program, self._committer, thread_id, listener, on_divergence).resume(thread, given)
+        driver = Driver(self._program, self._committer, thread_id, listener, on_divergence)
+        return await driver.resume(thread, given, retry)
 
     async def _stream(
         self, start: Callable[[Listener], Coroutine[Any, Any, RunResult[T]]]

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 from ratoon.client.runner import Runner
 from ratoon.client.shown_state import returned_state
 from ratoon.client.threads import Threads
-from ratoon.engine.driver import check_workflow
+from ratoon.engine.driver import Retry, check_workflow
 from ratoon.engine.loading import LoadedThread
 from ratoon.errors import (
     Damaged,
@@ -129,8 +129,8 @@ class ThreadService(Threads):
         await super().send(thread_id, topic, value)
         self._nudge()
 
-    async def resume(self, thread_id: str, on_divergence: OnDivergence = "fail") -> None:
-        await self.resubmit(thread_id, on_divergence=on_divergence)
+    async def resume(self, thread_id: str, on_divergence: OnDivergence = "fail", retry: Retry | None = None) -> None:
+        await self.resubmit(thread_id, on_divergence=on_divergence, retry=retry)
         self._nudge()
 
     async def fork(self, thread_id: str, at: str, new_thread_id: str | None, state: Any) -> str:

@@ -14,7 +14,7 @@ from ratoon.client.following import ThreadFollower
 from ratoon.engine.answering import Answers
 from ratoon.engine.cancelling import CANCEL_TIMEOUT, cancel_unowned, withdraw_calls_of
 from ratoon.engine.clock import Clock, Span, seconds
-from ratoon.engine.driver import check_on_divergence
+from ratoon.engine.driver import Retry, check_resume_options
 from ratoon.engine.loading import LoadedThread
 from ratoon.engine.policies.retry import check_count
 from ratoon.engine.writer import TurnWriter
@@ -177,14 +177,18 @@ class Threads:
         *,
         state: Mapping[str, Any] | None = None,
         on_divergence: OnDivergence = "fail",
+        retry: Retry | None = None,
     ) -> None:
         """Hands an unfinished thread, such as a failed one or a fork, to a worker or a server to resume."""
-        check_on_divergence(on_divergence)
+        check_resume_options(on_divergence, retry)
         async with owning(self._committer, checked_id("thread id", thread_id)) as journal:
             if answers is not None or state is not None:  # While it is owned, or they would wake a worker too soon.
                 await self.answer(thread_id, {} if answers is None else answers, state=state)
             if not journal.thread.has_ended:
-                (await TurnWriter.of(journal)).hand_to_worker(on_divergence)
+                writer = await TurnWriter.of(journal)
+                if retry:
+                    writer.retry_caught()
+                writer.hand_to_worker(on_divergence)
 
     async def delete(self, thread_id: str) -> None:
         """Removes the thread with all its records, and stops and removes its queued calls.

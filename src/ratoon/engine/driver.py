@@ -6,11 +6,12 @@ Whatever was read of a thread before it was owned may be out of date, so each st
 import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from time import monotonic
-from typing import Any, NamedTuple, get_args
+from time import monotonic, time
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from ratoon.engine.answering import Answers
 from ratoon.engine.call import CallSpec
+from ratoon.engine.caught import records_to_retry
 from ratoon.engine.execution import Execution
 from ratoon.engine.listener import Listener
 from ratoon.engine.loading import ThreadState
@@ -24,6 +25,7 @@ from ratoon.stores.committer import POLL, Committer
 from ratoon.stores.journal import Journal, owning
 from ratoon.stores.protocol import ThreadInfo, not_found
 
+Retry: TypeAlias = Literal["failed"]
 _SAME_REQUEST = 2.0
 """How long a request waits for an owner that has recorded no turn yet, and so may be the same request."""
 
@@ -93,15 +95,17 @@ class Driver:
             result = await self._execute(journal, state)
         return result if result.status == "completed" else await self._caught_up(result)
 
-    async def resume(self, thread: ThreadInfo, answers: Answers) -> RunResult[Any]:
+    async def resume(self, thread: ThreadInfo, answers: Answers, retry: Retry | None) -> RunResult[Any]:
         check_workflow(self.program, thread)
         if thread.has_ended:
             state = await self.program.load(self.committer, thread)
             await answers.post(self.committer, state.loaded)
             return state.result()
-        return await self._caught_up(await self._go_on(answers))
+        return await self._caught_up(await self._go_on(answers, retry=retry))
 
-    async def _go_on(self, answers: Answers | None, still: Callable[[Journal], bool] = bool) -> RunResult[Any]:
+    async def _go_on(
+        self, answers: Answers | None, still: Callable[[Journal], bool] = bool, retry: Retry | None = None
+    ) -> RunResult[Any]:
         async with owning(self.committer, self.thread_id) as journal:
             state = await self.program.load_owned(journal)
             if not still(journal):
@@ -110,6 +114,9 @@ class Driver:
                 state = await self.program.load(self.committer, await self._info())
             if journal.thread.has_ended:
                 return state.result()
+            for record in records_to_retry(state.loaded.turn) if retry else ():
+                journal.append(record)
+                state.loaded.history.apply(record, time())
             self._seq = journal.append(StatusChanged(journal.head.turn, "running"))
             return await self._execute(journal, state)
 
@@ -189,6 +196,8 @@ def check_workflow(program: Program, thread: ThreadInfo) -> None:
         )
 
 
-def check_on_divergence(choice: object) -> None:
-    if choice not in get_args(OnDivergence):
-        raise UsageError(f"on_divergence is 'fail', 'reuse' or 'rerun', not {choice!r}.")
+def check_resume_options(on_divergence: object, retry: object) -> None:
+    if on_divergence not in get_args(OnDivergence):
+        raise UsageError(f"on_divergence is 'fail', 'reuse' or 'rerun', not {on_divergence!r}.")
+    if retry not in (None, *get_args(Retry)):
+        raise UsageError(f"retry is 'failed' or None, not {retry!r}.")

@@ -3,6 +3,7 @@
 from dataclasses import astuple
 from typing import Self
 
+from ratoon.engine.caught import records_to_retry
 from ratoon.engine.loading import LoadedThread
 from ratoon.engine.mailbox import Mailbox
 from ratoon.engine.outcome import Outcome
@@ -45,6 +46,11 @@ class TurnWriter:
     def spend(self, call: int, usage: Usage, model: str | None) -> None:
         self._journal.append(Spent(call, usage.requests, usage.input_tokens, usage.output_tokens, model))
         self.usage += usage
+
+    def retry_caught(self) -> None:
+        """Lets the caught failures that led to the turn's own run again, whoever takes it up next."""
+        for record in records_to_retry(self.turn):
+            self._journal.append(record)
 
     def hand_to_worker(self, on_divergence: OnDivergence | None = None) -> None:
         """Makes the turn due. Without `on_divergence`, a choice that has not been used yet stands."""

@@ -148,8 +148,9 @@ async def cancel(service: Service, thread: Thread) -> Response:
 
 @router.post("/threads/{thread_id}/resume", response_model=RunResult)
 async def resume(service: Service, thread: Thread, body: shapes.Resume | None = None, wait: Wait = 0) -> Response:
-    """Tries a failed thread again, or takes up a fork."""
-    await service.resume(thread, body.on_divergence if body else "fail")
+    """Tries a failed thread again, or takes up a fork. `retry` also runs the failed calls that a parent caught."""
+    body = body or shapes.Resume()
+    await service.resume(thread, body.on_divergence, body.retry)
     return await _result(service, thread, wait)
 
 

@@ -33,6 +33,7 @@ class Message(_Body):
 
 class Resume(_Body):
     on_divergence: Literal["fail", "reuse", "rerun"] = "fail"
+    retry: Literal["failed"] | None = None
 
 
 class Fork(_Body):

@@ -8,6 +8,7 @@ from ratoon.client.blocking import block_on
 from ratoon.client.runner import Runner, T
 from ratoon.engine.call import Runnable
 from ratoon.engine.context import Untyped
+from ratoon.engine.driver import Retry
 from ratoon.errors import UsageError, near_misses
 from ratoon.ledger.results import Question, RunResult
 from ratoon.nodes.base import BaseNode, runnable_of
@@ -53,7 +54,6 @@ class Harness(Runner[T]):
         self._configure(
             substitute=lambda node: self._stand_ins.get(node.name, node),
             cache_label=repr(sorted(self._stand_ins)),
-            hold=0.5,
         )
 
     async def play(self, node_input: Any = None, **options: Any) -> RunResult[T]:
@@ -73,9 +73,9 @@ class Harness(Runner[T]):
     def play_sync(self, node_input: Any = None, **options: Any) -> RunResult[T]:
         return block_on(self.play(node_input, **options))
 
-    async def play_on(self, thread_id: str) -> RunResult[T]:
-        """The same from where a thread stands."""
-        result = await self.resume(thread_id)
+    async def play_on(self, thread_id: str, *, retry: Retry | None = None) -> RunResult[T]:
+        """The same from where a thread stands. `retry` is as for `resume`."""
+        result = await self.resume(thread_id, retry=retry)
         while result.status == "paused":
             if answers := await self._next_answers(thread_id, result.questions):
                 result = await self.resume(thread_id, answers)

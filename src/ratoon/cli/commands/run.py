@@ -35,6 +35,7 @@ from ratoon.cli.render.pauses import prompt, question_list, question_text, say_r
 from ratoon.cli.render.shell import command, model_options
 from ratoon.client.service import ThreadService
 from ratoon.client.shown_state import with_shown_state
+from ratoon.engine.driver import Retry
 from ratoon.errors import InvalidAnswer, NodeFailed, RatoonError, ReplayDivergence, ThreadBusy, UsageError
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.records import OnDivergence
@@ -70,8 +71,11 @@ def resume(
     answer: Answer = None,
     state: State = None,
     on_divergence: Annotated[
-        OnDivergence, typer.Option(help="What to do when a call's input differs from its record.")
+        OnDivergence, typer.Option(help="What to do when the code has left its recorded path.")
     ] = "fail",
+    retry: Annotated[
+        Retry | None, typer.Option(help="Also run again the failed calls that a parent caught before it failed.")
+    ] = None,
     later: Annotated[bool, typer.Option("--later", help="Hand it to a worker or a server, and run nothing.")] = False,
     model: Model = None,
     store: Store = None,
@@ -83,9 +87,9 @@ def resume(
     if later:
         if model is not None:
             raise UsageError("With --later a worker runs the thread, so --model would do nothing.")
-        return resubmit(app, thread, answers, values, on_divergence, store, as_json)
+        return resubmit(app, thread, answers, values, on_divergence, retry, store, as_json)
     running = RunCommand(app, thread, store, model, as_json=as_json, ask=not no_ask)
-    raise typer.Exit(running.resume(answers, values, on_divergence))
+    raise typer.Exit(running.resume(answers, values, on_divergence, retry))
 
 
 class RunCommand:
@@ -142,7 +146,9 @@ class RunCommand:
 
         return self._run_to_exit_code(start)
 
-    def resume(self, answers: Mapping[str, str], state: Mapping[str, str], on_divergence: OnDivergence) -> int:
+    def resume(
+        self, answers: Mapping[str, str], state: Mapping[str, str], on_divergence: OnDivergence, retry: Retry | None
+    ) -> int:
         self._on_divergence = on_divergence
         writes = state_values(self._runner.workflow, state)
 
@@ -150,7 +156,7 @@ class RunCommand:
             values = await answer_values(self._service, self._thread_id, answers)
             if self._tree and (root := (await self._service.load(self._thread_id)).turn.root):
                 self._tree.recall(root)
-            return await self._go_on(values, writes)
+            return await self._go_on(values, writes, retry)
 
         return self._run_to_exit_code(start)
 
@@ -201,8 +207,12 @@ class RunCommand:
             if is_late or question.id not in [q.id for q in self._wait_for(self._runner.questions(self._thread_id))]:
                 return self._wait_for(self._go_on({}))  # It was closed while the person typed.
 
-    async def _go_on(self, answers: Mapping[str, Any], state: Mapping[str, Any] | None = None) -> RunResult:
-        events = self._runner.stream_resume(self._thread_id, answers, state=state, on_divergence=self._on_divergence)
+    async def _go_on(
+        self, answers: Mapping[str, Any], state: Mapping[str, Any] | None = None, retry: Retry | None = None
+    ) -> RunResult:
+        events = self._runner.stream_resume(
+            self._thread_id, answers, state=state, on_divergence=self._on_divergence, retry=retry
+        )
         return await self._follow(events)
 
     async def _follow(self, events: AsyncIterator[StreamEvent]) -> RunResult:
@@ -264,6 +274,8 @@ class RunCommand:
         exits.report(error)
         if isinstance(error, ReplayDivergence):
             remark(self._how_to("To take the recorded result (or `rerun` the call)", "--on-divergence", "reuse"))
+        elif 'retry="failed"' in str(error):
+            remark(self._how_to("To run the call that failed again", "--retry", "failed"))
         else:
             remark(self._how_to("Finished work is kept. Try again with"))
         if self._as_json:

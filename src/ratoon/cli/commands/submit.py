@@ -15,6 +15,7 @@ from ratoon.cli.render.shell import command
 from ratoon.client.runner import Runner
 from ratoon.client.service import ThreadService, status_of
 from ratoon.client.shown_state import with_shown_state
+from ratoon.engine.driver import Retry
 from ratoon.errors import ThreadBusy, UsageError
 from ratoon.ledger.records import OnDivergence
 from ratoon.stores.memory import MemoryStore
@@ -60,6 +61,7 @@ def resubmit(
     answers: Mapping[str, str],
     state: Mapping[str, str],
     on_divergence: OnDivergence,
+    retry: Retry | None,
     store: str | None,
     as_json: bool,
 ) -> None:
@@ -69,8 +71,8 @@ def resubmit(
     async def work(service: ThreadService) -> None:
         has_failed = (await runner.info(thread_id)).status == "failed"
         values = await answer_values(service, thread_id, answers)
-        if has_failed or not answers or on_divergence != "fail":
-            await runner.resubmit(thread_id, values, state=writes, on_divergence=on_divergence)
+        if has_failed or not answers or on_divergence != "fail" or retry:
+            await runner.resubmit(thread_id, values, state=writes, on_divergence=on_divergence, retry=retry)
         else:  # The answers wake it, and reach it even while it runs.
             await runner.answer(thread_id, values, state=writes)
         await _handed_on(runner, thread_id, store, as_json)
