@@ -28,12 +28,15 @@ class Desk:
         if kind in ("function", "constant"):
             rule = self.needed if kind == "constant" else lambda amount: self.needed
             return Agent("clerk", "Refunds.", model=model, tools=[FunctionTool(self.refund, rule, **options)])
+        if kind == "toolset":
+            toolset = pydantic_ai.FunctionToolset([self.refund]).approval_required(lambda *_: self.needed)
+            return pydantic_ai.Agent(model, name="clerk", toolsets=[toolset])
         options = {"args_validator": self.validate} if kind == "validator" else {"requires_approval": self.needed}
         return pydantic_ai.Agent(model, name="clerk", tools=[pydantic_ai.Tool(self.refund, **options)])
 
 
 @pytest.mark.parametrize("answer", [True, False])
-@pytest.mark.parametrize("kind", ["function", "constant", "validator", "requires_approval"])
+@pytest.mark.parametrize("kind", ["function", "constant", "validator", "requires_approval", "toolset"])
 def test_the_answer_counts_although_the_tool_would_not_ask_any_more(thread_of, kind, answer):
     desk = Desk(needed=True)
     thread = thread_of(desk.agent(kind))
@@ -43,7 +46,7 @@ def test_the_answer_counts_although_the_tool_would_not_ask_any_more(thread_of, k
     assert (thread.answer(answer).output, desk.paid) == ("Done.", [90] * answer)
 
 
-@pytest.mark.parametrize("kind", ["function", "validator", "requires_approval"])
+@pytest.mark.parametrize("kind", ["function", "validator", "requires_approval", "toolset"])
 def test_a_tool_that_began_without_a_question_is_resumed_without_one(thread_of, kind):
     desk = Desk(needed=False, failures=1)
     thread = thread_of(desk.agent(kind))
@@ -51,6 +54,21 @@ def test_a_tool_that_began_without_a_question_is_resumed_without_one(thread_of, 
         thread.run("Refund 90")
     thread.workflow = desk.agent(kind)
     assert (thread.resume().output, desk.paid) == ("Done.", [90])
+
+
+def test_a_tool_that_a_rule_let_through_can_still_ask_for_approval_itself(thread_of):
+    desk = Desk(needed=False, failures=1)
+
+    def refund(ctx: pydantic_ai.RunContext, amount: int):
+        desk.validate(ctx, amount)
+        desk.refund(amount)
+
+    toolset = pydantic_ai.FunctionToolset([refund]).approval_required(lambda *_: False)
+    thread = thread_of(pydantic_ai.Agent(desk.model, name="clerk", toolsets=[toolset]))
+    with pytest.raises(NodeFailed):
+        thread.run("Refund 90")
+    assert (thread.resume().status, desk.paid) == ("paused", [])
+    assert (thread.answer(True).output, desk.paid) == ("Done.", [90])
 
 
 def test_a_retry_keeps_to_the_decision(thread_of):

@@ -8,7 +8,7 @@ import asyncio
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pydantic_ai
@@ -21,7 +21,7 @@ from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestPar
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import AbstractToolset, WrapperToolset
 
-from ratoon.agents.confirmation import confirmed, is_confirmation
+from ratoon.agents.approvals import Approvals, before_the_rules, marking_allowed
 from ratoon.agents.conversation import add_exchange
 from ratoon.agents.models import model_for
 from ratoon.agents.prompts import as_text
@@ -31,9 +31,7 @@ from ratoon.engine.call import Runnable
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.dry_run import hold_back_tool
 from ratoon.engine.policies.retry import RetryConfig
-from ratoon.ledger.history import Recorded
 from ratoon.nodes.base import BaseNode
-from ratoon.values.codec import decode
 from ratoon.values.json.outward import has_fields, jsonable
 
 _RETURN = TypeAdapter(ToolReturn)
@@ -54,7 +52,7 @@ async def run_recorded(
             prompt,
             model=model,
             deps=ctx if agent.deps_type is Context else deps,
-            capabilities=[_Recording(requests, _Approvals(requests))],
+            capabilities=[_Recording(requests, Approvals(requests))],
             infer_name=False,
         )
     if prompt:
@@ -63,54 +61,15 @@ async def run_recorded(
 
 
 @dataclass
-class _Approvals:
-    """Holds pydantic-ai to what it first decided of each tool call, which it decides again at every replay.
-
-    A tool call on record got past the tool's definition and its validator. A question on record did not.
-    """
-
-    requests: Requests
-    _reached: set[tuple[int, str | None]] = field(default_factory=set)
-    _waived: set[str | None] = field(default_factory=set)
-
-    async def approve(self, call: ToolCallPart) -> bool:
-        has_reached_tool = (self.requests.count, call.tool_call_id) in self._reached
-        record = None if has_reached_tool else self._unapproved_run(call.tool_call_id)
-        if record and (record.output is None or decode(record.output).get("raised") != ApprovalRequired.__name__):
-            self._waived.add(call.tool_call_id)
-            return True
-        return await confirmed(call_of(self.requests.ctx), call.tool_name, call.args_as_dict())
-
-    def is_approved(self, name: str, arguments: Any, ctx: RunContext[Any]) -> bool:
-        """Whether a person approved the call that is about to run. Raises if one was asked and has been skipped."""
-        self._reached.add((self.requests.count, call_id := ctx.tool_call_id))
-        if call_id in self._waived:
-            self._waived.remove(call_id)
-            return False
-        if not ctx.tool_call_approved and not self._unapproved_run(call_id):
-            questions = (each for each in self.requests.records_after_reply() if is_confirmation(each, name))
-            if any(decode(each.start.input or b"")[1] == arguments for each in questions):
-                raise ApprovalRequired
-        return ctx.tool_call_approved
-
-    def _unapproved_run(self, call_id: str | None) -> Recorded | None:
-        for record in self.requests.records_after_reply():
-            match None if record.built_in or not record.start.input else decode(record.start.input, plain=True):
-                case [_, recorded_id, False] if recorded_id == call_id:
-                    return record
-        return None
-
-
-@dataclass
 class _Recording(AbstractCapability[Any]):
     requests: Requests
-    approvals: _Approvals
+    approvals: Approvals
 
     def get_wrapper_model(self, model: Model) -> Model:
         return _RecordedModel(model, self.requests)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return _RecordedTools(toolset, self.requests.ctx, self.approvals)
+        return _RecordedTools(marking_allowed(toolset), self.requests.ctx, self.approvals)
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
@@ -153,13 +112,13 @@ class _RecordedModel(WrapperModel):
 @dataclass
 class _RecordedTools(WrapperToolset[Any]):
     agent: Context
-    approvals: _Approvals
+    approvals: Approvals
 
     async def call_tool(self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: Any) -> Any:
-        def call(own: Context) -> Awaitable[Any]:
-            return self.wrapped.call_tool(
-                name, tool_args, replace(ctx, deps=own) if ctx.deps is self.agent else ctx, tool
-            )
+        async def call(own: Context) -> Any:
+            tools_own = replace(ctx, deps=own) if ctx.deps is self.agent else ctx
+            tools_own = await before_the_rules(call_of(own), self.wrapped, tools_own)
+            return await self.wrapped.call_tool(name, tool_args, tools_own, tool)
 
         # As the model sent them: validation may add defaults that differ each time, such as a new id.
         sent = [part for part in ctx.messages[-1].parts if isinstance(part, ToolCallPart)] if ctx.messages else []

@@ -25,8 +25,7 @@ _NOT_NEEDED = Runnable("$allowed", _nothing)
 async def may_run(call: Call, tool: str, arguments: Any, needed: bool | Callable[[], Any]) -> bool:
     """Asks if need be. The decision is committed by the time that this returns."""
     if call.record and call.record.children:
-        first = call.record.children[0]
-        is_needed, is_marked = is_confirmation(first, tool), first.name == _NOT_NEEDED.name
+        is_needed, is_marked = is_confirmation(call.record.children[0], tool), is_marked_allowed(call)
     elif isinstance(needed, bool):
         is_needed, is_marked = needed, False
     else:
@@ -35,8 +34,16 @@ async def may_run(call: Call, tool: str, arguments: Any, needed: bool | Callable
     if is_needed:
         return await confirmed(call, tool, arguments)
     if is_marked:
-        await run_built_in(call, _NOT_NEEDED)
+        await mark_allowed(call)
     return True
+
+
+async def mark_allowed(call: Call) -> None:
+    await run_built_in(call, _NOT_NEEDED)
+
+
+def is_marked_allowed(call: Call) -> bool:
+    return bool(call.record and call.record.children and call.record.children[0].name == _NOT_NEEDED.name)
 
 
 async def confirmed(call: Call, tool: str, arguments: Any) -> bool:

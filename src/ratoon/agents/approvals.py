@@ -1,0 +1,87 @@
+"""Whether a tool call of a pydantic-ai agent needs approval. pydantic-ai decides that again at every replay."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.exceptions import ApprovalRequired
+from pydantic_ai.messages import ToolCallPart
+from pydantic_ai.toolsets import AbstractToolset, ApprovalRequiredToolset, WrapperToolset
+
+from ratoon.agents.confirmation import confirmed, is_confirmation, is_marked_allowed, mark_allowed
+from ratoon.agents.requests import Requests
+from ratoon.engine.call import Call
+from ratoon.engine.context import call_of
+from ratoon.ledger.history import Recorded
+from ratoon.values.codec import decode
+
+_unapproved: ContextVar[Call | None] = ContextVar("unapproved", default=None)
+"""The tool call that is on its way through the toolsets, if no person has approved it."""
+
+
+@dataclass
+class Approvals:
+    """Holds pydantic-ai to what it first decided of each tool call.
+
+    A tool call on record got past the tool's definition and its validator. A question on record did not.
+    """
+
+    requests: Requests
+    _reached: set[tuple[int, str | None]] = field(default_factory=set)
+    _waived: set[str | None] = field(default_factory=set)
+
+    async def approve(self, call: ToolCallPart) -> bool:
+        has_reached_tool = (self.requests.count, call.tool_call_id) in self._reached
+        record = None if has_reached_tool else self._unapproved_run(call.tool_call_id)
+        if record and (record.output is None or decode(record.output).get("raised") != ApprovalRequired.__name__):
+            self._waived.add(call.tool_call_id)
+            return True
+        return await confirmed(call_of(self.requests.ctx), call.tool_name, call.args_as_dict())
+
+    def is_approved(self, name: str, arguments: Any, ctx: RunContext[Any]) -> bool:
+        """Whether a person approved the call that is about to run. Raises if one was asked and has been skipped."""
+        self._reached.add((self.requests.count, call_id := ctx.tool_call_id))
+        if call_id in self._waived:
+            self._waived.remove(call_id)
+            return False
+        if not ctx.tool_call_approved and not self._unapproved_run(call_id):
+            questions = (each for each in self.requests.records_after_reply() if is_confirmation(each, name))
+            if any(decode(each.start.input or b"")[1] == arguments for each in questions):
+                raise ApprovalRequired
+        return ctx.tool_call_approved
+
+    def _unapproved_run(self, call_id: str | None) -> Recorded | None:
+        for record in self.requests.records_after_reply():
+            match None if record.built_in or not record.start.input else decode(record.start.input, plain=True):
+                case [_, recorded_id, False] if recorded_id == call_id:
+                    return record
+        return None
+
+
+def marking_allowed(toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+    """If it has an `approval_required` rule, a call that gets past that says so on record before its tool runs."""
+    return toolset.visit_and_replace(_PastTheRules) if _has_rule(toolset) else toolset
+
+
+async def before_the_rules(call: Call, toolset: AbstractToolset[Any], ctx: RunContext[Any]) -> RunContext[Any]:
+    """A call that the rules have let through once goes through them as if approved."""
+    if is_marked := is_marked_allowed(call):
+        await mark_allowed(call)  # Claimed here, since the code may have lost its rule.
+    _unapproved.set(None if ctx.tool_call_approved else call)
+    return replace(ctx, tool_call_approved=True) if is_marked and _has_rule(toolset) else ctx
+
+
+class _PastTheRules(WrapperToolset[Any]):
+    async def call_tool(self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: Any) -> Any:
+        if call := _unapproved.get():
+            _unapproved.set(None)
+            if not (call.record and call.record.children):  # Else it has been here before.
+                await mark_allowed(call)
+            ctx = replace(ctx, tool_call_approved=False)  # The tool may still ask for approval itself.
+        return await self.wrapped.call_tool(name, tool_args, ctx, tool)
+
+
+def _has_rule(toolset: Any) -> bool:
+    inner = [toolset.wrapped] if isinstance(toolset, WrapperToolset) else getattr(toolset, "toolsets", ())
+    return isinstance(toolset, ApprovalRequiredToolset) or any(map(_has_rule, inner))
