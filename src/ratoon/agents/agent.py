@@ -16,6 +16,7 @@ from ratoon.engine.policies.retry import check_count
 from ratoon.errors import UsageError
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.options import NodeOptions
+from ratoon.state.cells import arguments_in, public_keys
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model
@@ -98,9 +99,10 @@ class Agent(ModelNode[T]):
 
     def _as_runnable(self) -> Runnable:
         def check_input(spec: CallSpec, path: str, _: object) -> None:
-            filled(self.instruction, dict.fromkeys(spec.cells, ""), path)
+            filled(self.instruction, dict.fromkeys([*public_keys(spec.cells), *arguments_in(spec.cells)], ""), path)
 
-        return replace(super()._as_runnable(), binds=placeholders(self.instruction), check_input=check_input)
+        keys, plain = placeholders(self.instruction), super()._as_runnable()
+        return replace(plain, binds=keys, fills=keys, lays_input_over_state=False, check_input=check_input)
 
     async def run(self, ctx: Context, node_input: Any) -> Any:
         from ratoon.agents.loop import converse

@@ -2,10 +2,13 @@
 
 import json
 import re
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
 from ratoon.errors import UsageError, near_misses
+from ratoon.state.cells import arguments_in
+from ratoon.state.scope import Scope
 from ratoon.values.json.outward import jsonable
 
 # The first alternative takes `{{key}}` out of the way, so that it stays as it is.
@@ -17,7 +20,9 @@ def placeholders(instruction: str) -> tuple[str, ...]:
 
 
 def filled(instruction: str, state: Mapping[str, Any], path: str) -> str:
-    """One pass, so that what is filled in is never expanded again."""
+    """One pass, so that what is filled in is never expanded again. A mapping input fills what state lacks."""
+    if isinstance(state, Scope):
+        state = ChainMap(state, arguments_in(state.cells()))
 
     def fill(match: re.Match[str]) -> str:
         key, optional = match.groups()

@@ -1,7 +1,8 @@
 """A child that a node's own code calls: its input, its state, and what comes back."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ratoon.engine.call import Call, CallSpec, Runnable
@@ -12,12 +13,30 @@ from ratoon.engine.replay import diverge
 from ratoon.engine.waits import Receiver
 from ratoon.errors import NodeNotFound, UsageError
 from ratoon.ledger.matching import group, is_given_the_same
-from ratoon.state.cells import EMPTY, laid_over
+from ratoon.ledger.writes import Write
+from ratoon.state.cells import laid_over, with_arguments, without_arguments
 from ratoon.values.codec import NONE, decode
 from ratoon.values.json.outward import brief_outward
 from ratoon.values.misfit import misfit
 
 _NO_MAPPINGS = frozenset({str, int, list, tuple})
+
+
+@dataclass(frozen=True, slots=True)
+class OnlyArguments:
+    """An input that no code chose, such as an item of a list. It may bind parameters, but never passes for state."""
+
+    value: Any
+
+
+class _IsolatedCall(Call):
+    def writes_so_far(self) -> Sequence[Write]:
+        return ()
+
+
+def hides_state(node: Runnable) -> bool:
+    """Whether a mapping input comes before state, because the node has no other way to take it."""
+    return node.lays_input_over_state and bool(not node.takes_input or node.fills or node.find)
 
 
 def check_may_call(parent: Call, what: str) -> None:
@@ -47,6 +66,10 @@ def child_spec(
 ) -> CallSpec:
     """With the state as it is at this moment."""
     execution, blob, is_mapping = parent.execution, NONE, False
+    # What a node as a tool passes on was chosen by a model.
+    only_binds = type(parent.node.source).__name__ == "NodeTool"
+    if type(node_input) is OnlyArguments:
+        node_input, only_binds = node_input.value, True
     if node_input is not None:
         kind = type(node_input)
         is_mapping = kind is dict or (kind not in _NO_MAPPINGS and isinstance(node_input, Mapping))
@@ -56,15 +79,20 @@ def child_spec(
                 f"so it would be dropped. Write `def {node.name}(node_input)`, or pass a dict of its parameters."
             )
         blob = execution.encoder.encode(node_input, "The input for {key!r}", parent, node.name)
-    cells, bound, seen = EMPTY, None, 0
+    bound, seen = None, 0
     if node.binds or node.has_context:
-        is_mapping, scope = is_mapping and node.lays_input_over_state, parent.open_scope()
-        binds = [key for key in node.binds if key not in node_input] if is_mapping else node.binds
+        hides, scope = is_mapping and hides_state(node), parent.open_scope()
+        hidden = () if not hides else [key for key in node.fills if key in node_input] if only_binds else node_input
+        binds = [key for key in node.binds if key not in hidden] if hides else node.binds
         bound, seen = scope.shown_to(binds, node.has_context)
-        cells = laid_over(scope.cells(), decode(blob), parent.depth + 1) if is_mapping else scope.cells()
+        cells = without_arguments(scope.cells())
+        if hides and not only_binds:
+            cells = laid_over(cells, decode(blob), parent.depth + 1)
+        elif is_mapping and any(key in node_input for key in node.fills):
+            cells = with_arguments(cells, blob)
         parent.depends_on(*node.binds)
     else:
-        cells = parent.spec.cells
+        cells = without_arguments(parent.spec.cells)
     if node.captured is not None:
         seen ^= node.captured(parent.node)
     if branch is None:
@@ -72,12 +100,22 @@ def child_spec(
     elif not isinstance(branch, str):
         raise UsageError(f"override_branch is text, but {parent} gives {branch!r}.")
     named = 0 if run_id is None else _checked_run_id(parent, run_id)
-    return CallSpec(node, blob, cells, parent.spec.schema, branch, has_sub_branch, named, None, bound, seen)
+    spec = CallSpec(node, blob, cells, parent.spec.schema, branch, has_sub_branch, named, None, bound, seen)
+    return _as_on_record(parent, spec, node_input) if bound and is_mapping and parent.record else spec
 
 
-async def run_child(parent: Call, spec: CallSpec, as_output: bool) -> bytes:
-    """Returns its encoded output. Its writes become the parent's."""
-    call, draft = Call(parent.execution, parent, spec), parent.draft
+def _as_on_record(parent: Call, spec: CallSpec, mapping: Mapping[str, Any]) -> CallSpec:
+    """In format 1 a mapping input hid state from every child, so a call's identity lacks the keys that it has."""
+    bound = tuple(entry for entry in spec.bound or () if entry[0] not in mapping)
+    if bound == spec.bound or (replay := parent.open_children().replay) is None:
+        return spec
+    older, expects = replace(spec, bound=bound or None), replay.matcher.expects
+    return older if not expects(spec.start(parent.id, 0)) and expects(older.start(parent.id, 0)) else spec
+
+
+async def run_child(parent: Call, spec: CallSpec, as_output: bool, isolated: bool = False) -> bytes:
+    """Returns its encoded output. Its writes become the parent's, unless it is `isolated`."""
+    call, draft = (_IsolatedCall if isolated else Call)(parent.execution, parent, spec), parent.draft
     if as_output:
         if draft.delegate is not None:
             raise UsageError(f"Node {parent} already has a use_as_output delegate, {draft.delegate}.")
@@ -91,7 +129,7 @@ async def run_child(parent: Call, spec: CallSpec, as_output: bool) -> bytes:
             draft.delegate_to(None)
         raise
     is_stray = not as_output and outcome.steering is not None and outcome.steering.jumps
-    scope.close_child(call, () if is_stray else outcome.writes)
+    scope.close_child(call, () if is_stray or isolated else outcome.writes)
     if is_stray:
         raise UsageError(
             f"{call} has a goto, but it is a child, not a step of a graph. To let it steer {parent}, write "

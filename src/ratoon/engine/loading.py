@@ -110,9 +110,13 @@ class ThreadState:
         """Its record, its state and, if the ledger has grown enough to be worth it, a snapshot."""
         loaded, history, schema = self.loaded, self.loaded.history, self.schema
         cells = self._recorded_after(loaded.turn) if history.turns else EMPTY
+        state = {schema.aliases.get(key, key): value for key, value in state.items()}
         defaults = schema.defaults(cells).items()
         writes = [Write(k, encoder.encode(v, f"The default of {k!r}")) for k, v in defaults if k not in state]
         writes += [schema.write(key, value, _GIVEN, encoder.encode, cells.get) for key, value in state.items()]
+        if schema.whole and writes:
+            changed = schema.validated(applied(cells, writes, schema), _GIVEN)
+            writes += [schema.write(key, value, _GIVEN, encoder.encode, cells.get) for key, value in changed.items()]
         number = loaded.turn.number + 1 if history.turns else 1
         record = TurnStarted(0, number, new_salt(), workflow, blob, stored(writes), request_id, None)
         seq, size = (loaded.snapshot.seq, len(loaded.snapshot.state)) if loaded.snapshot else (0, 0)

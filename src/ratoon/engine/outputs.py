@@ -1,6 +1,6 @@
 """Takes what a node returns or yields into its call's draft."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from ratoon.errors import UsageError
 from ratoon.graph.targets import routes_of, target_names
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.records import Emitted, Request
+from ratoon.ledger.writes import Write, with_updates_stored
 from ratoon.values.answers import expectation
 
 _RESULTS = (Event, NodeOutput, RequestInput, StreamEvent)
@@ -55,7 +56,17 @@ def outcome_of(call: Call) -> Outcome:
     draft = call.draft
     if draft.updates is not None and draft.output is None and call.spec.via is None:
         draft.set_output(call.execution.encoder.encode(draft.updates, "The updates", call))
-    return draft.outcome(() if call.scope is None else call.scope.writes())
+    if call.scope is None:
+        return draft.outcome(())
+    if call.spec.schema.whole:
+        call.scope.obey_validators()
+    return draft.outcome(handed_back(call, call.scope.writes()))
+
+
+def handed_back(call: Call, writes: Sequence[Write]) -> Sequence[Write]:
+    """Nothing runs beside the root, so its record need not repeat a value only to mark it as an update."""
+    is_root = not (call.parent and call.parent.parent) and not call.execution.turn.origin
+    return writes if is_root else with_updates_stored(writes)
 
 
 def request(call: Call, shown: list[Any], response_schema: Any) -> Request:

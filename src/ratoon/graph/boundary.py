@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ratoon.errors import GraphError, near_misses
-from ratoon.ledger.writes import MESSAGES, Write
+from ratoon.ledger.writes import ARGUMENTS, MESSAGES, Write
 from ratoon.state.cells import EMPTY, Cells, Given, laid_over
 from ratoon.state.schema import ANYTHING, Schema, applied
 from ratoon.values.codec import decode
@@ -41,7 +41,7 @@ class Boundary:
             return cells, outer
         inside = cells
         if self._isolated:
-            inside = EMPTY.insert(MESSAGES, cells[MESSAGES]) if MESSAGES in cells else EMPTY
+            inside = EMPTY.update({key: cells[key] for key in (MESSAGES, ARGUMENTS) if key in cells})
         for key, source in self._source.items():
             inside = inside.insert(key, Given(cells[source].value)) if source in cells else inside.discard(key)
         fields = dict(self.schema.fields) if self.schema else {}
@@ -52,7 +52,7 @@ class Boundary:
                 shared, own = outer.fields[origin], fields.get(key)
                 rule = shared.rule if not own or own.rule is None or shared.rule is False else own.rule
                 fields[key] = replace(own, reducer=own.reducer or shared.reducer, rule=rule) if own else shared
-        schema = Schema(fields, self.schema.name if self.schema else None)
+        schema = replace(self.schema, fields=fields) if self.schema else Schema(fields)
         return (laid_over(inside, schema.defaults(inside)) if self.schema else inside), schema
 
     def leave(
@@ -74,6 +74,7 @@ class Boundary:
             field, own = outer.field(key, write.by), inner.fields.get(write.key, ANYTHING)
             adds = field.reducer is not None
             fits = field.convert.annotation == own.convert.annotation and field.reducer == own.reducer
+            fits = fits and field.convert.config == own.convert.config
             if key == write.key and adds == write.adds and (fits or field is ANYTHING or key == MESSAGES):
                 handed[write if adds else key] = write
             elif adds:
@@ -81,7 +82,10 @@ class Boundary:
                 cells = applied(cells, [made], outer)
             elif key not in handed:
                 # The parent has no reducer here, so it gets the sum.
-                handed[key] = outer.write(key, inside[write.key].value, write.by, encode, cells.get)
+                made = outer.write(key, inside[write.key].value, write.by, encode, cells.get)
+                # A sum rests on the value that it began with, if that is the parent's.
+                is_sum = write.adds and self._read_from(write.key) == key
+                handed[key] = made.as_update() if write.is_update or is_sum else made
         return list(handed.values())
 
     def _read_from(self, key: str) -> str | None:

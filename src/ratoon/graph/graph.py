@@ -35,6 +35,12 @@ class Graph:
         self.joins = {join: 1 << index for index, join in enumerate(joins)}
         """A bit for each join."""
         self.rank, self.reach = self._survey()
+        self.binds: dict[str, tuple[str, ...]] = {}
+        """The state keys that each node takes."""
+
+    def note_binds(self, binds: dict[str, tuple[str, ...]]) -> None:
+        """They are known only once the nodes are first used."""
+        self.binds = binds
 
     def successors(self, node: str, steering: Steering | None) -> Sequence[str]:
         """The nodes that follow a result. None do if its branch ends."""

@@ -10,29 +10,35 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ratoon.ledger.writes import Write
-from ratoon.state.cells import Cells, Sum
+from ratoon.state.cells import Cells, Sum, encoded, is_input
 from ratoon.state.schema import Schema, applied
 
-Link: TypeAlias = "tuple[Link | None, int, str, object, object, Write | None]"
-"""The link before, the chain's length, the key, the write's mark, the mark it overwrote, and any increment."""
+Link: TypeAlias = "tuple[Link | None, int, str, object, object, Write | None, bool]"
+"""The link before, the chain's length, the key, the write's mark, the mark it overwrote, any increment, and whether
+the write is an update."""
 
 
 @dataclass(slots=True)
 class Version:
     cells: Cells
     last: "Link | None" = None
+    read: frozenset[str] = frozenset()
+    """The keys that earlier steps of this branch have bound."""
 
     def after(self, writes: Iterable[Write], schema: Schema) -> "Version":
-        cells, last = self.cells, self.last
+        cells, last, read = self.cells, self.last, self.read
         for write in writes:
             before, length = cells.get(key := write.key), last[1] + 1 if last else 1
             if write.adds:
-                last = last, length, key, write.mark, None, write
+                last = last, length, key, write.mark, None, write, False
                 cells = cells.insert(key, Sum(before, write, schema.adder(write)))
             else:
-                last = last, length, key, write.mark, before.mark if type(before) is Write else None, None
+                is_update, overwritten = write.is_update, before.mark if type(before) is Write else None
+                if key in read and not is_update and not is_input(before):
+                    is_update = before is None or not write.has_value(encoded(before))
+                last = last, length, key, write.mark, overwritten, None, is_update
                 cells = cells.insert(key, write)
-        return Version(cells, last)
+        return Version(cells, last, read)
 
     def writes(self) -> list[Write]:
         """All that led here, in order, without values that were overwritten."""
@@ -41,8 +47,9 @@ class Version:
         while link is not None:
             if link[5] is not None:
                 found[link[3]] = link[5]
-            elif link[2] not in found:
-                found[link[2]] = _current(self.cells, link[2])
+            else:
+                write = found.get(link[2]) or _current(self.cells, link[2])
+                found[link[2]] = write.as_update() if link[6] else write
             link = link[0]
         return list(found.values())[::-1]
 
@@ -54,23 +61,35 @@ def merged(versions: Sequence[Version], schema: Schema, *, strict: bool = True) 
     cells, last = versions[0].cells, versions[0].last
     shared = _shared_length(versions)
     visited: set[int] = set()
-    included = {link[3] for link in _unvisited(last, shared, visited)}
+    links = _unvisited(last, shared, visited)
+    included = {link[3] for link in links}
+    updates: dict[str, set[object]] = {}  # By key, the marks of the updates that are merged so far.
     for other in versions[1:]:
+        for link in links:
+            if link[6]:
+                updates.setdefault(link[2], set()).add(link[3])
         taken: set[str] = set()
-        for _, _, key, mark, overwritten, increment in _unvisited(other.last, shared, visited):
-            if mark in included:
-                continue
+        links = [link for link in _unvisited(other.last, shared, visited) if link[3] not in included]
+        updated = {link[2] for link in links if link[6]}
+        for _, _, key, mark, overwritten, increment, is_update in links:
             included.add(mark)
-            last = last, last[1] + 1 if last else 1, key, mark, overwritten, increment
+            last = last, last[1] + 1 if last else 1, key, mark, overwritten, increment, is_update
             if increment is not None:
                 cells = applied(cells, (increment,), schema)
             elif key not in taken:
                 taken.add(key)
                 mine, theirs = cells.get(key), _current(other.cells, key)
                 if strict and isinstance(mine, Write) and mine.mark != overwritten:
-                    mine.check_agrees(theirs)
+                    mine.check_agrees(theirs, key in updated or _lacks_any(other, updates.get(key), shared))
                 cells = cells.insert(key, theirs)
+    if strict and schema.whole and last is not versions[0].last:
+        writers = dict.fromkeys(write.by for write in Version(cells, last).writes())
+        schema.validated(cells, f"Merging the writes of {', '.join(list(writers)[-5:])}")
     return Version(cells, last)
+
+
+def _lacks_any(version: Version, marks: set[object] | None, shared: int) -> bool:
+    return bool(marks and marks - {link[3] for link in _unvisited(version.last, shared, set())})
 
 
 def _current(cells: Cells, key: str) -> Write:

@@ -14,7 +14,7 @@ from ratoon.graph.graph import Graph
 from ratoon.graph.versions import Version, merged
 from ratoon.ledger.records import Steering, Via
 from ratoon.ledger.writes import Write
-from ratoon.state.cells import Cells
+from ratoon.state.cells import Cells, without_arguments
 from ratoon.state.schema import Schema
 from ratoon.values.codec import NONE, Encoder, decode, pack
 
@@ -117,6 +117,15 @@ class Walk:
         graph = self._graph
         self._remove(step)
         version = step.version.after(writes, self._schema) if writes else step.version
+        if step.node != START:
+            # What was read before a fan-out was not read in parallel, and only first nodes take arguments.
+            cells, read = without_arguments(version.cells), version.read
+            if len(targets) > 1:
+                read = frozenset()
+            elif (binds := graph.binds.get(step.node)) and not read.issuperset(binds):
+                read = read.union(binds)
+            if cells is not version.cells or read is not version.read:
+                version = Version(cells, version.last, read)
         if not targets or self.leaving:
             self.leaving = self.leaving or bool(steering and steering.goto_parent is not None)
             self._ended.append(Arrival(step.order, call, step.node, output, version, step.branch, steering))

@@ -16,18 +16,26 @@ from ratoon.values.sameness import same_value
 UNSET: Any = object()
 MESSAGES = "$messages"
 """The key under which agents keep the conversation. It appends, fits every schema and is not listed."""
+ARGUMENTS = "$arguments"
+"""The key under which one call finds a mapping input that may fill its parameters. It is not listed either."""
 _marks = count()
+
+
+class _Unflagged(tuple[int, int]):
+    """Where the ledger holds a write's value, but not that it is an update."""
 
 
 class Write:
     """One write to one key: its new value or, if `adds`, an increment for its reducer."""
 
-    __slots__ = ("_value", "adds", "blob", "by", "key", "mark", "ref", "rule")
+    __slots__ = ("_value", "adds", "blob", "by", "is_update", "key", "mark", "ref", "rule")
 
     def __init__(
         self, key: str, blob: bytes, adds: bool = False, by: str = "", value: Any = UNSET, rule: Rule | None = None
     ) -> None:
         self.key, self.blob, self.adds, self.by = key, blob, adds, by
+        self.is_update = False
+        """Whether its writer had read the key and changed it, so that no parallel write may stand beside it."""
         self.rule = rule
         """What the state_schema lets a reader without the app show of it, if not all."""
         self.ref: tuple[int, int] | None = None
@@ -38,7 +46,17 @@ class Write:
 
     @classmethod
     def read(cls, entry: Sequence[Any], by: str = "") -> "Write":
-        return cls(entry[0], entry[1], entry[2], by, UNSET, *entry[3:4])
+        write = cls(entry[0], entry[1], entry[2], by, UNSET, *entry[3:4])
+        write.is_update = len(entry) > 4 and entry[4]
+        return write
+
+    def as_update(self) -> "Write":
+        """For a write that turns out to rest on a read by its writer's caller, or by an earlier step."""
+        if self.is_update:
+            return self
+        made = Write(self.key, self.blob, self.adds, self.by, self._value, self.rule)
+        made.is_update, made.ref = True, self.ref and _Unflagged(self.ref)
+        return made
 
     @property
     def value(self) -> Any:
@@ -47,6 +65,8 @@ class Write:
         return self._value
 
     def entry(self) -> tuple[Any, ...]:
+        if self.is_update:
+            return self.key, self.blob, self.adds, self.rule, True
         return (self.key, self.blob, self.adds) if self.rule is None else (self.key, self.blob, self.adds, self.rule)
 
     def shown(self, *, plain: bool = True) -> dict[str, Any]:
@@ -55,34 +75,56 @@ class Write:
             return {self.key: readable(self.blob)}
         return shown_by({self.key: self.rule}, {self.key: decode(self.blob, plain=True)})
 
-    def check_agrees(self, other: "Write") -> None:
-        """Two parallel writes to one key may stand only if they are the same."""
-        if self.blob != other.blob and not same_value(self.blob, other.blob):
+    def has_value(self, blob: bytes) -> bool:
+        return self.blob == blob or same_value(self.blob, blob)
+
+    def check_agrees(self, other: "Write", is_update: bool) -> None:
+        """Two parallel writes to one key may stand only if they are the same, and neither side made an update."""
+        if not self.has_value(other.blob):
             mine, theirs = (brief(next(iter(write.shown().values()), MASK)) for write in (self, other))
             raise StateConflict(
                 f"{self.by} wrote {mine} and {other.by} wrote {theirs} to the state key {self.key!r}, in "
                 f"parallel. Use two keys, or give the key a reducer in the state_schema: "
                 f"`{self.key}: Annotated[list, operator.add]`."
             )
+        if is_update:
+            kind = type(self.value).__name__ if type(self.value) in (int, float, str) else "list"
+            raise StateConflict(
+                f"{self.by} and {other.by} wrote to the state key {self.key!r} in parallel, and it was read before "
+                "it was changed, so an update would be lost though the values are equal. Give the key a reducer in "
+                f"the state_schema, `{self.key}: Annotated[{kind}, operator.add]`, and write only the increment."
+            )
+
+
+def with_updates_stored(writes: Sequence[Write]) -> Sequence[Write]:
+    """For a call whose writes may yet meet parallel ones: its record must say which are updates."""
+    for write in writes:
+        if type(write.ref) is _Unflagged:
+            write.ref = None
+    return writes
 
 
 def stored(writes: Sequence[Write]) -> StoredWrites:
     """As a record holds them: `Write.entry`, or `(seq, index)` for one that an earlier record holds."""
-    return tuple([write.ref or write.entry() for write in writes])
+    return tuple([(*write.ref,) if write.ref else write.entry() for write in writes])
 
 
 def stored_at(writes: Sequence[Write], seq: int) -> StoredWrites:
     """The same, for the `Wrote` record at `seq`, to which later records can point."""
     entries: list[Any] = []
     for write in writes:
-        entries.append(write.ref or write.entry())
+        entries.append((*write.ref,) if write.ref else write.entry())
         write.ref = write.ref or (seq, len(entries) - 1)
     return tuple(entries)
 
 
 def compacted(writes: Iterable[Write]) -> list[Write]:
     """Without values that are overwritten."""
-    return list({write if write.adds else write.key: write for write in writes}.values())
+    kept: dict[object, Write] = {}
+    for write in writes:
+        before = kept.get(key := write if write.adds else write.key)
+        kept[key] = write.as_update() if before and before.is_update else write
+    return list(kept.values())
 
 
 class Progress(NamedTuple):

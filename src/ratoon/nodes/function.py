@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, Unpack, overload
 
 from ratoon.engine.call import Runnable
@@ -47,7 +48,8 @@ class FunctionNode(BaseNode[Out, In]):
             )
 
     def _as_runnable(self) -> Runnable:
-        return self._body.runnable(self.name)
+        plain = self._body.runnable(self.name)
+        return replace(plain, lays_input_over_state=not plain.takes_input, fills=plain.binds)
 
     def _input_annotation(self) -> Any:
         if self.parameter_binding == "node_input":

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from ratoon.engine.call import Call, CallSpec, Runnable, check_first
+from ratoon.engine.child_calls import OnlyArguments
 from ratoon.engine.context import Context
 from ratoon.engine.execution import Settings
 from ratoon.errors import UsageError
-from ratoon.state.cells import laid_over
+from ratoon.state.cells import with_arguments
 from ratoon.values.codec import decode, encode
 from ratoon.values.json.outward import brief_outward
 
@@ -19,11 +20,12 @@ def for_each_item(worker: Runnable, limit: int | None) -> Runnable:
     async def body(call: Call) -> list[Any]:
         items, run = _items(call.spec.input, call), Context(call).run_node
         call.open_children().limit(limit)
-        return await asyncio.gather(*(run(worker, item, use_sub_branch=True) for item in items))  # type: ignore[arg-type]
+        calls: Any = (run(worker, OnlyArguments(item), use_sub_branch=True) for item in items)
+        return await asyncio.gather(*calls)
 
     def check_input(spec: CallSpec, path: str, settings: Settings) -> None:
         for number, item in enumerate(_items(spec.input, path), 1):
-            cells = laid_over(spec.cells, item) if isinstance(item, dict) else spec.cells
+            cells = with_arguments(spec.cells, encode(item)) if isinstance(item, dict) else spec.cells
             check_first(
                 worker, replace(spec, input=encode(item), cells=cells), f"{path}/{worker.name}@{number}", settings
             )

@@ -11,8 +11,8 @@ from typing import Any, Literal, get_args, get_type_hints
 from ratoon.engine.call import Call
 from ratoon.engine.context import Context
 from ratoon.errors import UsageError, near_misses
-from ratoon.ledger.writes import MESSAGES, UNSET
-from ratoon.state.cells import Cells
+from ratoon.ledger.writes import ARGUMENTS, MESSAGES, UNSET
+from ratoon.state.cells import Cells, arguments_in
 from ratoon.values.codec import decode
 from ratoon.values.conversion import Converter, Unfit
 from ratoon.values.copies import copy_of
@@ -93,6 +93,8 @@ def arguments_for(call: Call, parameters: list[Parameter]) -> dict[str, Any]:
                 value = call.attempt.error
             elif source == "field":
                 value = _field(fields := _fields(call.spec.input, call) if fields is None else fields, parameter, call)
+            elif ARGUMENTS in call.spec.cells and _is_argument(call, name):
+                value = _field(copy_of(arguments_in(call.spec.cells)), parameter, call)
             elif (value := call.open_scope().read(name, parameter.convert)) is UNSET:
                 value = _default(parameter, "the state", call.cells, call)
         except Unfit as error:
@@ -101,11 +103,21 @@ def arguments_for(call: Call, parameters: list[Parameter]) -> dict[str, Any]:
     return arguments
 
 
+def _is_argument(call: Call, name: str) -> bool:
+    """Whether a mapping input fills the parameter. State comes first for a node that can take its input whole."""
+    node = call.spec.node
+    if name not in node.fills or name not in arguments_in(call.spec.cells):
+        return False
+    return node.lays_input_over_state or call.open_scope().cell(name) is None
+
+
 def check_arguments(parameters: list[Parameter], blob: bytes, cells: Cells, path: str) -> None:
     """Raises what `arguments_for` would, for a call that has not been made."""
+    arguments, takes_input = arguments_in(cells), any(each.source == "input" for each in parameters)
     for parameter in parameters:
+        is_argument = parameter.name in arguments and not (takes_input and parameter.name in cells)
         try:
-            if parameter.source == "field":
+            if parameter.source == "field" or (parameter.source == "state" and is_argument):
                 _field(_fields(blob, path), parameter, path)
             elif parameter.source == "state" and parameter.name not in cells:
                 _default(parameter, "the state", cells, path)
@@ -147,7 +159,7 @@ def _fields(blob: bytes, where: object) -> Mapping[str, Any]:
 def _default(parameter: Parameter, source: str, keys: Iterable[str], where: object) -> Any:
     if not parameter.required:
         return parameter.default
-    known = sorted((key for key in keys if key != MESSAGES), key=str)
+    known = sorted((key for key in keys if key not in (MESSAGES, ARGUMENTS)), key=str)
     hint = f"{near_misses(parameter.name, known)} " if known else ""
     rename = _MEANT.get(parameter.name, "`node_input` to take the node's input")
     raise UsageError(

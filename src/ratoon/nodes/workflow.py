@@ -4,9 +4,12 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
-from ratoon.engine.call import CallSpec, Runnable, check_first
+from ratoon.engine.call import Call, CallSpec, Runnable, check_first
+from ratoon.engine.child_calls import hides_state
 from ratoon.engine.context import In, Out
 from ratoon.engine.execution import Settings
+from ratoon.engine.outcome import Outcome
+from ratoon.engine.outputs import handed_back
 from ratoon.engine.policies.retry import check_count
 from ratoon.errors import GraphError, NodeNotFound, UsageError, near_misses
 from ratoon.graph.boundary import Boundary
@@ -19,7 +22,7 @@ from ratoon.nodes.function import as_node
 from ratoon.nodes.joins import JoinNode
 from ratoon.nodes.options import NodeOptions, TimedOptions
 from ratoon.nodes.walker import Plan, Walker, plan_of
-from ratoon.state.schema import schema_of
+from ratoon.state.schema import applied, schema_of
 
 
 class Workflow(BaseNode[Out, In]):
@@ -88,13 +91,24 @@ class Workflow(BaseNode[Out, In]):
                     inside = replace(spec, cells=cells, schema=schema)
                     check_first(runnable_of(first), inside, f"{path}/{first.name}@1", settings)
 
+        async def walk(call: Call) -> Outcome:
+            outcome, outer = await Walker(plan, call).run(), call.spec.schema
+            if outer.whole and outcome.writes:
+                outer.validated(applied(call.cells, outcome.writes, outer), call.path)
+            handed_back(call, outcome.writes)
+            return outcome
+
+        first = [runnable_of(each) for each in plan.first_nodes]
+        plan.graph.note_binds({name: runnable_of(each).binds for name, each in plan.nodes.items()})
         binds = dict.fromkeys(key for each in plan.nodes.values() for key in runnable_of(each).binds)
         return Runnable(
             self.name,
-            lambda call: Walker(plan, call).run(),
+            walk,
             rerun_on_resume=True,
             has_context=True,
             binds=plan.boundary.outer_keys(binds),
+            lays_input_over_state=any(map(hides_state, first)),
+            fills=tuple(dict.fromkeys(key for each in first for key in each.fills)),
             find=find,
             check_input=check_input,
         )

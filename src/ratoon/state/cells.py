@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias
 from rpds import HashTrieMap
 
 from ratoon.errors import UsageError
-from ratoon.ledger.writes import MESSAGES, UNSET, Write
+from ratoon.ledger.writes import ARGUMENTS, MESSAGES, UNSET, Write
 from ratoon.values.codec import decode, encode
 from ratoon.values.copies import copy_of
 from ratoon.values.json.outward import brief_outward
@@ -71,6 +71,8 @@ def reduced(reducer: Callable[[Any, Any], Any] | None, total: Any, increment: An
     try:
         return reducer(total, increment)
     except Exception as error:
+        if total is None and isinstance(error, TypeError | AttributeError):
+            return increment  # The None of an optional key stands for nothing yet.
         raise UsageError(
             f"{by} wrote {brief_outward(increment)} to the state key {key!r}, and its reducer raised "
             f"{type(error).__name__}: {error}. A write is what the reducer adds, such as `[item]` for a list."
@@ -90,6 +92,23 @@ def laid_over(cells: Cells, values: dict[Any, Any], input_at: int | None = None)
     return cells.update({key: Given(value, input_at) for key, value in values.items() if type(key) is str})
 
 
+def with_arguments(cells: Cells, blob: bytes) -> Cells:
+    """With a mapping input that only the parameters and placeholders of the call itself can see."""
+    return cells.insert(ARGUMENTS, Write(ARGUMENTS, blob))
+
+
+def arguments_in(cells: Cells) -> dict[str, Any]:
+    return cells[ARGUMENTS].value if ARGUMENTS in cells else {}
+
+
+def without_arguments(cells: Cells) -> Cells:
+    return cells.discard(ARGUMENTS) if ARGUMENTS in cells else cells
+
+
+def is_input(cell: Cell | None) -> bool:
+    return type(cell) is Given and cell.input_at is not None
+
+
 def values_of(cells: Cells) -> dict[str, Any]:
     """The values themselves, for when the cells are of no more use."""
     return {key: cells[key].value for key in public_keys(cells)}
@@ -100,4 +119,4 @@ EVERY_KEY = "$every"
 
 
 def public_keys(cells: Cells) -> list[str]:
-    return sorted(key for key in cells if key != MESSAGES)
+    return sorted(key for key in cells if key not in (MESSAGES, ARGUMENTS))

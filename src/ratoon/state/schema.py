@@ -2,20 +2,23 @@
 
 import dataclasses
 import operator
+import sys
 from collections import abc
 from collections.abc import Callable, Iterable
-from inspect import signature
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 from typing_extensions import is_typeddict
 
 from ratoon.errors import GraphError, UsageError, near_misses
 from ratoon.ledger.writes import MESSAGES, UNSET, Write
-from ratoon.state.cells import Cell, Cells, Sum, reduced
+from ratoon.state.cells import Cell, Cells, Sum, is_input, reduced
+from ratoon.state.narrowing import with_all_keys
+from ratoon.state.validators import key_validators, whole_validator
 from ratoon.values.classes.annotations import without_required
 from ratoon.values.classes.shapes import Rule, shape_of
 from ratoon.values.conversion import Converter, Unfit
-from ratoon.values.copies import copy_of
+from ratoon.values.copies import copy_of, unchanged
 from ratoon.values.misfit import misfit
 
 _EMPTY: dict[Any, Callable[[], Any]] = {
@@ -23,6 +26,12 @@ _EMPTY: dict[Any, Callable[[], Any]] = {
     abc.Sequence: list,
     abc.Mapping: dict,
 }
+_VALUE_SETTINGS = frozenset({
+    "allow_inf_nan", "arbitrary_types_allowed", "coerce_numbers_to_str", "from_attributes", "regex_engine",
+    "str_max_length", "str_min_length", "str_strip_whitespace", "str_to_lower", "str_to_upper", "strict",
+    "use_enum_values",
+})  # fmt: skip
+"""The part of a model_config that is about single values."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,19 +40,20 @@ class Field:
     reducer: Callable[[Any, Any], Any] | None = None
     default: Callable[[], Any] | None = None
     rule: Rule | None = None
+    container: Any = None
+    """Its type without arguments, notes or `| None`."""
 
     def empty(self) -> Any:
         """What the first increment is added to. Without a container to start from, it is the value."""
-        hint = self.convert.bare
-        make = _EMPTY.get(get_origin(hint) or hint)
+        make = _EMPTY.get(self.container)
         return make() if make else UNSET
 
     def checked(self, value: Any, key: str, by: str, current: Callable[[str], Cell | None]) -> Any:
         """The value to store for a write. A reducer is tried now, so that a bad write is never committed."""
         if self.reducer is None:
-            return self.convert(value)
+            return with_all_keys(self.convert(value), value)
         try:
-            value = self.convert(value)
+            value = with_all_keys(self.convert(value), value)
             if self.reducer is operator.add and type(value) is list:
                 return value
         except Unfit:
@@ -67,6 +77,26 @@ class Schema:
     fields: dict[str, Field]
     name: str | None = None
     """A named schema is closed: it refuses other keys."""
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Other names under which a key may be written."""
+    whole: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    """Runs the validators that see several keys, and returns the values as they left them."""
+
+    def validated(self, cells: Cells, by: str) -> dict[str, Any]:
+        """Checks the state as a whole, and returns what the validators changed."""
+        if self.whole is None or any(is_input(cells.get(key)) for key in self.fields):
+            return {}  # Under a mapping input the real state is hidden. The caller checks that.
+        before = {key: cells[key].value for key in self.fields if key in cells}
+        try:
+            after = self.whole(copy_of(before))
+        except (ValueError, AssertionError) as error:
+            reason = str(error).partition("\n")[0] or type(error).__name__
+            raise UsageError(f"{by} left the state in a form that its state_schema refuses: {reason}") from error
+        return {
+            key: value
+            for key, value in after.items()
+            if key in before and not self.fields[key].reducer and not unchanged(value, before[key])
+        }
 
     def field(self, key: str, by: str) -> Field:
         if field := self.fields.get(key):
@@ -95,7 +125,7 @@ class Schema:
     def write(
         self, key: str, value: Any, by: str, encode: Callable[..., bytes], current: Callable[[str], Cell | None]
     ) -> Write:
-        field = self.field(key, by)
+        field = self.field(key := self.aliases.get(key, key), by)
         if field is not ANYTHING:
             try:
                 value = field.checked(value, key, by, current)
@@ -121,14 +151,21 @@ def applied(cells: Cells, writes: Iterable[Write], schema: Schema) -> Cells:
 
 def schema_of(cls: Any) -> Schema:
     """Reads a TypedDict, a dataclass or a pydantic model."""
+    config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", None) or {}
+    for_values = {name: value for name, value in config.items() if name in _VALUE_SETTINGS}
+    infos = getattr(cls, "__pydantic_fields__", {})
     try:
-        if isinstance(cls, type) and hasattr(cls, "model_fields"):
-            fields = {key: _model_field(info, _validators(cls, key)) for key, info in cls.model_fields.items()}
+        if isinstance(cls, type) and hasattr(cls, "__pydantic_fields__"):
+            if not getattr(cls, "__pydantic_complete__", True) and hasattr(cls, "model_rebuild"):
+                cls.model_rebuild()  # It names something that was defined after it.
+                infos = cls.__pydantic_fields__
+            fields = {key: _model_field(cls, key, info, config, for_values) for key, info in infos.items()}
         elif is_typeddict(cls):
-            fields = {key: _field(hint) for key, hint in get_type_hints(cls, include_extras=True).items()}
+            hints = get_type_hints(cls, include_extras=True)
+            fields = {key: _field(hint, None, for_values) for key, hint in hints.items()}
         elif isinstance(cls, type) and dataclasses.is_dataclass(cls):
             hints = get_type_hints(cls, include_extras=True)
-            fields = {f.name: _field(hints[f.name], _default(f)) for f in dataclasses.fields(cls)}
+            fields = {f.name: _field(hints[f.name], _default(f), for_values) for f in dataclasses.fields(cls)}
         else:
             raise GraphError(f"state_schema is a TypedDict, a dataclass or a pydantic model, not {cls!r}.")
     except NameError as error:
@@ -137,7 +174,17 @@ def schema_of(cls: Any) -> Schema:
             "Define or import that name at the top level of its module."
         ) from None
     rules = shape_of(cls).shown
-    return Schema({key: dataclasses.replace(f, rule=rules.get(key)) for key, f in fields.items()}, cls.__name__)
+    return Schema(
+        {key: dataclasses.replace(f, rule=rules.get(key)) for key, f in fields.items()},
+        None if config.get("extra") == "allow" else cls.__name__,
+        {alias: key for key, info in infos.items() for alias in _aliases(info) if alias not in fields},
+        whole_validator(cls, list(fields), config),
+    )
+
+
+def _aliases(info: Any) -> list[str]:
+    given = getattr(info.validation_alias, "choices", None) or [info.validation_alias or info.alias]
+    return [alias for alias in given if isinstance(alias, str)]
 
 
 def _default(field: "dataclasses.Field[Any]") -> Callable[[], Any] | None:
@@ -146,24 +193,18 @@ def _default(field: "dataclasses.Field[Any]") -> Callable[[], Any] | None:
     return None if field.default is dataclasses.MISSING else lambda: field.default
 
 
-def _validators(model: Any, key: str) -> list[Any]:
-    """A key is checked alone, so this leaves out the field validators that take `info` to see other keys."""
-    from pydantic import AfterValidator, BeforeValidator, PlainValidator, WrapValidator
-
-    kinds = {"after": AfterValidator, "before": BeforeValidator, "plain": PlainValidator, "wrap": WrapValidator}
-    return [
-        kinds[each.info.mode](each.func)
-        for each in model.__pydantic_decorators__.field_validators.values()
-        if {key, "*"} & {*each.info.fields} and len(signature(each.func).parameters) == 1 + (each.info.mode == "wrap")
-    ]
-
-
-def _model_field(info: Any, validators: list[Any]) -> Field:
-    notes = [*info.metadata, *validators]
-    hint = Annotated[(info.annotation, *notes)] if notes else info.annotation
+def _model_field(cls: Any, key: str, info: Any, config: Any, for_values: dict[str, Any]) -> Field:
+    notes = [*_checks(info), *key_validators(cls, key)]
+    field = _field(Annotated[(info.annotation, *notes)] if notes else info.annotation, None, for_values)
     if info.is_required() or info.default_factory_takes_validated_data:
-        return _field(hint)
-    return _field(hint, lambda: info.get_default(call_default_factory=True))
+        return field
+    is_checked = config.get("validate_default") if info.validate_default is None else info.validate_default
+
+    def default() -> Any:
+        value = info.get_default(call_default_factory=True)
+        return field.convert(value) if is_checked else value
+
+    return dataclasses.replace(field, default=default)
 
 
 def _checks(note: Any) -> list[Any]:
@@ -175,12 +216,40 @@ def _checks(note: Any) -> list[Any]:
     return [*note.metadata, *([Field(discriminator=note.discriminator)] if note.discriminator else [])]
 
 
-def _field(hint: Any, default: Callable[[], Any] | None = None) -> Field:
+def _field(hint: Any, default: Callable[[], Any] | None, config: dict[str, Any]) -> Field:
+    hint, reducer, container = _split(hint)
+    return Field(Converter(hint, config), reducer, default, None, get_origin(container) or container)
+
+
+def _split(hint: Any, within: tuple[Any, ...] = ()) -> tuple[Any, Any, Any]:
+    """An annotation without its reducer, the reducer, and the bare type, however they are wrapped."""
     hint = without_required(hint)
-    if get_origin(hint) is not Annotated:
-        return Field(Converter(hint), None, default)
-    base, *notes = get_args(hint)
-    reducers = [note for note in notes if callable(note) and not isinstance(note, type)]
-    rest = [check for note in notes if note not in reducers for check in _checks(note)]
-    hint = Annotated[(base, *rest)] if rest else base
-    return Field(Converter(hint), reducers[-1] if reducers else None, default)
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        base, reducer, bare = _split(arguments[0], within)
+        reducers = [note for note in arguments[1:] if callable(note) and not isinstance(note, type)]
+        rest = [check for note in arguments[1:] if note not in reducers for check in _checks(note)]
+        return Annotated[(base, *rest)] if rest else base, reducers[-1] if reducers else reducer, bare
+    if origin in (Union, UnionType):
+        parts = [_split(each, within) for each in arguments]
+        if found := next((part for part in parts if part[1]), None):
+            return Union[tuple(part[0] for part in parts)], found[1], found[2]  # noqa: UP007
+        kinds = [part[2] for part in parts if part[2] is not type(None)]
+        return hint, None, kinds[0] if len(kinds) == 1 else hint
+    alias = origin or hint
+    if type(alias).__name__ == "TypeAliasType" and alias not in within:
+        value = alias.__value__
+        if isinstance(value, str):
+            value = get_type_hints(SimpleNamespace(__annotations__={"it": value}), _names_around(alias), None, True)[
+                "it"
+            ]
+        given = dict(zip(alias.__type_params__, arguments, strict=False))
+        if given and hasattr(value, "__parameters__") and value.__parameters__:
+            value = value[tuple(given.get(each, each) for each in value.__parameters__)]
+        base, reducer, bare = _split(value, (*within, alias))
+        return base if reducer else hint, reducer, bare
+    return hint, None, hint
+
+
+def _names_around(alias: Any) -> dict[str, Any]:
+    return {**getattr(sys.modules.get(alias.__module__), "__dict__", {}), alias.__name__: alias}

@@ -13,8 +13,10 @@ from zlib import crc32
 from ratoon.errors import UnsupportedValue, UsageError
 from ratoon.ledger.records import Bound
 from ratoon.ledger.writes import UNSET, Write
-from ratoon.state.cells import EVERY_KEY, Cell, Cells, Given, public_keys
+from ratoon.state.cells import EVERY_KEY, Cell, Cells, Given, encoded, is_input, public_keys
+from ratoon.state.narrowing import lost_fields, widened, with_all_keys
 from ratoon.state.schema import Schema, applied
+from ratoon.state.totals import check_is_increment, marked
 from ratoon.values.codec import SCALARS, Encoder, decode, pack
 from ratoon.values.conversion import Converter
 from ratoon.values.copies import copy_of, looks_unchanged, unchanged
@@ -33,6 +35,8 @@ class Scope(MutableMapping[str, Any]):
         "_encoder",
         "_latest",
         "_lent",
+        "_narrowed",
+        "_observed",
         "_open",
         "_outdated",
         "_own",
@@ -42,8 +46,9 @@ class Scope(MutableMapping[str, Any]):
         "_schema",
         "_settled",
         "_signature",
-        "_touched",
+        "_totals",
         "_unsigned",
+        "_updated",
     )  # fmt: skip
 
     def __init__(
@@ -60,7 +65,10 @@ class Scope(MutableMapping[str, Any]):
         self._latest: dict[str, tuple[int, Write]] = {}
         self._lent: dict[str, tuple[Any, Any, Cell]] = {}  # The copy, what it was at first, and its cell.
         self._outdated: dict[str, tuple[Any, Any, Cell]] = {}  # The same, for a key that a child has written since.
-        self._touched: set[str] = set()
+        self._observed: dict[str, Cell | None] = {}  # What it found under each key that it read before writing it.
+        self._updated: dict[str, int] = {}  # When each key was last changed by somebody who had read it.
+        self._totals: dict[str, Any] = {}  # What it last read from each key that has a reducer.
+        self._narrowed: dict[str, tuple[Any, Any]] = {}  # What an annotation that dropped fields made, and of what.
         self._own: dict[str, bytes] = {}
         self._unsigned: list[Write] = []
 
@@ -70,15 +78,27 @@ class Scope(MutableMapping[str, Any]):
         return value
 
     def __setitem__(self, key: str, value: Any) -> None:
+        schema, whole = self._schema, value
+        key = schema.aliases.get(key, key) if schema.aliases else key
         lent = self._lent.pop(key, self._outdated.pop(key, None)) if self._lent or self._outdated else None
-        write = self._schema.write(key, value, self._path, self._encoder.encode, self.cell)
+        if key in self._narrowed:
+            whole = widened(value, *self._narrowed[key])
+        write = schema.write(key, whole, self._path, self._encoder.encode, self.cell)
+        self._clock += 1
         if write.adds:
             if lent and (value is lent[0] or not unchanged(lent[0], lent[1])):
                 raise self._changed_in_place(key)
-        elif type(value) not in SCALARS and (not self._schema.fields or unchanged(value, write.value)):
-            self._lent[key] = value, write.value, write
+            if key in self._totals and (reducer := schema.fields[key].reducer):
+                check_is_increment(value, self._totals[key], reducer, key, self._path)
+        else:
+            if type(value) not in SCALARS:
+                if whole is value and (not schema.fields or unchanged(value, write.value)):
+                    self._lent[key] = value, write.value, write
+                elif lent and value is lent[0]:  # The code still holds it, and may change it again.
+                    self._lent[key] = value, copy_of(value), write
+            if key in self._observed and self._changes_what_was_read(write):
+                write.is_update, self._updated[key] = True, self._clock
         self._unsigned.append(write)
-        self._clock += 1
         self._latest[key] = self._clock, write
         self._recent.append((self._clock, (write,)))
 
@@ -88,7 +108,11 @@ class Scope(MutableMapping[str, Any]):
     def __contains__(self, key: object) -> bool:
         if self._reads is not None and isinstance(key, str):
             self._reads.add(key)
-        return key in self.cells()
+        if key in self.cells():
+            return True
+        if isinstance(key, str):
+            self._observe(key, None)
+        return False
 
     def __iter__(self) -> Iterator[str]:
         if self._reads is not None:
@@ -105,8 +129,10 @@ class Scope(MutableMapping[str, Any]):
         return dict(self)
 
     def setdefault(self, key: str, default: Any = None) -> Any:
-        if key not in self:
+        if self.cell(key) is None:
+            self._observed.pop(key, None)
             self[key] = default
+            self._observed[key] = self.cell(key)  # Parallel defaults agree, but a change to one is an update.
         return self[key]
 
     def cell(self, key: str) -> Cell | None:
@@ -127,17 +153,25 @@ class Scope(MutableMapping[str, Any]):
         """This call's own copy of a value, or `UNSET`. It stays the same object until the key is written."""
         if self._reads is not None:
             self._reads.add(key)
-        if (cell := (self.cells() if self._recent else self._cells[-1]).get(key)) is None:
+        self._observe(key, cell := (self.cells() if self._recent else self._cells[-1]).get(key))
+        if cell is None:
             return UNSET
         if (lent := self._lent.get(key)) is not None:
             if lent[2] is cell:
-                self._touched.add(key)
                 return lent[0]
             self._keep_change(key)
         original = cell.value
         value = original if type(original) in SCALARS else copy_of(original)
         if convert is not None:
-            value = convert(value)
+            value = convert(given := value)
+            if value is not given and lost_fields(value, original):
+                value = with_all_keys(value, original)
+                if lost_fields(value, original):
+                    self._narrowed[key] = copy_of(value), original
+        if (field := self._schema.fields.get(key)) and field.reducer and not is_input(cell):
+            self._totals[key] = total = marked(value, frozenset([key]))
+            if total is not value:
+                return total
         if type(value) in SCALARS:
             return value
         try:
@@ -146,8 +180,16 @@ class Scope(MutableMapping[str, Any]):
         except UnsupportedValue:
             return value  # The annotation made something of it that is no state any more.
         self._lent[key] = value, original, cell
-        self._touched.add(key)
         return value
+
+    def _observe(self, key: str, cell: Cell | None) -> None:
+        if key not in self._observed and not is_input(cell):
+            latest = self._latest.get(key)
+            if latest is None or latest[1].by != self._path:  # To read back one's own write is to learn nothing.
+                self._observed[key] = cell
+
+    def _changes_what_was_read(self, write: Write) -> bool:
+        return (cell := self._observed[write.key]) is None or not write.has_value(encoded(cell))
 
     def open_child(self, child: object) -> None:
         self._open[child] = self._clock = self._clock + 1
@@ -173,9 +215,14 @@ class Scope(MutableMapping[str, Any]):
                 lent = self._lent[write.key]
                 self._keep_change(write.key)
                 self._outdated[write.key] = self._lent.pop(write.key, lent)
-            latest = self._latest.get(write.key)
-            if latest and latest[0] > began and not write.adds:
-                latest[1].check_agrees(write)
+            if not write.adds:
+                if (latest := self._latest.get(write.key)) and latest[0] > began:
+                    latest[1].check_agrees(write, write.is_update or self._updated.get(write.key, 0) > began)
+                if write.is_update:
+                    self._updated[write.key] = self._clock
+                elif write.key in self._observed and self._changes_what_was_read(write):
+                    self._updated.setdefault(write.key, 0)  # This call read it, which is nothing to other children.
+                self._narrowed.pop(write.key, None)
             self._latest[write.key] = self._clock, write
         at = bisect(self._recent, began, key=lambda entry: entry[0])
         self._recent.insert(at, (began, writes))
@@ -192,14 +239,25 @@ class Scope(MutableMapping[str, Any]):
                     f"the change would be lost. Read `ctx.state[{key!r}]` again after the call, or assign to it."
                 )
         if len(self._recent) == 1 and not self._settled and len(only := self._recent[0][1]) == 1:
-            return [*only]
-        self._settle()
-        return list(self._settled.values())
+            writes = [*only]
+        else:
+            self._settle()
+            writes = list(self._settled.values())
+        return [w.as_update() if w.key in self._updated else w for w in writes] if self._updated else writes
+
+    def obey_validators(self) -> None:
+        """Checks the state as a whole, if it was written to. What a validator changes is this call's write."""
+        for key in list(self._lent):
+            self._keep_change(key)
+        if self._latest:
+            self.update(self._schema.validated(self.cells(), self._path))
 
     def rewritten(self, entries: Iterable[Sequence[Any]]) -> list[Write]:
-        """Writes that were made elsewhere, each a key and an encoded value, checked as this call's own."""
-        for key, blob, *_ in entries:
+        """Writes that were made elsewhere, each beginning as `Write.entry` does, checked as this call's own."""
+        for key, blob, *rest in entries:
             self[key] = decode(blob)
+            if any(rest[2:]):
+                self._updated[key] = self._clock
         return self.writes()
 
     def so_far(self) -> list[Write]:
@@ -214,11 +272,9 @@ class Scope(MutableMapping[str, Any]):
         """
         if not self._latest and not self._lent:
             return None, 0
-        for key in {*binds, *self._touched} if reads_more else binds:
+        for key in list(self._lent) if reads_more else binds:
             if (lent := self._lent.get(key)) and not (looks_unchanged(*lent[:2]) or unchanged(*lent[:2])):
                 self._keep_change(key)
-        if reads_more:
-            self._touched.clear()
         for write in self._unsigned:
             self._sign(write)
         self._unsigned.clear()
@@ -240,8 +296,9 @@ class Scope(MutableMapping[str, Any]):
         self._recent.clear()
 
     def _keep_change(self, key: str) -> None:
-        value, original, cell = self._lent.pop(key)
+        value, original, cell = self._lent[key]
         if self._is_input(cell) or unchanged(value, original):
+            del self._lent[key]
             return
         if self._schema.field(key, self._path).reducer:
             raise self._changed_in_place(key)

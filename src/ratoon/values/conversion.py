@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, get_origin
 
 from ratoon.errors import UsageError
-from ratoon.values.classes.annotations import adapter_for
+from ratoon.values.classes.annotations import _portable, adapter_for
 from ratoon.values.json.incoming import Incoming
 from ratoon.values.json.outward import brief_outward
 
@@ -20,11 +20,12 @@ class Unfit(Exception):
 class Converter:
     """Validates and converts values for one annotation."""
 
-    def __init__(self, annotation: Any) -> None:
-        self.annotation = annotation
+    def __init__(self, annotation: Any, config: Any = None) -> None:
+        """`config` has the settings of the pydantic class that the annotation is from."""
+        self.annotation, self.config = annotation, config or None
 
     def __call__(self, value: Any) -> Any:
-        if type(value) is self.annotation or self.annotation is Any:
+        if (type(value) is self.annotation and not self.config) or self.annotation is Any:
             return value
         return self.returned(value, None)
 
@@ -64,4 +65,11 @@ class Converter:
 
     @cached_property
     def adapter(self) -> "TypeAdapter[Any]":
-        return adapter_for(self.annotation)
+        if not self.config:
+            return adapter_for(self.annotation)
+        from pydantic import TypeAdapter
+
+        # A class with fields takes no settings from outside, but a wrapper does.
+        wrap: Any = typing.NewType
+        config = self.config | {"arbitrary_types_allowed": True}
+        return TypeAdapter(wrap("Value", _portable(self.annotation, ())), config=config)

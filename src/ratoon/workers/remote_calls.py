@@ -20,7 +20,7 @@ from ratoon.ledger.failures import error_of, failure_of
 from ratoon.ledger.mail import WITHDRAWN, Reply
 from ratoon.ledger.records import Failure, Origin, Steering, TurnStarted, Waiting
 from ratoon.ledger.results import Usage
-from ratoon.ledger.writes import Write, stored
+from ratoon.ledger.writes import ARGUMENTS, Write, stored
 from ratoon.nodes.base import BaseNode, policies_of, timeout_of
 from ratoon.state.cells import encoded
 from ratoon.stores.journal import Journal, owning
@@ -45,7 +45,7 @@ def on_its_queue(node: Runnable) -> Runnable:
         return node
     return replace(
         node, start=lambda call: RemoteCall(node, call).run(), rerun_on_resume=False, has_context=True,
-        outer_policies=(), inner_policies=(), captured=None, find=None, span=None, queue=None,
+        outer_policies=(), inner_policies=(), captured=None, span=None, queue=None,
     )  # fmt: skip
 
 
@@ -62,8 +62,8 @@ class RemoteCall:
         try:
             reply = await self._reply(await self._begin())
             # The reply stays in the mail until it has been read, in case only another worker's code can do that.
-            for key, blob, *adds in reply.writes:
-                if any(adds):
+            for key, blob, *rest in reply.writes:
+                if any(rest[:1]):
                     call.spec.schema.adder(Write(key, blob, True, call.path))
                 decode(blob)
         except asyncio.CancelledError:
@@ -113,7 +113,7 @@ class RemoteCall:
     async def _send(self) -> float:
         call, node, left = self._call, self._node, None
         if call.id not in self._mailbox.answers:
-            keys = list(call.cells) if node.has_context else [key for key in node.binds if key in call.cells]
+            keys = list(call.cells) if node.has_context else [k for k in (*node.binds, ARGUMENTS) if k in call.cells]
             await _dispatch(call, workflow_of(node.source), keys)
             left = None if self._timeout is None else await _keep_time(call, self._timeout)
         return self._execution.clock.now() + min(left or _LOOK_AGAIN, _LOOK_AGAIN)

@@ -15,7 +15,7 @@ from ratoon.engine.outcome import Outcome
 from ratoon.engine.policies.code_digest import Opaque, code_digest
 from ratoon.errors import NodeNotFound, UsageError
 from ratoon.ledger.records import Steering
-from ratoon.ledger.writes import MESSAGES
+from ratoon.ledger.writes import ARGUMENTS, MESSAGES
 from ratoon.state.cells import EVERY_KEY, encoded, public_keys
 from ratoon.values.codec import pack, unpack
 from ratoon.values.fingerprint import fingerprint
@@ -72,7 +72,7 @@ class Cache:
         model = (settings.model or os.environ.get("RATOON_MODEL")) if node.rerun_on_resume else None
         given = settings.encoder.encode(self._key_of(call), "The cache key", call)
         setting = [self._code(call, node.source, model), settings.cache_label, call.spec.via is None]
-        bound = [(key, self._digest(call, key)) for key in node.binds]
+        bound = [(key, self._digest(call, key)) for key in (*node.binds, ARGUMENTS)]
         return sha256(pack([node.name, setting, fingerprint(given), fingerprint(call.spec.input), bound])).digest()
 
     def _code(self, call: Call, *parts: object) -> bytes:
@@ -95,8 +95,8 @@ class Cache:
         return None
 
     async def _keep(self, call: Call, key: bytes, reads: set[str], outcome: Outcome) -> None:
-        execution, writes = call.execution, [(write.key, write.blob) for write in outcome.writes]
-        if any(name == MESSAGES for name, _ in writes):
+        execution, writes = call.execution, [write.entry() for write in outcome.writes]
+        if any(name == MESSAGES for name, *_ in writes):
             reads.add(_BRANCH)
         entry = pack([[(name, self._digest(call, name)) for name in reads], outcome.output, outcome.steering, writes])
         expires = None if self._ttl is None else execution.clock.now() + self._ttl
