@@ -123,7 +123,11 @@ def assigned(user: AsData):
     return Event(state={"user": AsData(user.visits + 1)})
 
 
-@pytest.mark.parametrize("visit", [in_dict, in_model, assigned])
+def dumped(user: AsModel):
+    return Event(state={"user": user.model_dump() | {"visits": 2}})
+
+
+@pytest.mark.parametrize("visit", [in_dict, in_model, assigned, dumped])
 def test_a_narrow_parameter_drops_no_key(visit):
     assert run(visit, state={"user": {"visits": 1, "plan": "pro"}})["user"] == {"visits": 2, "plan": "pro"}
 

@@ -25,7 +25,8 @@ def with_all_keys(converted: Any, whole: Any) -> Any:
 
 def widened(value: Any, narrow: Any, whole: Any) -> Any:
     """`value` is an edit of `narrow`, which was converted from `whole`. Where that lost fields, it edits `whole`."""
-    if type(value) is not type(narrow):
+    is_dump = type(value) is dict and has_fields(narrow) and value.keys() >= fields_of(narrow).keys()
+    if type(value) is not type(narrow) and not is_dump:
         return value
     if type(value) in (list, tuple) and type(whole) in (list, tuple) and len(narrow) == len(whole):
         pairs = zip(value, _origins(value, narrow), strict=True)
