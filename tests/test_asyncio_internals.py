@@ -1,11 +1,19 @@
 """What ratoon reads of asyncio's private parts. A Python that changes one fails here, and not silently in a run."""
 
 import asyncio
+import contextvars
+import time
 
 import pytest
 
-from ratoon.asyncio_internals import _WAITS_FOR, has_unread_error, ready_callbacks
-from ratoon.engine.outputs import collect_all
+from ratoon.asyncio_internals import (
+    context_of,
+    has_unread_error,
+    in_context,
+    is_under_timeout,
+    ready_callbacks,
+    wait_of,
+)
 
 
 def run(main):
@@ -149,45 +157,80 @@ async def in_join(_):
     await queue.join()
 
 
+async def in_event(_):
+    await asyncio.Event().wait()
+
+
+async def in_condition(_):
+    async with (condition := asyncio.Condition()):
+        await condition.wait()
+
+
+async def in_future(_):
+    await asyncio.get_running_loop().create_future()
+
+
+async def in_sleep(_):
+    await asyncio.sleep(60)
+
+
+async def in_thread(_):
+    await asyncio.to_thread(time.sleep, 0.1)
+
+
+async def in_shield(children):
+    children.append(asyncio.create_task(for_ever()))
+    await asyncio.shield(children[0])
+
+
+async def in_as_completed(_):
+    for each in asyncio.as_completed([for_ever()]):
+        await each
+
+
+async def in_generator(_):
+    async def items():
+        yield await in_sleep(None)
+
+    await anext(items())
+
+
+async def in_own_context(_):
+    await in_context(contextvars.copy_context(), in_lock(None))
+
+
 WAITS = {
-    in_task_group: {"TaskGroup.__aexit__", "TaskGroup._aexit"},  # Which one depends on the version of Python.
-    in_wait: {"_wait"},
-    in_wait_for: {"wait_for"},
-    in_lock: {"Lock.acquire"},
-    in_semaphore: {"Semaphore.acquire"},
-    in_get: {"Queue.get"},
-    in_put: {"Queue.put"},
-    in_join: {"Queue.join"},
+    "futures": [in_task_group, in_wait, in_wait_for, in_shield],
+    "gate": [in_lock, in_semaphore, in_own_context],
+    "signal": [in_get, in_put, in_join, in_event, in_condition, in_future],
+    "work": [in_sleep, in_thread, in_generator],
+    "completions": [in_as_completed],
 }
 
 
-def frames_of(task):
-    frames, inner = [], task.get_coro()
-    while hasattr(inner, "cr_frame"):
-        frames.append(inner.cr_frame)
-        inner = inner.cr_await
-    return frames
-
-
-@pytest.mark.parametrize("wait", WAITS)
-def test_a_waiting_task_stands_in_a_known_frame_that_leads_to_the_tasks_it_waits_for(wait):
+@pytest.mark.parametrize(("kind", "wait"), [(kind, wait) for kind, waits in WAITS.items() for wait in waits])
+def test_a_waiting_task_shows_what_it_waits_for(kind, wait):
     async def main():
-        frames = frames_of(await begun(wait(children := [])))
-        frame = frames[-2 if wait is in_join else -1]  # Queue.join leaves the waiting to an Event.
-        assert frame.f_globals["__name__"].startswith("asyncio.")
-        assert frame.f_code.co_qualname in WAITS[wait]
-        variable = _WAITS_FOR[frame.f_code.co_qualname]
-        held = frame.f_locals[variable] if variable else ()
-        held = held._tasks if wait is in_task_group else [held] if wait is in_wait_for else held
-        assert list(held) == children
+        found, what = wait_of(await begun(wait(children := [])))
+        assert found == kind
+        assert kind != "futures" or list(what) == children
+        assert wait is not in_join or isinstance(what, asyncio.Queue)
 
     run(main)
 
 
-def test_every_known_frame_is_tried():
-    assert set().union(*WAITS.values()) >= _WAITS_FOR.keys()
+def test_a_waiting_task_shows_its_context_and_its_timeout():
+    name = contextvars.ContextVar("name")
 
+    async def limited():
+        name.set("north")
+        async with asyncio.timeout(60):
+            await for_ever()
 
-def test_the_frame_that_runs_a_generator_node_holds_the_generator():
-    assert collect_all.__code__.co_name == "collect_all"
-    assert "items" in collect_all.__code__.co_varnames
+    async def main():
+        task = await begun(limited())
+        assert context_of(task)[name] == "north"
+        assert is_under_timeout(task) and is_under_timeout(await begun(in_wait_for([])))
+        assert not is_under_timeout(await begun(in_wait([])))
+
+    run(main)

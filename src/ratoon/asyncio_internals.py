@@ -4,24 +4,32 @@ asyncio has no public way to ask what a task waits for, whether its exception wa
 """
 
 import asyncio
-from collections.abc import Container, Coroutine, Iterable
-from types import FrameType
-from typing import Any, TypeAlias, TypeVar
+import gc
+import inspect
+from collections.abc import Coroutine, Generator, Iterator
+from contextvars import Context
+from types import AsyncGeneratorType, CoroutineType, FrameType, MethodType, coroutine
+from typing import Any, Literal, TypeAlias, TypeVar
 
 T = TypeVar("T")
 Task: TypeAlias = asyncio.Task[Any]
 
-# A task in one of these waits for other tasks, which the named local variable leads to.
-_WAITS_FOR = {
-    "TaskGroup.__aexit__": "self",
-    "TaskGroup._aexit": "self",
-    "_wait": "fs",
-    "wait_for": "fut",
-    "Lock.acquire": None,
-    "Semaphore.acquire": None,
-    "Queue.get": None,
-    "Queue.put": None,
-    "Queue.join": None,
+WaitKind: TypeAlias = Literal["work", "futures", "completions", "gate", "signal"]
+"""What a task waits for: its own work or I/O; other futures; the next result of `as_completed`; a lock or a
+semaphore; or an event, a queue or a bare future, which anybody might set."""
+
+# For a task in one of these functions, what kind of wait that is, and the local variable that says for what.
+_WAITS_FOR: dict[str, tuple[WaitKind, str]] = {
+    "TaskGroup.__aexit__": ("futures", "self"),
+    "TaskGroup._aexit": ("futures", "self"),
+    "_wait": ("futures", "fs"),
+    "wait_for": ("futures", "fut"),
+    "Lock.acquire": ("gate", "self"),
+    "Semaphore.acquire": ("gate", "self"),
+    "Queue.get": ("signal", "self"),
+    "Queue.put": ("signal", "self"),
+    "Event.wait": ("signal", "self"),
+    "Condition.wait": ("signal", "self"),
 }
 
 
@@ -45,45 +53,104 @@ def ended_with(task: Task, error: BaseException) -> bool:
     return task.done() and not task.cancelled() and task.exception() is error
 
 
-def is_busy(body: Task, in_calls: Container[Task]) -> bool:
-    """Whether the task, or one that it waits for, is doing something other than a call: a sleep, or I/O."""
-    queue: list[Any] = [body]
-    seen: set[int] = set()
-    for future in queue:
-        if id(future) in seen or future.done() or future in in_calls:
-            continue
-        seen.add(id(future))
-        if isinstance(future, asyncio.Task):
-            if (awaited := _awaited(future)) is None:
-                return True
-            queue += awaited
-        elif gathered := getattr(future, "_children", None):
-            queue += gathered
+def waiter_of(task: Any) -> "asyncio.Future[Any] | None":
+    """The future that the task sleeps on."""
+    return task._fut_waiter  # type: ignore[no-any-return]
+
+
+def callbacks_of(future: Any) -> list[tuple[Any, Context]]:
+    return future._callbacks or []
+
+
+def context_of(task: Task) -> Context | None:
+    """Python 3.11 shows it only on the callback that will wake the task, so None if it is about to run."""
+    callbacks = callbacks_of(waiter) if (waiter := waiter_of(task)) else []
+    return next((context for wake, context in callbacks if getattr(wake, "__self__", None) is task), None)
+
+
+def wait_of(future: Any) -> tuple[WaitKind, Any]:
+    """For a task or another future that is not done."""
+    if not isinstance(future, asyncio.Task):
+        return _behind(future)
+    if (waiter := waiter_of(future)) is None or waiter.done():
+        return "work", None
+    if not (frames := [frame for _, frame in awaits_of(future)]):
+        return "futures", ()
+    module, name = frames[-1].f_globals.get("__name__", ""), frames[-1].f_code.co_qualname
+    if module.startswith("ratoon."):  # The engine's own waits are for calls.
+        return "futures", [waiter] if _behind(waiter)[0] == "futures" else ()
+    if name in _WAITS_FOR and module.startswith(("asyncio.", "anyio.")):
+        kind, variable = _WAITS_FOR[name]
+        if len(frames) > 1 and frames[-2].f_code.co_name == "_wait_for_one":
+            return "completions", None
+        what = frames[-1].f_locals[variable]
+        if kind == "futures":
+            return kind, [what] if asyncio.isfuture(what) else list(getattr(what, "_tasks", what))
+        # A queue's `join` waits for an event of the queue's.
+        return kind, frames[-2].f_locals["self"] if frames[-2].f_code.co_qualname == "Queue.join" else what
+    kind, what = _behind(waiter)
+    return ("work", None) if kind == "signal" and module.startswith("asyncio.") else (kind, what)
+
+
+def _behind(future: Any) -> tuple[WaitKind, Any]:
+    if isinstance(future, asyncio.Task):
+        return "futures", [future]
+    if gathered := getattr(future, "_children", None):
+        return "futures", gathered
+    for callback, _ in callbacks_of(future):
+        # `shield` and `run_in_executor` tie the future that they return to another.
+        if (name := getattr(callback, "__name__", "")) == "_outer_done_callback":
+            return "futures", [inspect.getclosurevars(callback).nonlocals["inner"]]
+        if name == "_call_check_cancel":
+            return "work", None
+    return "signal", future
+
+
+def awaits_of(task: Task) -> Iterator[tuple[object, FrameType]]:
+    """The coroutines and generators that a suspended task is in, from the outermost."""
+    inner: Any = task.get_coro()
+    while inner is not None:
+        if (kind := next((kind for kind in ("cr", "gi", "ag") if hasattr(inner, f"{kind}_frame")), None)) is None:
+            # What wraps a coroutine, or steps an async generator, shows it only to the collector.
+            inner = next((each for each in gc.get_referents(inner) if isinstance(each, _STEPPED)), None)
+        elif (frame := getattr(inner, f"{kind}_frame")) is None:
+            return
         else:
+            yield inner, frame
+            is_driver = frame.f_code is in_context.__code__
+            inner = frame.f_locals["body"] if is_driver else getattr(inner, _NEXT[kind])
+
+
+_STEPPED = (CoroutineType, AsyncGeneratorType)
+_NEXT = {"cr": "cr_await", "gi": "gi_yieldfrom", "ag": "ag_await"}
+
+
+def is_under_timeout(task: Task) -> bool:
+    """Whether it is inside `asyncio.timeout`, or waits in `wait_for` or `wait` with one."""
+    for coroutine_, frame in awaits_of(task):
+        if frame.f_globals.get("__name__") == "asyncio.tasks" and frame.f_locals.get("timeout") is not None:
+            return True
+        held = gc.get_referents(coroutine_)  # A `with` keeps its `__aexit__` on the frame's stack.
+        if any(type(each.__self__ if type(each) is MethodType else each) is asyncio.Timeout for each in held):
             return True
     return False
 
 
-def _awaited(task: Any) -> Iterable[Any] | None:
-    if (waiter := task._fut_waiter) is None or waiter.done():
-        return None
-    if (frame := _innermost(task.get_coro())) is None:
-        return ()
-    module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_qualname
-    if module.startswith("ratoon."):
-        # The engine's own waits are for calls.
-        return [waiter] if isinstance(waiter, asyncio.Task) or hasattr(waiter, "_children") else ()
-    if not module.startswith("asyncio.") or name not in _WAITS_FOR:
-        return [waiter]
-    held = frame.f_locals.get(_WAITS_FOR[name] or "", ())
-    return [held] if asyncio.isfuture(held) else getattr(held, "_tasks", held)
-
-
-def _innermost(inner: Any) -> FrameType | None:
-    while hasattr(getattr(inner, "cr_await", None), "cr_code"):
-        inner = inner.cr_await
-    frame: FrameType | None = getattr(inner, "cr_frame", None)
-    if frame and frame.f_code.co_name == "collect_all":  # The chain of awaits breaks off at a generator.
-        items = frame.f_locals["items"]
-        return _innermost(getattr(items, "ag_await", None)) or getattr(items, "ag_frame", None)
-    return frame
+@coroutine
+def in_context(context: Context, body: Any) -> Generator[Any, Any, Any]:
+    """Awaits a coroutine with context variables of its own, as a task would, at a tenth of a task's cost."""
+    step, value = body.send, None
+    try:
+        while True:
+            waiter = context.run(step, value)
+            try:
+                step, value = body.send, (yield waiter)
+            except GeneratorExit:
+                body.close()
+                raise
+            except BaseException as error:
+                step, value = body.throw, error
+    except StopIteration as end:
+        return end.value
+    finally:
+        value = None  # An error that is thrown in would keep itself alive through this frame.

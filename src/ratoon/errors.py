@@ -82,6 +82,8 @@ class NodeFailed(RatoonError):
                 raise
     """
 
+    advice = ""
+
     def __init__(
         self, path: str, error_type: str, message: str, lineage: Iterable[str] = (), traceback: str = ""
     ) -> None:
@@ -91,7 +93,8 @@ class NodeFailed(RatoonError):
         super().__init__(path, error_type, message, self.lineage, traceback)
 
     def __str__(self) -> str:
-        return f"{self.path} raised {self.error_type}" + (f": {self.message}" if self.message else "")
+        said = f"{self.path} raised {self.error_type}" + (f": {self.message}" if self.message else "")
+        return f"{said}\n{self.advice}" if self.advice else said
 
     def caused_by(self, cls: type[BaseException] | tuple[type[BaseException], ...]) -> bool:
         """Whether the original exception was an instance of `cls`."""

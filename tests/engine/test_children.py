@@ -298,7 +298,7 @@ def test_a_pool_merges_in_call_order(chain):
 
 def test_overlapping_children_do_not_see_each_other_and_may_not_disagree(chain):
     async def bid(ctx: Context, node_input: int):
-        assert "best" not in ctx.state
+        assert "best" not in list(ctx.state)
         ctx.state["best"] = node_input
 
     @parent

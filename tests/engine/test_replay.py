@@ -18,7 +18,6 @@ from ratoon import (
     Workflow,
     node,
 )
-from ratoon.nodes import programs
 
 parent = node(rerun_on_resume=True)
 
@@ -26,11 +25,6 @@ parent = node(rerun_on_resume=True)
 class Log(TypedDict, total=False):
     log: Annotated[list[str], operator.add]
     last: str
-
-
-@pytest.fixture(autouse=True)
-def short_hold(monkeypatch):
-    monkeypatch.setattr(programs, "Program", partial(programs.Program, hold=0.25))
 
 
 @pytest.fixture

@@ -102,7 +102,7 @@ class Agent(ModelNode[T]):
             filled(self.instruction, dict.fromkeys([*public_keys(spec.cells), *arguments_in(spec.cells)], ""), path)
 
         keys, plain = placeholders(self.instruction), super()._as_runnable()
-        return replace(plain, binds=keys, fills=keys, lays_input_over_state=False, check_input=check_input)
+        return replace(plain, binds=keys, fills=keys, check_input=check_input)
 
     async def run(self, ctx: Context, node_input: Any) -> Any:
         from ratoon.agents.loop import converse

@@ -11,6 +11,7 @@ from typing import Any, Unpack, cast
 from ratoon.agents.arguments import Arguments, read_docstring, signature_type
 from ratoon.agents.confirmation import may_run
 from ratoon.engine.call import CallSpec, Runnable
+from ratoon.engine.child_calls import OnlyArguments
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.dry_run import hold_back_tool
 from ratoon.engine.outputs import collect_all
@@ -75,8 +76,7 @@ class BaseTool(BaseNode[Any]):
         def check_input(spec: CallSpec, path: str, _: object) -> None:
             self._fitted(decode(spec.input), path)
 
-        # A model chooses the arguments, and must not pass one off as state.
-        return replace(tool_runnable(super()._as_runnable()), lays_input_over_state=False, check_input=check_input)
+        return replace(tool_runnable(super()._as_runnable()), check_input=check_input)
 
     def _explained(self) -> str | None:
         """What a model is told about it."""
@@ -175,7 +175,9 @@ class NodeTool(BaseTool):
         return read_docstring(self.description)[0]
 
     async def call(self, ctx: Context, arguments: Any) -> Any:
-        return await ctx.run_node(self._node, arguments[self._input_key] if self._input_key else arguments)
+        # A model chose them, and must not pass one off as state.
+        given: Any = OnlyArguments(arguments[self._input_key] if self._input_key else arguments)
+        return await ctx.run_node(self._node, given)
 
 
 def tool_runnable(plain: Runnable) -> Runnable:

@@ -5,43 +5,44 @@ is in one state at a time, and only `Call.move` changes it::
 
     matching ──> queued ──> running <──> waiting
                                │
-         finished, failed, cancelled, halted, or timed_out and then failed
+         finished, failed, cancelled, halted, rewound, or timed_out and then failed
 
 A call is *waiting* when nothing in it can go on until something comes from outside. The states in the last row are
 *stopped*: whatever its code catches, the call can neither finish nor start a child.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import chain
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ratoon.asyncio_internals import Task
-from ratoon.engine.children import Children, Stop
+from ratoon.engine.children import Children, Stop, ThreadJob
 from ratoon.engine.execution import Execution, Settings
 from ratoon.engine.outcome import Draft, Outcome
-from ratoon.engine.replay import EventDeduplicator
+from ratoon.engine.replay import EventDeduplicator, GateMode
 from ratoon.errors import RatoonError
 from ratoon.ledger.failures import error_of
 from ratoon.ledger.history import REQUEST, Recorded
-from ratoon.ledger.matching import identity
-from ratoon.ledger.records import Bound, CallStarted, Emitted, Restarted, Via, quickly
+from ratoon.ledger.matching import NOTHING_WRITTEN, Matcher, Written, identity
+from ratoon.ledger.records import Abandoned, Bound, CallStarted, Emitted, Held, Restarted, StateRead, Via, quickly
 from ratoon.ledger.writes import Write
 from ratoon.state.cells import Cells
 from ratoon.state.schema import Schema, applied
 from ratoon.state.scope import Scope
 from ratoon.values.codec import pack
 
-State: TypeAlias = Literal["matching", "queued", "running", "waiting", "timed_out", "finished"] | Stop
+State: TypeAlias = Literal["matching", "queued", "running", "waiting", "timed_out", "rewound", "finished"] | Stop
 _STOPS: set[State] = {"failed", "cancelled", "halted"}
 TRANSITIONS: dict[State, set[State]] = {
     "matching": {"queued", "running", "finished", *_STOPS},  # It finishes here if its record has a result.
     "queued": {"running", *_STOPS},  # Its parent limits how many children run at once.
-    "running": {"waiting", "timed_out", "finished", *_STOPS},
+    "running": {"waiting", "timed_out", "rewound", "finished", *_STOPS},
     "waiting": {"running", "timed_out", "finished", *_STOPS},
     "timed_out": _STOPS,
+    "rewound": _STOPS,  # Its replay has to start over. See `GateMode`.
     "finished": set(),
     "failed": set(),  # It raised, or a call above it did.
     "cancelled": set(),  # Its parent stopped waiting for it.
@@ -71,7 +72,7 @@ class Runnable:
     binds: tuple[str, ...] = ()
     """The state keys that it takes. What its caller wrote to them is part of a call's identity."""
     takes_input: bool = True
-    lays_input_over_state: bool = True
+    lays_input_over_state: bool = False
     """Whether a mapping input hides state from it, since it has no other way to take one."""
     fills: tuple[str, ...] = ()
     """Otherwise, the parameters and placeholders that a mapping input fills where state lacks them."""
@@ -84,8 +85,8 @@ class Runnable:
     """Those that decide whether and when the body starts, outermost first."""
     inner_policies: tuple[Policy, ...] = ()
     """Those that hold while it runs."""
-    captured: Callable[["Runnable"], int] | None = None
-    """Given its caller, a checksum of values that it holds besides its input. It tells identical calls apart."""
+    holder: object = None
+    """Its function or its object, if that may hold values besides its input. See `holdings`."""
     find: Callable[[str], "Runnable"] | None = None
     """For a graph, its node of that name."""
     check_input: Callable[["CallSpec", str, Settings], None] | None = None
@@ -112,6 +113,9 @@ class CallSpec:
     seen: int = 0
     place: int = 0
     """For a step of a graph, see `Step.place`."""
+    held: Held = ()
+    written: Written = NOTHING_WRITTEN
+    """For a child that can read state, what its caller has itself written."""
 
     def start(self, parent: int, after: int) -> CallStarted:
         """The record that it would have, to look for among those that there are."""
@@ -127,6 +131,7 @@ class CallSpec:
             self.place,
             after,
             self.seen,
+            self.held,
         )
         return quickly(CallStarted, fields)
 
@@ -147,6 +152,7 @@ class Attempt(NamedTuple):
     """Whether it follows another in this same execution."""
     replays: bool = False
     """Whether that one left records, which are read back from the ledger as at a resume."""
+    gates: GateMode = "kept"
 
 
 class Enclosure(NamedTuple):
@@ -158,6 +164,30 @@ class Enclosure(NamedTuple):
     """Each takes back a concurrency slot that a call above gave up while it waited. Outermost first."""
 
 
+class CallerReads(set[str]):
+    """Records each of the caller's own writes the first time that it is read, and passes all reads on."""
+
+    def __init__(self, call: "Call") -> None:
+        super().__init__(key for key, _ in (call.record.state_read if call.record else ()))
+        self._execution, self._call, self._written = call.execution, call.id, call.spec.written
+        self._outer = call.enclosure.reads
+
+    def add(self, key: str) -> None:
+        if self._outer is not None:
+            self._outer.add(key)
+        if key not in self and key in self._written:
+            super().add(key)
+            self._execution.on_loop(self._record, ((key, self._written[key]),))
+
+    def update(self, *groups: Iterable[str]) -> None:
+        for key in chain(*groups):
+            self.add(key)
+
+    def _record(self, values: Bound) -> None:
+        if not self._execution.halted:
+            self._execution.journal.append(StateRead(self._call, values))
+
+
 FIRST_ATTEMPT, _UNENCLOSED = Attempt(), Enclosure()
 
 
@@ -166,7 +196,7 @@ class Call:
 
     __slots__ = (
         "_events", "_key", "_watchers", "attempt", "children", "depth", "draft", "enclosure", "execution", "id",
-        "node", "parent", "record", "scope", "spec", "start", "state", "stopped", "task", "thread_job",
+        "node", "parent", "record", "replaces", "scope", "spec", "start", "state", "stopped", "task", "thread_job",
     )  # fmt: skip
     start: CallStarted
     """Its first record, with its run id and branch."""
@@ -182,9 +212,11 @@ class Call:
         self.id, self._key, self.attempt, self.draft = 0, "", FIRST_ATTEMPT, Draft()
         self.record: Recorded | None = None
         """What the ledger says of it from earlier attempts and executions."""
+        self.replaces: Recorded | None = None
+        """A question, or a call that got no further than one, in whose place it stands."""
         self.children: Children[Call] | None = None
         self.scope: Scope | None = None
-        self.thread_job: Future[Any] | None = None
+        self.thread_job: ThreadJob | None = None
         """A sync body, while it is on the thread pool."""
         self._watchers: tuple[Callable[[bool], None], ...] = ()
         self._events: EventDeduplicator | None = None
@@ -207,10 +239,19 @@ class Call:
         if to in TRANSITIONS[before := self.state]:
             self.state, self.stopped = to, to not in _LIVE
             if before == "waiting" or to == "waiting":
-                for watcher in self._watchers:
-                    watcher(to == "waiting")
-                if self.parent and self.parent.children:
-                    self.parent.children.note_waiting(self, to == "waiting")
+                woken = self._tell_waiting(to == "waiting")
+                while woken:  # A loop, since the tree may be deeper than Python's stack.
+                    woken.state = "running"
+                    woken = woken._tell_waiting(False)
+
+    def _tell_waiting(self, waiting: bool) -> "Call | None":
+        """Returns its parent, if that was waiting and no longer is."""
+        for watcher in self._watchers:
+            watcher(waiting)
+        parent = self.parent
+        if parent and parent.children and parent.children.note_waiting(self, waiting) and parent.state == "waiting":
+            return parent
+        return None
 
     def set_waiting(self, waiting: bool) -> None:
         if waiting or self.state == "waiting":
@@ -220,28 +261,38 @@ class Call:
         """It is told when the call begins to wait, and when it ceases to."""
         self._watchers += (watcher,)
 
-    def stop(self, why: Stop | Literal["timed_out"]) -> None:
+    def stop(self, why: Stop | Literal["timed_out", "rewound"]) -> None:
         """Cancels the call and all below it."""
         calls: list[Call] = [self]
         for each in calls:
-            each.move("failed" if why == "timed_out" and each is not self else why)
+            each.move("failed" if why in ("timed_out", "rewound") and each is not self else why)
             calls += each.children.open if each.children else ()
         for task in dict.fromkeys(each.task for each in calls):
             task.cancel()
 
+    def rewind(self, gates: GateMode) -> None:
+        if self.state == "running":
+            self.attempt = self.attempt._replace(gates=gates)
+            self.stop("rewound")
+
     def run_in(self, task: Task) -> None:
         self.task = task
 
-    def set_thread_job(self, job: "Future[Any] | None") -> None:
+    def set_thread_job(self, job: ThreadJob | None) -> None:
         self.thread_job = job
 
     # Its place in the ledger.
 
     def match(self, record: Recorded) -> None:
-        self.record, self.id, self.start = record, record.id, record.start
+        self.record, self.id, self.start, self.replaces = record, record.id, record.start, record.replaces
+
+    def stand_in_for(self, record: Recorded) -> None:
+        self.replaces = record
 
     def begin(self, start: CallStarted) -> None:
         self.id, self.start = self.execution.journal.append(start), start
+        if self.replaces:
+            self.execution.journal.append(Abandoned(start.parent, (self.replaces.id,), self.id))
         self.move("running")
 
     def restart(self, record: Recorded) -> None:
@@ -256,10 +307,11 @@ class Call:
 
     def again(self, number: int, not_before: float | None = None, error: RatoonError | None = None) -> "Call":
         """The next attempt, with nothing done. What is left of this one, such as a thread, cannot reach it."""
-        call = Call(self.execution, self.parent, self.spec)
-        call.id, call.start = self.id, self.start
+        call = type(self)(self.execution, self.parent, self.spec)
+        call.id, call.start, call.replaces, call.enclosure = self.id, self.start, self.replaces, self.enclosure
         replays = bool(self.children or self.record)
-        call._set_attempt(Attempt(number, not_before, error or self.attempt.error, True, replays))
+        gates = self.attempt.gates if self.state == "rewound" else "kept"
+        call._set_attempt(Attempt(number, not_before, error or self.attempt.error, True, replays, gates))
         call.move("running")
         return call
 
@@ -294,12 +346,26 @@ class Call:
         """The idempotency key. It follows the call's identity, because a path is not known until it is stored."""
         if self.parent is None:
             return self.execution.turn.salt
-        if not self._key:
-            start = self.start
+        unknown = [each for each in (self, *self.ancestors()) if not each._key] if not self._key else ()
+        for each in reversed(unknown):
+            start = each.start
             # A step's `via` is a seq, which a failover can change. Format 1 has no other mark of its place.
             what = identity(start._replace(via=0) if start.via is not None and start.occurrence else start)
-            self._key = sha256(pack((self.parent.key, what, start.occurrence))).hexdigest()[:32]
+            each._key = sha256(pack((each.parent and each.parent.key, what, start.occurrence))).hexdigest()[:32]
         return self._key
+
+    @property
+    def activity(self) -> int:
+        return self.children.lanes.activity if self.children else 0
+
+    @property
+    def varies(self) -> bool:
+        return self.draft.knows_it_repeats
+
+    def note_unawaited(self, method: str, made_at: int | None) -> None:
+        """Once a child has failed or been cancelled, calls that were made ready beforehand may rightly be dropped."""
+        if made_at in (None, self.activity) or not (self.children and self.children.failures.has_any):
+            self.draft.note_unawaited(method)
 
     def ancestors(self) -> Iterator["Call"]:
         """From its parent up to the root."""
@@ -312,12 +378,10 @@ class Call:
 
     @property
     def given(self) -> list[Write]:
-        """State from a fork, or from the answers in `resume_inputs`. It counts as the call's first writes."""
+        """Its first writes: state from a fork, and what it wrote and was answered before its RequestInputs."""
         if self.record is None:
             return []
-        answers = [each for each in self.record.children if each.name == REQUEST] if self.node.rerun_on_resume else []
-        answers.sort(key=lambda each: each.end)
-        return [*self.record.given, *(write for each in answers for write in each.writes)]
+        return [*self.record.given, *(self.record.carried if self.node.rerun_on_resume else ())]
 
     @property
     def cells(self) -> Cells:
@@ -330,6 +394,8 @@ class Call:
     def open_scope(self) -> Scope:
         if self.scope is None:
             self.scope = self.new_scope()
+            if self.record and self.record.started_over and self.node.rerun_on_resume:
+                self.scope.expect_again(self.record.carried)
         return self.scope
 
     def restart_scope(self, writes: Sequence[Write]) -> Scope:
@@ -340,21 +406,33 @@ class Call:
 
     def open_children(self) -> "Children[Call]":
         if self.children is None:
-            records = self.record.children if self.record else ()
-            # A RequestInput is not asked again once its answer is in `resume_inputs`.
-            if self.node.rerun_on_resume:
-                records = [each for each in records if each.name != REQUEST or each.output is None]
-            if self.attempt.error:  # The steps of a graph that failed are nothing to its handler.
-                records = [each for each in records if each.start.via is None]
             origin = self.execution.turn.origin
             prefix = f"{self.path}/" if self.parent else origin.prefix if origin else ""
             watches_lanes = self.parent is not None and self.node.waits_for_lanes
-            self.children = Children(self, self.execution, prefix, self.record, records, watches_lanes)
+            matcher = self._matcher() if self.record or self.replaces else None
+            self.children = Children(self, self.execution, prefix, matcher, self.attempt.gates, watches_lanes)
         return self.children
+
+    def _matcher(self) -> Matcher | None:
+        records = self.record.children if self.record else ()
+        owed = [each for each in self.replaces.children if not each.abandoned] if self.replaces else []
+        if self.record and self.record.started_over and self.node.rerun_on_resume:
+            # A RequestInput is not asked again once its answer is in `resume_inputs`. The body has to look there,
+            # unless it can tell from state that it has been answered.
+            if self.node.has_context and not self.given:
+                owed += [each for each in records if each.name == REQUEST and each.output is not None]
+            records = [each for each in records if each.name != REQUEST or each.output is None]
+        if self.attempt.error:  # The steps of a graph that failed are nothing to its handler.
+            records, owed = [each for each in records if each.start.via is None], []
+        return Matcher(records, owed) if records or owed else None
+
+    def record_reads(self) -> None:
+        """From now on, what it or a call below it reads of its caller's own writes goes on record."""
+        self.enclosure = self.enclosure._replace(reads=CallerReads(self))
 
     def is_untouched(self) -> bool:
         """Whether it is running, and its body has had no way to read state, call children or draft an outcome."""
-        return self.scope is None and not (self.node.has_context or self.stopped or vars(self.draft))
+        return self.scope is None and not (self.node.has_context or self.stopped or self.replaces or vars(self.draft))
 
     def depends_on(self, *what: str) -> None:
         """Tells the caches around it what its result rests on."""
@@ -371,7 +449,16 @@ class Call:
 
     def writes_so_far(self) -> Sequence[Write]:
         """What a waiting call would hand back if it and all below it finished now."""
-        below = [write for child in (self.children.open if self.children else ()) for write in child.writes_so_far()]
+        calls: list[Call] = [self]
+        for call in calls:
+            calls += call.children.open if call.children else ()
+        writes: dict[Call, Sequence[Write]] = {}
+        for call in reversed(calls):
+            children = call.children.open if call.children else ()
+            writes[call] = call._writes_with([write for child in children for write in writes.pop(child)])
+        return writes[self]
+
+    def _writes_with(self, below: list[Write]) -> Sequence[Write]:
         if self.children and self.children.graph:
             return [*self.given, *self.children.graph.writes_so_far(below)]
         return [*self.given, *(self.scope.so_far() if self.scope is not None else ()), *below]

@@ -1,21 +1,37 @@
-"""Whether a parent caught a child's failure. If it did, the failure replays; if not, the child runs again."""
+"""Whether a parent caught a child's failure. If it did, the failure replays; if not, the child runs again.
 
+A parent that has gone on after a failure may have made up for it, so the failure stays even if the parent raises it
+later. But one lane can go on while another's failure is still on its way up. That failure is on record as handled,
+in case of a crash, and is set free again if it does bring the parent down.
+"""
+
+import sys
 from collections.abc import Container, Iterator
-from typing import NamedTuple
+from contextvars import ContextVar
+from dataclasses import dataclass
 
-from ratoon.asyncio_internals import Task, ended_with, has_unread_error
+from ratoon.asyncio_internals import Task, ended_with, has_unread_error, waiter_of
 from ratoon.errors import RatoonError
 from ratoon.ledger.history import Recorded
 from ratoon.ledger.records import Blamed, Handled
 from ratoon.stores.journal import Journal
 
+ADVICE = (
+    "A node had caught a failure and gone on, so a plain resume raises this again. To run what failed once more, "
+    'and keep what followed it, resume with retry="failed".'
+)
+_last_raised: ContextVar["ChildFailure | None"] = ContextVar("last_raised", default=None)
+"""In a lane, and in those that it starts from then on."""
 
-class ChildFailure(NamedTuple):
+
+@dataclass(eq=False)
+class ChildFailure:
     call: int
     lane: Task
     error: RatoonError
-    seq: int
-    is_recorded_as_handled: bool
+    is_handled: bool = False
+    is_caught: bool = False
+    body_waited_for: object = None
 
 
 class ChildFailures:
@@ -24,32 +40,55 @@ class ChildFailures:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._all: list[ChildFailure] = []
-        self._recorded = 0
-        self.are_pending = False
-        """Whether some are not yet committed as handled."""
+        self.undecided: list[ChildFailure] = []
+        """Those that are not known to be caught."""
+        self._needs = 0
+        self.cancelled: list[int] = []
+        """The children that the parent has cancelled."""
 
-    def add(self, failure: ChildFailure) -> None:
+    @property
+    def has_any(self) -> bool:
+        return bool(self._all or self.cancelled)
+
+    def add(self, failure: ChildFailure, body: Task) -> None:
+        failure.body_waited_for = waiter_of(body)
         self._all.append(failure)
-        self.are_pending = True
+        if not failure.is_caught:
+            self.undecided.append(failure)
+            _last_raised.set(failure)
 
-    async def record_handled(self) -> None:
-        """The parent goes on. That must be durable first, or a crash could send it down both paths."""
-        fresh, self._recorded = self._all[self._recorded :], len(self._all)
-        for failure in fresh:
-            if not failure.is_recorded_as_handled:
-                self._journal.append(Handled(failure.call))
-        count = self._recorded
-        if self._journal.committed < self._journal.seq:
+    def note_cancelled(self, call: int) -> None:
+        self.cancelled.append(call)
+
+    def record_handled(self, body: Task, *, is_call: bool = False, is_end: bool = False) -> None:
+        """The parent goes on: to a call in this lane, to a pause, or to the end of its body."""
+        for failure in self.undecided:
+            is_caught = is_end or _is_swallowed(failure) or (is_call and _leads_here(failure, body))
+            if is_caught or not failure.is_handled:
+                failure.is_handled, failure.is_caught = True, is_caught
+                self._needs = self._journal.append(Handled(failure.call, is_caught))
+
+    async def commit_handled(self, body: Task) -> None:
+        """That must be durable before the next call, or a crash could send the parent down both paths."""
+        self.record_handled(body, is_call=True)
+        if self._journal.committed < self._needs:
             await self._journal.commit()
-        self.are_pending = self.are_pending and count < len(self._all)
+        if self._journal.committed >= self._needs:
+            self.undecided = [each for each in self.undecided if not each.is_caught]
 
-    def record_blame(self, parent: int, raised: BaseException) -> None:
-        """The failures that led to the parent's own are to run again, and so are later ones that it never saw."""
+    def record_blame(self, parent: int, raised: BaseException) -> bool:
+        """The parent has failed. Says whether a failure or a cancelled child will stay as it is at a resume."""
         by_error = {id(failure.error): failure for failure in self._all}
-        if causes := [by_error[id(cause)] for cause in _causes(raised, by_error) if id(cause) in by_error]:
-            since = min(failure.seq for failure in causes)
-            unseen = [each for each in self._all if each.seq > since and ended_with(each.lane, each.error)]
-            self._journal.append(Blamed(parent, since, tuple({failure.call for failure in (*causes, *unseen)})))
+        causes = [by_error[id(cause)] for cause in _causes(raised, by_error) if id(cause) in by_error]
+        unseen = [each for each in self._all if ended_with(each.lane, each.error)] if causes else []
+        free = {each.call for each in (*causes, *unseen) if not each.is_caught}
+        if causes:
+            caught = [each.call for each in causes if each.is_caught]
+        else:
+            caught = [*(each.call for each in self._all if each.is_handled), *self.cancelled]
+        if self.has_any:
+            self._journal.append(Blamed(parent, self._journal.seq, tuple(free), tuple(caught)))
+        return bool(caught)
 
     def raise_unread(self) -> None:
         for failure in self._all:
@@ -63,13 +102,36 @@ class ChildFailures:
                 failure.lane.exception()
 
 
+def _is_swallowed(failure: ChildFailure) -> bool:
+    lane = failure.lane
+    return lane.done() and not lane.cancelled() and not has_unread_error(lane) and lane.exception() is None
+
+
+def _leads_here(failure: ChildFailure, body: Task) -> bool:
+    """Whether the code that is making a call has got the error."""
+    if _last_raised.get() is failure:
+        return True
+    if not failure.lane.done() or has_unread_error(failure.lane):
+        return False
+    if waiter_of(body) is not failure.body_waited_for:  # The body has woken since, and did not raise it.
+        return True
+    stopped_at, frame = failure.error.__traceback__, sys._getframe()
+    while stopped_at and frame is not stopped_at.tb_frame:
+        if (caller := frame.f_back) is None:
+            return False
+        frame = caller
+    return stopped_at is not None
+
+
 def records_to_retry(turn: Recorded) -> list[Blamed]:
     """For `resume(retry="failed")`: lets the caught failures that led to the turn's run again."""
     records, failed = [], [turn]
     for parent in failed:
-        if caught := [each for each in parent.children if each.id in parent.caught and each.handled]:
+        if caught := [
+            each for each in parent.children if each.id in parent.caught and (each.handled or each.withdrawn)
+        ]:
             records.append(Blamed(parent.id, min(each.end for each in caught), [each.id for each in caught]))
-        failed += [*caught, *(each for each in parent.children if not each.settled)]
+        failed += [*caught, *(each for each in parent.children if not each.settled and not each.withdrawn)]
     return records
 
 

@@ -3,16 +3,21 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
+from rpds import HashTrieMap
+
 from ratoon.engine.call import Call, CallSpec, Runnable
+from ratoon.engine.divergence import diverge
+from ratoon.engine.holdings import checksum_of_format_1
 from ratoon.engine.lifecycle import run_call
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import RequestPending
-from ratoon.engine.replay import diverge
 from ratoon.engine.waits import Receiver
 from ratoon.errors import NodeNotFound, UsageError
-from ratoon.ledger.matching import group, is_given_the_same
+from ratoon.ledger.matching import NOTHING_WRITTEN, group, is_given_the_same
+from ratoon.ledger.records import Held
 from ratoon.ledger.writes import Write
 from ratoon.state.cells import laid_over, with_arguments, without_arguments
 from ratoon.values.codec import NONE, decode
@@ -32,11 +37,6 @@ class OnlyArguments:
 class _IsolatedCall(Call):
     def writes_so_far(self) -> Sequence[Write]:
         return ()
-
-
-def hides_state(node: Runnable) -> bool:
-    """Whether a mapping input comes before state, because the node has no other way to take it."""
-    return node.lays_input_over_state and bool(not node.takes_input or node.fills or node.find)
 
 
 def check_may_call(parent: Call, what: str) -> None:
@@ -62,14 +62,18 @@ def node_named(parent: Call, name: str) -> Runnable:
 
 
 def child_spec(
-    parent: Call, node: Runnable, node_input: Any, run_id: str | None, branch: str | None, has_sub_branch: bool
+    parent: Call,
+    node: Runnable,
+    node_input: Any,
+    run_id: str | None,
+    branch: str | None,
+    has_sub_branch: bool,
+    held: Held,
 ) -> CallSpec:
     """With the state as it is at this moment."""
     execution, blob, is_mapping = parent.execution, NONE, False
-    # What a node as a tool passes on was chosen by a model.
-    only_binds = type(parent.node.source).__name__ == "NodeTool"
-    if type(node_input) is OnlyArguments:
-        node_input, only_binds = node_input.value, True
+    if only_binds := type(node_input) is OnlyArguments:
+        node_input = node_input.value
     if node_input is not None:
         kind = type(node_input)
         is_mapping = kind is dict or (kind not in _NO_MAPPINGS and isinstance(node_input, Mapping))
@@ -79,13 +83,15 @@ def child_spec(
                 f"so it would be dropped. Write `def {node.name}(node_input)`, or pass a dict of its parameters."
             )
         blob = execution.encoder.encode(node_input, "The input for {key!r}", parent, node.name)
-    bound, seen = None, 0
+    bound, seen, written = None, 0, NOTHING_WRITTEN
     if node.binds or node.has_context:
-        hides, scope = is_mapping and hides_state(node), parent.open_scope()
+        hides, scope = is_mapping and node.lays_input_over_state, parent.open_scope()
         hidden = () if not hides else [key for key in node.fills if key in node_input] if only_binds else node_input
         binds = [key for key in node.binds if key not in hidden] if hides else node.binds
         bound, seen = scope.shown_to(binds, node.has_context)
         cells = without_arguments(scope.cells())
+        if node.has_context:
+            written = reduce(HashTrieMap.discard, hidden, scope.written) if hidden else scope.written
         if hides and not only_binds:
             cells = laid_over(cells, decode(blob), parent.depth + 1)
         elif is_mapping and any(key in node_input for key in node.fills):
@@ -93,14 +99,16 @@ def child_spec(
         parent.depends_on(*node.binds)
     else:
         cells = without_arguments(parent.spec.cells)
-    if node.captured is not None:
-        seen ^= node.captured(parent.node)
+    if held and parent.record and parent.record.children and parent.record.children[0].start.held is None:
+        seen ^= checksum_of_format_1(node.holder, getattr(parent.node.source, "func", None))
     if branch is None:
         branch = parent.start.branch
     elif not isinstance(branch, str):
         raise UsageError(f"override_branch is text, but {parent} gives {branch!r}.")
     named = 0 if run_id is None else _checked_run_id(parent, run_id)
-    spec = CallSpec(node, blob, cells, parent.spec.schema, branch, has_sub_branch, named, None, bound, seen)
+    spec = CallSpec(
+        node, blob, cells, parent.spec.schema, branch, has_sub_branch, named, None, bound, seen, 0, held, written
+    )
     return _as_on_record(parent, spec, node_input) if bound and is_mapping and parent.record else spec
 
 
@@ -177,7 +185,7 @@ async def _run_named(parent: Call, call: Call) -> Outcome:
             same = is_given_the_same(first, wanted)
             if same or not (execution.on_divergence == "rerun" or (replay and replay.matcher.expects(wanted))):
                 if not same and execution.on_divergence == "fail":
-                    diverge(execution, parent, wanted, first)
+                    diverge(execution, parent, wanted, first, call.spec.written)
                 return Outcome(first.output or NONE, first.steering)
         outcome = await run_call(call)
         named.append(call.id)

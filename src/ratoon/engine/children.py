@@ -2,46 +2,53 @@
 
 Waiting rises through the tree in this way, and the run pauses when it reaches the top. Until then a waiting call
 stays where it is, so a pause is not an exception that a node could catch.
-
-A *lane* is a task that makes a parent's calls: its body, or one that the body started, as with `gather`.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
-from ratoon.asyncio_internals import Task, is_busy, start_task
+from ratoon.asyncio_internals import Task, start_task
 from ratoon.engine.caught import ChildFailures
 from ratoon.engine.execution import Execution
-from ratoon.engine.replay import Replay
-from ratoon.ledger.history import Recorded
-from ratoon.ledger.matching import Group, Identity, identity
-from ratoon.ledger.records import CallStarted, Steering
+from ratoon.engine.holdings import Holdings
+from ratoon.engine.lanes import Lanes
+from ratoon.engine.replay import GateMode, Replay, Replaying
+from ratoon.ledger.matching import Group, Identity, Matcher, identity
+from ratoon.ledger.records import CallStarted, Patched, Steering
 from ratoon.ledger.writes import Write
 
 Stop: TypeAlias = Literal["failed", "cancelled", "halted"]
-_GRACE = 2.0
-"""The most that a parent's lanes are waited for, in all, while they do something other than a call."""
-_QUIET_TURNS = 10
 _CLEAN_UP = 5.0
 _last_in_lane: ContextVar[tuple[int, int]] = ContextVar("last_in_lane", default=(0, 0))
 
 
-class Member(Protocol):
+@dataclass
+class ThreadJob:
+    """A sync body on the thread pool. Its times are those of `time.monotonic`."""
+
+    wanted_at: float
+    future: "Future[Any]" = field(default_factory=Future)
+    began_at: float | None = None
+
+    @property
+    def time_queued(self) -> float:
+        return (self.began_at or monotonic()) - self.wanted_at
+
+
+class Member(Replaying, Protocol):
     """What this module needs of a `Call`."""
 
-    id: int
-    task: Task
-    stopped: bool
-    thread_job: "Future[Any] | None"
+    thread_job: "ThreadJob | None"
 
     @property
     def state(self) -> str: ...
     def run_in(self, task: Task) -> None: ...
-    def set_waiting(self, waiting: bool) -> None: ...
     def stop(self, why: Stop) -> None: ...
 
 
@@ -66,15 +73,18 @@ class Children(Generic[C]):
         parent: C,
         execution: Execution,
         prefix: str,
-        record: Recorded | None,
-        to_replay: Sequence[Recorded],
+        matcher: Matcher | None,
+        gates: GateMode,
         watches_lanes: bool,
     ) -> None:
-        self._parent, self._execution, self.prefix, self._watches_lanes = parent, execution, prefix, watches_lanes
+        self._parent, self._execution, self.prefix, record = parent, execution, prefix, parent.record
         self.open: dict[C, Task] = {}
         """Each with its lane."""
         self.failures = ChildFailures(execution.journal)
-        self.replay = Replay(execution, parent, to_replay, self) if to_replay else None
+        self.lanes = Lanes(parent, self.open.values, watches_lanes)
+        self.replay = Replay(execution, parent, matcher, self.lanes, self._running, gates) if matcher else None
+        self.holdings: Holdings | None = None
+        self.patches = dict(record.patches) if record else {}
         self.graph: GraphBody | None = None
         self.has_lanes = False
         """Whether any call came from a task other than the body's."""
@@ -84,8 +94,7 @@ class Children(Generic[C]):
         self._occurrences: dict[Identity, int] = {}
         self.slots: asyncio.Semaphore | None = None
         self._in_slots: set[C] = set()
-        self._activity = self._waiting = self._last = 0
-        self._grace = _GRACE
+        self._waiting = self._last = 0
         self._watch: asyncio.Task[None] | None = None
         self._emptied: asyncio.Future[None] | None = None
 
@@ -100,7 +109,7 @@ class Children(Generic[C]):
         lane: Any = asyncio.current_task(self._execution.loop)
         call.run_in(lane)
         self.open[call] = lane
-        self._activity += 1
+        self.lanes.note_activity()
         if self._parent.state == "waiting":
             self._parent.set_waiting(False)
         if lane is self._parent.task:
@@ -145,39 +154,33 @@ class Children(Generic[C]):
             _last_in_lane.set((self._parent.id, call.id))
         if self._in_slots:
             self._free_slot(call)
-        if self._waiting:
-            self._review()
+        if self._waiting and not self._review():
+            self._parent.set_waiting(False)
         if self._emptied and not self.open and not self._emptied.done():
             self._emptied.set_result(None)
 
-    def note_waiting(self, call: C, waiting: bool) -> None:
-        if call in self.open:
-            self._waiting += 1 if waiting else -1
-            if waiting:
-                self._free_slot(call)
-                if self.graph:
-                    self.graph.step_waits(call)
-            self._review()
+    def note_waiting(self, call: C, waiting: bool) -> bool:
+        """Says whether the parent has something to do."""
+        if call not in self.open:
+            return False
+        self._waiting += 1 if waiting else -1
+        if waiting:
+            self._free_slot(call)
+            if self.graph:
+                self.graph.step_waits(call)
+        return not self._review()
 
-    def note_activity(self) -> None:
-        self._activity += 1
+    def holdings_for(self, caller: object) -> Holdings:
+        self.holdings = self.holdings or Holdings(caller)
+        return self.holdings
 
-    async def at_rest(self, matters: Callable[[], bool], expecting: Callable[[], bool] = bool) -> bool:
-        """Waits until the lanes have made all the calls that they are about to. False if that ceases to matter."""
-        loop, quiet, activity = self._execution.loop, 0, self._activity
-        while matters():
-            if activity != self._activity:
-                activity, quiet = self._activity, 0
-            if quiet < _QUIET_TURNS:
-                quiet += 1
-                await asyncio.sleep(0)
-            elif self._grace > 0 and (expecting() or self._has_busy_lane()):
-                began, quiet = loop.time(), 0
-                await asyncio.sleep(0.002)
-                self._grace -= loop.time() - began
-            else:
-                return True
-        return False
+    async def patched(self, name: str) -> bool:
+        if name not in self.patches:
+            has_passed = bool(self.replay and await self.replay.has_passed())
+            if name not in self.patches:  # Another lane may have asked too.
+                self.patches[name] = not has_passed
+                self._execution.journal.append(Patched(self._parent.id, name, not has_passed))
+        return self.patches[name]
 
     async def join(self) -> None:
         """Waits for the children that the body left running, and raises a failure that nobody awaited."""
@@ -188,7 +191,9 @@ class Children(Generic[C]):
 
     async def stop(self, why: Stop) -> None:
         """Cancels the children and waits for them. After a failure, one on a thread finishes and is recorded."""
-        spared = [call for call in self.open if why == "failed" and call.thread_job and not call.thread_job.cancel()]
+        spared = [
+            call for call in self.open if why == "failed" and call.thread_job and not call.thread_job.future.cancel()
+        ]
         for call in self.open.keys() - spared:
             if not call.stopped:
                 call.stop(why)
@@ -209,23 +214,24 @@ class Children(Generic[C]):
         self._emptied = self._execution.loop.create_future()
         await self._emptied
 
-    def _review(self) -> None:
-        if not self._all_wait():
-            self._parent.set_waiting(False)
-        elif self._watch is None and self._parent.state != "waiting":
+    def _running(self) -> int:
+        return len(self.open) - self._waiting
+
+    def _review(self) -> bool:
+        """Says whether all of the open calls wait."""
+        if (all_wait := self._all_wait()) and self._watch is None and self._parent.state != "waiting":
             self._watch = start_task(self._wait_too())
+        return all_wait
 
     def _all_wait(self) -> bool:
         return 0 < self._waiting == len(self.open) and not self._parent.stopped
 
-    def _has_busy_lane(self) -> bool:
-        return self._watches_lanes and is_busy(self._parent.task, set(self.open.values()))
-
-    def _expects_calls(self) -> bool:
-        return self.graph is None and self.has_lanes and self.replay is not None and self.replay.misses_any()
-
     async def _wait_too(self) -> None:
-        waits = await self.at_rest(self._all_wait, self._expects_calls)
+        replay = self.replay if self.graph is None else None
+        until = replay.expected_until() if replay and self.has_lanes else 0.0
+        waits = await self.lanes.at_rest(self._all_wait, until, lambda: bool(replay and replay.is_deciding))
         self._watch = None
         if waits:
+            if self.graph is None:
+                self.failures.record_handled(self._parent.task)
             self._parent.set_waiting(True)

@@ -1,18 +1,22 @@
 """`ctx`: all that a node can do besides return."""
 
 import datetime as dt
+import sys
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
-from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict, Unpack, overload
+from hashlib import sha256
+from types import CodeType
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict, Unpack, cast, overload
 from zlib import crc32
 
 from typing_extensions import TypeVar
 
-from ratoon.engine.awaiting import must_be_awaited
+from ratoon.engine.awaiting import Pending, must_be_awaited
 from ratoon.engine.call import BY_NAME, OUTSIDE, THREAD_ID, Call, Runnable
 from ratoon.engine.child_calls import check_may_call, child_spec, node_named, run_built_in, run_child
 from ratoon.engine.clock import Span, seconds
+from ratoon.engine.holdings import references_to
 from ratoon.engine.outputs import emit, request, set_route
 from ratoon.engine.questions import Ask, resume_inputs
 from ratoon.engine.results import Event, NodeOutput, RequestInput
@@ -20,6 +24,7 @@ from ratoon.engine.waits import NEW_UUID, NOW, Receiver, sleep
 from ratoon.errors import UsageError
 from ratoon.graph.targets import Routes
 from ratoon.ledger.history import ASK
+from ratoon.ledger.records import Held
 from ratoon.ledger.results import Usage
 from ratoon.values.answers import converter
 from ratoon.values.codec import decode, pack
@@ -74,6 +79,7 @@ class CallOptions(TypedDict, total=False):
     run_id: str | None
     use_sub_branch: bool
     override_branch: str | None
+    isolated: bool
 
 
 class Context:
@@ -116,18 +122,22 @@ class Context:
     @property
     def attempt_count(self) -> int:
         """1 at first, and one more for each retry."""
+        self._call.draft.note_repeat_known()
         return self._call.attempt.number
 
     @property
     def idempotency_key(self) -> str:
         """The same on every attempt at this call, crashes included, and different for every other call."""
-        self._call.depends_on(OUTSIDE)
-        return self._call.key
+        call = self._call
+        call.depends_on(OUTSIDE)
+        call.execution.commit_start(call.id, call.node.name)
+        return sha256(f"{call.key} on_error".encode()).hexdigest()[:32] if call.attempt.error else call.key
 
     @property
     def resume_inputs(self) -> dict[str, Any]:
         """The answers to this node's `RequestInput`s, by interrupt id."""
         if self._resume_inputs is None:
+            self._call.draft.note_repeat_known()
             self._resume_inputs = resume_inputs(self._call.record)
         return self._resume_inputs
 
@@ -228,7 +238,7 @@ class Context:
     async def run_node(
         self, node: Callable[..., T], node_input: _Fields = None, **options: Unpack[CallOptions]
     ) -> T: ...
-    async def run_node(
+    def run_node(
         self,
         node: Any,
         node_input: Any = None,
@@ -237,23 +247,45 @@ class Context:
         run_id: str | None = None,
         use_sub_branch: bool = False,
         override_branch: str | None = None,
+        isolated: bool = False,
     ) -> Any:
         """Calls a node, a function, or the node of that name in this graph, and returns its output.
 
         A call that has finished before returns its recorded output without running. `use_as_output` makes
-        the child's output, route and gotos this node's own. `run_id` names the call in its path::
+        the child's output, route and gotos this node's own. `run_id` names the call in its path.
+        `isolated` keeps its writes from this node's state::
 
             notes = await asyncio.gather(*(ctx.run_node(review, clause) for clause in clauses))
         """
+        is_temporary, parent = references_to(node) in _TEMPORARY, self._call
+        options = run_id, override_branch, bool(use_sub_branch), use_as_output, isolated
+        return Pending(self._run_node(node, node_input, is_temporary, sys._getframe(1).f_code, *options), parent)
+
+    async def _run_node(
+        self,
+        given: Any,
+        node_input: Any,
+        is_temporary: bool,
+        called_in: CodeType,
+        run_id: str | None,
+        branch: str | None,
+        has_sub_branch: bool,
+        as_output: bool,
+        isolated: bool,
+    ) -> Any:
         parent, settings = self._call, self._call.execution.settings
         if not parent.node.rerun_on_resume or parent.draft.requests:
             check_may_call(parent, "run_node")
-        if isinstance(node, str):
-            parent.depends_on(BY_NAME + node)
-            node = node_named(parent, node)
-        node = settings.substitute(settings.resolve(node)) if settings.substitute else settings.resolve(node)
-        spec = child_spec(parent, node, node_input, run_id, override_branch, bool(use_sub_branch))
-        return decode(await run_child(parent, spec, use_as_output))
+        if isinstance(given, str):
+            parent.depends_on(BY_NAME + given)
+            given = node_named(parent, given)
+        node, held = settings.resolve(given), cast(Held, ())
+        if node.holder is not None:
+            holdings = parent.open_children().holdings_for(getattr(parent.node.source, "func", None))
+            held = holdings.of(node.name, node.holder, is_temporary and node.holder is given, called_in.co_qualname)
+        node = settings.substitute(node) if settings.substitute else node
+        spec = child_spec(parent, node, node_input, run_id, branch, has_sub_branch, held)
+        return decode(await run_child(parent, spec, as_output, isolated))
 
     @overload
     async def ask(
@@ -306,6 +338,19 @@ class Context:
             except Unfit as error:  # The type has changed, or was not loaded when the answer was checked.
                 question = replace(question, changed=f"The last answer does not fit: {error}.")
 
+    @must_be_awaited
+    async def patched(self, name: str) -> bool:
+        """Lets a deploy add or drop a step. False in a call that had passed this point before, and recorded::
+
+        if await ctx.patched("fraud-check"):
+            await ctx.run_node(check_fraud, order)
+        """
+        if not isinstance(name, str) or not name:
+            raise UsageError(f"The name of a patch is text, but {self._call} gives {name!r}.")
+        self._call.depends_on(OUTSIDE)
+        return await self._call.open_children().patched(name)
+
+    @must_be_awaited
     async def sleep(self, duration: Span | dt.datetime) -> None:
         """Waits for so long, or until that time. The deadline is recorded, so a resume waits only for what is left."""
         call = self._call
@@ -329,15 +374,18 @@ class Context:
         node = Runnable("$receive", receiver.receive)
         return decode(await run_built_in(self._call, node, self._topic(topic), receiver=receiver))
 
+    @must_be_awaited
     async def poll(self, topic: str) -> list[Any]:
         """All the messages that have arrived on this topic, without waiting for any."""
         node = Runnable("$poll", (receiver := Receiver(topic)).poll)
         return decode(await run_built_in(self._call, node, self._topic(topic), receiver=receiver))  # type: ignore[no-any-return]
 
+    @must_be_awaited
     async def now(self) -> dt.datetime:
         """The time in UTC. It is recorded, so a replay gets the same."""
         return decode(await run_built_in(self._call, NOW))  # type: ignore[no-any-return]
 
+    @must_be_awaited
     async def uuid(self) -> uuid.UUID:
         """A random UUID. It is recorded, so a replay gets the same."""
         return decode(await run_built_in(self._call, NEW_UUID))  # type: ignore[no-any-return]
@@ -354,6 +402,15 @@ class Context:
         if not isinstance(topic, str) or not topic:
             raise UsageError(f"A topic is text, but {self._call} gives {topic!r}.")
         return pack(topic)
+
+
+class _Probe:
+    def count(self, node: Any) -> int:
+        return references_to(node)
+
+
+_TEMPORARY = _Probe().count(_Probe()), _Probe().count(_Probe().count)
+"""What `run_node` counts for something that was made in the call's own brackets, and for a method of such a thing."""
 
 
 def call_of(ctx: Context) -> Call:

@@ -82,7 +82,7 @@ class DryRun:
                 continue
             # A call that was held back may keep another lane from its turn, as under a semaphore.
             if not (parent in above_held and parent.children.has_lanes and parent.children.graph is None):
-                yield from parent.children.replay.matcher.all_missed()
+                yield from parent.children.replay.passed_over()
 
 
 async def hold_back_tool(call: Call) -> None:

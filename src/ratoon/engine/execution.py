@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ratoon.asyncio_internals import start_task
@@ -52,8 +52,8 @@ class Settings:
     """Gives what runs in a node's place: a test's stand-in, or one that sends the call to another queue."""
     longest_wait: float | None = None
     """For a timer that is further off than this the run pauses, and something else must wake it."""
-    hold: float = 2.0
-    """How long a call that matches no record waits for other tasks to claim theirs."""
+    key_readers: set[str] = field(default_factory=set)
+    """The names of the nodes that have been seen to read their idempotency key."""
     cache_label: str = ""
     """Keeps the results of a program with stand-ins apart from the real one's."""
     worker: WorkerState | None = None
@@ -84,6 +84,8 @@ class Execution:
         """Whether nothing needs to be done before each body."""
         self.ended: asyncio.Future[Any] = self.loop.create_future()
         """What `halt` was first given."""
+        self.has_caught = False
+        """Whether a parent has failed after it had caught a failure."""
         self._history, self._listener, self._queued_for = loaded.history, listener, queued_for
         self._thread, self._owner, self._term = threading.get_ident(), asyncio.current_task(), self.store.term()
         self._questions: dict[int, Callable[[], Question]] = {}
@@ -132,6 +134,24 @@ class Execution:
             self.journal.append(Claimed(self.turn.id, None))  # It changes nothing, but must pass the fence.
             await self.journal.commit()
             self._term = term
+
+    def commit_start(self, call: int, name: str) -> None:
+        """Before a call learns its idempotency key, or a crash could bring it back under another."""
+        journal = self.journal
+        if journal.committed < call:
+            self.settings.key_readers.add(name)
+            if threading.get_ident() != self._thread:
+                asyncio.run_coroutine_threadsafe(self._commit(), self.loop).result()
+            else:
+                self.committer.flush_blocking(lambda: journal.committed >= call or journal.error is not None)
+            if journal.error:
+                raise journal.error
+
+    async def _commit(self) -> None:
+        await self.journal.commit()
+
+    def note_caught(self) -> None:
+        self.has_caught = True
 
     def spend(self, call: int, usage: Usage, model: str | None) -> None:
         if not self.halted:

@@ -10,21 +10,24 @@ The way of one call::
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from types import CoroutineType
 from typing import Any, NoReturn
 
-from ratoon.asyncio_internals import start_task
+from ratoon.asyncio_internals import in_context, start_task
+from ratoon.engine.awaiting import Pending, unawaited
 from ratoon.engine.call import FIRST_ATTEMPT, OUTSIDE, Call
 from ratoon.engine.caught import ChildFailure
 from ratoon.engine.children import Children
+from ratoon.engine.lanes import lane_owner
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import RequestPending, collect, collect_all, outcome_of
 from ratoon.engine.questions import RunAgain, ask_requests, standing_request
 from ratoon.engine.replay import Replay
 from ratoon.engine.tracing import span
-from ratoon.errors import LimitExceeded, UnknownRouteTarget, UnsupportedValue, UsageError
+from ratoon.errors import LimitExceeded, RatoonError, UnknownRouteTarget, UnsupportedValue, UsageError
 from ratoon.ledger.failures import error_of, failure_of, wrapped
 from ratoon.ledger.history import Recorded
 from ratoon.ledger.records import Blamed, CallStarted, Cancelled, Failed, Finished, Retried, Wrote, quickly
@@ -45,11 +48,13 @@ async def run_call(call: Call) -> Outcome:
     assert parent is not None
     if parent.stopped:
         await _refuse(call, parent)
+    if parent.draft.unawaited:
+        raise unawaited(parent, parent.draft.unawaited)
     siblings = parent.children or parent.open_children()
     after = siblings.enter(call)
     try:
-        if siblings.failures.are_pending and siblings.graph is None:
-            await siblings.failures.record_handled()
+        if siblings.failures.undecided and siblings.graph is None:
+            await siblings.failures.commit_handled(parent.task)
         if siblings.replay and (recorded := await _replay(call, parent, siblings, siblings.replay, after)):
             return recorded
         if siblings.slots and call.node.name[0] != "$":
@@ -61,6 +66,10 @@ async def run_call(call: Call) -> Outcome:
             await _restart(call, call.record, parent, siblings)
         else:
             call.begin(_new_start(call, parent, siblings, after))
+        if call.spec.written:
+            call.record_reads()
+        if call.node.has_context and call.node.name in call.execution.settings.key_readers:
+            await journal.commit()  # Or else reading the key would have to block.
         while True:
             try:
                 outcome = await (_run_body(call) if _is_plain(call) else _run_attempt(call))
@@ -76,6 +85,9 @@ async def run_call(call: Call) -> Outcome:
         if parent.enclosure.permits:
             await _take_permits(parent)
         return outcome
+    except asyncio.CancelledError:
+        _record_cancel(call, parent, siblings)
+        raise
     finally:
         if call.state != "finished":
             call.move("cancelled")
@@ -100,21 +112,32 @@ async def _take_permits(parent: Call) -> None:
 async def _replay(call: Call, parent: Call, siblings: Children[Call], replay: Replay, after: int) -> Outcome | None:
     """Finds the call's record. Returns its outcome, or raises its failure, if there is nothing left to run."""
     wanted = call.spec.start(parent.id, after)
-    if (record := replay.claim(wanted) or await replay.resolve(wanted, call.task is not parent.task)) is None:
-        return None
+    if (record := replay.claim(wanted, call.spec.written)) is None:
+        if (found := await replay.resolve(wanted, call.spec.written, call.task)) and parent.scope is not None:
+            parent.scope.move_to_now(call)
+        if found and found.replaced:
+            call.stand_in_for(found.replaced)
+        if not found or (record := found.reused) is None:
+            await replay.admit(call.task)
+            return None
     call.match(record)
     if not replay.order.passes(record.id):
         await replay.order.reach(record.id, is_start=True)
         if parent.scope is not None:
             parent.scope.move_to_now(call)
-    if not record.settled or (record.refused and not _leads_somewhere(record, siblings)):
+    if record.withdrawn and siblings.graph is None:
+        await replay.wait_for_cancel(call, record)
+    has_outcome = record.output is not None or record.handled
+    if not has_outcome or (record.refused and not _leads_somewhere(record, siblings)):
+        await replay.admit(call.task)
         return None
     if not replay.order.passes(record.end):
         await replay.order.reach(record.end)
     if call.execution.committer.should_yield():
         await asyncio.sleep(0)  # As for its commit the first time, so that calls made together still overlap.
     if record.failure:
-        siblings.failures.add(ChildFailure(call.id, call.task, error := error_of(record.failure), record.end, True))
+        error = error_of(record.failure)
+        siblings.failures.add(ChildFailure(call.id, call.task, error, True, record.is_caught), parent.task)
         raise error
     call.move("finished")
     return Outcome(record.output or NONE, record.steering, record.writes)
@@ -152,7 +175,8 @@ def _new_start(call: Call, parent: Call, siblings: Children[Call], after: int) -
         branch = f"{branch}.{node.name}@{run_id}" if branch else f"{node.name}@{run_id}"
     blob = spec.input if via is None else None
     return quickly(
-        CallStarted, (parent.id, node.name, run_id, branch, blob, via, spec.bound, occurrence, after, spec.seen)
+        CallStarted,
+        (parent.id, node.name, run_id, branch, blob, via, spec.bound, occurrence, after, spec.seen, spec.held),
     )
 
 
@@ -207,10 +231,14 @@ async def _run_body(call: Call) -> Outcome:
         return await ask_requests(call, requested, run_call)
     try:
         body: Any = call.node.start(call)
-        is_generator = type(body) is not CoroutineType and hasattr(body, "__anext__")
-        result = await (collect_all(call, body) if is_generator else body)
+        if type(body) is not CoroutineType:
+            body = collect_all(call, body) if hasattr(body, "__anext__") else _awaited(body)
+        (context := copy_context()).run(lane_owner.set, id(call))
+        result = await in_context(context, body)
         if type(result) in SCALARS and call.is_untouched():  # Most bodies do no more than return a plain value.
             return Outcome(call.execution.encoder.encode(result, "The output", call))
+        if type(result) is Pending:
+            result.refuse()
         if type(result) is not Outcome:
             collect(call, result)
     except RequestPending:
@@ -221,9 +249,18 @@ async def _run_body(call: Call) -> Outcome:
         await call.children.join()
     if call.stopped:
         raise asyncio.CancelledError
-    if type(result) is Outcome:
-        return result
-    return await ask_requests(call, None, run_call) if call.draft.requests else outcome_of(call)
+    if call.draft.unawaited:
+        raise unawaited(call, call.draft.unawaited)
+    if call.draft.requests:
+        call.open_children().failures.record_handled(call.task, is_end=True)
+        return await ask_requests(call, None, run_call)
+    if (call.record or call.replaces) and (replay := call.open_children().replay):
+        replay.check_end()
+    return result if type(result) is Outcome else outcome_of(call)
+
+
+async def _awaited(body: Awaitable[Any]) -> Any:
+    return await body
 
 
 # After a failure.
@@ -233,19 +270,25 @@ async def _after_failure(call: Call, parent: Call, siblings: Children[Call], rai
     """Returns the next attempt, or raises what the caller is to get."""
     execution, journal, lane = call.execution, call.execution.journal, siblings.open[call]
     is_cancel = isinstance(raised, asyncio.CancelledError)
-    if not is_cancel and not isinstance(raised, Exception):
+    if not is_cancel and not isinstance(raised, Exception | SystemExit):
         execution.halt(raised)
         raise raised
+    if call.state == "rewound" and (call.task is not lane or not lane.uncancel()):
+        again = call.again(call.attempt.number)
+        await call.open_children().stop("failed")
+        return _next_attempt(call, parent, siblings, again)
     if (call.stopped and call.state != "timed_out") or (is_cancel and lane.cancelling()):
         await _cancelled(call)
     if isinstance(raised, RunAgain):
         return _next_attempt(call, parent, siblings, call.again(call.attempt.number))
+    if call.children and call.children.replay and not isinstance(raised, RatoonError):
+        call.children.replay.check_failure()
     call.move("failed")
     is_graph, is_final = bool(call.children and call.children.graph), isinstance(raised, FinalError)
     if call.children:
         await call.children.stop("failed")
-        if not is_graph:
-            call.children.failures.record_blame(call.id, raised)
+        if not is_graph and call.children.failures.record_blame(call.id, raised):
+            execution.note_caught()
     error = wrapped(raised.__cause__ if is_final and raised.__cause__ else raised, call.path)
     failure, node, number = failure_of(error, call.path), call.node, call.attempt.number
     if node.retry and not is_final and (delay := node.retry(number, error)) is not None:
@@ -257,10 +300,10 @@ async def _after_failure(call: Call, parent: Call, siblings: Children[Call], rai
             journal.append(Blamed(call.id, call.id, ()))
         journal.append(Retried(call.id, None, *failure))
         return _next_attempt(call, parent, siblings, call.again(number + 1, error=error))
-    seq = journal.append(Failed(call.id, *failure))
+    journal.append(Failed(call.id, *failure))
     execution.writer.close_question(call.id)
     await journal.commit()
-    siblings.failures.add(ChildFailure(call.id, lane, error, seq, False))
+    siblings.failures.add(ChildFailure(call.id, lane, error), parent.task)
     await _take_permits(parent)
     raise error from error.__cause__
 
@@ -282,6 +325,17 @@ async def _cancelled(call: Call) -> NoReturn:
         await call.children.stop("halted" if call.state == "halted" else "cancelled")
     # A question outlives a failure: it can be answered in the resume that tries again.
     if not execution.halted and (call.state == "cancelled" or call.node.name[0] != "$"):
-        execution.journal.append(Cancelled(call.id))
+        by_caller = call.state == "cancelled" and bool(call.parent and not call.parent.stopped)
+        execution.journal.append(Cancelled(call.id, by_caller))
         execution.writer.close_question(call.id)
     raise asyncio.CancelledError
+
+
+def _record_cancel(call: Call, parent: Call, siblings: Children[Call]) -> None:
+    if parent.stopped or siblings.graph:
+        return
+    siblings.failures.note_cancelled(call.id)
+    if call.state == "finished" and call.node.name[0] != "$" and not call.execution.halted:
+        call.execution.journal.append(
+            Cancelled(call.id)
+        )  # Its result was being committed, and the caller never got it.

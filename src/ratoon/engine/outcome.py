@@ -37,6 +37,16 @@ class Draft:
     delegate: object = None
     """The child whose outcome stands for this call's: see `use_as_output`."""
     _delegated: Outcome | None = None
+    unawaited: str | None = None
+    """A method of `ctx` that the body called without `await`."""
+    knows_it_repeats = False
+    """Whether the body has read `attempt_count` or `resume_inputs`, and so may mean to do something else this time."""
+
+    def note_unawaited(self, method: str) -> None:
+        self.unawaited = self.unawaited or method
+
+    def note_repeat_known(self) -> None:
+        self.knows_it_repeats = True
 
     def set_output(self, blob: bytes) -> None:
         self.output = blob

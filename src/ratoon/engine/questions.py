@@ -15,9 +15,10 @@ from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import outcome_of
 from ratoon.engine.waits import deadline_of
 from ratoon.errors import NodeTimeoutError, UsageError
-from ratoon.ledger.history import ASK, REQUEST, Recorded, StandingRequest, question_of
+from ratoon.ledger.history import REQUEST, Recorded, StandingRequest, question_of
+from ratoon.ledger.matching import what_changed
 from ratoon.ledger.records import Asked, Request, Requested, Steering
-from ratoon.ledger.writes import stored
+from ratoon.ledger.writes import Repeats, stored
 from ratoon.values.codec import NONE, decode, encode, pack, unpack
 from ratoon.values.fingerprint import brief, difference
 from ratoon.values.sameness import same_value
@@ -85,7 +86,7 @@ def _new_id(call: Call) -> str:
 
 def _changed(call: Call) -> str | None:
     """How a question differs from the one that it replaces, if it does replace one."""
-    if (old := _replaced(call)) is None or old.start.input is None:
+    if (old := call.replaces) is None or old.start.input is None:
         return None
     blobs = old.start.input, call.spec.input
     before, after = (decode(blob, plain=True)[0] for blob in blobs)
@@ -93,22 +94,10 @@ def _changed(call: Call) -> str | None:
     old_payload, new_payload = (pack(unpack(blob)[1]) for blob in blobs)
     if not same_value(old_payload, new_payload):
         changes.append(difference("The payload", old_payload, new_payload))
-    return ". ".join(changes) + "." if changes else None
-
-
-def _replaced(call: Call) -> Recorded | None:
-    asker = call.parent
-    assert asker and asker.children and asker.parent and asker.parent.children
-    if call.node.name not in (ASK, REQUEST):
-        return None
-    if replay := asker.children.replay:
-        return replay.take_replaced(call.spec.input)
-    # The asker may itself be new, in place of one that had another input and got no further than its question.
-    siblings = asker.parent.children
-    if siblings.replay is None or siblings.has_lanes:
-        return None
-    earlier = [each for each in siblings.replay.matcher.unclaimed.values() if each.name == asker.node.name]
-    return next((q for each in earlier[-1:] for q in reversed(each.children) if q.name in (ASK, REQUEST)), None)
+    if not changes and (asker := next((each for each in [*call.ancestors()][::-1] if each.replaces), None)):
+        assert asker.replaces is not None
+        changes.append(f"{asker} is called anew: {what_changed(asker.replaces, asker.start, asker.spec.written)}")
+    return ". ".join(changes or ["It was asked in another way, or its answer was never read"]) + "."
 
 
 def resume_inputs(record: Recorded | None) -> dict[str, Any]:
@@ -128,7 +117,7 @@ def standing_request(call: Call, record: Recorded) -> StandingRequest | None:
     if any(each.name == REQUEST and each.end > request.seq for each in record.children):
         return None
     if replay := call.open_children().replay:  # The body will not make its calls, so none of them is missed.
-        for each in [each for each in replay.matcher.unclaimed.values() if each.name != REQUEST]:
+        for each in [each for each in replay.matcher.ahead() if each.name != REQUEST or each.output]:
             replay.matcher.take(each)
     return request
 
@@ -140,9 +129,11 @@ async def ask_requests(
     execution, spec, reruns = call.execution, call.spec, call.node.rerun_on_resume
     if standing is None:
         ended, requests = outcome_of(call), call.draft.requests
-        execution.journal.append(Requested(call.id, tuple(requests), stored(ended.writes), ended.steering))
+        writes = stored([*(call.scope.repeated if call.scope is not None else ()), *ended.writes])
+        execution.journal.append(Requested(call.id, tuple(requests), writes, ended.steering))
     else:
-        ended, requests = Outcome(NONE, standing.steering, standing.writes), standing.requests
+        fresh = Repeats(call.given).new_among(standing.writes) if reruns else standing.writes
+        ended, requests = Outcome(NONE, standing.steering, fresh), standing.requests
     scope, cells = call.restart_scope(ended.writes), call.cells
 
     async def ask(request: Request) -> bytes:

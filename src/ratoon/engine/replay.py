@@ -1,179 +1,307 @@
 """A parent that runs again, against the records of its children.
 
-`Replay` gives each call its record, or stops the run where the code has left its recorded path. `ReplayOrder` hands
-results back in the order in which they first came, and `EventDeduplicator` drops the events that are made again.
+Each call claims its record. A call that has none is new work, and is held back while any record that binds is
+unclaimed (see `ledger.binding`). If the parent's lanes come to rest like that, the code has left its recorded path.
 """
 
 import asyncio
-import heapq
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from itertools import count
-from typing import NoReturn, Protocol
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple, NoReturn, Protocol, TypeAlias
 
-from ratoon.asyncio_internals import start_task
+from ratoon.asyncio_internals import Task, start_task
+from ratoon.engine.divergence import diverge, end_run, passed_over
 from ratoon.engine.execution import Execution
-from ratoon.errors import ReplayDivergence
-from ratoon.ledger.history import ASK, REQUEST, Recorded
-from ratoon.ledger.matching import Group, Matcher, group, what_changed
+from ratoon.engine.gates import Gates
+from ratoon.engine.lanes import Lanes, Parent
+from ratoon.engine.replay_order import ReplayOrder, patience_for
+from ratoon.ledger.binding import Binding, Weight
+from ratoon.ledger.history import REQUEST, Recorded
+from ratoon.ledger.matching import Group, Matcher, Written, group
 from ratoon.ledger.records import Abandoned, CallStarted, Claimed, Emitted
 from ratoon.values.fingerprint import fingerprint
 
+GateMode: TypeAlias = Literal["kept", "checked", "opened"]
+"""How an attempt treats the locks and semaphores of its lanes.
 
-class Parent(Protocol):
-    id: int
-    stopped: bool
+- kept: if they keep lanes from claiming their records, it lets those in only to look, and then starts over.
+- checked: that look has shown that every record will be claimed, so lanes are not held back.
+- opened: it lets lanes past semaphores for good, because their results are needed in the recorded order.
+"""
+_NEVER_HELD = ("$now", "$uuid")
+_LONGEST_DRY_WAIT = 5.0
 
 
-class Lanes(Protocol):
-    async def at_rest(self, matters: Callable[[], bool]) -> bool: ...
-    def note_activity(self) -> None: ...
+class Replaying(Parent, Protocol):
+    record: Recorded | None
+
+    @property
+    def varies(self) -> bool: ...
+    def rewind(self, gates: GateMode) -> None: ...
+    def set_waiting(self, waiting: bool) -> None: ...
+
+
+class Found(NamedTuple):
+    """For a call that matches nothing: a record that it takes all the same, or one whose questions it asks anew."""
+
+    reused: Recorded | None = None
+    replaced: Recorded | None = None
+
+
+@dataclass(eq=False)
+class _Held:
+    call: CallStarted
+    written: Written
+    released: "asyncio.Future[None]"
+    found: Found = Found()  # noqa: RUF009
 
 
 class Replay:
     """Owns which of one parent's records have been claimed, and the calls that are held back meanwhile."""
 
-    def __init__(self, execution: Execution, parent: Parent, records: Sequence[Recorded], lanes: Lanes) -> None:
-        self._execution, self._parent = execution, parent
-        self.matcher, self.order = Matcher(records), ReplayOrder(parent, records, lanes)
-        self._replaced: dict[bytes | None, Recorded] = {}
-        self._holds: dict[Group, asyncio.Task[None]] = {}
+    def __init__(
+        self,
+        execution: Execution,
+        parent: Replaying,
+        matcher: Matcher,
+        lanes: Lanes,
+        running: Callable[[], int],
+        mode: GateMode,
+    ) -> None:
+        """`running` counts the parent's open calls that do not wait."""
+        self._execution, self._parent, self._lanes, self._running, self._mode = execution, parent, lanes, running, mode
+        self.matcher, self.order = matcher, ReplayOrder(parent, [*matcher.unclaimed.values()], lanes, self._at_gap)
+        self._held: dict[Group, dict[_Held, None]] = {}
+        self._count = 0
+        """How many calls stand still here."""
+        self._patches: list[asyncio.Future[bool]] = []
+        self._gave_up: _Held | None = None
+        """A call that was cancelled while it was held."""
+        self._gates, self._is_looking, self._met_semaphore = Gates(), False, False
+        self._watch: asyncio.Task[None] | None = None
 
-    def misses_any(self) -> bool:
-        return any(self.matcher.all_missed())
+    @cached_property
+    def _binding(self) -> Binding:
+        record = self._parent.record
+        started_over = record.started_over if record else 0
+        return Binding(self.matcher.ahead(), self.matcher.is_ahead, started_over, self._execution.mailbox.answers)
 
-    def claim(self, call: CallStarted) -> Recorded | None:
-        record = self.matcher.claim(call)
-        if record is not None and self.matcher.is_abandoned(record):
-            self._execution.journal.append(Claimed(record.id, None))
+    @property
+    def is_deciding(self) -> bool:
+        return bool(self._patches)
+
+    def passed_over(self) -> Iterable[Recorded]:
+        """The records that would hold back any new call."""
+        return self._binding.all(self._parent.varies)
+
+    def expected_until(self) -> float:
+        """The loop's time by which the lanes should have claimed the next record."""
+        record = next(self.matcher.ahead(), None)
+        return self.order.began + patience_for(record) if record else 0.0
+
+    def claim(self, call: CallStarted, written: Written) -> Recorded | None:
+        if call.held and (taken := self.matcher.taken_from(call)) and self._execution.on_divergence == "fail":
+            diverge(self._execution, self._parent, taken[1], taken[0], written)
+        if (record := self.matcher.claim(call, written)) is not None:
+            if self.matcher.is_abandoned(record):
+                self._execution.journal.append(Claimed(record.id, None))
+            if self._watch:
+                self._release()
         return record
 
-    async def resolve(self, call: CallStarted, in_other_lane: bool) -> Recorded | None:
-        """For a call that matches nothing: None if it is new work, or the record that it is to take."""
-        among, on_divergence, is_question = group(call), self._execution.on_divergence, call.name == ASK
-        if (call.name[0] == "$" and not is_question) or self.matcher.first_missed(among) is None:
+    async def resolve(self, call: CallStarted, written: Written, lane: Task) -> Found | None:
+        """For a call that matches nothing. None if it is new work that nothing holds back."""
+        among = group(call)
+        if call.name in _NEVER_HELD or (self._mode == "checked" and lane is not self._parent.task):
             return None
-        if (in_other_lane if is_question else on_divergence != "rerun") and among[1] is None:
-            await self._hold(among)
-        if (rival := self.matcher.first_missed(among)) is None:
+        if not (self._is_looking or self._in_the_way(among)):
             return None
-        if is_question:
-            self._replaced[call.input] = rival
-            self.abandon(record for record in self.matcher.unclaimed.values() if record.id >= rival.id)
-        elif on_divergence == "rerun":
-            self.abandon(each for each in self.matcher.all_missed() if group(each.start) == among)
-        elif on_divergence == "reuse":
-            self._execution.journal.append(Claimed(rival.id, (call.input, call.via, call.bound)))
-            return self.matcher.take(rival)
-        else:
-            diverge(self._execution, self._parent, call, rival)
-        return None
+        held = _Held(call, written, self._execution.loop.create_future())
+        self._held.setdefault(among, {})[held] = None
+        try:
+            await self._stand_still(held.released)
+        except asyncio.CancelledError:
+            self._gave_up = self._gave_up or held
+            self._held.get(among, {}).pop(held, None)
+            raise
+        return held.found
 
-    def take_replaced(self, shown: bytes) -> Recorded | None:
-        """For a question that is asked anew, the old one."""
-        return self._replaced.pop(shown, None)
+    async def admit(self, lane: Task) -> None:
+        """Before a call's body runs."""
+        if self._is_looking:
+            await self._stand_still(self._execution.loop.create_future())
+        elif self._mode == "opened":
+            await self._gates.wait_for_turn(lane)
+
+    async def has_passed(self) -> bool:
+        """Whether the parent had got beyond where it is now, when it ran before."""
+        if next(self.matcher.ahead(), None) is None:
+            return False
+        decided: asyncio.Future[bool] = self._execution.loop.create_future()
+        self._patches.append(decided)
+        self._watch = self._watch or start_task(self._decide())
+        return await decided
+
+    async def wait_for_cancel(self, call: Replaying, record: Recorded) -> None:
+        """The parent cancelled this call before, and went on without it. Returns only if it is to run all the same."""
+        limit, is_dry = patience_for(record), bool(self._execution.settings.dry_run)
+        await asyncio.sleep(min(limit, _LONGEST_DRY_WAIT) if is_dry else limit)
+        if is_dry and limit > _LONGEST_DRY_WAIT:
+            await self._execution.wait(call, call.id, None, pauses=True)
+        if self._execution.on_divergence == "rerun":
+            return
+        end_run(
+            self._execution,
+            f"{self._parent} cancelled {record.path} when it ran before, and went on without it, but has not "
+            f"cancelled it in {limit:.1f} seconds this time. Keep the old timeout or race for such threads with "
+            '`await ctx.patched("name")`, or resume with on_divergence="rerun" to start the call again.',
+        )
+
+    def check_end(self) -> None:
+        """The body has returned."""
+        if not (missed := list(self.passed_over())):
+            return
+        if self._execution.on_divergence == "rerun":
+            self.abandon(missed)
+        elif self._gave_up:
+            self._diverge(self._gave_up)
+        elif answer := next(filter(None, map(self._binding.answer_in, missed)), None):
+            passed_over(self._execution, f"{self._parent} ends", answer)
+
+    def check_failure(self) -> None:
+        """The body has raised an error of its own. That may be only because calls were held back."""
+        held = self._gave_up or (next(iter(self._all_held()), None) if self._is_looking else None)
+        if held and self._in_the_way(group(held.call)) and self._execution.on_divergence == "fail":
+            self._diverge(held)
 
     def abandon(self, records: Iterable[Recorded]) -> None:
         self._execution.journal.append(Abandoned(self._parent.id, self.matcher.abandon(records)))
 
-    async def _hold(self, among: Group) -> None:
-        if among not in self._holds:
-            self._holds[among] = start_task(self._claimed(among))
-        await asyncio.shield(self._holds[among])
+    # Holding calls back.
 
-    async def _claimed(self, among: Group) -> None:
-        """Ends when other lanes have claimed the group's records, or have stopped claiming any."""
-        loop, unclaimed, since = self._execution.loop, -1, 0.0
-        while self.matcher.first_missed(among) and not self._parent.stopped:
-            if unclaimed != len(self.matcher.unclaimed):
-                unclaimed, since = len(self.matcher.unclaimed), loop.time()
-            elif loop.time() - since > self._execution.settings.hold - 0.05:
-                return
-            await asyncio.sleep(0 if loop.time() - since < 0.001 else 0.002)
+    def _in_the_way(self, among: Group) -> Recorded | None:
+        varies = self._parent.varies
+        return self._binding.first(among, varies) or self._binding.first(None, varies)
 
+    def _all_held(self) -> list[_Held]:
+        return [held for calls in self._held.values() for held in calls if not held.released.done()]
 
-def diverge(execution: Execution, parent: object, call: CallStarted, rival: Recorded) -> NoReturn:
-    fix = "Take times and ids from `await ctx.now()` and `await ctx.uuid()`, or make the value in a child."
-    end_run(
-        execution,
-        f"{parent} calls {call.name!r} in a way that matches no record, while {rival.path} has finished work that "
-        f"nothing claims: {what_changed(rival, call)}. {fix if call.via is None else 'Restore the edges.'}",
-    )
-
-
-def end_run(execution: Execution, message: str) -> NoReturn:
-    """A divergence ends the run from above, so that no node can catch it."""
-    choices = (
-        'Nothing is lost. Resume with on_divergence="reuse" to take what was recorded, or "rerun" to run the new call.'
-    )
-    execution.halt(ReplayDivergence(f"{message} {choices}"))
-    raise asyncio.CancelledError
-
-
-class ReplayOrder:
-    """Owns how far the recorded starts and ends of one parent's children have been replayed.
-
-    A recorded result is at hand at once, so without this the first lane would race through all of its calls
-    before the second made one. `as_completed` would give another order, and calls that overlapped would not.
-    The order is a preference: where the parent no longer makes some call, that one is skipped.
-    """
-
-    def __init__(self, parent: Parent, records: Sequence[Recorded], lanes: Lanes) -> None:
-        self._parent, self._lanes = parent, lanes
-        seqs = [record.id for record in records if not record.abandoned]
-        seqs += [record.end for record in records if record.settled and not record.abandoned]
-        self._last = max(seqs, default=0)
-        self._seqs: list[float] = [*sorted(seqs), float("inf")]
-        self._at = 0
-        self._waiters: list[tuple[int, int, asyncio.Future[None]]] = []
-        self._arrivals = count()
-        self._waking = 0
-        self._watch: asyncio.Task[None] | None = None
-
-    def passes(self, seq: int) -> bool:
-        """Whether that record is due now. If not, `await reach(seq)`."""
-        due = self._seqs[self._at]
-        if seq > due or self._waking:
-            return False
-        self._at += seq == due
-        if self._waiters and self._waiters[0][0] <= self._seqs[self._at]:
-            self._release()
-        return True
-
-    async def reach(self, seq: int, *, is_start: bool = False) -> None:
-        """A start takes one more turn of the loop, so that what had ended before it is delivered before it, too."""
-        loop = asyncio.get_running_loop()
-        heapq.heappush(self._waiters, (seq, next(self._arrivals), waiter := loop.create_future()))
-        if seq <= self._seqs[self._at]:
-            loop.call_soon(self._release)  # Not now: it would overtake those that are released but not awake.
-        elif self._watch is None:
-            self._watch = start_task(self._skip_gaps())
+    async def _stand_still(self, released: "asyncio.Future[None]") -> None:
+        self._count += 1
+        self._watch = self._watch or start_task(self._decide())
         try:
-            await waiter
-            if is_start:
-                await asyncio.sleep(0)
+            await released
         finally:
-            self._waking -= not waiter.cancelled()
-
-    async def wait_until_replayed(self) -> None:
-        if self._last and not self.passes(self._last + 1):
-            await self.reach(self._last + 1)
+            self._count -= 1
 
     def _release(self) -> None:
-        while self._waiters and self._waiters[0][0] <= self._seqs[self._at]:
-            seq, _, waiter = heapq.heappop(self._waiters)
-            self._at += seq == self._seqs[self._at]
-            self._lanes.note_activity()
-            if not waiter.done():
-                self._waking += 1
-                waiter.set_result(None)
+        if self._patches and next(self.matcher.ahead(), None) is None:
+            self._settle_patches(False)
+        if not self._held or self._binding.first(None, self._parent.varies):
+            return
+        free = [among for among in self._held if not self._in_the_way(among)]
+        if not self._is_looking:
+            self._let_go(held for among in free for held in self._held.pop(among))
+        elif len(free) == len(self._held):
+            self._execution.loop.call_soon(self._parent.rewind, "checked")
 
-    async def _skip_gaps(self) -> None:
-        while await self._lanes.at_rest(lambda: bool(self._waiters) and not self._parent.stopped):
-            self._at = bisect_left(self._seqs, self._waiters[0][0])
-            self._release()
+    def _let_go(self, calls: Iterable[_Held]) -> None:
+        self._lanes.note_activity()
+        for held in calls:
+            if not held.released.done():
+                held.released.set_result(None)
+
+    def _settle_patches(self, has_passed: bool) -> None:
+        self._lanes.note_activity()
+        while self._patches:
+            if not (decided := self._patches.pop()).done():
+                decided.set_result(has_passed)
+
+    # When the lanes have come to rest.
+
+    async def _decide(self) -> None:
+        def matters() -> bool:
+            return bool(self._count or self._patches) and not self._parent.stopped
+
+        while await self._lanes.at_rest(matters, self.expected_until(), lambda: self._running() > self._count):
+            if self._patches:
+                self._settle_patches(True)
+            elif not self._get_past_gates():
+                with suppress(asyncio.CancelledError):  # The run has ended with a divergence.
+                    self._judge()
         self._watch = None
+
+    def _get_past_gates(self) -> bool:
+        if not (waiting := self._lanes.survey.gates):
+            return False
+        if self._mode == "opened":
+            return self._at_gap()
+        if self._mode == "checked":
+            self._let_go(self._all_held())
+        else:
+            self._at_gap()
+            self._is_looking = True
+            self._gates.let_in(waiting)
+        return True
+
+    def _at_gap(self) -> bool:
+        waiting = [each for each in self._lanes.survey.gates if isinstance(each[1], asyncio.Semaphore)]
+        self._met_semaphore |= bool(waiting)
+        if self._mode == "opened":
+            self._gates.let_in(waiting)
+        return self._mode == "opened" and bool(waiting)
+
+    def _judge(self) -> None:
+        choice, varies, held = self._execution.on_divergence, self._parent.varies, self._all_held()
+        if self._met_semaphore and self._mode != "opened" and choice == "fail":
+            return self._parent.rewind("opened")
+        self._ask_anew(held)
+        for each in held if choice == "reuse" else ():
+            rival = self._binding.first(group(each.call), varies)
+            if rival and rival.id in self.matcher.unclaimed and not each.found.replaced and not rival.built_in:
+                call, each.found = each.call, Found(self.matcher.take(rival))
+                self._execution.journal.append(Claimed(rival.id, (call.input, call.via, call.bound, call.held)))
+        if reused := [each for each in held if each.found.reused]:  # The others may be free once these go on.
+            return self._parent.rewind("checked") if self._is_looking else self._let_go(reused)
+        for each in held:
+            while record := self._in_the_way(group(each.call)):
+                if choice != "rerun" and self._binding.weight(record) > Weight.QUESTION:
+                    if not each.found.replaced or self._binding.first(None, varies):
+                        self._diverge(each)
+                    break
+                self.abandon([record])
+        self._held.clear()
+        return self._parent.rewind("checked") if self._is_looking else self._let_go(held)
+
+    def _ask_anew(self, held: Sequence[_Held]) -> None:
+        """A question, or a child that got no further than one, may take the place of one that differs."""
+        varies, questions = self._parent.varies, []
+        for each in held:
+            rival, first = self._binding.first(group(each.call), varies), self._binding.first(None, varies)
+            if each.found.replaced or rival is None or self._binding.weight(rival) == Weight.WORK:
+                continue
+            if first is None or first.id >= rival.id:
+                each.found = Found(None, self.matcher.take(rival))
+                questions += [rival] if rival.built_in else []
+        if questions:  # What followed an answer is no longer on the way.
+            since = min(each.id for each in questions)
+            self.abandon([*questions, *(each for each in self.matcher.ahead() if each.id > since)])
+
+    def _diverge(self, held: _Held) -> NoReturn:
+        call, varies = held.call, self._parent.varies
+        rival, first = self._binding.first(group(call), varies), self._binding.first(None, varies)
+        if rival and not rival.built_in and (self._binding.weight(rival) == Weight.WORK or first is None):
+            diverge(self._execution, self._parent, call, rival, held.written)
+        missed = first or rival
+        assert missed is not None
+        passed_over(self._execution, f"{self._parent} {_does(call)}", missed, call)
+
+
+def _does(call: CallStarted) -> str:
+    return f"calls {call.name!r}" if call.name[0] != "$" else f"comes to a new {call.name[1:].split()[0]!r}"
 
 
 class EventDeduplicator:

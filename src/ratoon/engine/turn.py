@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from ratoon.asyncio_internals import start_task
 from ratoon.engine.call import Call, CallSpec, Runnable
 from ratoon.engine.cancelling import withdraw_calls_of
+from ratoon.engine.caught import ADVICE, records_to_retry
 from ratoon.engine.execution import Execution, Settings
 from ratoon.engine.lifecycle import run_call
 from ratoon.engine.loading import LoadedThread, ThreadState
 from ratoon.engine.outcome import Outcome
-from ratoon.errors import RatoonError, ReplayDivergence, UnknownRouteTarget
+from ratoon.errors import NodeFailed, RatoonError, ReplayDivergence, UnknownRouteTarget
 from ratoon.ledger.failures import failure_of
 from ratoon.ledger.mail import Cancel
 from ratoon.ledger.records import Origin, Refused, Status, Steering
@@ -120,7 +121,18 @@ class TurnRun:
         if isinstance(ending, ReplayDivergence) and self._program.worker and self._replays and self._was_cut_short:
             raise CannotReplay(str(ending))
         if isinstance(ending, RatoonError):
-            writer.fail(failure_of(ending, self._turn.name))
+            failure = failure_of(ending, self._turn.name)
+            if (
+                execution.has_caught
+                and not self._was_cut_short
+                and records_to_retry(await execution.recorded(self._turn.id))
+            ):
+                failure = failure._replace(message=f"{failure.message}\n{ADVICE}")
+                if isinstance(ending, NodeFailed):
+                    ending.advice = ADVICE
+                else:
+                    ending.args = (failure.message,)
+            writer.fail(failure)
             raise ending.with_traceback(None)
         raise ending
 

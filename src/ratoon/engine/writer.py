@@ -67,7 +67,7 @@ class TurnWriter:
     def complete(self, outcome: Outcome) -> None:
         self._stop(StatusChanged(self.turn.id, "completed", ()))
         if self.turn.origin:
-            writes = [(write.key, write.blob, write.adds) for write in outcome.writes]
+            writes = [write.entry() for write in outcome.writes]
             self._reply(pack(Reply(astuple(self.usage), None, outcome.output, outcome.steering, writes)))
 
     def fail(self, failure: Failure, *, overdue: bool = False) -> None:

@@ -1,13 +1,15 @@
 """Records read back as a tree of calls. Replay, `get`, events and the CLI all read the ledger through this."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ratoon.errors import Damaged
 from ratoon.ledger import records as r
 from ratoon.ledger.records import (
+    Bound,
     Failure,
     OnDivergence,
     Origin,
@@ -21,10 +23,11 @@ from ratoon.ledger.records import (
     from_row,
 )
 from ratoon.ledger.results import Question, Usage, moment
-from ratoon.ledger.writes import Progress, Write, stored_at
+from ratoon.ledger.writes import Progress, Repeats, Write, compacted, stored_at
 from ratoon.values.codec import NONE, decode
 from ratoon.values.json.outward import readable
 
+T = TypeVar("T")
 ASK, REQUEST = "$ask", "$request"
 """The names of the built-in calls for `ctx.ask` and for a RequestInput."""
 _NO_MESSAGES = b"\x90"
@@ -39,6 +42,14 @@ class StandingRequest(NamedTuple):
     steering: Steering | None
 
 
+@dataclass(slots=True)
+class Stretch:
+    """The time from a `run` or `resume` to the next pause, end or crash."""
+
+    began_at: float
+    has_paused: bool = False
+
+
 class Recorded:
     """All that the ledger says about one call. Only `History` changes it."""
 
@@ -48,7 +59,7 @@ class Recorded:
     writes: Sequence[Write] = ()
     failure: Failure | None = None
     end = 0
-    """The seq of its `Finished` or `Failed`."""
+    """The seq of its `Finished`, `Failed` or `Cancelled`."""
     ended_at: float | None = None
     children: Sequence["Recorded"] = ()
     events: Sequence[tuple[int, r.Emitted]] = ()
@@ -60,14 +71,31 @@ class Recorded:
     wait: r.Waiting | None = None
     given: Sequence[Write] = ()
     request: StandingRequest | None = None
+    carried: Sequence[Write] = ()
+    """What it wrote before the RequestInputs that have been answered, and what came with the answers."""
+    _uncarried: Sequence[Write] = ()
+    state_read: Bound = ()
+    patches: Mapping[str, bool] = {}
+    replaces: "Recorded | None" = None
+    started_over = 0
+    """Its children before this seq are those of an attempt that failed, or that ended with a RequestInput."""
+    last_failed: "Recorded | None" = None
+    last_cancelled: Sequence["Recorded"] = ()
+    """The children that it has cancelled since it last went on."""
     caught: Sequence[int] = ()
     """See `Blamed`."""
     usage: Usage | None = None
     has_work = False
     """Whether it, or a call below it, did work that must not be done again."""
-    handled = abandoned = refused = cancelled = False
+    withdrawn = False
+    """Whether its parent cancelled it and went on, so that it must not start again."""
+    handled = is_caught = abandoned = refused = cancelled = False
 
-    def __init__(self, seq: int, parent: "Recorded | None", start: r.CallStarted, time: float) -> None:
+    def __init__(
+        self, seq: int, parent: "Recorded | None", start: r.CallStarted, time: float, stretch: Stretch
+    ) -> None:
+        self.stretch = stretch
+        """The last in which it ran."""
         self.id, self.parent, self.name, self.start, self.started_at = seq, parent, start.name, start, time
         self.matched_by = start
         """Its start, unless somebody chose to reuse it for a call with another input."""
@@ -83,7 +111,13 @@ class Recorded:
     @property
     def settled(self) -> bool:
         """Whether a replay gets its outcome instead of running it."""
-        return self.output is not None or self.handled
+        return not self.withdrawn and (self.output is not None or self.handled)
+
+    @property
+    def time_to_reach(self) -> float:
+        """The seconds that its parent had been running when this call ended or, if it did not, began."""
+        since = max(self.parent.started_at if self.parent else 0.0, self.stretch.began_at)
+        return max(0.0, (self.ended_at or self.started_at) - since)
 
     @property
     def built_in(self) -> bool:
@@ -122,8 +156,8 @@ class Turn(Recorded):
     total = Usage()
 
     def __init__(self, seq: int, record: r.TurnStarted, time: float) -> None:
-        start = r.CallStarted(0, record.workflow, record.number, None, record.input, None, None, 0, 0, 0)
-        super().__init__(seq, None, start, time)
+        start = r.CallStarted(0, record.workflow, record.number, None, record.input, None, None, 0, 0, 0, ())
+        super().__init__(seq, None, start, time, Stretch(time))
         self.number, self.salt = record.number, record.salt
         self.origin = Origin(*record.origin) if record.origin else None
         self.open: dict[int, Recorded] = {}
@@ -149,7 +183,7 @@ class History:
     """Owns the turns of a thread from some turn's beginning on, and their calls. Records can be added at any time."""
 
     def __init__(self, seq: int = 0, rows: Iterable[Row] = ()) -> None:
-        self.seq, self._time = seq, 0.0
+        self.seq, self._time, self._stretch = seq, 0.0, Stretch(0.0)
         self.turns: list[Turn] = []
         self.calls: dict[int, Recorded] = {}
         self._writes: dict[int, list[Write]] = {}
@@ -170,6 +204,7 @@ class History:
             turn = self.calls[self.seq] = Turn(self.seq, record, time)
             turn.writes = self._read_writes(record.writes, "The run's state=")
             self.turns.append(turn)
+            self._stretch = turn.stretch
         else:
             _APPLY[type(record)](self, self.calls[record[0]], record)  # Each begins with the call that it is about.
 
@@ -186,7 +221,9 @@ class History:
         return [Write.read(each, by) if len(each) > 2 else self._writes[each[0]][each[1]] for each in entries]
 
     def _started(self, parent: Recorded, record: r.CallStarted) -> None:
-        call = self.calls[self.seq] = Recorded(self.seq, parent, record, self._time)
+        call = self.calls[self.seq] = Recorded(self.seq, parent, record, self._time, self._stretch)
+        if parent.last_cancelled:
+            self._settle_cancels(parent, went_on=True)
         if isinstance(parent.children, list):
             parent.children.append(call)
         else:
@@ -195,8 +232,8 @@ class History:
     def _restarted(self, call: Recorded, record: r.Restarted) -> None:
         call.retried += call.failure is not None
         call.output = call.steering = call.failure = call.ended_at = None
-        call.handled = call.refused = call.cancelled = False
-        call.writes = ()
+        call.handled = call.is_caught = call.refused = call.cancelled = call.withdrawn = False
+        call.writes, call.stretch = (), self._stretch
 
     def _wrote(self, call: Recorded, record: r.Wrote) -> None:
         call.writes = self._writes[self.seq] = self._read_writes(record.writes, call.path)
@@ -208,6 +245,10 @@ class History:
             call.steering = Steering(*record.steering)
         if call.built_in:
             self.turns[-1].open.pop(call.id, None)
+            if call.name == REQUEST and (asker := call.parent):
+                fresh = Repeats(asker.carried).new_among(asker._uncarried)
+                asker.started_over, asker._uncarried = self.seq, ()
+                asker.carried = compacted([*asker.carried, *fresh, *call.writes])
             if call.name not in ("$receive", "$poll") or call.output == _NO_MESSAGES:
                 return
         self.turns[-1].restarts = 0
@@ -217,12 +258,17 @@ class History:
 
     def _failed(self, call: Recorded, record: r.Failed) -> None:
         call.ended_at, call.failure, call.end = self._time, failure_in(record), self.seq
+        call.started_over = self.seq if call.retries else call.started_over
         call.retries, call.wait, call.request = (), None, None
+        if call.parent:
+            call.parent.last_failed = call
         self.turns[-1].open.pop(call.id, None)
+        self._settle_cancels(call, went_on=False)
         self._forget_last_events(call)
 
     def _retried(self, call: Recorded, record: r.Retried) -> None:
-        call.retried, call.request = call.retried + 1, None
+        call.retried, call.request, call.started_over = call.retried + 1, None, self.seq
+        self._settle_cancels(call, went_on=False)
         call.retries = [*call.retries, (record.wake_at, failure_in(record))]
         self._forget_last_events(call)
 
@@ -232,21 +278,33 @@ class History:
         call.events = [(seq, event) for seq, event in call.events if seq < last]
 
     def _cancelled(self, call: Recorded, record: r.Cancelled) -> None:
-        call.ended_at, call.cancelled = self._time, True
+        call.ended_at, call.stretch = self._time, self._stretch
+        if call.output is None:
+            call.cancelled, call.end = True, self.seq
         self.turns[-1].open.pop(call.id, None)
+        self._settle_cancels(call, went_on=False)
+        if record.by_caller and (parent := call.parent) and call.start.via is None:
+            # A TaskGroup cancels its other tasks while a failure is on its way up. That is no decision.
+            call.withdrawn = not ((failed := parent.last_failed) and failed.failure and not failed.handled)
+            parent.last_cancelled = _with(parent.last_cancelled, call)
+
+    def _settle_cancels(self, parent: Recorded, *, went_on: bool) -> None:
+        for call in parent.last_cancelled:
+            if call.stretch is self._stretch and (call.cancelled or call.output is not None):
+                call.withdrawn = went_on
+        parent.last_cancelled = ()
 
     def _emitted(self, call: Recorded, record: r.Emitted) -> None:
-        if not isinstance(call.events, list):
-            call.events = []
-        call.events.append((self.seq, record))
+        call.events = _with(call.events, (self.seq, record))
 
     def _asked(self, call: Recorded, record: r.Asked) -> None:
-        call.asked, call.cancelled = record, False
+        call.asked, call.cancelled, call.withdrawn = record, False, False
         self.turns[-1].open[call.id] = call
 
     def _requested(self, call: Recorded, record: r.Requested) -> None:
         requests, writes = [Request(*each) for each in record.requests], self._read_writes(record.writes, call.path)
         call.request = StandingRequest(self.seq, requests, writes, record.steering and Steering(*record.steering))
+        call._uncarried = writes
 
     def _waiting(self, call: Recorded, record: r.Waiting) -> None:
         call.wait = record
@@ -255,24 +313,37 @@ class History:
         call.given = self._read_writes(record.writes, call.path)
 
     def _handled(self, call: Recorded, record: r.Handled) -> None:
-        call.handled = True
+        call.handled, call.is_caught = True, record.is_caught
+        if call.parent:
+            self._settle_cancels(call.parent, went_on=True)
+
+    def _state_read(self, call: Recorded, record: r.StateRead) -> None:
+        call.state_read += record.values
+
+    def _patched(self, call: Recorded, record: r.Patched) -> None:
+        call.patches = {**call.patches, record.name: record.applies}
 
     def _abandoned(self, call: Recorded, record: r.Abandoned) -> None:
         for child in record.children:
             self.calls[child].abandoned = True
+            if record.replaced_by:
+                self.calls[record.replaced_by].replaces = self.calls[child]
 
     def _blamed(self, call: Recorded, record: r.Blamed) -> None:
         call.caught = record.caught
+        failures = [self.calls[each] for each in record.failures]
+        first = min((each.end for each in failures if each.failure), default=self.seq)
         for child in call.children:
             child.abandoned = child.abandoned or child.id > record.since
-        for failed in record.failures:
-            self.calls[failed].handled = False
+            child.withdrawn = child.withdrawn and child.end < first
+        for failed in failures:
+            failed.handled = failed.is_caught = failed.withdrawn = False
 
     def _claimed(self, call: Recorded, record: r.Claimed) -> None:
         call.abandoned = False
         if record.matched_by:
-            blob, via, bound = record.matched_by
-            call.matched_by = call.start._replace(input=blob, via=via, bound=bound)
+            blob, via, bound, held = (*record.matched_by, None)[:4]
+            call.matched_by, call.state_read = call.start._replace(input=blob, via=via, bound=bound, held=held), ()
 
     def _refused(self, call: Recorded, record: r.Refused) -> None:
         call.refused = True
@@ -284,6 +355,7 @@ class History:
 
     def _status_changed(self, turn: Turn, record: r.StatusChanged) -> None:
         goes_on = record.status == "running"
+        self._stretch.has_paused, self._stretch = record.status == "paused", Stretch(self._time)
         if record.on_divergence or not goes_on:
             turn.on_divergence = record.on_divergence or "fail"
         turn.restarts = turn.restarts + 1 if goes_on and turn.status == "running" else 0
@@ -294,6 +366,13 @@ class History:
         if record.progress is not None:
             kept, dropped, writes = record.progress
             turn.progress = turn.progress.changed(kept, dropped, self._read_writes(writes, turn.name))
+
+
+def _with(items: Sequence[T], item: T) -> list[T]:
+    """Most calls share an empty tuple, and get a list of their own with the first item."""
+    items = items if isinstance(items, list) else []
+    items.append(item)
+    return items
 
 
 _APPLY: dict[type, Callable[[History, Any, Any], None]] = {

@@ -2,14 +2,18 @@
 
 A call is never matched by its position. Its identity is the child's name, its explicit run id if it has
 one, and what it was given. A step of a graph is given the output of another call, so that call's id stands
-in for its input. Among identical calls the earliest record wins, unless another was made in the same
+in for its input. Identical calls must also agree in what their callables hold, where that tells calls apart, and
+in the caller's state that they read. Then the earliest record wins, unless another was made in the same
 circumstances as this one. A call that matches nothing is compared again, allowing for classes that have changed.
 """
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import TypeAlias
+
+from rpds import HashTrieMap
 
 from ratoon.ledger.history import Recorded
 from ratoon.ledger.records import Bound, CallStarted, Via
@@ -20,6 +24,9 @@ from ratoon.values.sameness import Likeness, recorded_mark, same_value
 Identity: TypeAlias = tuple[object, ...]
 Group: TypeAlias = tuple[str, str | None]
 """Calls that may be the same work under different inputs: one name, and one explicit run id or none."""
+Written: TypeAlias = Mapping[str, bytes]
+"""What a caller has itself written to state, as `Bound` has it."""
+NOTHING_WRITTEN: Written = HashTrieMap()
 
 
 def identity(call: CallStarted) -> Identity:
@@ -49,34 +56,43 @@ def _binds_the_same(bound: Bound | None, call: CallStarted) -> bool:
 class Matcher:
     """Owns the records of one parent's children, to be claimed once each."""
 
-    def __init__(self, records: Sequence[Recorded]) -> None:
+    def __init__(self, records: Sequence[Recorded], unmatchable: Sequence[Recorded] = ()) -> None:
         self.unclaimed = {record.id: record for record in records}
-        self._abandoned = {record.id for record in records if record.abandoned}
+        self._unmatchable = {record.id: record for record in unmatchable}
+        self._abandoned = {record.id for record in (*records, *unmatchable) if record.abandoned}
         self._alike: dict[Identity, list[Recorded]] = {}
         self._queues: dict[Identity, dict[object, deque[Recorded]]] = {}
-        self._missed: dict[Group, deque[Recorded]] | None = None
+        self._telling: dict[str, set[str]] = {}
+        """By name, the labels of the held values that tell calls apart."""
+        self._taken_loosely: dict[tuple[Identity, object], tuple[Recorded, CallStarted]] = {}
         self._likenesses: dict[Group, dict[bytes, list[tuple[Likeness, Recorded]]]] = {}
         for record in records:
-            self._alike.setdefault(identity(record.matched_by), []).append(record)
+            self._alike.setdefault(identity(start := record.matched_by), []).append(record)
+            if start.held:
+                self._telling.setdefault(start.name, set()).update(label for label, _, tells in start.held if tells)
 
     def count(self, key: Identity) -> int:
         return len(self._alike.get(key, ()))
 
-    def claim(self, call: CallStarted) -> Recorded | None:
-        record = self._claim(identity(call), call)
+    def claim(self, call: CallStarted, written: Written = NOTHING_WRITTEN) -> Recorded | None:
+        record = self._claim(identity(call), call, written)
         if record is None and (earlier := self._recorded_as(call)):
-            return self._claim(earlier, call)
+            return self._claim(earlier, call, written)
         return record
 
-    def expects(self, call: CallStarted) -> bool:
-        """Whether there is a record that the call could claim."""
-        return bool(self.first_unclaimed(identity(call)) or self._recorded_as(call))
+    def taken_from(self, call: CallStarted) -> tuple[Recorded, CallStarted] | None:
+        """If another call has been given a record that turns out to be this one's, the two of them."""
+        return self._taken_loosely.get((identity(call), _marks(call))) if self._taken_loosely else None
+
+    def expects(self, call: CallStarted) -> Recorded | None:
+        """A record that the call could claim."""
+        return self.first_unclaimed(identity(call)) or self.first_unclaimed(self._recorded_as(call) or ())
 
     def first_unclaimed(self, key: Identity) -> Recorded | None:
         return next((record for record in self._alike.get(key, ()) if record.id in self.unclaimed), None)
 
     def take(self, record: Recorded) -> Recorded:
-        return self.unclaimed.pop(record.id)
+        return self.unclaimed.pop(record.id, None) or self._unmatchable.pop(record.id)
 
     def abandon(self, records: Iterable[Recorded]) -> tuple[int, ...]:
         """Returns the ids of those that were not abandoned before."""
@@ -89,41 +105,42 @@ class Matcher:
 
     def is_ahead(self, record: Recorded) -> bool:
         """Whether it is on the parent's path, and the parent has yet to get there."""
-        return record.id in self.unclaimed and record.id not in self._abandoned
+        return (record.id in self.unclaimed or record.id in self._unmatchable) and record.id not in self._abandoned
 
-    def first_missed(self, among: Group) -> Recorded | None:
-        """The earliest unclaimed record that a new call of this group might be repeating."""
-        if self._missed is None:
-            self._missed = {}
-            for record in self.all_missed():
-                self._missed.setdefault(group(record.start), deque()).append(record)
-        missed = self._missed.get(among)
-        while missed and not self.is_ahead(missed[0]):
-            missed.popleft()
-        return missed[0] if missed else None
+    def ahead(self) -> Iterator[Recorded]:
+        return filter(self.is_ahead, chain(self.unclaimed.values(), self._unmatchable.values()))
 
-    def all_missed(self) -> Iterable[Recorded]:
-        """The records for which it matters that no call has claimed them."""
-        ahead = filter(self.is_ahead, self.unclaimed.values())
-        return (record for record in ahead if record.has_work or (record.asked is not None and not record.cancelled))
-
-    def _claim(self, key: Identity, call: CallStarted) -> Recorded | None:
+    def _claim(self, key: Identity, call: CallStarted, written: Written) -> Recorded | None:
         if (alike := self._alike.get(key)) is None:
             return None
-        if len(alike) == 1:
+        if len(alike) == 1 and not (alike[0].matched_by.held or alike[0].state_read):
             return self.unclaimed.pop(alike[0].id, None)
         if (queues := self._queues.get(key)) is None:
             queues = self._queues[key] = {}
             # Those on a path that the parent has left come last, or they would shadow their successors.
             for record in sorted(alike, key=self.is_abandoned):
+                told = self._told_by(record.matched_by)
                 for circumstance in _circumstances(record.start):
-                    queues.setdefault(circumstance, deque()).append(record)
-        for circumstance in _circumstances(call):
-            queue = queues.get(circumstance)
-            while queue:
-                if (record := queue.popleft()).id in self.unclaimed:
-                    return self.take(record)
+                    queues.setdefault((told, circumstance), deque()).append(record)
+        for told in (self._told_by(call), None):
+            for circumstance in _circumstances(call):
+                if (queue := queues.get((told, circumstance))) and (found := self._first_that_fits(queue, written)):
+                    if found.matched_by.held and _marks(found.matched_by) != _marks(call):
+                        self._taken_loosely[key, _marks(found.matched_by)] = found, call
+                    return self.take(found)
         return None
+
+    def _first_that_fits(self, queue: deque[Recorded], written: Written) -> Recorded | None:
+        while queue and queue[0].id not in self.unclaimed:
+            queue.popleft()
+        return next((each for each in queue if each.id in self.unclaimed and not _misread(each, written)), None)
+
+    def _told_by(self, call: CallStarted) -> object:
+        """None for a record of format 1, which any of the identical calls may take."""
+        if call.held is None:
+            return None
+        telling = self._telling.get(call.name, ())
+        return frozenset((label, mark) for label, mark, _ in call.held if label in telling) if telling else ()
 
     def _recorded_as(self, call: CallStarted) -> Identity | None:
         """The identity that a call had before a class in its input or bound state changed, if it has a record."""
@@ -167,7 +184,16 @@ def _circumstances(call: CallStarted) -> tuple[object, ...]:
     return ((after, seen), (None, seen), (after, None), None) if seen else ((after, 0), None)
 
 
-def what_changed(record: Recorded, call: CallStarted) -> str:
+def _marks(call: CallStarted) -> object:
+    return tuple(each[:2] for each in call.held or ())
+
+
+def _misread(record: Recorded, written: Written) -> list[tuple[str, bytes]]:
+    """What the record's call read, where the caller has written something else this time."""
+    return [(key, old) for key, old in record.state_read if key in written and not same_value(old, written[key])]
+
+
+def what_changed(record: Recorded, call: CallStarted, written: Written = NOTHING_WRITTEN) -> str:
     before = record.matched_by
     if call.via is not None or before.via is not None:
         return "another node led to it"
@@ -180,4 +206,7 @@ def what_changed(record: Recorded, call: CallStarted) -> str:
             changes.append(f"the caller {'no longer' if key in old else 'now'} writes state[{key!r}] for it")
         elif not same_value(old[key], new[key]):
             changes.append(difference(f"state[{key!r}]", old[key], new[key]))
+    changes += [difference(f"state[{key!r}]", old, written[key]) for key, old in _misread(record, written)]
+    if not changes and (others := {each[:2] for each in before.held or ()} ^ {each[:2] for each in call.held or ()}):
+        changes.append(f"it holds another {', '.join(sorted({label for label, _ in others}))}")
     return "; ".join(changes)

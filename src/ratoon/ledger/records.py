@@ -16,6 +16,8 @@ Bound: TypeAlias = tuple[tuple[str, bytes], ...]
 """The state keys that a child binds and its caller wrote, with their values."""
 Via: TypeAlias = int | tuple[int, ...]
 """For a step of a graph, the call or calls whose output it takes. 0 is its workflow's input."""
+Held: TypeAlias = tuple[tuple[str, int, bool], ...]
+"""What a callable holds: for each value a label, a checksum, and whether it tells this call from others."""
 Route: TypeAlias = str | int | bool
 StoredWrites: TypeAlias = tuple[Any, ...]
 """See `writes.stored`."""
@@ -100,6 +102,8 @@ class CallStarted(NamedTuple):
     after: int
     """The call that its task made before. This and `seen` (see `Scope.shown_to`) tell identical calls apart."""
     seen: int
+    held: Held | None = None
+    """None in format 1."""
 
 
 class Restarted(NamedTuple):
@@ -145,9 +149,11 @@ class Retried(NamedTuple):
 
 
 class Cancelled(NamedTuple):
-    """The caller stopped waiting. A question is withdrawn."""
+    """The caller stopped waiting. A question is withdrawn. After `Finished`, the result came too late."""
 
     call: int
+    by_caller: bool = True
+    """False if the caller was itself brought down."""
 
 
 class Emitted(NamedTuple):
@@ -178,9 +184,11 @@ class Requested(NamedTuple):
 
 
 class Handled(NamedTuple):
-    """The parent caught this call's failure and went on, so the failure replays."""
+    """The parent went on after this call's failure, so the failure replays."""
 
     call: int
+    is_caught: bool = False
+    """Otherwise only another of the parent's tasks went on, and the failure may yet go straight up."""
 
 
 class Blamed(NamedTuple):
@@ -200,13 +208,15 @@ class Abandoned(NamedTuple):
 
     call: int
     children: Sequence[int]
+    replaced_by: int = 0
+    """The call that stands in for the one child, and must ask its questions anew."""
 
 
 class Claimed(NamedTuple):
-    """The call is on its parent's path again. From now on it may be matched by another `(input, via, bound)`."""
+    """The call is on its parent's path again. It may now be matched by another `(input, via, bound, held)`."""
 
     call: int
-    matched_by: tuple[bytes | None, Via | None, Bound | None] | None
+    matched_by: tuple[bytes | None, Via | None, Bound | None, Held | None] | None
 
 
 class Refused(NamedTuple):
@@ -252,9 +262,25 @@ class StateGiven(NamedTuple):
     writes: StoredWrites
 
 
+class StateRead(NamedTuple):
+    """The call, or one below it, read these state keys, which its caller had written."""
+
+    call: int
+    values: Bound
+
+
+class Patched(NamedTuple):
+    """What `ctx.patched(name)` gives in this call."""
+
+    call: int
+    name: str
+    applies: bool
+
+
 Record: TypeAlias = (
     TurnStarted | CallStarted | Restarted | Wrote | Finished | Failed | Retried | Cancelled | Emitted | Asked
     | Requested | Handled | Blamed | Abandoned | Claimed | Refused | Spent | StatusChanged | Waiting | StateGiven
+    | StateRead | Patched
 )  # fmt: skip
 """In the order of their kinds, from 0."""
 _TYPES: tuple[Any, ...] = get_args(Record)

@@ -1,5 +1,6 @@
 """Writes to a workflow's state, and how records hold them."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from ratoon.ledger.records import StoredWrites
 from ratoon.values.classes.labels import MASK, shown_by
 from ratoon.values.classes.shapes import Rule
 from ratoon.values.codec import decode
-from ratoon.values.fingerprint import brief
+from ratoon.values.fingerprint import brief, fingerprint
 from ratoon.values.json.outward import readable
 from ratoon.values.sameness import same_value
 
@@ -125,6 +126,24 @@ def compacted(writes: Iterable[Write]) -> list[Write]:
         before = kept.get(key := write if write.adds else write.key)
         kept[key] = write.as_update() if before and before.is_update else write
     return list(kept.values())
+
+
+class Repeats:
+    """Owns the increments that a node made before its RequestInput. Each counts once, though the node runs again."""
+
+    def __init__(self, earlier: Iterable[Write]) -> None:
+        self._left = Counter((write.key, fingerprint(write.blob)) for write in earlier if write.adds)
+        self.repeated: list[Write] = []
+
+    def new_among(self, writes: Iterable[Write]) -> list[Write]:
+        new = []
+        for write in writes:
+            if write.adds and self._left.get(key := (write.key, fingerprint(write.blob))):
+                self._left[key] -= 1
+                self.repeated.append(write)
+            else:
+                new.append(write)
+        return new
 
 
 class Progress(NamedTuple):

@@ -11,6 +11,7 @@ from weakref import WeakSet
 from ratoon.engine.call import Body, Call, Runnable
 from ratoon.engine.clock import Span
 from ratoon.engine.context import Context, In, Node, Out
+from ratoon.engine.holdings import may_hold
 from ratoon.engine.policies.retry import RetryConfig
 from ratoon.errors import UsageError
 from ratoon.nodes.options import NodeOptions, Policies
@@ -18,6 +19,7 @@ from ratoon.values.codec import decode
 
 _ATTRIBUTES = ("rerun_on_resume", "retry_config", "timeout")
 _NOT_SETTINGS = frozenset({"retry_config", "timeout", "_policies", "_runnable", "_body", "_arguments", "_input_key"})
+_NOT_HELD = _NOT_SETTINGS | {"name", "description", "rerun_on_resume"}
 _queued: "WeakSet[BaseNode[Any]]" = WeakSet()
 
 
@@ -61,7 +63,8 @@ class BaseNode(Node[Out, In]):
         bare = self._as_runnable()
         retry = bare.retry or (self.retry_config._delay_after if self.retry_config else None)
         bare = replace(bare, source=self, retry=retry, rerun_on_resume=bare.rerun_on_resume or self.rerun_on_resume)
-        return self._policies.applied_to(bare, timeout)
+        holder = bare.holder or (self if self._holds() else None)
+        return replace(self._policies.applied_to(bare, timeout), holder=holder)
 
     def _as_runnable(self) -> Runnable:
         """The same without the node's options. Each kind of node has its own."""
@@ -74,6 +77,16 @@ class BaseNode(Node[Out, In]):
             return body
 
         return Runnable(self.name, start, has_context=True)
+
+    def _holds(self) -> dict[str, Any]:
+        """What may tell a call of it from that of another node with the same name."""
+        if func := vars(self).get("func"):
+            return {"func": func} if may_hold(func) else {}
+        if plan := vars(self).get("_workflow_plan"):
+            return dict(plan.nodes)
+        if type(self).__module__.startswith("ratoon."):
+            return {"instruction": self.instruction} if hasattr(self, "instruction") else {}
+        return {key: value for key, value in vars(self).items() if key not in _NOT_HELD}
 
     def _input_annotation(self) -> Any:
         return Any

@@ -4,18 +4,19 @@ import asyncio
 import inspect
 import os
 from collections.abc import Callable, Coroutine, Generator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from contextvars import copy_context
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from time import monotonic
 from typing import Any
-from zlib import crc32
 
 from ratoon.engine.call import Body, Call, Runnable
+from ratoon.engine.children import ThreadJob
+from ratoon.engine.holdings import may_hold
 from ratoon.engine.outputs import collect, collect_all
 from ratoon.nodes.parameters import Binding, Parameter, arguments_for, check_arguments, parameters_of
-from ratoon.values.codec import SCALARS, pack
 
 
 class FunctionBody:
@@ -37,14 +38,13 @@ class FunctionBody:
         return [replace(each, source="error") if each.name == self._error else each for each in found]
 
     def runnable(self, name: str) -> Runnable:
-        may_capture = isinstance(self.func, partial) or "<locals>" in getattr(self.func, "__qualname__", "")
         return Runnable(
             name,
             self.start,
             has_context=self.has_context,
             binds=tuple(key for key, source in self._sources.items() if source == "state" and key != self._error),
             takes_input="input" in self._sources.values() or self._binding == "node_input",
-            captured=self._captured if may_capture else None,
+            holder=self.func if may_hold(self.func) else None,
             check_input=lambda spec, path, _: check_arguments(self.parameters, spec.input, spec.cells, path),
         )
 
@@ -57,28 +57,6 @@ class FunctionBody:
             return self.func(*ordered, **named)  # type: ignore[no-any-return]
         return _on_thread(call, partial(self.func, *ordered, **named))
 
-    def _captured(self, caller: Runnable) -> int:
-        """A checksum of a partial's plain arguments, or of those of the caller's own variables that a closure holds.
-
-        Other closures are left out. Their variables outlive the caller, so a replay does not bring them back.
-        """
-        function: Any = self.func
-        if isinstance(function, partial):
-            held = [*function.args, *function.keywords.values()]
-        else:
-            outer = getattr(getattr(caller.source, "func", None), "__qualname__", None)
-            if outer is None or not function.__qualname__.startswith(outer + ".") or not hasattr(function, "__code__"):
-                return 0
-            held = [function.__code__.co_firstlineno, *(function.__defaults__ or ())]
-            for cell in function.__closure__ or ():
-                with suppress(ValueError):  # The variable is not set yet.
-                    held.append(cell.cell_contents)
-        return crc32(pack([each[:1000] if type(each) in (str, bytes) else each for each in held if _is_plain(each)]))
-
-
-def _is_plain(value: Any) -> bool:
-    return type(value) in SCALARS or (type(value) is tuple and len(value) < 20 and set(map(type, value)) <= SCALARS)
-
 
 @cache
 def _pool() -> ThreadPoolExecutor:
@@ -90,12 +68,22 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
+_left_running: "dict[str, Future[Any]]" = {}
+"""By idempotency key, the bodies that timed out or were cancelled. A thread cannot be stopped."""
+
+
 async def _on_thread(call: Call, body: Callable[[], Any]) -> Any:
-    call.set_thread_job(job := _pool().submit(copy_context().run, _run_sync, call, body))
+    call.set_thread_job(job := ThreadJob(monotonic()))
     try:
-        result, error = await asyncio.wrap_future(job)
+        if _left_running and not call.attempt.error and (earlier := _left_running.get(call.key)):
+            await asyncio.wait([asyncio.wrap_future(earlier)])
+        job.future = _pool().submit(copy_context().run, _run_sync, call, job, body)
+        result, error = await asyncio.wrap_future(job.future)
     finally:
         call.set_thread_job(None)
+        if job.future.running() and not call.attempt.error:
+            _left_running[key := call.key] = job.future
+            job.future.add_done_callback(lambda _: _left_running.pop(key, None))
     if error is not None:
         raise error
     # A lambda, or a decorator's sync wrapper, may hand back an async body.
@@ -104,8 +92,9 @@ async def _on_thread(call: Call, body: Callable[[], Any]) -> Any:
     return await result if isinstance(result, Coroutine) else result
 
 
-def _run_sync(call: Call, body: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+def _run_sync(call: Call, job: ThreadJob, body: Callable[[], Any]) -> tuple[Any, BaseException | None]:
     """Returns the error, because a future drops the traceback of a TimeoutError and cannot hold StopIteration."""
+    job.began_at = monotonic()
     try:
         result = body()
         return _drained(call, result) if isinstance(result, Generator) else result, None

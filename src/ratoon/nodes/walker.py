@@ -8,24 +8,28 @@ from typing import Any
 
 from ratoon.asyncio_internals import start_task
 from ratoon.engine.call import Call, CallSpec, Runnable
+from ratoon.engine.divergence import CHOICES, end_run
 from ratoon.engine.lifecycle import run_call
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.questions import Ask
-from ratoon.engine.replay import end_run
 from ratoon.engine.turn import follow
 from ratoon.graph.boundary import Boundary
 from ratoon.graph.edges import START
 from ratoon.graph.graph import Graph
 from ratoon.graph.walk import Step, Walk
 from ratoon.ledger.history import Recorded
-from ratoon.ledger.matching import step_identity
-from ratoon.ledger.records import Request, Steering
+from ratoon.ledger.mail import Cancel
+from ratoon.ledger.records import Request, Steering, Via
 from ratoon.ledger.writes import Write
 from ratoon.nodes.base import BaseNode, policies_of, runnable_of
 from ratoon.nodes.joins import JoinNode, Stragglers
 from ratoon.state.cells import EVERY_KEY, Cells
 from ratoon.state.schema import applied
-from ratoon.values.codec import NONE, decode
+from ratoon.values.codec import NONE, decode, pack
+
+_FALSE = pack(False)
+_FORMAT_1 = "Any answer goes on."
+"""How an interrupt's question ends in format 1."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,11 @@ class Walker:
         self._branches: set[asyncio.Task[None]] = set()
         self._stragglers = Stragglers(plan.early_joins, self._walk, call, self._spawn) if plan.early_joins else None
         self._has_withdrawn = False
+        self._before, self._after = plan.interrupt_before, plan.interrupt_after
+        if call.record:  # An answer stands even if its interrupt has been taken out of the code.
+            asked = [each.name.partition(" ") for each in call.record.children if each.asked]
+            self._before |= {name for kind, _, name in asked if kind == "$before"}
+            self._after |= {name for kind, _, name in asked if kind == "$after"}
         if plan.is_renamed:
             call.depends_on(EVERY_KEY)  # What is read inside has other names, which a cache outside cannot follow.
 
@@ -118,8 +127,9 @@ class Walker:
         if self._stragglers and (instead := self._stragglers.begin(step)) is not None:
             return instead
         try:
-            if step.node in plan.interrupt_before and not walk.leaving:
-                walk.write_into(step, await self._interrupt_before(step))
+            if step.node in self._before and not walk.leaving:
+                path = f"{parent.path}/{step.node}"
+                walk.write_into(step, await self._interrupt(step, "before", path, step.input, step.via))
             if walk.leaving:
                 raise asyncio.CancelledError
             node = runnable_of(plan.nodes[step.node])
@@ -132,7 +142,7 @@ class Walker:
             if is_new_branch or call.record:
                 branch.name(call.start.branch)
             targets, writes = follow(call, outcome), outcome.writes
-            if step.node in plan.interrupt_after and not walk.leaving:
+            if step.node in self._after and not walk.leaving:
                 walk.write_into(step, writes)
                 writes = await self._interrupt(step, "after", call.path, outcome.output, call.id)
         except asyncio.CancelledError:
@@ -151,22 +161,30 @@ class Walker:
                     other.stop("cancelled")
         return self._stragglers.review(step, steps) if self._stragglers else steps
 
-    async def _interrupt_before(self, step: Step) -> Sequence[Write]:
-        replay = self._children.replay
-        has_begun = bool(replay and replay.matcher.first_unclaimed(step_identity(step.node, step.via)))
-        return await self._interrupt(step, "before", f"{self._call.path}/{step.node}", step.input, step.via, has_begun)
+    async def _interrupt(self, step: Step, when: str, path: str, value: bytes, place: Via) -> Sequence[Write]:
+        """Asks whether to go on, and returns the state that came with the answer. False cancels the turn."""
+        parent, execution, replay = self._call, self._call.execution, self._children.replay
 
-    async def _interrupt(
-        self, step: Step, when: str, path: str, value: bytes, place: object, has_begun: bool = False
-    ) -> Sequence[Write]:
-        """Asks whether to go on, and returns the state that came with the answer."""
-        parent, replay, message = self._call, self._children.replay, f"Paused {when} {step.node}. Any answer goes on."
-        shown = parent.execution.encoder.encode([message, decode(value), place], "The question", parent)
-        node = Runnable(f"${when} {step.node}", Ask(Request(shown, NONE, NONE), path=path))
-        spec = CallSpec(node, shown, step.version.cells, self._schema, step.branch.label)
-        if has_begun and replay and not replay.matcher.expects(spec.start(parent.id, 0)):
-            return ()  # The interrupt was added to the code after the node had begun.
-        return (await run_call(Call(parent.execution, parent, spec))).writes
+        def asking(rule: str) -> CallSpec:
+            message = f"Paused {when} {step.node}. {rule}"
+            shown = execution.encoder.encode([message, decode(value), place], "The question", parent)
+            node = Runnable(f"${when} {step.node}", Ask(Request(shown, NONE, NONE), path=path))
+            return CallSpec(node, shown, step.version.cells, self._schema, step.branch.label)
+
+        spec, may_cancel = asking("False cancels the run, and any other answer goes on."), True
+        record = replay.matcher.expects(spec.start(parent.id, 0)) if replay else None
+        if replay and not record and (record := replay.matcher.expects((old := asking(_FORMAT_1)).start(parent.id, 0))):
+            spec, may_cancel = old, record.output is None
+        if step.node not in (self._plan.interrupt_before if when == "before" else self._plan.interrupt_after):
+            if not (record and (record.output or record.id in execution.mailbox.answers)):
+                return ()
+        elif replay and not record and any(_follows(each, step, when, place) for each in replay.matcher.ahead()):
+            return ()  # The interrupt was added to the code after the thread had passed it.
+        answer = await run_call(Call(execution, parent, spec))
+        if may_cancel and answer.output == _FALSE:
+            execution.halt(Cancel(execution.turn.id))
+            raise asyncio.CancelledError
+        return answer.writes
 
     def _spawn(self, first: Coroutine[Any, Any, list[Step]]) -> None:
         self._branches.add(start_task(self._branch(first)))
@@ -190,6 +208,13 @@ class Walker:
         return self._plan.boundary.leave(writes, inside, self._schema, self._outer, outer_schema, encode)
 
 
+def _follows(record: Recorded, step: Step, when: str, place: Via) -> bool:
+    via = record.start.via
+    if when == "before":
+        return record.name == step.node and via == place
+    return via == place or (isinstance(via, tuple) and place in via)
+
+
 def _check_nodes_exist(plan: Plan, call: Call, record: Recorded) -> None:
     """Looks through all subgraphs at once, so that nothing runs before a removed node is found."""
     execution = call.execution
@@ -199,7 +224,7 @@ def _check_nodes_exist(plan: Plan, call: Call, record: Recorded) -> None:
             end_run(
                 execution,
                 f"{gone.path} {'has finished' if gone.output else 'is under way'}, but its workflow has no "
-                f'node {name!r} now. Resume with the old code, or keep the name: `node(..., name="{name}")`.',
+                f'node {name!r} now. Resume with the old code, or keep the name: `node(..., name="{name}")`. {CHOICES}',
             )
         if gone.parent is record and call.children and call.children.replay:
             call.children.replay.abandon([gone])

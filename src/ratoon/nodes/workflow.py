@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from ratoon.engine.call import Call, CallSpec, Runnable, check_first
-from ratoon.engine.child_calls import hides_state
 from ratoon.engine.context import In, Out
 from ratoon.engine.execution import Settings
 from ratoon.engine.outcome import Outcome
@@ -107,7 +106,7 @@ class Workflow(BaseNode[Out, In]):
             rerun_on_resume=True,
             has_context=True,
             binds=plan.boundary.outer_keys(binds),
-            lays_input_over_state=any(map(hides_state, first)),
+            lays_input_over_state=any(each.lays_input_over_state for each in first),
             fills=tuple(dict.fromkeys(key for each in first for key in each.fills)),
             find=find,
             check_input=check_input,

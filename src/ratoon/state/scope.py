@@ -10,9 +10,11 @@ from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from typing import Any
 from zlib import crc32
 
+from rpds import HashTrieMap
+
 from ratoon.errors import UnsupportedValue, UsageError
 from ratoon.ledger.records import Bound
-from ratoon.ledger.writes import UNSET, Write
+from ratoon.ledger.writes import UNSET, Repeats, Write
 from ratoon.state.cells import EVERY_KEY, Cell, Cells, Given, encoded, is_input, public_keys
 from ratoon.state.narrowing import lost_fields, widened, with_all_keys
 from ratoon.state.schema import Schema, applied
@@ -22,6 +24,8 @@ from ratoon.values.conversion import Converter
 from ratoon.values.copies import copy_of, looks_unchanged, unchanged
 from ratoon.values.fingerprint import fingerprint
 from ratoon.values.sameness import bound_mark
+
+_NO_MARKS: "HashTrieMap[str, bytes]" = HashTrieMap()
 
 
 class Scope(MutableMapping[str, Any]):
@@ -39,16 +43,17 @@ class Scope(MutableMapping[str, Any]):
         "_observed",
         "_open",
         "_outdated",
-        "_own",
         "_path",
         "_reads",
         "_recent",
+        "_repeats",
         "_schema",
         "_settled",
         "_signature",
         "_totals",
         "_unsigned",
         "_updated",
+        "written",
     )  # fmt: skip
 
     def __init__(
@@ -69,7 +74,8 @@ class Scope(MutableMapping[str, Any]):
         self._updated: dict[str, int] = {}  # When each key was last changed by somebody who had read it.
         self._totals: dict[str, Any] = {}  # What it last read from each key that has a reducer.
         self._narrowed: dict[str, tuple[Any, Any]] = {}  # What an annotation that dropped fields made, and of what.
-        self._own: dict[str, bytes] = {}
+        self.written: HashTrieMap[str, bytes] = _NO_MARKS  # What it has itself written, as `shown_to` last saw it.
+        self._repeats: Repeats | None = None
         self._unsigned: list[Write] = []
 
     def __getitem__(self, key: str) -> Any:
@@ -90,6 +96,9 @@ class Scope(MutableMapping[str, Any]):
                 raise self._changed_in_place(key)
             if key in self._totals and (reducer := schema.fields[key].reducer):
                 check_is_increment(value, self._totals[key], reducer, key, self._path)
+            if self._repeats and not self._repeats.new_among([write]):
+                self._unsigned.append(write)  # So that its children keep their identities.
+                return
         else:
             if type(value) not in SCALARS:
                 if whole is value and (not schema.fields or unchanged(value, write.value)):
@@ -204,12 +213,22 @@ class Scope(MutableMapping[str, Any]):
         if writes:
             self._receive(began, writes)
 
+    def expect_again(self, earlier: Sequence[Write]) -> None:
+        """These writes are in its state already, from before a RequestInput."""
+        self._repeats = Repeats(earlier)
+
+    @property
+    def repeated(self) -> list[Write]:
+        """The increments among those that it has made again."""
+        return self._repeats.repeated if self._repeats else []
+
     def add(self, writes: Sequence[Write]) -> None:
         """Writes that count as made now."""
         self._receive(self._clock, writes)
 
     def _receive(self, began: int, writes: Sequence[Write]) -> None:
         self._clock += 1
+        writes = self._repeats.new_among(writes) if self._repeats else writes
         for write in writes:
             if write.key in self._lent:
                 lent = self._lent[write.key]
@@ -270,7 +289,7 @@ class Scope(MutableMapping[str, Any]):
         First, what this call itself wrote to the keys that the child binds. Second, a checksum of the other
         writes that the child may see. Those can depend on timing, so they only tell identical calls apart.
         """
-        if not self._latest and not self._lent:
+        if not self._latest and not self._lent and not self._unsigned:
             return None, 0
         for key in list(self._lent) if reads_more else binds:
             if (lent := self._lent.get(key)) and not (looks_unchanged(*lent[:2]) or unchanged(*lent[:2])):
@@ -278,15 +297,15 @@ class Scope(MutableMapping[str, Any]):
         for write in self._unsigned:
             self._sign(write)
         self._unsigned.clear()
-        bound = tuple((key, self._own[key]) for key in binds if key in self._own)
+        bound = tuple((key, self.written[key]) for key in binds if key in self.written)
         others = [latest[1].ref for key in binds if (latest := self._latest.get(key)) and latest[1].ref]
         return bound or None, crc32(pack(others), self._signature if reads_more else 0)
 
     def _sign(self, write: Write) -> None:
         key = write.key
-        if (before := self._own.get(key)) is not None:
+        if (before := self.written.get(key)) is not None:
             self._signature ^= crc32(pack((key, fingerprint(before))))
-        self._own[key] = mark = bound_mark(write.blob, before if write.adds else None)
+        self.written = self.written.insert(key, mark := bound_mark(write.blob, before if write.adds else None))
         self._signature ^= crc32(pack((key, fingerprint(mark))))
 
     def _settle(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -74,6 +75,8 @@ class Committer:
         """For each thread that is being run, who is told how much mail it has had."""
         self._next_look: asyncio.Handle | None = None
         self._looking: asyncio.Task[None] | None = None
+        self._hurry: Callable[[], None] | None = None
+        """While a commit is under way, takes it a step further without the event loop."""
         self._committing = self._lingering = self._wanted = False
 
     def should_yield(self) -> bool:
@@ -144,6 +147,11 @@ class Committer:
             self._writers, self._jobs, self._committing = [], [], True
             self._commit((writers, [writer.batch() for writer in writers], jobs), 0.0)
 
+    def flush_blocking(self, is_done: Callable[[], bool]) -> None:
+        """The same for code that cannot await. It holds up the event loop meanwhile."""
+        while not is_done():
+            self._hurry() if self._committing and self._hurry else self.flush()
+
     def _commit_alone(self, writer: Writer) -> None:
         """One call after another is the usual case, and the general way would take a tenth of its time."""
         batches = [writer.batch()]
@@ -164,8 +172,14 @@ class Committer:
     def _commit(self, work: Work, locked_since: float) -> None:
         if not self.store.quick:
             with suppress(RuntimeError):  # A loop that is shutting down has no threads left to wait on.
-                committing = self.loop.run_in_executor(self.store.executor, self._try, work)
-                committing.add_done_callback(lambda done: self._conclude(work, done.result(), locked_since))
+                outcome: Future[Outcome] = Future()
+                committing = self.loop.run_in_executor(self.store.executor, lambda: outcome.set_result(self._try(work)))
+
+                def conclude() -> None:
+                    self._conclude(work, outcome.result(), locked_since)
+
+                self._hurry = conclude
+                committing.add_done_callback(lambda _: conclude() if self._hurry is conclude else None)
                 return
         self._conclude(work, self._try(work), locked_since)
 
@@ -176,11 +190,11 @@ class Committer:
             return error
 
     def _conclude(self, work: Work, outcome: Outcome, locked_since: float) -> None:
-        writers, batches, jobs = work
+        (writers, batches, jobs), self._hurry = work, None
         if isinstance(outcome, Locked):
             began = locked_since or time.monotonic()
             try:
-                self.loop.call_later(self._pause(began), self._commit, work, began)
+                self._try_again(self._pause(began), partial(self._commit, work, began))
                 return
             except StoreError as error:
                 outcome = error
@@ -204,6 +218,16 @@ class Committer:
             self.loop.call_soon(self.flush)
         if isinstance(outcome, KeyboardInterrupt | SystemExit):
             raise outcome
+
+    def _try_again(self, delay: float, commit: Callable[[], None]) -> None:
+        timer = self.loop.call_later(delay, commit)
+
+        def hurry() -> None:
+            timer.cancel()
+            time.sleep(delay)
+            commit()
+
+        self._hurry = hurry
 
     def _pause(self, began: float) -> float:
         waited = time.monotonic() - began

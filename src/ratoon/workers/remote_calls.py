@@ -45,7 +45,7 @@ def on_its_queue(node: Runnable) -> Runnable:
         return node
     return replace(
         node, start=lambda call: RemoteCall(node, call).run(), rerun_on_resume=False, has_context=True,
-        outer_policies=(), inner_policies=(), captured=None, span=None, queue=None,
+        outer_policies=(), inner_policies=(), span=None, queue=None,
     )  # fmt: skip
 
 

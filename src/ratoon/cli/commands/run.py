@@ -272,8 +272,10 @@ class RunCommand:
 
     def _failed(self, error: RatoonError) -> int:
         exits.report(error)
-        if isinstance(error, ReplayDivergence):
+        if isinstance(error, ReplayDivergence) and '"reuse"' in str(error):
             remark(self._how_to("To take the recorded result (or `rerun` the call)", "--on-divergence", "reuse"))
+        elif isinstance(error, ReplayDivergence):
+            remark(self._how_to("To go on all the same", "--on-divergence", "rerun"))
         elif 'retry="failed"' in str(error):
             remark(self._how_to("To run the call that failed again", "--retry", "failed"))
         else:

@@ -11,11 +11,16 @@ from ratoon.errors import NodeTimeoutError
 async def within_timeout(timeout: float, call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
     loop, cancelling = call.execution.loop, call.task.cancelling()
     left = timeout - (call.execution.take_time_queued() if call.depth == 1 else 0)
-
+    excused = 0.0
     timer: asyncio.TimerHandle
 
     def expire() -> None:
-        if not call.stopped:
+        """The time that a sync body waits for its thread does not count."""
+        nonlocal timer, excused
+        job = call.thread_job
+        if job and (more := job.time_queued - excused) > 0:
+            timer, excused = loop.call_later(more, expire), excused + more
+        elif not call.stopped:
             call.stop("timed_out")
 
     def on_waiting(waiting: bool) -> None:
