@@ -81,13 +81,14 @@ def wait_of(future: Any) -> tuple[WaitKind, Any]:
         return "futures", [waiter] if _behind(waiter)[0] == "futures" else ()
     if name in _WAITS_FOR and module.startswith(("asyncio.", "anyio.")):
         kind, variable = _WAITS_FOR[name]
-        if len(frames) > 1 and frames[-2].f_code.co_name == "_wait_for_one":
+        caller = frames[-2:][0]
+        if caller.f_code.co_name == "_wait_for_one":
             return "completions", None
         what = frames[-1].f_locals[variable]
         if kind == "futures":
             return kind, [what] if asyncio.isfuture(what) else list(getattr(what, "_tasks", what))
         # A queue's `join` waits for an event of the queue's.
-        return kind, frames[-2].f_locals["self"] if frames[-2].f_code.co_qualname == "Queue.join" else what
+        return kind, caller.f_locals["self"] if caller.f_code.co_qualname == "Queue.join" else what
     kind, what = _behind(waiter)
     return ("work", None) if kind == "signal" and module.startswith("asyncio.") else (kind, what)
 

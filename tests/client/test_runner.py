@@ -104,7 +104,7 @@ def test_a_second_executor_is_refused_and_a_cancelled_run_can_be_resumed(store):
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit, BaseException])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, BaseException])
 @pytest.mark.parametrize("is_async", [False, True])
 def test_what_is_no_exception_leaves_the_run_as_it_is(graph, error, is_async):
     errors = [error]

@@ -187,7 +187,7 @@ def test_a_new_call_waits_for_a_slower_lane_to_claim_its_record(chain, price, ca
     thread = chain(p)
     thread.run()
     items["b"] = 0
-    assert (thread.answer("yes").status, calls) == ("completed", ["a", "b"])
+    assert (thread.resume().status, calls) == ("paused", ["a", "b"])
 
 
 @pytest.mark.parametrize("run_id", [None, "order"])
@@ -272,7 +272,7 @@ def test_records_after_a_question_that_is_asked_anew_are_no_divergence(chain, pr
 
 
 @pytest.mark.parametrize("ending", ["raise", "raise another"])
-def test_a_failure_that_brings_its_parent_down_runs_again(chain, price, calls, ending):
+def test_a_failure_that_was_made_up_for_runs_again_only_on_request(chain, price, calls, ending):
     def charge():
         if not calls:
             raise ConnectionError
@@ -289,9 +289,10 @@ def test_a_failure_that_brings_its_parent_down_runs_again(chain, price, calls, e
         await ctx.run_node(price, "paid")
 
     thread = chain(p)
-    with pytest.raises(NodeFailed):
-        thread.run()
-    assert (thread.resume().status, calls) == ("completed", ["failed", "paid"])
+    for step in (thread.run, thread.resume):
+        with pytest.raises(NodeFailed, match='retry="failed"'):
+            step()
+    assert (thread.resume(retry="failed").status, calls) == ("completed", ["failed", "paid"])
 
 
 def test_a_handled_failure_stays_when_its_fallback_fails(chain, calls):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
-from ratoon.asyncio_internals import Task, start_task
+from ratoon.asyncio_internals import Task
 from ratoon.engine.caught import ChildFailures
 from ratoon.engine.execution import Execution
 from ratoon.engine.holdings import Holdings
@@ -81,7 +81,7 @@ class Children(Generic[C]):
         self.open: dict[C, Task] = {}
         """Each with its lane."""
         self.failures = ChildFailures(execution.journal)
-        self.lanes = Lanes(parent, self.open.values, watches_lanes)
+        self.lanes = Lanes(parent, self.open.values, watches_lanes, execution.halt)
         self.replay = Replay(execution, parent, matcher, self.lanes, self._running, gates) if matcher else None
         self.holdings: Holdings | None = None
         self.patches = dict(record.patches) if record else {}
@@ -220,7 +220,7 @@ class Children(Generic[C]):
     def _review(self) -> bool:
         """Says whether all of the open calls wait."""
         if (all_wait := self._all_wait()) and self._watch is None and self._parent.state != "waiting":
-            self._watch = start_task(self._wait_too())
+            self._watch = self.lanes.watch(self._wait_too())
         return all_wait
 
     def _all_wait(self) -> bool:

@@ -6,6 +6,7 @@ of the parent, and counts only if it differs between calls of one name.
 """
 
 import dis
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -114,8 +115,9 @@ class Holdings:
             is_fresh = is_fresh and not type(thing).__module__.startswith("ratoon.")
         else:
             attributes = {} if type(thing).__module__.startswith("ratoon.") else _attributes(thing)
+        changing = _assigned_later(type(thing))  # type: ignore[arg-type]
         for name, value in attributes.items():
-            if name[0] != "_" or is_fresh or _is_plain(value):
+            if is_fresh or (name not in changing and (name[0] != "_" or _is_plain(value))):
                 yield from self._read(f".{name}", value, is_fresh and _is_plain(value), depth)
 
     def _read_function(self, label: str, func: FunctionType, is_fresh: bool, depth: int) -> Iterator[_Value]:
@@ -157,6 +159,15 @@ _ONE_CLOSURE = _references_to_cell((lambda value: lambda: value)(0), 0)
 def _attributes(thing: object) -> Mapping[str, Any]:
     slots = (name for cls in type(thing).__mro__ for name in vars(cls).get("__slots__", ()) if name[:2] != "__")
     return {**{name: getattr(thing, name, None) for name in slots}, **getattr(thing, "__dict__", {})}
+
+
+@lru_cache(1024)
+def _assigned_later(cls: type) -> frozenset[str]:
+    """The attributes that its own methods change once it is made, such as a counter or a token."""
+    members = (each for base in cls.__mro__ for name, each in vars(base).items() if not name.endswith("init__"))
+    methods = (inspect.unwrap(each) for each in members if type(each) is FunctionType)
+    steps = (step for method in methods if type(method) is FunctionType for step in dis.get_instructions(method))
+    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
 
 
 def _is_plain(value: Any) -> bool:

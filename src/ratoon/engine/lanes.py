@@ -8,13 +8,13 @@ import asyncio
 import gc
 import logging
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any, Protocol
 
-from ratoon.asyncio_internals import Task, awaits_of, callbacks_of, context_of, is_under_timeout, wait_of
+from ratoon.asyncio_internals import Task, awaits_of, callbacks_of, context_of, is_under_timeout, start_task, wait_of
 
 lane_owner: ContextVar[int] = ContextVar("lane_owner", default=0)
 """The `id` of the call whose body runs here. The tasks that it starts inherit it."""
@@ -44,7 +44,14 @@ class Survey:
 class Lanes:
     """Owns the count of what one attempt's lanes have done, by which it tells when they have stopped."""
 
-    def __init__(self, parent: Parent, in_calls: Callable[[], Iterable[Task]], can_be_read: bool) -> None:
+    def __init__(
+        self,
+        parent: Parent,
+        in_calls: Callable[[], Iterable[Task]],
+        can_be_read: bool,
+        fail: Callable[[BaseException], None],
+    ) -> None:
+        self._fail = fail
         self._parent, self._in_calls, self._can_be_read = parent, in_calls, can_be_read
         self.activity = 0
         self.survey = _NOTHING_SEEN
@@ -52,6 +59,12 @@ class Lanes:
 
     def note_activity(self) -> None:
         self.activity += 1
+
+    def watch(self, watcher: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Nobody awaits a watcher, so an error in one ends the run, which would otherwise hang."""
+        task = start_task(watcher)
+        task.add_done_callback(lambda _: task.cancelled() or ((error := task.exception()) and self._fail(error)))
+        return task
 
     async def at_rest(
         self,
@@ -110,8 +123,9 @@ class Lanes:
         signals = self._follow([self._parent.task, *(self._own_tasks() if with_unawaited else ())], in_calls, found)
         if signals and not found.busy:
             made = _made_by(found.seen)
-            if any(id(signal) in made for _, signal in signals):  # Then one of its own tasks is to set it.
-                signals += self._follow(self._own_tasks(), in_calls, found)
+            if own := {id(signal) for _, signal in signals} & made:  # One of its tasks that can reach it is to set it.
+                setters = [task for task in self._own_tasks() if own & _made_by([task], or_given=True)]
+                signals += self._follow(setters, in_calls, found)
                 made = _made_by(found.seen)
             foreign = next((lane for lane, signal in signals if id(signal) not in made), None)
             # A library that started the tasks of some calls may well be waiting for those.
@@ -153,7 +167,7 @@ def _is_in_as_completed(task: Task) -> bool:
     return any("completion" in getattr(callback, "__name__", "") for callback, _ in callbacks_of(task))
 
 
-def _made_by(lanes: Iterable[Any]) -> set[int]:
+def _made_by(lanes: Iterable[Any], *, or_given: bool = False) -> set[int]:
     """The ids of what the lanes' own functions keep in local variables, or a little way inside those."""
     things: list[Any] = []
     for lane in lanes:
@@ -161,7 +175,7 @@ def _made_by(lanes: Iterable[Any]) -> set[int]:
             code = frame.f_code
             if not _is_library(frame.f_globals.get("__name__", ""), code.co_filename):
                 given = {*code.co_freevars, *code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
-                things += [value for name, value in frame.f_locals.items() if name not in given]
+                things += [value for name, value in frame.f_locals.items() if or_given or name not in given]
     found = set(map(id, things))
     for _ in range(2):
         things = gc.get_referents(*(each for each in things if not isinstance(each, type | ModuleType | FunctionType)))

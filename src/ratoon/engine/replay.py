@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, NoReturn, Protocol, TypeAlias
 
-from ratoon.asyncio_internals import Task, start_task
+from ratoon.asyncio_internals import Task
 from ratoon.engine.divergence import diverge, end_run, passed_over
 from ratoon.engine.execution import Execution
 from ratoon.engine.gates import Gates
@@ -142,7 +142,7 @@ class Replay:
             return False
         decided: asyncio.Future[bool] = self._execution.loop.create_future()
         self._patches.append(decided)
-        self._watch = self._watch or start_task(self._decide())
+        self._watch = self._watch or self._lanes.watch(self._decide())
         return await decided
 
     async def wait_for_cancel(self, call: Replaying, record: Recorded) -> None:
@@ -191,7 +191,7 @@ class Replay:
 
     async def _stand_still(self, released: "asyncio.Future[None]") -> None:
         self._count += 1
-        self._watch = self._watch or start_task(self._decide())
+        self._watch = self._watch or self._lanes.watch(self._decide())
         try:
             await released
         finally:

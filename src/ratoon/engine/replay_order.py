@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import count
 
-from ratoon.asyncio_internals import start_task
 from ratoon.engine.lanes import Lanes, Parent
 from ratoon.ledger.history import Recorded
 
@@ -58,7 +57,7 @@ class ReplayOrder:
         if seq <= self._seqs[self._at]:
             loop.call_soon(self._release)  # Not now: it would overtake those that are released but not awake.
         elif self._watch is None:
-            self._watch = start_task(self._skip_gaps())
+            self._watch = self._lanes.watch(self._skip_gaps())
         try:
             await waiter
             if is_start:
