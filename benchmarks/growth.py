@@ -10,6 +10,7 @@ from statistics import median
 
 from benchmarks.engines import ratoon as ours
 from benchmarks.processes import output_of, peers_python
+from benchmarks.shapes import SHAPES
 from benchmarks.tables import figure, show, verdict
 from benchmarks.trial import Trial, Workload, check, checked, new_trial
 from ratoon import Context, Event, JoinNode, Workflow, node
@@ -95,7 +96,7 @@ def show_sizes(options: Namespace) -> None:
         [name, store, *against(*(micros(options, getattr(ours, name), store, size) for size in sizes))]
         for store in options.stores
         for name in options.workloads
-        if name != "chat"  # Its reducer copies a list.
+        if name != "chat" and name not in SHAPES  # The chat's reducer copies a list.
     ]
     header = ["workload", "store", *(f"{size:,}" for size in sizes), "growth", "result"]
     show(f"µs per call by number of calls (target: at most {MOST_GROWTH}x)", header, rows)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.database import empty
+from benchmarks.shapes import SHAPES
 
 STEPS_PER_RUN = 10
 ANSWER = "yes"
@@ -21,6 +22,10 @@ def messages(count: int) -> list[str]:
     """1 KB each. They differ, so that no store gains from sharing them."""
     source = random.Random(0)
     return [source.randbytes(512).hex() for _ in range(count)]
+
+
+def text_of(length: int) -> str:
+    return random.Random(0).randbytes(length // 2).hex()
 
 
 def total(count: int) -> int:
@@ -35,7 +40,7 @@ WORKLOADS: dict[str, Callable[[int], Any]] = {
     "resume": lambda calls: [total(calls), ANSWER],
     "runs": lambda calls: [STEPS_PER_RUN] * (calls // STEPS_PER_RUN),
     "chat": messages,
-}
+} | {name: shape.result for name, shape in SHAPES.items()}
 
 
 class WrongResult(Exception):
@@ -55,6 +60,7 @@ class Trial:
     """`memory`, the path of a file that does not exist yet, or the URL of an empty database."""
     calls: int
     seconds: float = 0.0
+    cpu_seconds: float = 0.0
     worked: int = 0
     stored_bytes: int = 0
 
@@ -66,9 +72,9 @@ class Trial:
     @contextmanager
     def clock(self) -> Iterator[None]:
         gc.collect()
-        start = time.perf_counter()
+        start, cpu_start = time.perf_counter(), time.process_time()
         yield
-        self.seconds = time.perf_counter() - start
+        self.seconds, self.cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
 
     @property
     def micros(self) -> float:

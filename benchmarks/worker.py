@@ -17,7 +17,7 @@ def measure(engine: ModuleType, workload: str, store: str, calls: int, url: str 
     if store not in engine.STORES or not hasattr(engine, workload):
         return {"absent": "n/a"}
     trial = checked(getattr(engine, workload), store, calls, url)
-    return {"micros": trial.micros, "stored_bytes": trial.stored_bytes}
+    return {"seconds": trial.seconds, "cpu_seconds": trial.cpu_seconds, "stored_bytes": trial.stored_bytes}
 
 
 def main(name: str) -> None:

@@ -70,11 +70,11 @@ def configured(trial: Trial) -> Iterator[None]:
         DBOS.destroy()
 
 
-async def timed(trial: Trial, workflow: Any) -> Any:
+async def timed(trial: Trial, workflow: Any, *others: Any) -> Any:
     with configured(trial):
         DBOS.launch()
         with trial.clock():
-            return await workflow(trial.calls)
+            return await workflow(trial.calls, *others)
 
 
 async def loop(trial: Trial) -> int:

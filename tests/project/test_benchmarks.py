@@ -32,6 +32,12 @@ def test_every_workload_is_right_on_both_stores_and_a_missing_peer_is_named():
     assert all(is_figure(row[2]) and row[3] == "not installed" for row in rows)
 
 
+def test_every_application_is_right_on_both_stores_and_has_a_stored_size():
+    rows = [row for row in rows_of("apps", "--engines", "ratoon", "--scale", "0.03") if " " in row[0]]
+    assert len(rows) == 3 * 7
+    assert all(is_figure(row[1]) for row in rows)
+
+
 def test_the_growth_section_measures_sizes_shapes_and_commands():
     rows = rows_of("growth", "--engines", "ratoon", "--stores", "sqlite", "--workloads", "fanout")
     measured = {row[0]: row[2] for row in rows}
@@ -52,9 +58,9 @@ def test_postgres_and_a_fleet_are_measured_in_a_database_that_is_dropped(postgre
 
     before = databases()
     options = "--postgres", postgres_url, "--stores", "postgres", "--engines", "ratoon", "--workloads", "children"
-    measured = {row[0]: row[2] for row in rows_of("compare", "fleet", *options)}
+    measured = {row[0]: row[2:] for row in rows_of("compare", "fleet", *options)}
     names = ["children", "submit to first node, ms", "10 nodes that wait 50 ms"]
-    assert all(is_figure(measured[name]) for name in names)
+    assert all(is_figure(measured[name][0]) for name in names)
     assert "bare PostgreSQL commit" in measured
     assert databases() == before
 
