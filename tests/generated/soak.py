@@ -1,40 +1,61 @@
-"""The long run of the generated workflows: python tests/generated/soak.py [CUTS] [SEED]"""
+"""The long run of the generated programs. It exits with 1 if it finds a fault."""
 
+import argparse
+import logging
 import sys
 import time
+from collections import Counter
+from itertools import count
+from random import Random
 
-from hypothesis import HealthCheck, Phase, given, seed, settings
-from hypothesis import strategies as st
-from programs import programs
-from trials import try_program
+from scripts import random_script
+from verdicts import shrink, try_script
 
 
-def run_batch(number, examples, *, shrink=True):
-    """Tries so many programs, the same ones for the same number. Returns the cuts made in each."""
-    cuts, phases = [], [Phase.generate, Phase.shrink] if shrink else [Phase.generate]
+def script_trials(first_seed, wanted):
+    """Yields each seed's script, its number of cuts and its findings, until there have been so many cuts."""
+    for seed in count(first_seed):
+        cuts, findings = try_script(script := random_script(Random(seed)), seed)
+        yield seed, script, cuts, findings
+        if (wanted := wanted - cuts) <= 0:
+            return
 
-    @seed(number)
-    @settings(
-        max_examples=examples,
-        deadline=None,
-        database=None,
-        phases=phases,
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(programs, st.integers(0, 2**32))
-    def trial(program, timing):
-        cuts.append(try_program(program, timing))
 
-    trial()
-    return cuts
+def soak_scripts(first_seed, wanted, by_kind):
+    kinds, examples, total, began = Counter(), {}, 0, time.monotonic()
+    for seed, script, cuts, findings in script_trials(first_seed, wanted):
+        if findings and not by_kind:
+            script, finding = shrink(script, findings[0])
+            sys.exit(f"seed {seed}: {finding.kind}\n{script}\n{finding.detail}")
+        for finding in findings:
+            kinds[finding.kind] += 1
+            examples.setdefault(finding.kind, seed)
+        total += cuts
+        if total >= wanted or total % 10_000 < cuts:
+            print(f"{seed - first_seed + 1:,} scripts, {total:,} cuts, {time.monotonic() - began:.0f} s", flush=True)
+    for kind, number in sorted(kinds.items()):
+        print(f"{number:6}  {kind}  (seed {examples[kind]})")
+    sys.exit(bool(kinds))
+
+
+def soak_graphs(seed, wanted):
+    from trials import run_batch  # It reads the ledger's records, so unlike the scripts it fits only this release.
+
+    cuts, began = [], time.monotonic()
+    while sum(cuts) < wanted:
+        cuts += run_batch(seed := seed + 1, 50)
+        print(f"seed {seed}: {len(cuts):,} graphs, {sum(cuts):,} cuts, {time.monotonic() - began:.0f} s", flush=True)
 
 
 if __name__ == "__main__":
-    wanted = int(sys.argv[1]) if len(sys.argv) > 1 else 100_000
-    number, cuts, began = int(sys.argv[2]) if len(sys.argv) > 2 else 1000, [], time.monotonic()
-    while sum(cuts) < wanted:
-        cuts += run_batch(number := number + 1, 50)
-        print(
-            f"seed {number}: {len(cuts):,} programs, {sum(cuts):,} cuts, {time.monotonic() - began:.0f} s", flush=True
-        )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cuts", type=int, nargs="?", default=100_000)
+    parser.add_argument("seed", type=int, nargs="?", default=1000)
+    parser.add_argument("--by-kind", action="store_true", help="go on after a finding, and count them by kind")
+    parser.add_argument("--graphs", action="store_true", help="try declared graphs instead of scripts")
+    given = parser.parse_args()
+    logging.disable(logging.ERROR)  # The scripts fail on purpose, and leave lanes behind when they do.
+    if given.graphs:
+        soak_graphs(given.seed, given.cuts)
+    else:
+        soak_scripts(given.seed, given.cuts, given.by_kind)

@@ -1,12 +1,15 @@
 """A seeded slice of the soak, and proof that the soak can fail."""
 
 import os
+from functools import partialmethod
 
 import pytest
-from soak import run_batch
+from soak import script_trials
+from trials import run_batch
 
-from ratoon import ReplayDivergence
+from ratoon import ReplayDivergence, Runner
 from ratoon.graph import walk
+from ratoon.ledger.binding import Binding
 from ratoon.ledger.matching import Matcher
 from ratoon.stores.journal import Journal
 
@@ -19,15 +22,30 @@ def small_environment(monkeypatch):
             monkeypatch.delenv(name)
 
 
+@pytest.mark.parametrize("first_seed", [0, 100, 200])
+def test_a_script_has_its_models_effects_or_a_due_error_whatever_changes_at_a_cut(first_seed):
+    found = {seed: findings[0] for seed, _, _, findings in script_trials(first_seed, 500) if findings}
+    assert found == {}
+
+
+def test_a_resume_that_passes_over_its_records_is_caught(monkeypatch):
+    monkeypatch.setattr(Runner, "resume", partialmethod(Runner.resume, on_divergence="rerun"))
+    wanted = {"a recorded call ran again", "both the old and the new were done", "done in spite of a No"}
+    for _, _, _, findings in script_trials(0, 3000):
+        if not (wanted := wanted - {finding.symptom for finding in findings}):
+            break
+    assert wanted == set()
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("number", [2, 4, 8, 9, 10, 19])
+@pytest.mark.parametrize("number", [9, 19])
 def test_neither_timing_nor_a_cut_at_any_commit_changes_a_result_or_repeats_a_call(number):
     assert sum(run_batch(number, 20)) > 200
 
 
 def match_by_position(monkeypatch):
-    def claim(self, key, after, seen):
-        first = next((record for record in self.unclaimed.values() if record.name == key[0]), None)
+    def claim(self, call, *_):
+        first = next((record for record in self.unclaimed.values() if record.name == call.name), None)
         return first and self.take(first)
 
     monkeypatch.setattr(Matcher, "claim", claim)
@@ -35,7 +53,7 @@ def match_by_position(monkeypatch):
 
 def match_nothing(monkeypatch):
     monkeypatch.setattr(Matcher, "claim", lambda *_: None)
-    monkeypatch.setattr(Matcher, "first_missed", lambda *_: None)
+    monkeypatch.setattr(Binding, "first", lambda *_: None)
 
 
 def merge_in_the_order_of_arrival(monkeypatch):

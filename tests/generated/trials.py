@@ -4,9 +4,11 @@ import asyncio
 import random
 import re
 from collections import Counter
-from dataclasses import replace
 
-from programs import build, digest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import seed as seeded
+from hypothesis import strategies as st
+from programs import build, digest, programs
 
 from ratoon import NodeFailed, Runner
 from ratoon.ledger import records
@@ -55,11 +57,11 @@ class World:
             self.faults.append(f"{ctx.node_path} was recorded, and ran again")
         new = self.store.read(self.store.find(THREAD).key, self._read)
         self._read += len(new)
-        self._committed.update(*(tokens(each[3].decode("latin-1")) for each in new if each[0] == records.FINISH))
+        self._committed.update(outputs(new))
         if unknown := tokens(repr(node_input)) - self._committed:
             # A sync leaf's thread may have been overtaken between the two lines above, so look once more.
-            known = repr([each[3] for each in ledger(self.store) if each[0] == records.FINISH])
-            self.faults += [f"{ctx.node_path} ran before its input was committed"] * bool(unknown - tokens(known))
+            known = outputs(ledger(self.store))
+            self.faults += [f"{ctx.node_path} ran before its input was committed"] * bool(unknown - known)
 
     async def delay(self):
         for _ in range(0 if self.is_calm else self.random.choice([0, 0, 1, 2, 5])):
@@ -76,11 +78,16 @@ def tokens(text):
     return set(re.findall(r"#[0-9a-f]{10}", text))
 
 
+def outputs(rows):
+    finished = (record for record in map(records.from_row, rows) if type(record) is records.Finished)
+    return tokens("".join(record.output.decode("latin-1") for record in finished))
+
+
 async def play(workflow, world, store, seed):
     """To the end, through failures, timers and questions. Returns the result and how much work finished."""
     world.begin(store, seed)
     runner = Runner(workflow, store=store, clock=(clock := Clock()))
-    runner._program, answers = replace(runner._program, hold=0.3), None
+    answers = None
     for _ in range(1000):
         try:
             result = await runner.resume(THREAD, answers)
@@ -125,3 +132,24 @@ async def _try(program, seed):
 def try_program(program, seed):
     """Returns the number of cuts."""
     return asyncio.run(asyncio.wait_for(_try(program, seed), 300))
+
+
+def run_batch(number, examples, *, shrink=True):
+    """Tries so many programs, the same ones for the same number. Returns the cuts made in each."""
+    cuts, phases = [], [Phase.generate, Phase.shrink] if shrink else [Phase.generate]
+
+    @seeded(number)
+    @settings(
+        max_examples=examples,
+        deadline=None,
+        database=None,
+        phases=phases,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(programs, st.integers(0, 2**32))
+    def trial(program, timing):
+        cuts.append(try_program(program, timing))
+
+    trial()
+    return cuts
