@@ -64,7 +64,9 @@ def test_scripted_agents_pass():
     assert check_crash_safety(Workflow("w", [("START", *agents)]), "go", model=model) > 3
 
 
-@pytest.mark.parametrize(("flaw", "report"), [("input", "ReplayDivergence"), ("id", "ran again"), ("output", "output")])
+@pytest.mark.parametrize(
+    ("flaw", "report"), [("input", "ReplayDivergence"), ("id", "same run_id"), ("output", "output")]
+)
 def test_a_parent_that_drifts_is_caught(flaw, report):
     counter = itertools.count()
 

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar, cast
 
 from ratoon.errors import UsageError
+from ratoon.values.forms import register_type
 
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
@@ -62,6 +63,9 @@ class Pending(Coroutine[Any, Any, Any]):
     @property
     def _method(self) -> str:
         return str(self._inner.__name__).lstrip("_")
+
+
+register_type(Pending, Pending.refuse, Pending.refuse)  # So that one inside an input or an output is noticed too.
 
 
 def must_be_awaited(method: F) -> F:

@@ -29,6 +29,8 @@ def passed_over(execution: Execution, does: str, record: Recorded, call: CallSta
     """The parent makes some other call, or ends."""
     if record.start.via is not None or (call and call.via is not None):
         fix = "Restore the edges that led there until such threads have ended."
+    elif call and call.name == record.name and call.name[0] != "$":
+        fix = "If that is the same call, give it the same run_id each time, as from `await ctx.uuid()`."
     else:
         fix = (
             "If a condition has changed, make it rest on a recorded value, such as a child's result. If a deploy adds "

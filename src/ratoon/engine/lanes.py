@@ -22,6 +22,7 @@ _QUIET_TURNS = 10
 _BENEFIT_OF_DOUBT = 2.0
 """How long a lane is waited for when nothing shows whether it works, or waits for a call that waits for a person."""
 _LOG_AFTER = 10.0
+_OPAQUE = (type, ModuleType, FunctionType, asyncio.Future)
 _log = logging.getLogger("ratoon")
 
 
@@ -178,7 +179,7 @@ def _made_by(lanes: Iterable[Any], *, or_given: bool = False) -> set[int]:
                 things += [value for name, value in frame.f_locals.items() if or_given or name not in given]
     found = set(map(id, things))
     for _ in range(2):
-        things = gc.get_referents(*(each for each in things if not isinstance(each, type | ModuleType | FunctionType)))
+        things = gc.get_referents(*(each for each in things if not isinstance(each, _OPAQUE)))
         found.update(map(id, things))
     return found
 

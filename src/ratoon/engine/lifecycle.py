@@ -281,6 +281,8 @@ async def _after_failure(call: Call, parent: Call, siblings: Children[Call], rai
         await _cancelled(call)
     if isinstance(raised, RunAgain):
         return _next_attempt(call, parent, siblings, call.again(call.attempt.number))
+    if call.draft.unawaited:  # Whatever else went wrong followed from that.
+        raised = unawaited(call, call.draft.unawaited)
     if call.children and call.children.replay and not isinstance(raised, RatoonError):
         call.children.replay.check_failure()
     call.move("failed")
