@@ -20,7 +20,7 @@ from ratoon.engine.holdings import Holdings
 from ratoon.engine.lanes import Lanes
 from ratoon.engine.replay import GateMode, Replay, Replaying
 from ratoon.ledger.matching import Group, Identity, Matcher, identity
-from ratoon.ledger.records import CallStarted, Patched, Steering
+from ratoon.ledger.records import HELD_AS_BEFORE, CallStarted, Held, Patched, Steering
 from ratoon.ledger.writes import Write
 
 Stop: TypeAlias = Literal["failed", "cancelled", "halted"]
@@ -95,6 +95,7 @@ class Children(Generic[C]):
         self.slots: asyncio.Semaphore | None = None
         self._in_slots: set[C] = set()
         self._waiting = self._last = 0
+        self._last_held: Held = ()
         self._watch: asyncio.Task[None] | None = None
         self._emptied: asyncio.Future[None] | None = None
 
@@ -122,6 +123,10 @@ class Children(Generic[C]):
         assert self.slots is not None
         await self.slots.acquire()
         self._in_slots.add(call)
+
+    def held_to_store(self, held: Held) -> Held:
+        before, self._last_held = self._last_held, held
+        return HELD_AS_BEFORE if held and held is before else held  # type: ignore[no-any-return]
 
     def next_number(self, name: str) -> int:
         number = self._numbers[name] = self._numbers.get(name, 0) + 1
@@ -170,8 +175,8 @@ class Children(Generic[C]):
                 self.graph.step_waits(call)
         return not self._review()
 
-    def holdings_for(self, caller: object) -> Holdings:
-        self.holdings = self.holdings or Holdings(caller)
+    def open_holdings(self, caller: object) -> Holdings:
+        self.holdings = Holdings(caller)
         return self.holdings
 
     async def patched(self, name: str) -> bool:

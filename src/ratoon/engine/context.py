@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from dataclasses import replace
 from hashlib import sha256
 from types import CodeType
-from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict, Unpack, cast, overload
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict, Unpack, overload
 from zlib import crc32
 
 from typing_extensions import TypeVar
@@ -258,8 +258,11 @@ class Context:
             notes = await asyncio.gather(*(ctx.run_node(review, clause) for clause in clauses))
         """
         is_temporary, parent = references_to(node) in _TEMPORARY, self._call
-        options = run_id, override_branch, bool(use_sub_branch), use_as_output, isolated
-        return Pending(self._run_node(node, node_input, is_temporary, sys._getframe(1).f_code, *options), parent)
+        called_in = sys._getframe(1).f_code
+        running = self._run_node(
+            node, node_input, is_temporary, called_in, run_id, override_branch, use_sub_branch, use_as_output, isolated
+        )
+        return Pending(running, parent)
 
     async def _run_node(
         self,
@@ -279,12 +282,14 @@ class Context:
         if isinstance(given, str):
             parent.depends_on(BY_NAME + given)
             given = node_named(parent, given)
-        node, held = settings.resolve(given), cast(Held, ())
+        node = settings.resolve(given)
+        held: Held = ()
         if node.holder is not None:
-            holdings = parent.open_children().holdings_for(getattr(parent.node.source, "func", None))
+            children = parent.children or parent.open_children()
+            holdings = children.holdings or children.open_holdings(getattr(parent.node.source, "func", None))
             held = holdings.of(node.name, node.holder, is_temporary and node.holder is given, called_in.co_qualname)
         node = settings.substitute(node) if settings.substitute else node
-        spec = child_spec(parent, node, node_input, run_id, branch, has_sub_branch, held)
+        spec = child_spec(parent, node, node_input, run_id, branch, bool(has_sub_branch), held)
         return decode(await run_child(parent, spec, as_output, isolated))
 
     @overload

@@ -173,10 +173,10 @@ def _new_start(call: Call, parent: Call, siblings: Children[Call], after: int) -
         run_id = siblings.next_number(node.name)
     if spec.has_sub_branch:
         branch = f"{branch}.{node.name}@{run_id}" if branch else f"{node.name}@{run_id}"
-    blob = spec.input if via is None else None
+    blob, held = (spec.input, siblings.held_to_store(spec.held)) if via is None else (None, ())
     return quickly(
         CallStarted,
-        (parent.id, node.name, run_id, branch, blob, via, spec.bound, occurrence, after, spec.seen, spec.held),
+        (parent.id, node.name, run_id, branch, blob, via, spec.bound, occurrence, after, spec.seen, held),
     )
 
 

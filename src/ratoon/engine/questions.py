@@ -96,7 +96,9 @@ def _changed(call: Call) -> str | None:
         changes.append(difference("The payload", old_payload, new_payload))
     if not changes and (asker := next((each for each in [*call.ancestors()][::-1] if each.replaces), None)):
         assert asker.replaces is not None
-        changes.append(f"{asker} is called anew: {what_changed(asker.replaces, asker.start, asker.spec.written)}")
+        changes.append(
+            f"{asker} is called anew: {what_changed(asker.replaces, asker.spec.start(0, 0), asker.spec.written)}"
+        )
     return ". ".join(changes or ["It was asked in another way, or its answer was never read"]) + "."
 
 

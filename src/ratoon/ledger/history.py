@@ -221,6 +221,8 @@ class History:
         return [Write.read(each, by) if len(each) > 2 else self._writes[each[0]][each[1]] for each in entries]
 
     def _started(self, parent: Recorded, record: r.CallStarted) -> None:
+        if record.held is r.HELD_AS_BEFORE:
+            record = r.quickly(r.CallStarted, record[:-1] + parent.children[-1].start[-1:])
         call = self.calls[self.seq] = Recorded(self.seq, parent, record, self._time, self._stretch)
         if parent.last_cancelled:
             self._settle_cancels(parent, went_on=True)

@@ -62,14 +62,10 @@ class Matcher:
         self._abandoned = {record.id for record in (*records, *unmatchable) if record.abandoned}
         self._alike: dict[Identity, list[Recorded]] = {}
         self._queues: dict[Identity, dict[object, deque[Recorded]]] = {}
-        self._telling: dict[str, set[str]] = {}
-        """By name, the labels of the held values that tell calls apart."""
         self._taken_loosely: dict[tuple[Identity, object], tuple[Recorded, CallStarted]] = {}
         self._likenesses: dict[Group, dict[bytes, list[tuple[Likeness, Recorded]]]] = {}
         for record in records:
-            self._alike.setdefault(identity(start := record.matched_by), []).append(record)
-            if start.held:
-                self._telling.setdefault(start.name, set()).update(label for label, _, tells in start.held if tells)
+            self._alike.setdefault(identity(record.matched_by), []).append(record)
 
     def count(self, key: Identity) -> int:
         return len(self._alike.get(key, ()))
@@ -113,8 +109,8 @@ class Matcher:
     def _claim(self, key: Identity, call: CallStarted, written: Written) -> Recorded | None:
         if (alike := self._alike.get(key)) is None:
             return None
-        if len(alike) == 1 and not (alike[0].matched_by.held or alike[0].state_read):
-            return self.unclaimed.pop(alike[0].id, None)
+        if len(alike) == 1 and (only := alike[0]).matched_by.held == call.held and not only.state_read:
+            return self.unclaimed.pop(only.id, None)
         if (queues := self._queues.get(key)) is None:
             queues = self._queues[key] = {}
             # Those on a path that the parent has left come last, or they would shadow their successors.
@@ -163,6 +159,14 @@ class Matcher:
     def _bound_values(self, record: Recorded) -> Bound:
         """A digest cannot be converted to a changed class, but the value behind it is often a sibling's output."""
         return tuple((key, self._outputs_by_mark.get(mark, mark)) for key, mark in record.matched_by.bound or ())
+
+    @cached_property
+    def _telling(self) -> dict[str, set[str]]:
+        """By name, the labels of the held values that tell calls apart."""
+        telling: dict[str, set[str]] = {}
+        for name, held in {(each.name, each.matched_by.held) for alike in self._alike.values() for each in alike}:
+            telling.setdefault(name, set()).update(label for label, _, tells in held or () if tells)
+        return telling
 
     @cached_property
     def _not_yet_decoded(self) -> dict[Group, list[Recorded]]:

@@ -18,6 +18,7 @@ Via: TypeAlias = int | tuple[int, ...]
 """For a step of a graph, the call or calls whose output it takes. 0 is its workflow's input."""
 Held: TypeAlias = tuple[tuple[str, int, bool], ...]
 """What a callable holds: for each value a label, a checksum, and whether it tells this call from others."""
+HELD_AS_BEFORE: Any = True
 Route: TypeAlias = str | int | bool
 StoredWrites: TypeAlias = tuple[Any, ...]
 """See `writes.stored`."""
@@ -103,7 +104,7 @@ class CallStarted(NamedTuple):
     """The call that its task made before. This and `seen` (see `Scope.shown_to`) tell identical calls apart."""
     seen: int
     held: Held | None = None
-    """None in format 1."""
+    """None in format 1. The ledger has `HELD_AS_BEFORE` where it is that of the parent's child before."""
 
 
 class Restarted(NamedTuple):
