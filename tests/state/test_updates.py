@@ -21,6 +21,8 @@ from ratoon import (
     Workflow,
     node,
 )
+from ratoon.ledger.writes import Write
+from ratoon.stores.memory import MemoryStore
 
 parent = node(rerun_on_resume=True)
 
@@ -122,6 +124,31 @@ def test_a_read_in_one_step_makes_a_later_write_of_its_branch_an_update():
     edges = [("START", node(look, name=f"look_{x}"), node(put, name=f"put_{x}"), join) for x in "ab"]
     with pytest.raises(StateConflict):
         Runner(Workflow("w", edges), store="memory").run_sync(state={"n": 100})
+
+
+def peek(new=None):
+    return new
+
+
+@parent
+async def default_through_a_child(ctx: Context, new=None):
+    await ctx.run_node(default)
+
+
+@pytest.mark.parametrize("layout", [in_branches, gathered])
+@pytest.mark.parametrize("func", [default_through_a_child, Workflow("peek_first", [("START", peek, default)])])
+def test_a_default_is_no_update_whoever_read_the_key_before(layout, func):
+    assert run(*layout(func)).state == {"new": 1}
+
+
+def test_state_that_is_passed_on_as_an_input_counts_as_read():
+    @parent
+    async def spend(ctx: Context, given):
+        await asyncio.gather(*(ctx.run_node(bind, {"n": given}) for _ in range(2)))
+
+    with pytest.raises(StateConflict):
+        run(spend, state={"n": 100, "given": 100})
+    assert run(spend, state={"n": 100, "given": 50}).state["n"] == 40
 
 
 def test_an_update_before_the_branches_part_is_no_conflict():
@@ -252,3 +279,20 @@ def test_a_total_may_be_written_to_another_key():
 
     result = run(copy, state=START, schema=Totals)
     assert (result.output, result.state["cost"], repr(result.state["plain"])) == ([1, "a"], 1.5, "2")
+
+
+def test_a_join_that_format_1_records_had_passed_is_passed_again(monkeypatch):
+    @parent
+    async def confirm(ctx: Context):
+        await ctx.ask("Go on?")
+
+    def flow(read):
+        join = JoinNode("join")
+        edges = [("START", node(read, name=f"look_{x}"), node(put, name=f"put_{x}"), join) for x in "ab"]
+        return Workflow("w", [*edges, (join, confirm)])
+
+    store = MemoryStore()
+    with monkeypatch.context() as patch:
+        patch.setattr(Write, "entry", lambda write: (write.key, write.blob, write.adds))
+        (question,) = Runner(flow(lambda: 100), store=store).run_sync(state={"n": 100}, thread_id="t").questions
+    assert Runner(flow(look), store=store).resume_sync("t", {question.id: "yes"}).state == {"n": 90}

@@ -83,6 +83,7 @@ class Boundary:
             elif key not in handed:
                 # The parent has no reducer here, so it gets the sum.
                 made = outer.write(key, inside[write.key].value, write.by, encode, cells.get)
+                made.never_updates = write.never_updates and not write.adds
                 # A sum rests on the value that it began with, if that is the parent's.
                 is_sum = write.adds and self._read_from(write.key) == key
                 handed[key] = made.as_update() if write.is_update or is_sum else made

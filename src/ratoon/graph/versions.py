@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ratoon.ledger.writes import Write
-from ratoon.state.cells import Cells, Sum, encoded, is_input
+from ratoon.state.cells import Cells, Sum, encoded, is_only_input
 from ratoon.state.schema import Schema, applied
 
 Link: TypeAlias = "tuple[Link | None, int, str, object, object, Write | None, bool]"
@@ -34,7 +34,7 @@ class Version:
                 cells = cells.insert(key, Sum(before, write, schema.adder(write)))
             else:
                 is_update, overwritten = write.is_update, before.mark if type(before) is Write else None
-                if key in read and not is_update and not is_input(before):
+                if key in read and not (is_update or write.never_updates or is_only_input(before)):
                     is_update = before is None or not write.has_value(encoded(before))
                 last = last, length, key, write.mark, overwritten, None, is_update
                 cells = cells.insert(key, write)

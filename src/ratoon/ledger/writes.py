@@ -29,7 +29,7 @@ class _Unflagged(tuple[int, int]):
 class Write:
     """One write to one key: its new value or, if `adds`, an increment for its reducer."""
 
-    __slots__ = ("_value", "adds", "blob", "by", "is_update", "key", "mark", "ref", "rule")
+    __slots__ = ("_value", "adds", "blob", "by", "is_update", "key", "mark", "never_updates", "ref", "rule")
 
     def __init__(
         self, key: str, blob: bytes, adds: bool = False, by: str = "", value: Any = UNSET, rule: Rule | None = None
@@ -37,6 +37,8 @@ class Write:
         self.key, self.blob, self.adds, self.by = key, blob, adds, by
         self.is_update = False
         """Whether its writer had read the key and changed it, so that no parallel write may stand beside it."""
+        self.never_updates = False
+        """Whether no earlier read makes it an update: `setdefault` made it, or format 1, which may have merged it."""
         self.rule = rule
         """What the state_schema lets a reader without the app show of it, if not all."""
         self.ref: tuple[int, int] | None = None
@@ -48,7 +50,7 @@ class Write:
     @classmethod
     def read(cls, entry: Sequence[Any], by: str = "") -> "Write":
         write = cls(entry[0], entry[1], entry[2], by, UNSET, *entry[3:4])
-        write.is_update = len(entry) > 4 and entry[4]
+        write.is_update, write.never_updates = (entry[4], False) if len(entry) > 4 else (False, True)
         return write
 
     def as_update(self) -> "Write":
@@ -66,8 +68,8 @@ class Write:
         return self._value
 
     def entry(self) -> tuple[Any, ...]:
-        if self.is_update:
-            return self.key, self.blob, self.adds, self.rule, True
+        if not (self.adds or self.never_updates):
+            return self.key, self.blob, self.adds, self.rule, self.is_update
         return (self.key, self.blob, self.adds) if self.rule is None else (self.key, self.blob, self.adds, self.rule)
 
     def shown(self, *, plain: bool = True) -> dict[str, Any]:

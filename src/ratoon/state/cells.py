@@ -13,7 +13,7 @@ from rpds import HashTrieMap
 from ratoon.errors import UsageError
 from ratoon.ledger.writes import ARGUMENTS, MESSAGES, UNSET, Write
 from ratoon.values.codec import decode, encode
-from ratoon.values.copies import copy_of
+from ratoon.values.copies import copy_of, unchanged
 from ratoon.values.json.outward import brief_outward
 
 
@@ -28,9 +28,10 @@ class Reducing(Protocol):
 class Given:
     """A value that is seen as state, though nobody wrote it there: a default, or a parent's under another key."""
 
-    __slots__ = ("input_at", "value")
+    __slots__ = ("hides", "input_at", "value")
 
-    def __init__(self, value: Any, input_at: int | None = None) -> None:
+    def __init__(self, value: Any, input_at: int | None = None, hides: "Cell | None" = None) -> None:
+        self.hides = hides
         self.value, self.input_at = value, input_at
         """If it is an entry of a child's mapping input, that child's depth. To the child it is no state to change."""
 
@@ -89,7 +90,7 @@ def encoded(cell: Cell) -> bytes:
 
 
 def laid_over(cells: Cells, values: dict[Any, Any], input_at: int | None = None) -> Cells:
-    return cells.update({key: Given(value, input_at) for key, value in values.items() if type(key) is str})
+    return cells.update({k: Given(value, input_at, cells.get(k)) for k, value in values.items() if type(k) is str})
 
 
 def with_arguments(cells: Cells, blob: bytes) -> Cells:
@@ -107,6 +108,15 @@ def without_arguments(cells: Cells) -> Cells:
 
 def is_input(cell: Cell | None) -> bool:
     return type(cell) is Given and cell.input_at is not None
+
+
+def is_only_input(cell: Cell | None) -> bool:
+    """An input with the very value of the state that it hides is that state, passed on by a caller who read it."""
+    while type(cell) is Given and cell.input_at is not None:
+        if cell.hides is None or not unchanged(cell.value, cell.hides.value):
+            return True
+        cell = cell.hides
+    return False
 
 
 def values_of(cells: Cells) -> dict[str, Any]:

@@ -5,6 +5,7 @@ that ends late is slotted in before its faster successors. Values are read as pr
 that was changed in place counts as a write.
 """
 
+import sys
 from bisect import bisect
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from typing import Any
@@ -15,10 +16,10 @@ from rpds import HashTrieMap
 from ratoon.errors import UnsupportedValue, UsageError
 from ratoon.ledger.records import Bound
 from ratoon.ledger.writes import UNSET, Repeats, Write
-from ratoon.state.cells import EVERY_KEY, Cell, Cells, Given, encoded, is_input, public_keys
+from ratoon.state.cells import EVERY_KEY, Cell, Cells, Given, encoded, is_input, is_only_input, public_keys
 from ratoon.state.narrowing import lost_fields, widened, with_all_keys
 from ratoon.state.schema import Schema, applied
-from ratoon.state.totals import check_is_increment, marked
+from ratoon.state.totals import check_is_increment, increment_like, is_augmented_assignment, marked, with_own_item
 from ratoon.values.codec import SCALARS, Encoder, decode, pack
 from ratoon.values.conversion import Converter
 from ratoon.values.copies import copy_of, looks_unchanged, unchanged
@@ -72,7 +73,7 @@ class Scope(MutableMapping[str, Any]):
         self._outdated: dict[str, tuple[Any, Any, Cell]] = {}  # The same, for a key that a child has written since.
         self._observed: dict[str, Cell | None] = {}  # What it found under each key that it read before writing it.
         self._updated: dict[str, int] = {}  # When each key was last changed by somebody who had read it.
-        self._totals: dict[str, Any] = {}  # What it last read from each key that has a reducer.
+        self._totals: dict[str, list[Any]] = {}  # What it first and last read from each key that has a reducer.
         self._narrowed: dict[str, tuple[Any, Any]] = {}  # What an annotation that dropped fields made, and of what.
         self.written: HashTrieMap[str, bytes] = _NO_MARKS  # What it has itself written, as `shown_to` last saw it.
         self._repeats: Repeats | None = None
@@ -93,9 +94,11 @@ class Scope(MutableMapping[str, Any]):
         self._clock += 1
         if write.adds:
             if lent and (value is lent[0] or not unchanged(lent[0], lent[1])):
-                raise self._changed_in_place(key)
+                raise self._changed_in_place(key, value)
             if key in self._totals and (reducer := schema.fields[key].reducer):
-                check_is_increment(value, self._totals[key], reducer, key, self._path)
+                is_augmented = is_augmented_assignment(sys._getframe(1))
+                for total in self._totals[key]:
+                    check_is_increment(value, total, reducer, key, self._path, is_augmented=is_augmented)
             if self._repeats and not self._repeats.new_among([write]):
                 self._unsigned.append(write)  # So that its children keep their identities.
                 return
@@ -141,8 +144,13 @@ class Scope(MutableMapping[str, Any]):
         if self.cell(key) is None:
             self._observed.pop(key, None)
             self[key] = default
+            self._mark_as_default(key)
             self._observed[key] = self.cell(key)  # Parallel defaults agree, but a change to one is an update.
         return self[key]
+
+    def _mark_as_default(self, key: str) -> None:
+        if latest := self._latest.get(key):
+            latest[1].never_updates = True
 
     def cell(self, key: str) -> Cell | None:
         return self.cells().get(key)
@@ -178,7 +186,9 @@ class Scope(MutableMapping[str, Any]):
                 if lost_fields(value, original):
                     self._narrowed[key] = copy_of(value), original
         if (field := self._schema.fields.get(key)) and field.reducer and not is_input(cell):
-            self._totals[key] = total = marked(value, frozenset([key]))
+            value = with_own_item(value)
+            total = marked(value, frozenset([key]))
+            self._totals[key] = [*self._totals.get(key, ())[:1], total]
             if total is not value:
                 return total
         if type(value) in SCALARS:
@@ -192,13 +202,15 @@ class Scope(MutableMapping[str, Any]):
         return value
 
     def _observe(self, key: str, cell: Cell | None) -> None:
-        if key not in self._observed and not is_input(cell):
+        if key not in self._observed or is_input(self._observed[key]):
             latest = self._latest.get(key)
             if latest is None or latest[1].by != self._path:  # To read back one's own write is to learn nothing.
                 self._observed[key] = cell
 
     def _changes_what_was_read(self, write: Write) -> bool:
-        return (cell := self._observed[write.key]) is None or not write.has_value(encoded(cell))
+        if write.never_updates or is_only_input(cell := self._observed[write.key]):
+            return False
+        return cell is None or not write.has_value(encoded(cell))
 
     def open_child(self, child: object) -> None:
         self._open[child] = self._clock = self._clock + 1
@@ -277,6 +289,8 @@ class Scope(MutableMapping[str, Any]):
             self[key] = decode(blob)
             if any(rest[2:]):
                 self._updated[key] = self._clock
+            elif 0 < len(rest) < 3:
+                self._mark_as_default(key)
         return self.writes()
 
     def so_far(self) -> list[Write]:
@@ -320,14 +334,14 @@ class Scope(MutableMapping[str, Any]):
             del self._lent[key]
             return
         if self._schema.field(key, self._path).reducer:
-            raise self._changed_in_place(key)
+            raise self._changed_in_place(key, value)
         self[key] = value
 
     def _is_input(self, cell: Cell) -> bool:
         return type(cell) is Given and cell.input_at == self._depth
 
-    def _changed_in_place(self, key: str) -> UsageError:
+    def _changed_in_place(self, key: str, total: Any) -> UsageError:
         return UsageError(
             f"{self._path} changed the state key {key!r} in place or wrote it back whole, but the key has a "
-            f"reducer. Write only what is new: `ctx.state[{key!r}] = [item]`."
+            f"reducer. Write only what is new: `ctx.state[{key!r}] = {increment_like(total)}`."
         )

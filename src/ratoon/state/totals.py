@@ -2,10 +2,18 @@
 
 import operator
 from collections.abc import Callable
+from datetime import timedelta
+from decimal import Decimal
+from enum import Enum
+from opcode import opmap
+from types import FrameType
 from typing import Any
 
 from ratoon.errors import UsageError
 from ratoon.values.copies import copy_of, looks_unchanged
+from ratoon.values.forms import BUILT_IN
+
+_SWAPS = bytes([opmap["SWAP"], 3, opmap["SWAP"], 2])
 
 
 class _Marked:
@@ -35,15 +43,58 @@ class _Text(_Marked, str):
         return format(self._plain(), spec)
 
 
-_MARKED: dict[type, Any] = {int: _Int, float: _Float, str: _Text}
+class _Decimal(_Marked, Decimal):
+    def _plain(self) -> Decimal:
+        return Decimal(self)
+
+    def __deepcopy__(self, _: object) -> Any:
+        return self._plain()
+
+
+class _Duration(_Marked, timedelta):
+    def _plain(self) -> timedelta:
+        return timedelta(self.days, self.seconds, self.microseconds)
+
+    def __repr__(self) -> str:
+        return repr(self._plain())
+
+    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
+        return self._plain().__reduce__()  # type: ignore[return-value]
+
+
+_MARKED: dict[type, Any] = {int: _Int, float: _Float, str: _Text, Decimal: _Decimal, timedelta: _Duration}
+BUILT_IN.update({_Decimal: BUILT_IN[Decimal], _Duration: BUILT_IN[timedelta]})  # They are stored as their bases.
 
 
 def marked(value: Any, keys: frozenset[str]) -> Any:
     if (kind := _MARKED.get(type(value))) is None:
         return value
-    made = kind(value)
+    made = kind(value.days, value.seconds, value.microseconds) if kind is _Duration else kind(value)
     made._keys = keys
     return made
+
+
+def with_own_item(total: Any) -> Any:
+    """A container is known by its items. If any literal could hold the same objects, it gets one that none can."""
+    if type(total) not in (list, tuple, dict) or not all(map(_is_everywhere, items := _items(total))):
+        return total
+    if (at := next((at for at, item in enumerate(items) if type(item) in _MARKED), None)) is None:
+        return total
+    items = list(items)
+    items[at] = marked(items[at], frozenset())
+    return dict(zip(total, items, strict=True)) if type(total) is dict else type(total)(items)
+
+
+def _items(container: Any) -> Any:
+    return container.values() if type(container) is dict else container
+
+
+def is_augmented_assignment(frame: FrameType) -> bool:
+    """Whether the frame is storing the result of `x[key] += y` or the like, which no type needs a mark for.
+
+    The compiler puts these two swaps before that store, and before no other.
+    """
+    return frame.f_code.co_code.endswith(_SWAPS, 0, frame.f_lasti)
 
 
 def _keeping_mark(operation: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
@@ -63,24 +114,42 @@ for _kind in _MARKED.values():
             setattr(_kind, f"__r{_name}__", _keeping_mark(getattr(operator, _name), reflected=True))
     for _name in ("strip", "lstrip", "rstrip") if _kind is _Text else ():
         setattr(_kind, _name, _keeping_mark(getattr(str, _name)))
-    if _kind is not _Text:
+    if _kind not in (_Text, _Duration):
         _kind.__round__ = _keeping_mark(round)
 
 
-def check_is_increment(value: Any, total: Any, reducer: Callable[[Any, Any], Any], key: str, by: str) -> None:
+def _quantize(self: _Decimal, *arguments: Any, **options: Any) -> Any:
+    return marked(self._plain().quantize(*arguments, **options), self._keys)
+
+
+_Decimal.quantize = _quantize  # type: ignore[method-assign, assignment]
+
+
+def check_is_increment(
+    value: Any, total: Any, reducer: Callable[[Any, Any], Any], key: str, by: str, *, is_augmented: bool
+) -> None:
     """`total` is what the writer last read from the key."""
-    if not _is_made_from(value, total, key):
+    if not (is_augmented or _is_made_from(value, total, key)):
         return
     # Under `max`, say, a total counts once however often it is added. A dict's old entries would undo a sibling's.
-    if _gives(reducer, value, {} if isinstance(value, dict) else value):
+    if isinstance(value, dict):
+        if _gives(reducer, value, {}):
+            return
+    elif _gives(reducer, value, value) and _gives(reducer, total, total):  # Under `add`, zero alone would pass.
         return
-    examples = {str: '"more"', list: "[item]", tuple: "(item,)", dict: "{name: item}"}
-    example = next((text for kind, text in examples.items() if isinstance(value, kind)), None)
+    hint = ""
+    if type(total) in (_Int, _Float, _Decimal):
+        hint = f" If this number is the increment, pass it through `{type(total._plain()).__name__}()`."
     raise UsageError(
         f"{by} assigned something made from the total to the state key {key!r}, whose reducer would add it to that "
-        f"total again. Write only the increment: `ctx.state[{key!r}] = {example or 1}`."
-        + ("" if example else " If this number is the increment, pass it through `int()` or `float()`.")
+        f"total again. Write only the increment: `ctx.state[{key!r}] = {increment_like(value)}`.{hint}"
     )
+
+
+def increment_like(total: Any) -> str:
+    """An example for an error."""
+    examples = {str: '"more"', list: "[item]", tuple: "(item,)", set: "{item}", dict: "{name: item}", int: "1"}
+    return next((text for kind, text in examples.items() if isinstance(total, kind)), "increment")
 
 
 def _gives(reducer: Callable[[Any, Any], Any], total: Any, increment: Any) -> bool:
@@ -101,15 +170,18 @@ def _is_made_from(value: Any, total: Any, key: str) -> bool:
             return False
         kept = [item for name, item in total.items() if value[name] is item]
         return len(kept) == len(total) < len(value) or (len(total) > 1 and not all(map(_is_everywhere, kept)))
-    if type(total) not in (list, tuple) or type(value) not in (list, tuple) or not 0 < len(total) < len(value):
+    if type(total) not in (list, tuple) or type(value) not in (list, tuple):
         return False
-    if all(map(operator.is_, total, value)) or all(map(operator.is_, reversed(total), reversed(value))):
-        return True
-    return not all(map(_is_everywhere, total)) and {*map(id, total)} <= {*map(id, value)}
+    if not 0 < len(total) <= len(value) or len(value) == 1:  # One item may well be added again.
+        return False
+    if all(map(_is_everywhere, total)):
+        ends = zip(total, value, strict=False), zip(reversed(total), reversed(value), strict=False)
+        return len(total) < len(value) and any(all(old is new for old, new in pairs) for pairs in ends)
+    return {*map(id, total)} <= {*map(id, value)}
 
 
 def _is_everywhere(item: Any) -> bool:
     """Python keeps one object for such a value, so to find it again says little about where it came from."""
     if type(item) in (str, bytes, tuple):
         return len(item) < 2
-    return item is None or (isinstance(item, int) and (type(item) is not int or -5 <= item <= 256))
+    return item is None or isinstance(item, bool | Enum) or (type(item) is int and -5 <= item <= 256)

@@ -1,0 +1,158 @@
+"""What a node wrote before its question, and what an isolated child keeps to itself."""
+
+import asyncio
+import operator
+from typing import Annotated, TypedDict
+from uuid import uuid4
+
+import pytest
+
+from ratoon import Context, JoinNode, NodeOutput, RequestInput, StateConflict, Workflow, node
+
+parent = node(rerun_on_resume=True)
+
+
+class State(TypedDict, total=False):
+    log: Annotated[list[str], operator.add]
+    n: Annotated[int, operator.add]
+    draft: str
+    items: list[str]
+    balance: int
+
+
+def note(ctx: Context, text):
+    ctx.state["log"] = [text]
+
+
+def test_a_node_finds_what_it_wrote_before_it_asked(chain):
+    @parent
+    def review(ctx: Context):
+        if (asked := ctx.state.get("draft")) in ctx.resume_inputs:
+            return ctx.resume_inputs[asked]
+        ctx.state["draft"] = asked = uuid4().hex
+        return RequestInput("Fine?", interrupt_id=asked)
+
+    thread = chain(review)
+    paused = thread.run()
+    done = thread.answer("yes")
+    assert (done.output, done.state) == ("yes", paused.state)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_repeated_increments_count_once_over_several_rounds(chain, is_nested):
+    @parent
+    async def interview(ctx: Context):
+        for name in ("one", "two", "three"):
+            ctx.state["n"] = 1
+            await ctx.run_node(note, {"text": name})
+            ctx.state["draft"] = name
+            if name not in ctx.resume_inputs:
+                return RequestInput(name, interrupt_id=name)
+        ctx.state["log"] = ["end"]
+
+    thread = chain(Workflow("inner", [("START", interview)]) if is_nested else interview, state_schema=State)
+    result, log = thread.run(), []
+    for name in ("one", "two", "three"):
+        log.append(name)
+        assert result.state == thread.get().state == {"n": len(log), "log": log, "draft": name}
+        result = thread.answer("yes")
+    assert result.state == thread.get().state == {"n": 3, "log": [*log, "end"], "draft": "three"}
+
+
+def test_writes_that_are_not_repeated_stay(chain):
+    @parent
+    async def collect(ctx: Context, items: list[str]):
+        if "draft" not in ctx.state:
+            await ctx.run_node(note, {"text": "began"})
+        items.append(name := f"item {len(items)}")
+        ctx.state["draft"] = name
+        return RequestInput(name, interrupt_id=name) if len(items) < 3 else None
+
+    thread = chain(collect, state_schema=State)
+    thread.run(state={"items": []})
+    assert thread.answer("yes").state == {"log": ["began"], "items": ["item 0", "item 1"], "draft": "item 1"}
+    assert thread.answer("yes").state == {"log": ["began"], "items": [f"item {n}" for n in range(3)], "draft": "item 2"}
+
+
+def test_an_increment_counts_once_across_both_kinds_of_question(chain):
+    @parent
+    async def review(ctx: Context):
+        ctx.state["n"] = 1
+        if "first" not in ctx.resume_inputs:
+            return RequestInput("First?", interrupt_id="first")
+        ctx.state["log"] = ["between"]
+        await ctx.ask("Second?")
+
+    thread = chain(review, state_schema=State)
+    assert thread.run().state == {"n": 1}
+    assert thread.answer("yes").state == thread.get().state == {"n": 1, "log": ["between"]}
+    assert thread.answer("yes").state == {"n": 1, "log": ["between"]}
+
+
+def test_a_child_that_reads_what_was_written_before_the_question_runs_once(chain):
+    ran = []
+
+    def count(ctx: Context):
+        ran.append(list(ctx.state["log"]))
+
+    @parent
+    async def review(ctx: Context):
+        ctx.state["log"] = ["before"]
+        await ctx.run_node(count)
+        ctx.state["log"] = ["after"]
+        return None if ctx.resume_inputs else RequestInput("Fine?")
+
+    thread = chain(review, state_schema=State)
+    thread.run()
+    assert (thread.answer("yes").state, ran) == ({"log": ["before", "after"]}, [["before"]])
+
+
+def test_an_update_made_before_a_question_is_still_one(chain):
+    @parent
+    def hold(ctx: Context):
+        if not ctx.resume_inputs:
+            ctx.state["balance"] -= 10
+            return RequestInput("Fine?")
+
+    def put(ctx: Context):
+        ctx.state["balance"] = 90
+
+    thread = chain((hold, put), JoinNode("join"))
+    thread.run(state={"balance": 100})
+    with pytest.raises(StateConflict):
+        thread.answer("yes")
+
+
+def test_isolated_workers_read_state_and_return_the_same_key(chain):
+    def scale(n, factor):
+        return NodeOutput().with_update("scaled", n * factor)
+
+    @parent
+    async def supervise(ctx: Context):
+        return await asyncio.gather(*(ctx.run_node(scale, {"n": n}, isolated=True) for n in (1, 2)))
+
+    result = chain(supervise).run(state={"factor": 3})
+    assert (result.output, result.state) == ([{"scaled": 3}, {"scaled": 6}], {"factor": 3})
+
+
+def test_an_isolated_childs_writes_stay_its_own_across_a_pause(chain):
+    def first(ctx: Context):
+        ctx.state["log"] = ["inside"]
+
+    @parent
+    async def second(ctx: Context):
+        ctx.state["draft"] = "inside"
+        return ctx.state["log"] if ctx.resume_inputs else RequestInput("Fine?")
+
+    @parent
+    async def supervise(ctx: Context):
+        ctx.state["log"] = ["outside"]
+        seen = await ctx.run_node(Workflow("job", [("START", first, second)]), isolated=True)
+        await ctx.ask("Done?")
+        return seen
+
+    thread, state = chain(supervise, state_schema=State), {"log": ["outside"]}
+    thread.run()
+    assert thread.answer("yes").state == state
+    done = thread.answer("yes")
+    assert (done.output, done.state) == (["outside", "inside"], state)
