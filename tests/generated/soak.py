@@ -1,7 +1,9 @@
 """The long run of the generated programs. It exits with 1 if it finds a fault."""
 
 import argparse
+import gc
 import logging
+import os
 import sys
 import time
 from collections import Counter
@@ -55,6 +57,8 @@ if __name__ == "__main__":
     parser.add_argument("--graphs", action="store_true", help="try declared graphs instead of scripts")
     given = parser.parse_args()
     logging.disable(logging.ERROR)  # The scripts fail on purpose, and leave lanes behind when they do.
+    os.environ.clear()  # Each failure searches it for secrets to mask.
+    gc.freeze()
     if given.graphs:
         soak_graphs(given.seed, given.cuts)
     else:

@@ -5,6 +5,7 @@ may change under it (`changes`). No step uses another's result, so a wrong one p
 """
 
 import asyncio
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -414,7 +415,8 @@ class ForgottenAwait(Step):
 
     async def run(self, ctx):
         allowed = ctx.ask(self.id) if self.method == "ask" else ctx.run_node(is_allowed)
-        return [await self.do(ctx, "refund")] if allowed else []
+        with closing(allowed):  # Or Python warns of it, at some later collection.
+            return [await self.do(ctx, "refund")] if allowed else []
 
     def expect(self):
         return self.doing()

@@ -1,7 +1,6 @@
 """Runs a script, resumes it from every commit in the same world and in a changed one, and compares with the model."""
 
 import asyncio
-import warnings
 from random import Random
 from typing import NamedTuple
 
@@ -161,9 +160,7 @@ class Trial:
 def try_script(script, seed):
     """Returns the number of cuts, and the findings."""
     trial = Trial(script, seed)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "coroutine .* was never awaited")
-        run_in_virtual_time(trial.run())
+    run_in_virtual_time(trial.run())
     return len(trial.cuts), trial.findings
 
 

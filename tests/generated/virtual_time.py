@@ -6,18 +6,19 @@ import time
 from unittest import mock
 
 TICK = 0.05
-"""The least that an idle loop waits. Timers fire late by up to this much, as they do on a busy machine."""
+"""The least that an idle loop waits. So timers fire late, as they do on a busy machine."""
 TURN = 0.0001
 """What one turn of the loop takes, or code that yields until some time has passed would never end."""
 
 
 class _Skipping(selectors.SelectSelector):
-    now = 0.0
+    now = last_progress = 0.0
 
     def select(self, timeout=None):
         if timeout is None:
             raise TimeoutError("Every task waits, and no timer is set.")
-        self.now += max(timeout, TICK) if timeout > 0 else TURN
+        # The engine polls while a lane is slow, so the steps grow for as long as the program stands still.
+        self.now += max(timeout, TICK, (self.now - self.last_progress) / 4) if timeout > 0 else TURN
         return []
 
 
@@ -30,6 +31,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self):
         return self._skipping.now
+
+    def note_progress(self):
+        self._skipping.last_progress = self._skipping.now
 
 
 def run_in_virtual_time(work):

@@ -25,6 +25,7 @@ class World:
 
     def note(self, *fact):
         self.facts[fact] = True
+        asyncio.get_running_loop().note_progress()
 
     def note_at_commit(self, *fact):
         """For what the engine can be held to only once it has had the chance to store it."""
