@@ -20,6 +20,10 @@ class Expected:
     deeds: set = field(default_factory=set)
     state: dict = field(default_factory=dict)
 
+    def without(self, step_ids):
+        results = {step: result for step, result in self.results.items() if step not in step_ids}
+        return Expected(results, {deed for deed in self.deeds if deed[0] not in step_ids}, self.state)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -306,16 +310,17 @@ class Shipping(Step):
         return 0.2 if self.manner == "race" else 0
 
     async def run(self, ctx):
+        world, air = CURRENT.get(), (self.id, "air")
+        world.begun -= {air, (self.id, "road")}
         if self.manner == "race":
             return await self.race(ctx)
-        world, air = CURRENT.get(), (self.id, "air")
         try:
             if self.manner == "wait_for":
                 return [world.hear(air, await asyncio.wait_for(ctx.run_node(book, air), 0.5))]
             async with asyncio.timeout(0.5):
                 return [await self.do(ctx, "air", book)]
         except TimeoutError:
-            world.note_at_commit("cancelled", air)
+            world.note_cancelled(air)
             return [await self.do(ctx, "road")]
 
     async def race(self, ctx):
@@ -327,7 +332,7 @@ class Shipping(Step):
                 task.cancel()
         for loser in losers:
             await asyncio.wait([loser])
-            CURRENT.get().note_at_commit("cancelled", (self.id, ways[loser]))
+            CURRENT.get().note_cancelled((self.id, ways[loser]))
         return sorted(task.result() for task in winners)
 
     def expect(self):

@@ -90,6 +90,10 @@ class Trial:
         # A step that was on record may keep its old result, and a patch may count as passed.
         may_be_old = before.knows("entered", step.id) or isinstance(step, steps.Patch)
         models = [old] if world.script is self.script else [new, old] if may_be_old else [new]
+        if before.knows("entered", step.id):
+            # A record that the changed code leaves unclaimed looks like one from beyond a patch.
+            patches = {each.id for each in changed.by_id.values() if isinstance(each, steps.Patch)} - {step.id}
+            models = [model.without(patches) for model in models]
         self._judge(world, ending, when, {step.id: name, None: name}, models, old.deeds | new.deeds)
 
     async def _play(self, store, world, questions, *, is_last=True):

@@ -21,15 +21,18 @@ class World:
         self.facts = dict(facts)
         self.faults = []
         """Each is a symptom, and the id of the step that showed it."""
+        self.begun = set()
+        """The slow deeds that have begun since their step last did."""
         self._uncommitted = []
 
     def note(self, *fact):
         self.facts[fact] = True
         asyncio.get_running_loop().note_progress()
 
-    def note_at_commit(self, *fact):
-        """For what the engine can be held to only once it has had the chance to store it."""
-        self._uncommitted.append(fact)
+    def note_cancelled(self, deed):
+        """That binds only a call whose body was running, and only once the engine has had the chance to store it."""
+        if deed in self.begun:
+            self._uncommitted.append(("cancelled", deed))
 
     def committed(self):
         while self._uncommitted:
@@ -69,6 +72,7 @@ class World:
                 self.note("met an outage", deed)
                 raise ConnectionError("outage")
         elif seconds and not self.knows("done", deed):
+            self.begun.add(deed)
             await asyncio.sleep(seconds)
         # A call that does not read its key may run again after a crash, and the engine need not know that it began.
         key = ctx.idempotency_key if self.script.uses_keys else None
