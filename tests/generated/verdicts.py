@@ -170,8 +170,8 @@ def try_script(script, seed):
 
 def shrink(script, finding):
     """The smallest script within reach that has the same symptom after the same change, and its finding."""
-    for smaller in script.smaller():
-        for seed in range(8):
+    for smaller in sorted(script.smaller(), key=lambda each: len(each.by_id)):
+        for seed in range(4):
             for found in try_script(smaller, seed)[1]:
                 if (found.symptom, found.change) == (finding.symptom, finding.change):
                     return shrink(smaller, found)

@@ -40,5 +40,5 @@ def run_in_virtual_time(work):
     """Records get the loop's time too, since a replay compares its own pace with theirs."""
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         loop, began = runner.get_loop(), time.time()
-        with mock.patch("ratoon.stores.journal.time", lambda: began + loop.time()):
+        with mock.patch("ratoon.stores.journal.time", lambda: began + loop.time(), create=True):
             return runner.run(work)
