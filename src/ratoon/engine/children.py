@@ -126,7 +126,7 @@ class Children(Generic[C]):
 
     def held_to_store(self, held: Held) -> Held:
         before, self._last_held = self._last_held, held
-        return HELD_AS_BEFORE if held and held is before else held  # type: ignore[no-any-return]
+        return HELD_AS_BEFORE if held and held is before else held
 
     def next_number(self, name: str) -> int:
         number = self._numbers[name] = self._numbers.get(name, 0) + 1
