@@ -126,6 +126,17 @@ _STEPPED = (CoroutineType, AsyncGeneratorType)
 _NEXT = {"cr": "cr_await", "gi": "gi_yieldfrom", "ag": "ag_await"}
 
 
+def timed_wait_of(task: Task) -> "tuple[float, asyncio.Future[Any] | None]":
+    """If the task is in `asyncio.wait` with a timeout: that, and the future that the timeout sets."""
+    waiter = waiter_of(task)
+    if waiter is None or waiter.done() or hasattr(waiter, "_children"):
+        return 0.0, None
+    for _, frame in awaits_of(task):
+        if frame.f_code.co_qualname == "_wait" and (timeout := frame.f_locals.get("timeout")) is not None:
+            return timeout, waiter
+    return 0.0, None
+
+
 def is_under_timeout(task: Task) -> bool:
     """Whether it is inside `asyncio.timeout`, or waits in `wait_for` or `wait` with one."""
     for coroutine_, frame in awaits_of(task):

@@ -1,8 +1,11 @@
 """A coroutine is true, so `if ctx.ask("Pay?")` without `await` would pay and ask nobody. This makes it an error."""
 
+import dis
+import sys
 from collections.abc import Callable, Coroutine, Generator
 from functools import wraps
 from operator import attrgetter
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar, cast
 
 from ratoon.errors import UsageError
@@ -21,14 +24,44 @@ def unawaited(where: object, method: str) -> UsageError:
     return UsageError(f"{where} does not await ctx.{method}(...). Write `await ctx.{method}(...)`, in an `async def`.")
 
 
+_verdicts: dict[tuple[int, int], tuple[bool, CodeType]] = {}
+"""By a code object's id and a place in it. It is kept here, so that no other can get that id."""
+
+
+def _is_never_awaited(code: CodeType, at: int) -> bool:
+    """Whether the call at that place is assigned to a variable that is only ever tested, or not used at all.
+
+    A result may rightly be kept and awaited after other calls, so nothing at run time shows this before the end.
+    """
+    if (known := _verdicts.get((id(code), at))) is None:
+        if len(_verdicts) > 10_000:
+            _verdicts.clear()
+        steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        store = next((each for each in steps if each.offset > at and each.opname != "CALL"), None)
+        is_stored = store is not None and store.opname == "STORE_FAST"
+        known = _verdicts[id(code), at] = is_stored and _is_only_tested(store and store.argval, steps), code
+    return known[0]
+
+
+def _is_only_tested(variable: Any, steps: list[dis.Instruction]) -> bool:
+    for before, step, after, next_but_one in zip(steps, steps[1:], steps[2:], [*steps[3:], steps[-1]], strict=False):
+        if "LOAD_FAST" in step.opname and variable in (step.argval if type(step.argval) is tuple else [step.argval]):
+            is_compared = "NONE" in after.opname or (after.opname, next_but_one.opname) == ("LOAD_CONST", "IS_OP")
+            if not is_compared and before.argval != "isinstance":
+                return False
+    return True
+
+
 class Pending(Coroutine[Any, Any, Any]):
     """What a method of `ctx` returns. It tells its caller's call if it is used as a value, or dropped unstarted."""
 
     __slots__ = ("_caller", "_inner", "_made_at")
 
-    def __init__(self, inner: Any, caller: Caller) -> None:
+    def __init__(self, inner: Any, caller: Caller, made_in: FrameType) -> None:
         self._inner, self._made_at = inner, caller.activity
         self._caller: Caller | None = caller
+        if _is_never_awaited(made_in.f_code, made_in.f_lasti):
+            self.refuse()
 
     def __await__(self) -> Generator[Any, None, Any]:
         self._caller = None
@@ -51,14 +84,20 @@ class Pending(Coroutine[Any, Any, Any]):
     def refuse(self, *_: object) -> NoReturn:
         if self._caller:
             self._caller.note_unawaited(self._method, None)
+            self._inner.close()
         raise unawaited(self._caller, self._method)
 
-    __bool__ = __format__ = __getitem__ = __lt__ = __gt__ = __le__ = __ge__ = __contains__ = __len__ = refuse
+    __bool__ = __str__ = __format__ = __getitem__ = __lt__ = __gt__ = __le__ = __ge__ = __contains__ = __len__ = refuse
 
     def __eq__(self, other: object) -> bool:
         return self is other if isinstance(other, Coroutine) else self.refuse()
 
     __hash__ = object.__hash__
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("_", "cr_", "gi_")):  # asyncio looks for such ones.
+            raise AttributeError(name)
+        self.refuse()
 
     @property
     def _method(self) -> str:
@@ -71,6 +110,6 @@ register_type(Pending, Pending.refuse, Pending.refuse)  # So that one inside an 
 def must_be_awaited(method: F) -> F:
     @wraps(method)
     def guarded(ctx: Any, *args: Any, **kwargs: Any) -> Pending:
-        return Pending(method(ctx, *args, **kwargs), ctx._call)
+        return Pending(method(ctx, *args, **kwargs), ctx._call, sys._getframe(1))
 
     return cast(F, guarded)

@@ -5,6 +5,7 @@ later. But one lane can go on while another's failure is still on its way up. Th
 in case of a crash, and is set free again if it does bring the parent down.
 """
 
+import asyncio
 import sys
 from collections.abc import Container, Iterator
 from contextvars import ContextVar
@@ -40,9 +41,11 @@ class ChildFailures:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._all: list[ChildFailure] = []
-        self.undecided: list[ChildFailure] = []
+        self._undecided: list[ChildFailure] = []
         """Those that are not known to be caught."""
         self._needs = 0
+        self.is_behind = False
+        """Whether there is anything to commit before the parent's next call."""
         self.cancelled: list[int] = []
         """The children that the parent has cancelled."""
 
@@ -54,15 +57,17 @@ class ChildFailures:
         failure.body_waited_for = waiter_of(body)
         self._all.append(failure)
         if not failure.is_caught:
-            self.undecided.append(failure)
+            self._undecided.append(failure)
+            self.is_behind = True
             _last_raised.set(failure)
 
     def note_cancelled(self, call: int) -> None:
         self.cancelled.append(call)
+        self.is_behind, self._needs = True, self._journal.seq
 
     def record_handled(self, body: Task, *, is_call: bool = False, is_end: bool = False) -> None:
         """The parent goes on: to a call in this lane, to a pause, or to the end of its body."""
-        for failure in self.undecided:
+        for failure in self._undecided:
             is_caught = is_end or _is_swallowed(failure) or (is_call and _leads_here(failure, body))
             if is_caught or not failure.is_handled:
                 failure.is_handled, failure.is_caught = True, is_caught
@@ -74,7 +79,8 @@ class ChildFailures:
         if self._journal.committed < self._needs:
             await self._journal.commit()
         if self._journal.committed >= self._needs:
-            self.undecided = [each for each in self.undecided if not each.is_caught]
+            self._undecided = [each for each in self._undecided if not each.is_caught]
+            self.is_behind = bool(self._undecided)
 
     def record_blame(self, parent: int, raised: BaseException) -> bool:
         """The parent has failed. Says whether a failure or a cancelled child will stay as it is at a resume."""
@@ -109,7 +115,8 @@ def _is_swallowed(failure: ChildFailure) -> bool:
 
 def _leads_here(failure: ChildFailure, body: Task) -> bool:
     """Whether the code that is making a call has got the error."""
-    if _last_raised.get() is failure:
+    # A lane that a TaskGroup has cancelled for the failure may be making up for that.
+    if _last_raised.get() is failure or ((lane := asyncio.current_task()) and lane.cancelling()):
         return True
     if not failure.lane.done() or has_unread_error(failure.lane):
         return False

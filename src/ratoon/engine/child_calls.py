@@ -149,12 +149,14 @@ async def run_child(parent: Call, spec: CallSpec, as_output: bool, isolated: boo
 
 
 async def run_built_in(
-    parent: Call, node: Runnable, blob: bytes = NONE, seen: int = 0, receiver: Receiver | None = None
+    parent: Call, node: Runnable, blob: bytes = NONE, seen: int = 0, receiver: Receiver | None = None, held: Held = ()
 ) -> bytes:
     """The same for a question, a timer or the like. State that came with an answer becomes the parent's."""
     cells = parent.cells if parent.scope is None else parent.scope.cells()
     call = Call(
-        parent.execution, parent, CallSpec(node, blob, cells, parent.spec.schema, parent.start.branch, seen=seen)
+        parent.execution,
+        parent,
+        CallSpec(node, blob, cells, parent.spec.schema, parent.start.branch, seen=seen, held=held),
     )
     try:
         outcome = await run_call(call)

@@ -25,6 +25,7 @@ from ratoon.ledger.writes import Write
 
 Stop: TypeAlias = Literal["failed", "cancelled", "halted"]
 _CLEAN_UP = 5.0
+_WIDE = 16
 _last_in_lane: ContextVar[tuple[int, int]] = ContextVar("last_in_lane", default=(0, 0))
 
 
@@ -123,6 +124,12 @@ class Children(Generic[C]):
         assert self.slots is not None
         await self.slots.acquire()
         self._in_slots.add(call)
+
+    def is_cancelling(self, new: C) -> bool:
+        """Whether another lane has been cancelled, as the loser of a race is. Lanes of a wide fan-out do not look."""
+        if len(self.open) > _WIDE and (new.task is not self._parent.task or len(self.open) > _WIDE**2):
+            return False
+        return any(lane.cancelling() for lane in self.open.values() if lane is not new.task)
 
     def held_to_store(self, held: Held) -> Held:
         before, self._last_held = self._last_held, held

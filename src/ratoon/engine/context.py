@@ -6,7 +6,7 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
 from hashlib import sha256
-from types import CodeType
+from types import FrameType
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict, Unpack, overload
 from zlib import crc32
 
@@ -16,7 +16,7 @@ from ratoon.engine.awaiting import Pending, must_be_awaited
 from ratoon.engine.call import BY_NAME, OUTSIDE, THREAD_ID, Call, Runnable
 from ratoon.engine.child_calls import check_may_call, child_spec, node_named, run_built_in, run_child
 from ratoon.engine.clock import Span, seconds
-from ratoon.engine.holdings import references_to
+from ratoon.engine.holdings import place_in_code, references_to
 from ratoon.engine.outputs import emit, request, set_route
 from ratoon.engine.questions import Ask, resume_inputs
 from ratoon.engine.results import Event, NodeOutput, RequestInput
@@ -257,19 +257,18 @@ class Context:
 
             notes = await asyncio.gather(*(ctx.run_node(review, clause) for clause in clauses))
         """
-        is_temporary, parent = references_to(node) in _TEMPORARY, self._call
-        called_in = sys._getframe(1).f_code
+        references, parent, called_in = references_to(node), self._call, sys._getframe(1)
         running = self._run_node(
-            node, node_input, is_temporary, called_in, run_id, override_branch, use_sub_branch, use_as_output, isolated
+            node, node_input, references, called_in, run_id, override_branch, use_sub_branch, use_as_output, isolated
         )
-        return Pending(running, parent)
+        return Pending(running, parent, called_in)
 
     async def _run_node(
         self,
         given: Any,
         node_input: Any,
-        is_temporary: bool,
-        called_in: CodeType,
+        references: int,
+        called_in: FrameType,
         run_id: str | None,
         branch: str | None,
         has_sub_branch: bool,
@@ -287,7 +286,7 @@ class Context:
         if node.holder is not None:
             children = parent.children or parent.open_children()
             holdings = children.holdings or children.open_holdings(getattr(parent.node.source, "func", None))
-            held = holdings.of(node.name, node.holder, is_temporary and node.holder is given, called_in.co_qualname)
+            held = holdings.of(node.name, node.holder, given, references, called_in)
         node = settings.substitute(node) if settings.substitute else node
         spec = child_spec(parent, node, node_input, run_id, branch, bool(has_sub_branch), held)
         return decode(await run_child(parent, spec, as_output, isolated))
@@ -332,8 +331,11 @@ class Context:
         call = self._call
         check_may_call(call, "ask")
         question = Ask(request(call, [message, payload], response_schema), None, *self._limit(timeout, default))
+        place = place_in_code()
         while True:
-            answer = decode(blob := await run_built_in(call, Runnable(ASK, question), question.request.shown))
+            answer = decode(
+                blob := await run_built_in(call, Runnable(ASK, question), question.request.shown, held=place)
+            )
             if response_schema is None or isinstance(response_schema, dict) or blob == question.default:
                 return answer
             try:
@@ -407,15 +409,6 @@ class Context:
         if not isinstance(topic, str) or not topic:
             raise UsageError(f"A topic is text, but {self._call} gives {topic!r}.")
         return pack(topic)
-
-
-class _Probe:
-    def count(self, node: Any) -> int:
-        return references_to(node)
-
-
-_TEMPORARY = _Probe().count(_Probe()), _Probe().count(_Probe().count)
-"""What `run_node` counts for something that was made in the call's own brackets, and for a method of such a thing."""
 
 
 def call_of(ctx: Context) -> Call:

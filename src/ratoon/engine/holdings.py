@@ -6,15 +6,20 @@ of the parent, and counts only if it differs between calls of one name.
 """
 
 import dis
+import gc
 import inspect
+import os
+import re
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum, IntEnum
 from functools import lru_cache, partial
 from itertools import islice
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
+from uuid import UUID
 from zlib import crc32
 
 from ratoon.ledger.records import Held
@@ -24,6 +29,7 @@ from ratoon.values.secrets import is_secret_name
 _MOST_VALUES, _MOST_ITEMS, _DEPTH = 32, 1000, 4
 _PLAIN_MODULES = ("uuid", "decimal", "fractions", "datetime", "pathlib", "ipaddress")
 _TIMESTAMPS = 1e9
+_RANDOM = re.compile(r"[\da-f-]{16,}")
 
 
 class _Tells(IntEnum):
@@ -41,6 +47,53 @@ def references_to(thing: object) -> int:
     return sys.getrefcount(thing.__self__) + 100 if type(thing) is MethodType else sys.getrefcount(thing)
 
 
+class _Probe:
+    def count(self, node: Any) -> int:
+        return references_to(node)
+
+    def counts(self) -> tuple[int, int, int]:
+        kept = _Probe()
+        return self.count(_Probe()), self.count(_Probe().count), self.count(kept)
+
+
+*_IN_BRACKETS, _IN_A_VARIABLE = _Probe().counts()
+"""What `run_node` counts for something that was made in the call's own brackets, for a method of such a thing, and
+for something that one variable holds."""
+
+
+def _was_made_for_the_call(given: object, references: int, called_in: FrameType) -> bool:
+    if references in _IN_BRACKETS:
+        return True
+    # Any other object with one reference may as well be an attribute of something long-lived.
+    is_code = isinstance(given, FunctionType | partial) or _is_ratoons(given)
+    return references == _IN_A_VARIABLE and is_code and all(each is not given for each in called_in.f_globals.values())
+
+
+def _held_alone(holder: object, most: int | None = None) -> set[int]:
+    """The ids of what nothing else leads to, so that it was made with its holder."""
+    most, ids, things = most or _ONE_HOLDER, set[int](), [holder]
+    for _ in range(2 * _DEPTH):
+        things = [each for each in gc.get_referents(*things)[:_MOST_ITEMS] if sys.getrefcount(each) <= most]
+        ids.update(map(id, things))
+    return ids
+
+
+_ONE_HOLDER = next(most for most in range(1, 10) if _held_alone([[]], most))
+
+
+def _is_ratoons(thing: object) -> bool:
+    return type(thing).__module__.startswith("ratoon.")
+
+
+def place_in_code() -> Held:
+    """Where the user's code that led here stands. It says which question is asked, while that code is unchanged."""
+    frame, code, place = sys._getframe(2), 0, 0
+    while not frame.f_globals.get("__name__", "").startswith(("ratoon.", "asyncio.")) and frame.f_back:
+        code = crc32(frame.f_code.co_linetable, crc32(frame.f_code.co_code, code))
+        place, frame = crc32(str(frame.f_lineno - frame.f_code.co_firstlineno).encode(), place), frame.f_back
+    return (("code", code, False), ("place", place, False)) if code else ()
+
+
 def may_hold(func: object) -> bool:
     return type(func) is not FunctionType or bool(func.__closure__) or "<" in func.__code__.co_qualname
 
@@ -54,15 +107,20 @@ class Holdings:
             caller = getattr(caller, "__func__", None) or caller.__wrapped__
         self._scope = f"{getattr(caller, '__qualname__', '')}."
         self._outer = {id(cell) for cell in getattr(caller, "__closure__", None) or ()}
+        inner = (each for each in getattr(getattr(caller, "__code__", None), "co_consts", ()) if type(each) is CodeType)
+        self._shared = frozenset[str]().union(*(_facts_about(each)[2] for each in inner))
+        """Its variables that its lanes and children assign, such as a count of what is done."""
         self._first_sight: dict[int, tuple[object, list[_Value]]] = {}
         self._first: dict[object, dict[str, int]] = {}
         self._last: tuple[object, str, Held] = (None, "", ())
 
-    def of(self, name: str, holder: object, is_temporary: bool, called_in: str) -> Held:
-        """`called_in` is the qualified name of the function that makes the call."""
+    def of(self, name: str, holder: object, given: object, references: int, called_in: FrameType) -> Held:
+        """`given` is what `run_node` got, with so many references to it."""
         if self._last[0] is holder and self._last[1] == name:
             return self._last[2]
-        self._called_in, self._is_lasting = f"{called_in}.", True
+        self._called_in, self._is_lasting = f"{called_in.f_code.co_qualname}.", True
+        is_temporary = _was_made_for_the_call(given, references, called_in)
+        self._fresh: set[int] = set()
         values = list(islice(self._read("", holder, is_temporary, _DEPTH), _MOST_VALUES))
         steady = {label: mark for label, mark, tells in values if tells}
         first = self._first.setdefault(name, steady)
@@ -79,7 +137,9 @@ class Holdings:
         return held
 
     def _read(self, label: str, thing: Any, is_fresh: bool, depth: int) -> Iterator[_Value]:
-        kind = type(thing)
+        kind, is_fresh = type(thing), is_fresh or id(thing) in self._fresh
+        if is_fresh and (depth == _DEPTH or isinstance(thing, FunctionType | partial)):
+            self._fresh |= _held_alone(thing)
         if _is_plain(thing):
             yield label, _checksum(thing), _how_it_tells(label, thing, is_fresh)
         elif isinstance(thing, type | ModuleType):
@@ -108,16 +168,23 @@ class Holdings:
 
     def _read_object(self, thing: Any, is_fresh: bool, depth: int) -> Iterator[_Value]:
         if isinstance(thing, list | dict | set | tuple | frozenset):
-            yield "", _checksum(thing), _Tells.AS_LAST_RESORT
+            yield "", _checksum(thing), _Tells.ALWAYS if is_fresh else _Tells.AS_LAST_RESORT
             return
         if holds := getattr(type(thing), "_holds", None):
             attributes: Mapping[str, Any] = holds(thing)
-            is_fresh = is_fresh and not type(thing).__module__.startswith("ratoon.")
+            if _is_ratoons(thing):  # An instruction may have been edited, so it is never fresh.
+                for name, value in attributes.items():
+                    is_code = _is_ratoons(value) or isinstance(value, FunctionType | partial)
+                    yield from self._read(f".{name}", value, is_fresh and is_code, depth + 1 if is_code else depth)
+                return
         else:
-            attributes = {} if type(thing).__module__.startswith("ratoon.") else _attributes(thing)
+            attributes = {} if _is_ratoons(thing) else _attributes(thing)
         changing = _assigned_later(type(thing))  # type: ignore[arg-type]
+        takes = getattr(getattr(type(thing).__init__, "__code__", None), "co_varnames", ())
         for name, value in attributes.items():
-            if is_fresh or (name not in changing and (name[0] != "_" or _is_plain(value))):
+            if name.lstrip("_") not in takes and type(value) in (str, UUID) and _RANDOM.fullmatch(str(value)):
+                continue  # It made itself an id, as a session does.
+            if is_fresh or (name not in changing and (name[0] != "_" or isinstance(value, dict) or _is_plain(value))):
                 yield from self._read(f".{name}", value, is_fresh and _is_plain(value), depth)
 
     def _read_function(self, label: str, func: FunctionType, is_fresh: bool, depth: int) -> Iterator[_Value]:
@@ -133,9 +200,8 @@ class Holdings:
         defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(func.__defaults__ or ()), strict=False)
         for name, value in (*defaults, *(func.__kwdefaults__ or {}).items()):
             yield from self._read(f"{label}.{name}", value, (is_own or is_fresh) and _is_plain(value), depth)
-        for at, name in enumerate(code.co_freevars):
-            is_new = (is_own or (is_fresh and _references_to_cell(func, at) <= _ONE_CLOSURE)) and name not in assigned
-            cell = func.__closure__[at]  # type: ignore[index]
+        for name, cell in zip(code.co_freevars, func.__closure__ or (), strict=True):
+            is_new = (is_own or id(cell) in self._fresh) and name not in assigned and name not in self._shared
             if is_new and id(cell) not in self._outer:
                 yield from self._read_cell(f"{label}.{name}", cell, True, depth)
             else:
@@ -147,13 +213,6 @@ class Holdings:
         except ValueError:  # The variable is not set yet.
             return
         yield from self._read(label, value, is_fresh and _is_plain(value), depth)
-
-
-def _references_to_cell(func: Any, at: int) -> int:
-    return sys.getrefcount(func.__closure__[at])
-
-
-_ONE_CLOSURE = _references_to_cell((lambda value: lambda: value)(0), 0)
 
 
 def _attributes(thing: object) -> Mapping[str, Any]:
@@ -178,9 +237,17 @@ def _is_plain(value: Any) -> bool:
     return kind.__module__.startswith(_PLAIN_MODULES)
 
 
+def _is_made_up(value: Any) -> bool:
+    """Whether it looks like a reading of a clock, or like a temporary folder."""
+    if type(value) is float:
+        return value > _TIMESTAMPS or value != round(value, 6)
+    if isinstance(value, str | os.PathLike):
+        return os.path.dirname(value) == tempfile.tempdir
+    return type(value).__name__ == "datetime"
+
+
 def _how_it_tells(label: str, value: Any, is_fresh: bool) -> _Tells:
-    is_time = type(value).__name__ == "datetime" or (type(value) is float and value > _TIMESTAMPS)
-    if is_time or is_secret_name(label.rpartition(".")[2]):
+    if _is_made_up(value) or ((name := label.rpartition(".")[2]) != "key" and is_secret_name(name)):
         return _Tells.AS_LAST_RESORT
     if is_fresh:
         return _Tells.ALWAYS

@@ -21,7 +21,7 @@ lane_owner: ContextVar[int] = ContextVar("lane_owner", default=0)
 _QUIET_TURNS = 10
 _BENEFIT_OF_DOUBT = 2.0
 """How long a lane is waited for when nothing shows whether it works, or waits for a call that waits for a person."""
-_LOG_AFTER = 10.0
+_LOG_AFTER = _SLOW_LANE = 10.0
 _OPAQUE = (type, ModuleType, FunctionType, asyncio.Future)
 _log = logging.getLogger("ratoon")
 
@@ -74,11 +74,12 @@ class Lanes:
         is_working: Callable[[], bool] = bool,
         *,
         insists: bool = True,
+        slow_lanes: bool = False,
     ) -> bool:
         """Waits until the lanes have made all the calls that they are about to. False if that ceases to matter.
 
         Lanes that the body awaits are waited for as long as they are busy, or without `insists` like the others:
-        up to the loop's time `until`, since those may never end.
+        up to the loop's time `until`, since those may never end. With `slow_lanes` any busy lane gets ten seconds.
         """
         loop, quiet, activity = asyncio.get_running_loop(), 0, self.activity
         since, has_logged = loop.time(), False
@@ -100,8 +101,10 @@ class Lanes:
                             self._parent,
                             _named(found.busy),
                         )
-                elif not (insists and found.is_in_doubt and waited < _BENEFIT_OF_DOUBT) and not (
-                    loop.time() < until and self._may_go_on(found, insists)
+                elif not (
+                    (insists and found.is_in_doubt and waited < _BENEFIT_OF_DOUBT)
+                    or (loop.time() < until and self._may_go_on(found, insists))
+                    or (slow_lanes and waited < _SLOW_LANE and self._has_busy_task())
                 ):
                     return True
             quiet = 0
@@ -114,6 +117,9 @@ class Lanes:
         tasks = [each for each in found.seen if isinstance(each, asyncio.Task) and not each.done()]
         if by_timeout and any(map(is_under_timeout, tasks)):
             return True
+        return self._has_busy_task()
+
+    def _has_busy_task(self) -> bool:
         self.survey = self._survey(with_unawaited=True)
         return self.survey.busy is not None
 
@@ -123,9 +129,12 @@ class Lanes:
             return found
         signals = self._follow([self._parent.task, *(self._own_tasks() if with_unawaited else ())], in_calls, found)
         if signals and not found.busy:
-            made = _made_by(found.seen)
-            if own := {id(signal) for _, signal in signals} & made:  # One of its tasks that can reach it is to set it.
-                setters = [task for task in self._own_tasks() if own & _made_by([task], or_given=True)]
+            made, waiting = _made_by(found.seen), {lane for lane, _ in signals} - in_calls
+            own = {id(signal) for _, signal in signals} & made
+            setters = [task for task in self._own_tasks() if own & _made_by([task], or_given=True)] if own else []
+            if own and waiting.issuperset(setters) and in_calls <= found.seen:
+                found.busy = signals[0][0]  # No lane can reach it, so a thread or a callback is to set it.
+            elif own:
                 signals += self._follow(setters, in_calls, found)
                 made = _made_by(found.seen)
             foreign = next((lane for lane, signal in signals if id(signal) not in made), None)

@@ -24,7 +24,7 @@ from ratoon.engine.children import Children
 from ratoon.engine.lanes import lane_owner
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import RequestPending, collect, collect_all, outcome_of
-from ratoon.engine.questions import RunAgain, ask_requests, standing_request
+from ratoon.engine.questions import Ask, RunAgain, ask_requests, standing_request
 from ratoon.engine.replay import Replay
 from ratoon.engine.tracing import span
 from ratoon.errors import LimitExceeded, RatoonError, UnknownRouteTarget, UnsupportedValue, UsageError
@@ -34,6 +34,8 @@ from ratoon.ledger.records import Blamed, CallStarted, Cancelled, Failed, Finish
 from ratoon.ledger.writes import compacted, stored_at
 from ratoon.values.codec import NONE, SCALARS
 
+_TURNS_TO_CANCEL = 5
+"""Turns of the event loop in which a child that has been cancelled gets to say so in the ledger."""
 _LEVELS_PER_TASK = 16
 """Calls run in their caller's task. Every so many levels one gets its own, or Python's stack would run out."""
 
@@ -53,7 +55,10 @@ async def run_call(call: Call) -> Outcome:
     siblings = parent.children or parent.open_children()
     after = siblings.enter(call)
     try:
-        if siblings.failures.undecided and siblings.graph is None:
+        if siblings.has_lanes and siblings.graph is None and siblings.is_cancelling(call):
+            for _ in range(_TURNS_TO_CANCEL):
+                await asyncio.sleep(0)
+        if siblings.failures.is_behind and siblings.graph is None:
             await siblings.failures.commit_handled(parent.task)
         if siblings.replay and (recorded := await _replay(call, parent, siblings, siblings.replay, after)):
             return recorded
@@ -113,7 +118,8 @@ async def _replay(call: Call, parent: Call, siblings: Children[Call], replay: Re
     """Finds the call's record. Returns its outcome, or raises its failure, if there is nothing left to run."""
     wanted = call.spec.start(parent.id, after)
     if (record := replay.claim(wanted, call.spec.written)) is None:
-        if (found := await replay.resolve(wanted, call.spec.written, call.task)) and parent.scope is not None:
+        schema = call.node.start.request.schema if isinstance(call.node.start, Ask) else None
+        if (found := await replay.resolve(wanted, call.spec.written, schema, call.task)) and parent.scope is not None:
             parent.scope.move_to_now(call)
         if found and found.replaced:
             call.stand_in_for(found.replaced)
@@ -133,6 +139,8 @@ async def _replay(call: Call, parent: Call, siblings: Children[Call], replay: Re
         return None
     if not replay.order.passes(record.end):
         await replay.order.reach(record.end)
+    if call.task is not parent.task and siblings.graph is None:
+        await replay.order.let_timers_expire(record)
     if call.execution.committer.should_yield():
         await asyncio.sleep(0)  # As for its commit the first time, so that calls made together still overlap.
     if record.failure:
@@ -336,8 +344,8 @@ async def _cancelled(call: Call) -> NoReturn:
 def _record_cancel(call: Call, parent: Call, siblings: Children[Call]) -> None:
     if parent.stopped or siblings.graph:
         return
-    siblings.failures.note_cancelled(call.id)
     if call.state == "finished" and call.node.name[0] != "$" and not call.execution.halted:
         call.execution.journal.append(
             Cancelled(call.id)
         )  # Its result was being committed, and the caller never got it.
+    siblings.failures.note_cancelled(call.id)

@@ -22,6 +22,7 @@ from ratoon.ledger.binding import Binding, Weight
 from ratoon.ledger.history import REQUEST, Recorded
 from ratoon.ledger.matching import Group, Matcher, Written, group
 from ratoon.ledger.records import Abandoned, CallStarted, Claimed, Emitted
+from ratoon.values.codec import unpack
 from ratoon.values.fingerprint import fingerprint
 
 GateMode: TypeAlias = Literal["kept", "checked", "opened"]
@@ -55,6 +56,8 @@ class Found(NamedTuple):
 class _Held:
     call: CallStarted
     written: Written
+    schema: bytes | None
+    """For a question, that of its answer."""
     released: "asyncio.Future[None]"
     found: Found = Found()  # noqa: RUF009
 
@@ -103,7 +106,12 @@ class Replay:
         return self.order.began + patience_for(record) if record else 0.0
 
     def claim(self, call: CallStarted, written: Written) -> Recorded | None:
-        if call.held and (taken := self.matcher.taken_from(call)) and self._execution.on_divergence == "fail":
+        if (
+            call.held
+            and call.name[0] != "$"
+            and (taken := self.matcher.taken_from(call))
+            and self._execution.on_divergence == "fail"
+        ):
             diverge(self._execution, self._parent, taken[1], taken[0], written)
         if (record := self.matcher.claim(call, written)) is not None:
             if self.matcher.is_abandoned(record):
@@ -112,14 +120,16 @@ class Replay:
                 self._release()
         return record
 
-    async def resolve(self, call: CallStarted, written: Written, lane: Task) -> Found | None:
+    async def resolve(self, call: CallStarted, written: Written, schema: bytes | None, lane: Task) -> Found | None:
         """For a call that matches nothing. None if it is new work that nothing holds back."""
         among = group(call)
         if call.name in _NEVER_HELD or (self._mode == "checked" and lane is not self._parent.task):
             return None
+        if self._parent.varies:
+            self._binding.note_drift(call)
         if not (self._is_looking or self._in_the_way(among)):
             return None
-        held = _Held(call, written, self._execution.loop.create_future())
+        held = _Held(call, written, schema, self._execution.loop.create_future())
         self._held.setdefault(among, {})[held] = None
         try:
             await self._stand_still(held.released)
@@ -138,7 +148,7 @@ class Replay:
 
     async def has_passed(self) -> bool:
         """Whether the parent had got beyond where it is now, when it ran before."""
-        if next(self.matcher.ahead(), None) is None:
+        if not self._has_any_ahead():
             return False
         decided: asyncio.Future[bool] = self._execution.loop.create_future()
         self._patches.append(decided)
@@ -151,6 +161,7 @@ class Replay:
         await asyncio.sleep(min(limit, _LONGEST_DRY_WAIT) if is_dry else limit)
         if is_dry and limit > _LONGEST_DRY_WAIT:
             await self._execution.wait(call, call.id, None, pauses=True)
+        await self._lanes.at_rest(lambda: True, insists=False, slow_lanes=True)
         if self._execution.on_divergence == "rerun":
             return
         end_run(
@@ -186,6 +197,10 @@ class Replay:
         varies = self._parent.varies
         return self._binding.first(among, varies) or self._binding.first(None, varies)
 
+    def _has_any_ahead(self) -> bool:
+        """A time or an id says nothing of where the parent had got to, since a deploy may drop it freely."""
+        return any(each.name not in _NEVER_HELD for each in self.matcher.ahead())
+
     def _all_held(self) -> list[_Held]:
         return [held for calls in self._held.values() for held in calls if not held.released.done()]
 
@@ -198,7 +213,7 @@ class Replay:
             self._count -= 1
 
     def _release(self) -> None:
-        if self._patches and next(self.matcher.ahead(), None) is None:
+        if self._patches and not self._has_any_ahead():
             self._settle_patches(False)
         if not self._held or self._binding.first(None, self._parent.varies):
             return
@@ -226,7 +241,9 @@ class Replay:
         def matters() -> bool:
             return bool(self._count or self._patches) and not self._parent.stopped
 
-        while await self._lanes.at_rest(matters, self.expected_until(), lambda: self._running() > self._count):
+        while await self._lanes.at_rest(
+            matters, self.expected_until(), lambda: self._running() > self._count, slow_lanes=True
+        ):
             if self._patches:
                 self._settle_patches(True)
             elif not self._get_past_gates():
@@ -283,7 +300,8 @@ class Replay:
             rival, first = self._binding.first(group(each.call), varies), self._binding.first(None, varies)
             if each.found.replaced or rival is None or self._binding.weight(rival) == Weight.WORK:
                 continue
-            if first is None or first.id >= rival.id:
+            is_passed_over = self._binding.weight(rival) == Weight.ANSWER and _is_another_question(rival, each)
+            if (first is None or first.id >= rival.id) and not is_passed_over:
                 each.found = Found(None, self.matcher.take(rival))
                 questions += [rival] if rival.built_in else []
         if questions:  # What followed an answer is no longer on the way.
@@ -298,6 +316,16 @@ class Replay:
         missed = first or rival
         assert missed is not None
         passed_over(self._execution, f"{self._parent} {_does(call)}", missed, call)
+
+
+def _is_another_question(old: Recorded, new: _Held) -> bool:
+    """Rather than the same one in other words. Unchanged code shows that by where each is asked."""
+    before, now = old.start.held, new.call.held
+    if before and now and before[0] == now[0]:
+        return before != now
+    if not (old.asked and old.start.input and new.call.input and new.schema):
+        return False
+    return old.asked.schema != new.schema and unpack(old.start.input)[0] != unpack(new.call.input)[0]
 
 
 def _does(call: CallStarted) -> str:

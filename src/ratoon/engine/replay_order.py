@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import count
 
+from ratoon.asyncio_internals import timed_wait_of
 from ratoon.engine.lanes import Lanes, Parent
 from ratoon.ledger.history import Recorded
 
 _LONGEST_GAP = 30.0
+_INSTANT = 0.002
 
 
 def patience_for(record: Recorded) -> float:
@@ -35,6 +37,8 @@ class ReplayOrder:
         self._last = max(seqs, default=0)
         self._seqs: list[float] = [*sorted(seqs), float("inf")]
         self._at = 0
+        self._time = 0.0
+        """By the ledger's clock, how far the body's timeouts have brought it."""
         self._waiters: list[tuple[int, int, asyncio.Future[None]]] = []
         self._arrivals = count()
         self._waking = 0
@@ -64,6 +68,20 @@ class ReplayOrder:
                 await asyncio.sleep(0)
         finally:
             self._waking -= not waiter.cancelled()
+
+    async def let_timers_expire(self, record: Recorded) -> None:
+        """A result that first came after the timeout of the body's `asyncio.wait` must come after it again."""
+        if not record.ended_at or record.started_at < record.stretch.began_at:
+            return
+        while record.ended_at - (now := max(self._time, record.started_at)) > _INSTANT:
+            timeout, waiter = timed_wait_of(self._parent.task)
+            if waiter is None or record.ended_at <= now + timeout:
+                return
+            await self._lanes.at_rest(lambda: not waiter.done(), insists=False)  # noqa: B023
+            if not waiter.done():
+                self._time = now + max(timeout, _INSTANT)
+                waiter.set_result(None)
+            await self._lanes.at_rest(lambda: True, insists=False)
 
     async def wait_until_replayed(self) -> None:
         if self._last and not self.passes(self._last + 1):

@@ -1,11 +1,19 @@
 """What has happened binds: which unclaimed records stand in the way of a new call, or of their parent's end."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from enum import IntEnum
+from functools import cached_property
 
 from ratoon.ledger.history import Recorded
 from ratoon.ledger.matching import Group, group
+from ratoon.ledger.records import CallStarted
+from ratoon.values.codec import NONE, decode
+
+_DRIFTING = re.compile(
+    r"datetime\.datetime\([\d, ]+|\d+-\d+-\d+[T ][\d:.]+|\d+\.\d{5,}|\d{10,}(\.\d+)?|\b(?=[a-f-]*\d)[\da-f-]{16,}\b"
+)
 
 
 class Weight(IntEnum):
@@ -26,7 +34,7 @@ class Binding:
 
     Work and answers hold back every new call. An open question or a cancelled call holds back those of its own
     name, and so does the work of an earlier attempt, since a retry may choose other children. If the parent knows
-    that it is not in its first attempt (`varies`), nothing of the earlier ones holds it.
+    that it is not in its first attempt (`varies`), the earlier ones hold back only calls that have merely drifted.
     """
 
     def __init__(
@@ -56,6 +64,16 @@ class Binding:
                 return queue[0]
         return None
 
+    def note_drift(self, call: CallStarted) -> None:
+        """A call that differs from an earlier attempt's only in times or random ids is meant as the same."""
+        if (record := self._by_steady_input.pop(_steady(call), None)) and self._is_ahead(record):
+            self._queues.setdefault((group(call), False), deque()).appendleft(record)
+
+    @cached_property
+    def _by_steady_input(self) -> dict[object, Recorded]:
+        earlier = (each for each, weight in self._weights.items() if weight == Weight.WORK)
+        return {_steady(each.matched_by): each for each in earlier if each.id < self._started_over}
+
     def all(self, varies: bool) -> Iterator[Recorded]:
         """Those that hold back every call."""
         for is_earlier in (False,) if varies else (True, False):
@@ -82,6 +100,11 @@ class Binding:
         # Its own code was cut off, unless it was waiting for a child.
         waits = any(each.output is None and not each.failure and not each.withdrawn for each in record.children)
         return Weight.NOTHING if waits or record.request else Weight.WORK
+
+
+def _steady(call: CallStarted) -> object:
+    values = [decode(blob, plain=True) for blob in (call.input or NONE, *(blob for _, blob in call.bound or ()))]
+    return group(call), _DRIFTING.sub("", repr(values)), tuple(each[:2] for each in call.held or () if each[2])
 
 
 def _within(record: Recorded, *, skips_work: bool = False) -> Iterator[Recorded]:
