@@ -66,3 +66,46 @@ def test_calls_may_be_made_ready_first_and_dropped_after_a_failure(chain):
         return "checked"
 
     assert chain(checks).run().output == "checked"
+
+
+async def kept(ctx, pay):
+    answer = ctx.ask("Pay?")
+    if answer is not False:
+        await ctx.run_node(pay)
+
+
+async def unused(ctx, pay):
+    receipt = ctx.run_node(allowed)  # noqa: F841
+    await ctx.run_node(pay)
+
+
+async def as_text(ctx, pay):
+    key = ctx.uuid()
+    await ctx.run_node(pay, str(key))
+
+
+async def attribute(ctx, pay):
+    await ctx.run_node(pay, ctx.now().year)
+
+
+@pytest.mark.parametrize("slip", [kept, unused, as_text, attribute])
+def test_one_that_is_kept_in_a_variable_pays_nothing(chain, slip):
+    paid = []
+
+    @parent
+    async def order(ctx: Context):
+        await slip(ctx, lambda node_input: paid.append(True))
+
+    with pytest.raises(UsageError, match="await"):
+        chain(order).run()
+    assert paid == []
+
+
+def test_one_may_be_awaited_later_or_left_to_a_task(chain):
+    @parent
+    async def order(ctx: Context):
+        later = ctx.run_node(allowed)
+        task = asyncio.create_task(ctx.run_node(allowed))  # noqa: F841, RUF006
+        return await ctx.run_node(allowed), await later
+
+    assert chain(order).run().output == (False, False)

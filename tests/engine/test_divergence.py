@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from contextlib import suppress
 
 import pytest
@@ -341,3 +342,79 @@ def test_a_failure_stays_however_it_was_made_up_for(chain, step, log, how):
         with pytest.raises(NodeFailed):
             attempt()
     assert log == ["release"]
+
+
+def test_another_question_does_not_take_the_place_of_a_no(chain, step, log):
+    limit = [20]
+
+    @parent
+    async def refund(ctx: Context):
+        if limit[0] >= 90 or await ctx.ask("Pay 90?", response_schema=bool):
+            await ctx.ask("Tell the customer?", response_schema=bool)
+            await ctx.run_node(step("pay"))
+
+    thread = chain(refund)
+    thread.run()
+    limit[0] = 100
+    with pytest.raises(ReplayDivergence, match="Pay 90"):
+        thread.answer(False)
+
+
+def test_a_drifting_input_is_not_paid_twice_by_a_node_that_logs_its_attempt(chain, step, log):
+    @node(rerun_on_resume=True, retry_config=RetryConfig(initial_delay=0))
+    async def order(ctx: Context):
+        is_first = ctx.attempt_count == 1
+        await ctx.run_node(step("pay"), {"at": time.time()})
+        assert not is_first
+
+    with pytest.raises(ReplayDivergence):
+        chain(order).run()
+    assert len(log) == 1
+
+
+def test_a_soft_deadline_replays_as_it_went(chain, step, log):
+    async def slow():
+        await asyncio.sleep(0.4)
+        return "slow"
+
+    @parent
+    async def search(ctx: Context):
+        tasks = [asyncio.create_task(each) for each in (ctx.run_node(step("fast"), "fast"), ctx.run_node(slow))]
+        done, late = await asyncio.wait(tasks, timeout=0.2)
+        await ctx.run_node(step("warn"), len(late))
+        await asyncio.gather(*late)
+        await ctx.ask("Go on?")
+        return [each.result() for each in done]
+
+    thread = chain(search)
+    thread.run()
+    assert (thread.answer(True).output, len(log)) == (["fast"], 2)
+
+
+def test_a_seat_that_was_released_for_a_siblings_failure_is_not_charged_for(chain, step, log):
+    async def hotel():
+        assert log
+
+    async def charge():
+        await asyncio.sleep(0 if log else 60)
+        log.append("charge")
+
+    @parent
+    async def trip(ctx: Context):
+        async def flight():
+            try:
+                await ctx.run_node(charge)
+            except asyncio.CancelledError:
+                await ctx.run_node(step("release"))
+                raise
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(flight())
+            group.create_task(ctx.run_node(hotel))
+
+    thread = chain(trip)
+    for attempt in (thread.run, thread.resume):
+        with pytest.raises(NodeFailed):
+            attempt()
+    assert log == ["release"]
+    assert (thread.resume(retry="failed").status, log) == ("completed", ["release", "charge"])

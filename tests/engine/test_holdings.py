@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from ratoon import Agent, BaseNode, Context, ReplayDivergence, node
+from ratoon import Agent, BaseNode, Context, ReplayDivergence, Workflow, node
 from ratoon.testing import ScriptedModel
 
 parent = node(rerun_on_resume=True)
@@ -57,12 +57,11 @@ ONE_IS_ENOUGH = {
     "method": lambda ctx, who: ctx.run_node(Payee(who).pay),
     "node": lambda ctx, who: ctx.run_node(PayNode(who)),
     "state": through_state,
-}
-CALLS = ONE_IS_ENOUGH | {
-    "variable": through_a_variable,
     "row": lambda ctx, who: ctx.run_node(partial(lambda row: pay(row["who"]), {"who": who})),
     "agent": lambda ctx, who: ctx.run_node(Agent("clerk", f"Pay {who}.", model=ScriptedModel([pay(who)]))),
+    "workflow": lambda ctx, who: ctx.run_node(Workflow("pay", [("START", payer(who))])),
 }
+CALLS = ONE_IS_ENOUGH | {"variable": through_a_variable}
 
 
 def payroll_of(chain, call, rows):

@@ -152,7 +152,7 @@ def test_an_isolated_childs_writes_stay_its_own_across_a_pause(chain):
         return seen
 
     thread, state = chain(supervise, state_schema=State), {"log": ["outside"]}
-    thread.run()
+    assert thread.run().state == thread.get().state == state
     assert thread.answer("yes").state == state
     done = thread.answer("yes")
     assert (done.output, done.state) == (["outside", "inside"], state)

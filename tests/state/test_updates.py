@@ -14,6 +14,7 @@ from ratoon import (
     Context,
     Event,
     JoinNode,
+    RequestInput,
     Runner,
     StateConflict,
     SubgraphNode,
@@ -122,6 +123,44 @@ def test_equal_parallel_writes_that_are_no_updates_agree(layout, func, n):
 def test_a_read_in_one_step_makes_a_later_write_of_its_branch_an_update():
     join = JoinNode("join")
     edges = [("START", node(look, name=f"look_{x}"), node(put, name=f"put_{x}"), join) for x in "ab"]
+    with pytest.raises(StateConflict):
+        Runner(Workflow("w", edges), store="memory").run_sync(state={"n": 100})
+
+
+def look_through_ctx(ctx: Context):
+    return ctx.state["n"]
+
+
+@parent
+async def read_through_a_child(ctx: Context):
+    ctx.state["n"] = await ctx.run_node(look) - 10
+
+
+@pytest.mark.parametrize("layout", [in_branches, gathered])
+def test_what_a_child_read_counts_as_read_by_its_caller(layout):
+    with pytest.raises(StateConflict):
+        run(*layout(read_through_a_child), state={"n": 100})
+
+
+@pytest.mark.parametrize(
+    "read",
+    [look_through_ctx, Workflow("inner", [("START", look_through_ctx)]), node(look_through_ctx, cache=CachePolicy())],
+)
+def test_a_read_through_ctx_makes_a_later_write_an_update_even_after_a_pause(read):
+    def wait():
+        return RequestInput("Go on?")
+
+    flow = Workflow("w", [("START", *in_branches(Workflow("spend", [("START", read, wait, put)])))])
+    runner = Runner(flow, store="memory")
+    for thread in ("first", "second"):
+        questions = runner.run_sync(state={"n": 100}, thread_id=thread).questions
+        with pytest.raises(StateConflict):
+            runner.resume_sync(thread, {question.id: "yes" for question in questions})
+
+
+def test_a_read_through_ctx_counts_in_a_plain_branch():
+    join = JoinNode("join")
+    edges = [("START", node(look_through_ctx, name=f"look_{x}"), node(put, name=f"put_{x}"), join) for x in "ab"]
     with pytest.raises(StateConflict):
         Runner(Workflow("w", edges), store="memory").run_sync(state={"n": 100})
 

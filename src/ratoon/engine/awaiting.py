@@ -2,6 +2,7 @@
 
 import dis
 import sys
+from bisect import bisect
 from collections.abc import Callable, Coroutine, Generator
 from functools import wraps
 from operator import attrgetter
@@ -37,7 +38,8 @@ def _is_never_awaited(code: CodeType, at: int) -> bool:
         if len(_verdicts) > 10_000:
             _verdicts.clear()
         steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-        store = next((each for each in steps if each.offset > at and each.opname != "CALL"), None)
+        now = bisect([each.offset for each in steps], at) - 1
+        store = next(iter(steps[now + 1 + (steps[now].opname == "PRECALL") :]), None)
         is_stored = store is not None and store.opname == "STORE_FAST"
         known = _verdicts[id(code), at] = is_stored and _is_only_tested(store and store.argval, steps), code
     return known[0]
@@ -69,7 +71,6 @@ class Pending(Coroutine[Any, Any, Any]):
 
     if not TYPE_CHECKING:  # A task steps the coroutine itself, with no function of this class in between.
         send, throw, close = (property(attrgetter(f"_inner.{name}")) for name in ("send", "throw", "close"))
-        __name__ = property(attrgetter("_inner.__name__"))
     else:
 
         def send(self, value: Any) -> Any: ...
@@ -77,27 +78,36 @@ class Pending(Coroutine[Any, Any, Any]):
         def close(self) -> None: ...
 
     def __del__(self) -> None:
-        if self._caller and self._inner.cr_frame and not self._inner.cr_suspended:
+        if self._caller and self._is_unstarted():
             self._caller.note_unawaited(self._method, self._made_at)
             self._inner.close()
 
     def refuse(self, *_: object) -> NoReturn:
-        if self._caller:
+        if self._caller and self._is_unstarted():
             self._caller.note_unawaited(self._method, None)
             self._inner.close()
         raise unawaited(self._caller, self._method)
 
-    __bool__ = __str__ = __format__ = __getitem__ = __lt__ = __gt__ = __le__ = __ge__ = __contains__ = __len__ = refuse
+    __format__ = __getitem__ = __lt__ = __gt__ = __le__ = __ge__ = __contains__ = __len__ = refuse
+
+    def __bool__(self) -> bool:
+        return not self._is_unstarted() or self.refuse()
+
+    def __str__(self) -> str:
+        return self.refuse() if self._is_unstarted() else repr(self)
 
     def __eq__(self, other: object) -> bool:
-        return self is other if isinstance(other, Coroutine) else self.refuse()
+        return self is other if isinstance(other, Coroutine) or not self._is_unstarted() else self.refuse()
 
     __hash__ = object.__hash__
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith(("_", "cr_", "gi_")):  # asyncio looks for such ones.
-            raise AttributeError(name)
+        if name.startswith(("__", "_asyncio", "cr_", "gi_", "ag_")) or not self._is_unstarted():
+            return getattr(self._inner, name)  # asyncio and anyio look into a task's coroutine.
         self.refuse()
+
+    def _is_unstarted(self) -> bool:
+        return self._inner.cr_frame is not None and not (self._inner.cr_suspended or self._inner.cr_running)
 
     @property
     def _method(self) -> str:

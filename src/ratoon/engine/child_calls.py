@@ -35,7 +35,7 @@ class OnlyArguments:
 
 
 class _IsolatedCall(Call):
-    def writes_so_far(self) -> Sequence[Write]:
+    def _writes_with(self, below: list[Write]) -> Sequence[Write]:
         return ()
 
 
@@ -137,6 +137,7 @@ async def run_child(parent: Call, spec: CallSpec, as_output: bool, isolated: boo
             draft.delegate_to(None)
         raise
     is_stray = not as_output and outcome.steering is not None and outcome.steering.jumps
+    scope.read_by_child(outcome.read, spec.cells)
     scope.close_child(call, () if is_stray or isolated else outcome.writes)
     if is_stray:
         raise UsageError(

@@ -81,8 +81,8 @@ async def run_call(call: Call) -> Outcome:
                 break
             except BaseException as error:
                 call = await _after_failure(call, parent, siblings, error)
-        if outcome.writes:
-            journal.append(Wrote(call.id, stored_at(outcome.writes, journal.seq + 1)))
+        if outcome.writes or outcome.read:
+            journal.append(Wrote(call.id, stored_at(outcome.writes, journal.seq + 1), outcome.read))
         call.move("finished")
         journal.append(quickly(Finished, (call.id, outcome.output, outcome.steering)))
         if call.depth > 1 and not outcome.is_derived:  # Nothing runs after the root, which shares the last commit.
@@ -148,7 +148,7 @@ async def _replay(call: Call, parent: Call, siblings: Children[Call], replay: Re
         siblings.failures.add(ChildFailure(call.id, call.task, error, True, record.is_caught), parent.task)
         raise error
     call.move("finished")
-    return Outcome(record.output or NONE, record.steering, record.writes)
+    return Outcome(record.output or NONE, record.steering, record.writes, False, record.read)
 
 
 def _leads_somewhere(record: Recorded, siblings: Children[Call]) -> bool:

@@ -19,6 +19,8 @@ class Outcome:
     writes: Sequence[Write] = ()
     is_derived: bool = False
     """Whether it follows from what is committed already, as a subgraph's does from its nodes'."""
+    read: Sequence[str] = ()
+    """The state keys that it read. A later change to one, by its caller or its branch, is an update."""
 
 
 @lru_cache(1024, typed=True)
@@ -68,10 +70,10 @@ class Draft:
     def delegate_to(self, child: object, outcome: Outcome | None = None) -> None:
         self.delegate, self._delegated = child, outcome
 
-    def outcome(self, writes: Sequence[Write]) -> Outcome:
+    def outcome(self, writes: Sequence[Write], read: Sequence[str] = ()) -> Outcome:
         if (delegated := self._delegated) is None:
-            return Outcome(self.output or NONE, self.steering, writes)
+            return Outcome(self.output or NONE, self.steering, writes, False, read)
         mine, theirs = self.steering, delegated.steering
         if mine and not (theirs and theirs.jumps):
             theirs = mine._replace(routes=(theirs and theirs.routes) or mine.routes)
-        return Outcome(delegated.output, theirs, writes)
+        return Outcome(delegated.output, theirs, writes, False, read)

@@ -1,6 +1,6 @@
 """Takes what a node returns or yields into its call's draft."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Literal
 
@@ -60,7 +60,14 @@ def outcome_of(call: Call) -> Outcome:
         return draft.outcome(())
     if call.spec.schema.whole:
         call.scope.obey_validators()
-    return draft.outcome(handed_back(call, call.scope.writes()))
+    return draft.outcome(handed_back(call, call.scope.writes()), reads_to_keep(call, call.scope.keys_read()))
+
+
+def reads_to_keep(call: Call, keys: Iterable[str]) -> tuple[str, ...]:
+    """Nothing runs beside the root or its unbranched steps, and a graph knows what its steps bind."""
+    if call.depth <= 2 and call.start.branch is None and not call.execution.turn.origin:
+        return ()
+    return tuple(key for key in keys if call.spec.via is None or key not in call.node.binds)
 
 
 def handed_back(call: Call, writes: Sequence[Write]) -> Sequence[Write]:

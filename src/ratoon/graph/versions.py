@@ -23,7 +23,7 @@ class Version:
     cells: Cells
     last: "Link | None" = None
     read: frozenset[str] = frozenset()
-    """The keys that earlier steps of this branch have bound."""
+    """The keys that earlier steps of this branch have read."""
 
     def after(self, writes: Iterable[Write], schema: Schema) -> "Version":
         cells, last, read = self.cells, self.last, self.read

@@ -83,6 +83,8 @@ class Walk:
         self._joining: dict[str, list[Arrival]] = {}
         self._ended: list[Arrival] = []
         self._stopped: list[Step] = []
+        self.keys_read: dict[str, None] = {}
+        """What its steps have read, beside their parameters."""
         self.leaving = False
         """Whether a goto_parent has ended the graph."""
 
@@ -112,6 +114,7 @@ class Walk:
         writes: Sequence[Write],
         steering: Steering | None,
         targets: Sequence[str],
+        keys_read: Sequence[str] = (),
     ) -> list[Step]:
         """The steps that can start now that this one has finished."""
         graph = self._graph
@@ -120,10 +123,12 @@ class Walk:
         if step.node != START:
             # What was read before a fan-out was not read in parallel, and only first nodes take arguments.
             cells, read = without_arguments(version.cells), version.read
+            if keys_read:
+                self.keys_read.update(dict.fromkeys(keys_read))
             if len(targets) > 1:
                 read = frozenset()
-            elif (binds := graph.binds.get(step.node)) and not read.issuperset(binds):
-                read = read.union(binds)
+            elif (keys := (*graph.binds.get(step.node, ()), *keys_read)) and not read.issuperset(keys):
+                read = read.union(keys)
             if cells is not version.cells or read is not version.read:
                 version = Version(cells, version.last, read)
         if not targets or self.leaving:

@@ -57,6 +57,7 @@ class Recorded:
     """Set once it is finished."""
     steering: Steering | None = None
     writes: Sequence[Write] = ()
+    read: Sequence[str] = ()
     failure: Failure | None = None
     end = 0
     """The seq of its `Finished`, `Failed` or `Cancelled`."""
@@ -235,10 +236,11 @@ class History:
         call.retried += call.failure is not None
         call.output = call.steering = call.failure = call.ended_at = None
         call.handled = call.is_caught = call.refused = call.cancelled = call.withdrawn = False
-        call.writes, call.stretch = (), self._stretch
+        call.writes, call.read, call.stretch = (), (), self._stretch
 
     def _wrote(self, call: Recorded, record: r.Wrote) -> None:
         call.writes = self._writes[self.seq] = self._read_writes(record.writes, call.path)
+        call.read = record.read
         stored_at(call.writes, self.seq)
 
     def _finished(self, call: Recorded, record: r.Finished) -> None:

@@ -118,6 +118,7 @@ class Wrote(NamedTuple):
 
     call: int
     writes: StoredWrites
+    read: Sequence[str] = ()
 
 
 class Finished(NamedTuple):

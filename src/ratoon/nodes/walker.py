@@ -11,6 +11,7 @@ from ratoon.engine.call import Call, CallSpec, Runnable
 from ratoon.engine.divergence import CHOICES, end_run
 from ratoon.engine.lifecycle import run_call
 from ratoon.engine.outcome import Outcome
+from ratoon.engine.outputs import reads_to_keep
 from ratoon.engine.questions import Ask
 from ratoon.engine.turn import follow
 from ratoon.graph.boundary import Boundary
@@ -100,7 +101,8 @@ class Walker:
                 raise error
         (output, steering), version = walk.result(), walk.version(strict=True)
         is_derived = call.spec.via is not None and not walk.leaving and not self._stragglers
-        return Outcome(output, steering, self._hand_back(version.writes(), version.cells), is_derived)
+        read = reads_to_keep(call, self._plan.boundary.outer_keys(walk.keys_read))
+        return Outcome(output, steering, self._hand_back(version.writes(), version.cells), is_derived, read)
 
     def targets(self, node: str, output: bytes, steering: Steering | None) -> Sequence[str]:
         """If a result leads out of this graph, the parent is asked now, while the node is to blame."""
@@ -153,7 +155,7 @@ class Walker:
             return []
         if self._stragglers and step not in walk.running:
             return []
-        steps = walk.advance(step, call.id, outcome.output, writes, outcome.steering, targets)
+        steps = walk.advance(step, call.id, outcome.output, writes, outcome.steering, targets, outcome.read)
         if walk.leaving and not self._has_withdrawn:
             self._has_withdrawn = True
             for other in list(self._children.open):

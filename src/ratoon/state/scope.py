@@ -15,7 +15,7 @@ from rpds import HashTrieMap
 
 from ratoon.errors import UnsupportedValue, UsageError
 from ratoon.ledger.records import Bound
-from ratoon.ledger.writes import UNSET, Repeats, Write
+from ratoon.ledger.writes import MESSAGES, UNSET, Repeats, Write
 from ratoon.state.cells import EVERY_KEY, Cell, Cells, Given, encoded, is_input, is_only_input, public_keys
 from ratoon.state.narrowing import lost_fields, widened, with_all_keys
 from ratoon.state.schema import Schema, applied
@@ -211,6 +211,16 @@ class Scope(MutableMapping[str, Any]):
         if write.never_updates or is_only_input(cell := self._observed[write.key]):
             return False
         return cell is None or not write.has_value(encoded(cell))
+
+    def keys_read(self) -> Iterator[str]:
+        """Those that it or its children read, where a change by somebody else would be an update."""
+        for key, cell in self._observed.items():
+            if key not in self._updated and key not in self._totals and key != MESSAGES and not is_only_input(cell):
+                yield key
+
+    def read_by_child(self, keys: Iterable[str], cells: Cells) -> None:
+        for key in keys:
+            self._observe(key, cells.get(key))
 
     def open_child(self, child: object) -> None:
         self._open[child] = self._clock = self._clock + 1

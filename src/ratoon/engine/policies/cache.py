@@ -12,6 +12,7 @@ from ratoon.engine.call import BY_NAME, OUTSIDE, THREAD_ID, Call
 from ratoon.engine.child_calls import node_named
 from ratoon.engine.clock import Span, seconds
 from ratoon.engine.outcome import Outcome
+from ratoon.engine.outputs import reads_to_keep
 from ratoon.engine.policies.code_digest import Opaque, code_digest
 from ratoon.errors import NodeNotFound, UsageError
 from ratoon.ledger.records import Steering
@@ -91,7 +92,8 @@ class Cache:
             read, output, steering, writes = unpack(entry, use_list=False)
             if all(self._digest(call, name) == digest for name, digest in read):
                 reads.update(name for name, _ in read)
-                return Outcome(output, steering and Steering(*steering), call.new_scope().rewritten(writes))
+                writes, keys = call.new_scope().rewritten(writes), [name for name, _ in read if name[:1] != "$"]
+                return Outcome(output, steering and Steering(*steering), writes, read=reads_to_keep(call, keys))
         return None
 
     async def _keep(self, call: Call, key: bytes, reads: set[str], outcome: Outcome) -> None:
