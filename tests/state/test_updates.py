@@ -14,6 +14,7 @@ from ratoon import (
     Context,
     Event,
     JoinNode,
+    RequestInput,
     Runner,
     StateConflict,
     SubgraphNode,
@@ -21,6 +22,8 @@ from ratoon import (
     Workflow,
     node,
 )
+from ratoon.ledger.writes import Write
+from ratoon.stores.memory import MemoryStore
 
 parent = node(rerun_on_resume=True)
 
@@ -122,6 +125,69 @@ def test_a_read_in_one_step_makes_a_later_write_of_its_branch_an_update():
     edges = [("START", node(look, name=f"look_{x}"), node(put, name=f"put_{x}"), join) for x in "ab"]
     with pytest.raises(StateConflict):
         Runner(Workflow("w", edges), store="memory").run_sync(state={"n": 100})
+
+
+def look_through_ctx(ctx: Context):
+    return ctx.state["n"]
+
+
+@parent
+async def read_through_a_child(ctx: Context):
+    ctx.state["n"] = await ctx.run_node(look) - 10
+
+
+@pytest.mark.parametrize("layout", [in_branches, gathered])
+def test_what_a_child_read_counts_as_read_by_its_caller(layout):
+    with pytest.raises(StateConflict):
+        run(*layout(read_through_a_child), state={"n": 100})
+
+
+@pytest.mark.parametrize(
+    "read",
+    [look_through_ctx, Workflow("inner", [("START", look_through_ctx)]), node(look_through_ctx, cache=CachePolicy())],
+)
+def test_a_read_through_ctx_makes_a_later_write_an_update_even_after_a_pause(read):
+    def wait():
+        return RequestInput("Go on?")
+
+    flow = Workflow("w", [("START", *in_branches(Workflow("spend", [("START", read, wait, put)])))])
+    runner = Runner(flow, store="memory")
+    for thread in ("first", "second"):
+        questions = runner.run_sync(state={"n": 100}, thread_id=thread).questions
+        with pytest.raises(StateConflict):
+            runner.resume_sync(thread, {question.id: "yes" for question in questions})
+
+
+def test_a_read_through_ctx_counts_in_a_plain_branch():
+    join = JoinNode("join")
+    edges = [("START", node(look_through_ctx, name=f"look_{x}"), node(put, name=f"put_{x}"), join) for x in "ab"]
+    with pytest.raises(StateConflict):
+        Runner(Workflow("w", edges), store="memory").run_sync(state={"n": 100})
+
+
+def peek(new=None):
+    return new
+
+
+@parent
+async def default_through_a_child(ctx: Context, new=None):
+    await ctx.run_node(default)
+
+
+@pytest.mark.parametrize("layout", [in_branches, gathered])
+@pytest.mark.parametrize("func", [default_through_a_child, Workflow("peek_first", [("START", peek, default)])])
+def test_a_default_is_no_update_whoever_read_the_key_before(layout, func):
+    assert run(*layout(func)).state == {"new": 1}
+
+
+def test_state_that_is_passed_on_as_an_input_counts_as_read():
+    @parent
+    async def spend(ctx: Context, given):
+        await asyncio.gather(*(ctx.run_node(bind, {"n": given}) for _ in range(2)))
+
+    with pytest.raises(StateConflict):
+        run(spend, state={"n": 100, "given": 100})
+    assert run(spend, state={"n": 100, "given": 50}).state["n"] == 40
 
 
 def test_an_update_before_the_branches_part_is_no_conflict():
@@ -252,3 +318,20 @@ def test_a_total_may_be_written_to_another_key():
 
     result = run(copy, state=START, schema=Totals)
     assert (result.output, result.state["cost"], repr(result.state["plain"])) == ([1, "a"], 1.5, "2")
+
+
+def test_a_join_that_format_1_records_had_passed_is_passed_again(monkeypatch):
+    @parent
+    async def confirm(ctx: Context):
+        await ctx.ask("Go on?")
+
+    def flow(read):
+        join = JoinNode("join")
+        edges = [("START", node(read, name=f"look_{x}"), node(put, name=f"put_{x}"), join) for x in "ab"]
+        return Workflow("w", [*edges, (join, confirm)])
+
+    store = MemoryStore()
+    with monkeypatch.context() as patch:
+        patch.setattr(Write, "entry", lambda write: (write.key, write.blob, write.adds))
+        (question,) = Runner(flow(lambda: 100), store=store).run_sync(state={"n": 100}, thread_id="t").questions
+    assert Runner(flow(look), store=store).resume_sync("t", {question.id: "yes"}).state == {"n": 90}

@@ -35,7 +35,7 @@ class OnlyArguments:
 
 
 class _IsolatedCall(Call):
-    def writes_so_far(self) -> Sequence[Write]:
+    def _writes_with(self, below: list[Write]) -> Sequence[Write]:
         return ()
 
 
@@ -137,6 +137,7 @@ async def run_child(parent: Call, spec: CallSpec, as_output: bool, isolated: boo
             draft.delegate_to(None)
         raise
     is_stray = not as_output and outcome.steering is not None and outcome.steering.jumps
+    scope.read_by_child(outcome.read, spec.cells)
     scope.close_child(call, () if is_stray or isolated else outcome.writes)
     if is_stray:
         raise UsageError(
@@ -149,12 +150,14 @@ async def run_child(parent: Call, spec: CallSpec, as_output: bool, isolated: boo
 
 
 async def run_built_in(
-    parent: Call, node: Runnable, blob: bytes = NONE, seen: int = 0, receiver: Receiver | None = None
+    parent: Call, node: Runnable, blob: bytes = NONE, seen: int = 0, receiver: Receiver | None = None, held: Held = ()
 ) -> bytes:
     """The same for a question, a timer or the like. State that came with an answer becomes the parent's."""
     cells = parent.cells if parent.scope is None else parent.scope.cells()
     call = Call(
-        parent.execution, parent, CallSpec(node, blob, cells, parent.spec.schema, parent.start.branch, seen=seen)
+        parent.execution,
+        parent,
+        CallSpec(node, blob, cells, parent.spec.schema, parent.start.branch, seen=seen, held=held),
     )
     try:
         outcome = await run_call(call)
