@@ -21,7 +21,8 @@ from ratoon.ledger import records
 from ratoon.testing import Clock, ScriptedModel
 from ratoon.values.codec import encode
 from ratoon.values.fingerprint import fingerprint
-from ratoon.values.forms import BIG_INT, BY_CODE
+from ratoon.values.forms import BY_CODE
+from ratoon.values.packing import BIG_INT
 
 FOLDER = Path(__file__).parent / "v1"
 STATUSES = {

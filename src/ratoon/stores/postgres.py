@@ -131,7 +131,8 @@ class PostgresStore(SqlStore):
 
     def shrink(self) -> None:
         # Not FULL, which would lock everybody out. This frees the space for reuse, and the files' empty ends.
-        self.connections.use(lambda db: db.execute("VACUUM ratoon.ledger, ratoon.snapshots, ratoon.threads"))
+        tables = "ratoon.ledger, ratoon.large_values, ratoon.snapshots, ratoon.threads"
+        self.connections.use(lambda db: db.execute(f"VACUUM {tables}"))
 
     def close(self) -> None:
         if not self.holds_any():

@@ -54,6 +54,9 @@ ALTER TABLE threads ADD COLUMN caller bigint, ADD COLUMN misfit text, ADD COLUMN
 CREATE INDEX threads_by_caller ON threads (caller) WHERE caller IS NOT NULL;
 CREATE INDEX threads_set_aside ON threads (id) WHERE misfit IS NOT NULL;
 ALTER TABLE cache ADD COLUMN node text NOT NULL DEFAULT '';
+CREATE TABLE large_values (
+    thread bigint, digest bytea, parts bytea NOT NULL, packed bytea NOT NULL, PRIMARY KEY (thread, digest)
+);
 
 -- A failover can lose the last commits, and with them a claim or the records before this row. So the fence also
 -- tests the owner's name and the row before. The wait for a lock is short, and the store tries again.

@@ -37,6 +37,18 @@ UPDATE $schema.threads SET owner = NULL WHERE id = ? AND epoch = ?
 -- name: read
 SELECT id, records FROM $schema.ledger WHERE id > ? AND id < ? ORDER BY id
 
+-- name: has_large
+SELECT digest FROM $schema.large_values WHERE thread = ? AND digest IN ({digests})
+
+-- name: read_large
+SELECT digest, parts, packed FROM $schema.large_values WHERE thread = ? AND digest IN ({digests})
+
+-- name: add_large
+INSERT INTO $schema.large_values (thread, digest, parts, packed) VALUES (?, ?, ?, ?)
+
+-- name: exists
+SELECT 1 FROM $schema.threads WHERE id = ?
+
 -- name: snapshot
 SELECT seq, state FROM $schema.snapshots WHERE thread = ?
 

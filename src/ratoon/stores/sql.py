@@ -6,16 +6,17 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from string import Template
-from typing import Any, ClassVar, Protocol, TypeVar, Unpack
+from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar, Unpack
 from weakref import WeakSet
 from zlib import crc32
 
 from ratoon.errors import Damaged, RatoonError, StoreError
 from ratoon.ledger.records import Row
+from ratoon.stores.large_values import Needed, Unreadable, pack_row, unpack_rows
 from ratoon.stores.protocol import (
     Batch,
     Committed,
@@ -31,12 +32,14 @@ from ratoon.stores.protocol import (
     not_found,
     taken_over,
 )
-from ratoon.values.codec import pack, unpack
 
 T = TypeVar("T")
 _ROW_RECORDS, _ROW_BYTES = 4096, 16 * 2**20
+_DIGESTS_AT_ONCE = 32
 _INFO_COLUMNS = ", ".join(["name, id, workflow, created_at, updated_at", *Head._fields, "posted"])
 _CHANGES = ("add_records", "consume", "add_mail", "add_request", "head", "save_snapshot", "release")
+_Packed: TypeAlias = tuple[list[tuple[int, bytes]], Needed]
+"""A batch's rows, each with the seq of its last record, and the large values that they need."""
 
 
 def named_statements(file: str) -> dict[str, str]:
@@ -116,9 +119,9 @@ class SqlStore(Store):
         return Damaged(f"The store {self} is damaged: {how}. Restore it from a backup.")
 
     def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> Committed:
-        rows = [list(_rows(batch.records, batch.seq)) for batch in batches]
-        if len(batches) == 1 == len(rows[0]) and not jobs and not batches[0].has_extras:
-            lease, ((seq, row),) = batches[0].lease, rows[0]
+        rows = list(map(_packed, batches))
+        if len(batches) == 1 == len(rows[0][0]) and not jobs and not rows[0][1] and not batches[0].has_extras:
+            lease, ((seq, row),) = batches[0].lease, rows[0][0]
             key, previous = lease.thread.key, seq - len(batches[0].records)
             arguments = key << 32 | seq, row, key, lease.epoch, self.name, key << 32 | previous
             if self.writing(lambda: self.execute(self.queries["append"], arguments).rowcount, 1):
@@ -145,7 +148,7 @@ class SqlStore(Store):
                 self.hold(batch.lease, False)
         return outcome
 
-    def _write(self, batches: Sequence[Batch], rows: list[list[tuple[int, bytes]]]) -> dict[Lease, RatoonError]:
+    def _write(self, batches: Sequence[Batch], rows: list[_Packed]) -> dict[Lease, RatoonError]:
         """Each kind of change goes in one round, however many threads there are."""
         fenced: dict[Lease, RatoonError] = {}
         if not batches:
@@ -155,7 +158,7 @@ class SqlStore(Store):
         owned = {(key, epoch): (last - (key << 32) if last else 0, posted) for key, epoch, last, posted in found}
         changes: dict[str, list[Sequence[Any]]] = {name: [] for name in _CHANGES}
         replies, now = [], time.time()
-        for batch, its_rows in zip(batches, rows, strict=True):
+        for batch, (its_rows, needed) in zip(batches, rows, strict=True):
             if (key := batch.lease.thread.key, batch.lease.epoch) not in owned:
                 fenced[batch.lease] = taken_over(batch.lease)
                 continue
@@ -165,10 +168,12 @@ class SqlStore(Store):
                 self.may_be_due(key)
                 continue
             changes["add_records"] += [(key << 32 | seq, row) for seq, row in its_rows]
+            if needed:
+                self._keep(key, needed)
             if not batch.has_extras:
                 continue
             changes["consume"] += [(key << 32 | number,) for number in batch.consumed]
-            changes["add_mail"] += [(key << 32 | number, _with_checksum(pack(item))) for number, item in batch.returned]
+            changes["add_mail"] += [(key << 32 | number, self._mail_row(key, item)) for number, item in batch.returned]
             changes["add_request"] += [(key, _name(name), turn) for name, turn in batch.requests]
             if batch.head:
                 changes["head"].append((*batch.head, now, key))
@@ -184,6 +189,45 @@ class SqlStore(Store):
         for key, item in replies:
             self.post(key, [item], None)
         return fenced
+
+    def _keep(self, key: int, needed: Needed) -> None:
+        """The transaction has locked the thread's row, so nobody else adds or removes its values meanwhile."""
+        kept = {digest for (digest,) in self._by_digest("has_large", key, list(needed))}
+        for digest, value in needed.items():
+            if digest not in kept:
+                self.execute(self.queries["add_large"], (key, digest, value.digests_of_parts, value.packed))
+
+    def _mail_row(self, key: int, item: Row) -> bytes:
+        data = pack_row(item, needed := Needed())
+        self._keep(key, needed)
+        return _with_checksum(data)
+
+    def _by_digest(self, query: str, key: int, digests: list[bytes]) -> Iterator[Any]:
+        for at in range(0, len(digests), _DIGESTS_AT_ONCE):
+            some = digests[at : at + _DIGESTS_AT_ONCE]
+            yield from self.execute(
+                self.queries[query].format(digests=",".join("?" * len(some))), (key, *some)
+            ).fetchall()
+
+    def _unpacked(self, key: int, rows: list[Any]) -> Any:
+        """The contents of a thread's rows, with their large values. Nothing, if it has been deleted meanwhile."""
+        # One array of all the rows is much quicker to unpack than each by itself.
+        whole = b"".join([b"\xdd", len(rows).to_bytes(4), *[self._verified(row) for _, row in rows]])
+        try:
+            return unpack_rows(whole, partial(self._by_digest, "read_large", key))
+        except Unreadable as error:
+            if self.execute(self.queries["exists"], (key,)).fetchall():
+                raise self.damaged(str(error)) from None
+            return ()
+
+    def _read(self, query: str, key: int, after: int) -> list[tuple[int, Any]]:
+        """Each row of the ledger or of the mail, with its number."""
+
+        def work() -> list[tuple[int, Any]]:
+            rows = self.execute(self.queries[query], (key << 32 | after, key + 1 << 32)).fetchall()
+            return [(row[0] - (key << 32), each) for row, each in zip(rows, self._unpacked(key, rows), strict=False)]
+
+        return self.reading(work, [])
 
     def claim(self, thread_id: str, workflow: str | None) -> Lease:
         queries, name, now = self.queries, _name(thread_id), time.time()
@@ -224,14 +268,11 @@ class SqlStore(Store):
         return found[0] if found and found[0].head.turn else None
 
     def read(self, key: int, after: int) -> list[Row]:
-        if not (rows := self._select(self.queries["read"], key << 32 | after, key + 1 << 32)):
+        if not (rows := self._read("read", key, after)):
             return []
-        # One array of all the rows is much quicker to unpack than each by itself.
-        whole = b"".join([b"\xdd", len(rows).to_bytes(4), *[self._verified(row) for _, row in rows]])
-        parts = unpack(whole, use_list=False)
-        records = list(chain.from_iterable(parts))
-        first = rows[0][0] - len(parts[0]) - (key << 32)
-        if first > after or first + len(records) != rows[-1][0] - (key << 32):
+        records = list(chain.from_iterable([part for _, part in rows]))
+        first = rows[0][0] - len(rows[0][1])
+        if first > after or first + len(records) != rows[-1][0]:
             raise self.damaged("some records of a thread are missing")
         return records[after - first :]
 
@@ -256,13 +297,12 @@ class SqlStore(Store):
             return 0
         first: int = found[0][0] - len(items) + 1
         for number, item in enumerate(items, first):
-            self.execute(self.queries["add_mail"], (key << 32 | number, _with_checksum(pack(item))))
+            self.execute(self.queries["add_mail"], (key << 32 | number, self._mail_row(key, item)))
         self.may_be_due(key)
         return first
 
     def mail(self, key: int, after: int) -> list[tuple[int, Row]]:
-        rows = self._select(self.queries["mail"], key << 32 | after, key + 1 << 32)
-        return [(place - (key << 32), unpack(self._verified(item), use_list=False)) for place, item in rows]
+        return self._read("mail", key, after)
 
     def posted(self, keys: Sequence[int]) -> dict[int, int]:
         return dict(self._select(self.queries["posted"].format(keys=",".join(f"{key:d}" for key in keys))))
@@ -308,7 +348,10 @@ class SqlStore(Store):
         """With the threads of its queued calls. Returns how many threads that makes."""
         keys = [key, *(row[1] for row in self.execute(self.queries["calls_of"], (key,)).fetchall())]
         # The threads' own rows first: that waits for an owner's commit, and refuses its next.
-        for table, column in (("threads", "id"), ("snapshots", "thread"), ("requests", "thread")):
+        for table, column in (
+            ("threads", "id"),
+            *((name, "thread") for name in ("snapshots", "requests", "large_values")),
+        ):
             self.execute_many(self.queries["delete_by_thread"].format(table=table, column=column), [(k,) for k in keys])
         for table in ("ledger", "mail"):
             self.execute_many(self.queries["delete_rows"].format(table=table), [(k << 32, k + 1 << 32) for k in keys])
@@ -353,15 +396,20 @@ def _with_checksum(data: bytes) -> bytes:
     return crc32(data).to_bytes(4) + data
 
 
-def _rows(records: list[Row], last: int) -> Iterator[tuple[int, bytes]]:
+def _packed(batch: Batch) -> _Packed:
+    needed: Needed = {}
+    return list(_rows(batch.records, batch.seq, needed)), needed
+
+
+def _rows(records: list[Row], last: int, needed: Needed) -> Iterator[tuple[int, bytes]]:
     """Each row with the seq of its last record. A database limits the size of a row, so big ones are halved."""
-    if len(records) <= _ROW_RECORDS and (len(data := pack(records)) <= _ROW_BYTES or len(records) == 1):
+    if len(records) <= _ROW_RECORDS and (len(data := pack_row(records, needed)) <= _ROW_BYTES or len(records) == 1):
         if records:
             yield last, _with_checksum(data)
         return
     data, half = b"", len(records) // 2  # Or each level of halving would keep its own packed copy.
-    yield from _rows(records[:-half], last - half)
-    yield from _rows(records[-half:], last)
+    yield from _rows(records[:-half], last - half, needed)
+    yield from _rows(records[-half:], last, needed)
 
 
 def _name(thread_id: str) -> bytes:

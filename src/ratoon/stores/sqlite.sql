@@ -47,3 +47,9 @@ CREATE INDEX threads_by_caller ON threads (caller) WHERE caller IS NOT NULL;
 
 -- A cached result is evicted by its node's name.
 ALTER TABLE cache ADD COLUMN node TEXT NOT NULL DEFAULT '';
+
+-- What a thread's records and mail refer to. `parts` has the digests of the large values inside this one.
+CREATE TABLE large_values (
+    thread INTEGER NOT NULL, digest BLOB NOT NULL, parts BLOB NOT NULL, packed BLOB NOT NULL,
+    PRIMARY KEY (thread, digest)
+);

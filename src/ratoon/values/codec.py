@@ -5,46 +5,33 @@ a form (see `forms`). Nothing is packed inside an extension, so decoding never r
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
-from msgpack import ExtType, Packer, unpackb
+from msgpack import ExtType, unpackb
 
 from ratoon.errors import Damaged, LimitExceeded, RatoonError, StoreError, UnsupportedValue
 from ratoon.values.classes.labels import Label, ShownDict
-from ratoon.values.forms import BIG_INT, BY_CODE, PAIRS, REGISTERED, Form, as_scalar, form_of
+from ratoon.values.forms import BY_CODE, PAIRS, REGISTERED, Form, as_scalar, form_of
+from ratoon.values.large import LARGE, PART, Large, large_around, large_text, shared
 from ratoon.values.misfit import misfit
+from ratoon.values.packing import BIG_INT
+from ratoon.values.packing import pack as pack
+from ratoon.values.packing import unpack as unpack
 
 NONE = b"\xc0"
 _NUMBERS = frozenset({type(None), bool, int, float})
 _TEXTS = frozenset({str, bytes})
 SCALARS = _NUMBERS | _TEXTS
 _PLAIN = SCALARS | {list, dict}
-_SHORT_TEXT, _LARGEST_BUFFER, _MOST_AT_ONCE = 2**16, 2**22, 2**22
-_idle_packers: list[Packer] = []
-"""Making one takes longer than using it, and two threads cannot share one."""
-
-
-def _big_int(value: int) -> ExtType:
-    return ExtType(BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, signed=True))
-
-
-def pack(plain: object) -> bytes:
-    """Scalars, lists and dicts as they are. Tuples become lists."""
-    try:
-        packer = _idle_packers.pop()
-    except IndexError:
-        packer = Packer(default=_big_int, unicode_errors="surrogatepass")
-    blob: bytes = packer.pack(plain)
-    if len(blob) < _LARGEST_BUFFER:
-        _idle_packers.append(packer)
-    return blob
-
-
-unpack: Callable[..., Any] = partial(unpackb, strict_map_key=False, unicode_errors="surrogatepass")
+_MOST_AT_ONCE = 2**22
+_WORTH_A_LOOK = 1024
+"""Items of this average size are walked one by one, since one of them may be a large part."""
+_DEEPEST_PART = 16
+"""A collection further down stays in the one around it, so that parts never nest deeply."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,16 +40,18 @@ class Encoder:
 
     max_bytes: int = 64 * 2**20
     max_depth: int = 200
+    shares: bool = True
+    """Whether a large value comes as a `Large`."""
 
     def encode(self, value: object, part: str = "A value", owner: object = None, key: str = "") -> bytes:
         """`part` and `owner` tell an error whose value it is: "The output", of some call. `part` may hold `{key}`."""
         if value is None:
             return NONE
         try:
-            if type(value) in _NUMBERS or (type(value) is str and len(value) <= _SHORT_TEXT):
+            if type(value) in _NUMBERS or (type(value) in _TEXTS and len(value) < LARGE):  # type: ignore[arg-type]
                 blob = pack(value)
             else:
-                blob = pack(_Encoder(self).packable(value, self.max_depth))
+                blob = _Encoder(self).encode(value)
             if len(blob) > self.max_bytes:
                 raise self.too_large()
         except (UnsupportedValue, LimitExceeded, RecursionError) as error:
@@ -89,31 +78,41 @@ class Encoder:
 MAX_DEPTH = 400
 """The most that `max_depth` can be: an object takes two of the 1,024 levels that msgpack reads."""
 
-encode = Encoder(2**32, MAX_DEPTH).encode
+encode = Encoder(2**32, MAX_DEPTH, shares=False).encode
 """For values that have passed the user's limits before, or are made of such."""
 
 
 class _Encoder:
     """Turns one value into what `pack` takes. It counts bytes as it goes, to refuse before it allocates."""
 
-    __slots__ = ("_bytes_left", "_done", "_limits", "_tags")
+    __slots__ = ("_bytes_in_parts", "_bytes_left", "_done", "_limits", "_tags")
 
     def __init__(self, limits: Encoder) -> None:
         self._limits, self._bytes_left = limits, limits.max_bytes
+        self._bytes_in_parts = 0
         self._tags: dict[type, tuple[ExtType, Callable[[Any], Any]]] = {}
         # A list that holds another twice, sixty levels deep, is small in memory and endless to walk.
-        self._done: dict[int, tuple[Any, int, int, object]] = {}
+        self._done: dict[int, tuple[Any, int, int, int, object]] = {}
+
+    def encode(self, value: Any) -> bytes:
+        if type(value) in _TEXTS:
+            self._count_bytes(len(value))
+        packable = self.packable(value, self._limits.max_depth)
+        if self._bytes_in_parts:
+            return cast(bytes, packable if type(packable) is Large else large_around(packable))
+        blob = pack(packable)
+        return shared(blob) if len(blob) >= LARGE and self._limits.shares else blob  # Numbers count as one byte.
 
     def packable(self, value: Any, levels: int) -> Any:
         """The value itself if nothing in it needs a tag. Only this recurses, so a level costs one frame."""
         kind = type(value)
         if kind in _TEXTS:
-            self._count_bytes(len(value))
-            return value
+            return self._text(value)
         if (done := self._done.get(id(value))) and done[2] <= levels:
             self._count_bytes(done[1])
+            self._bytes_in_parts += done[3]
             return done[0]
-        bytes_left, tag, inside = self._bytes_left, None, levels - 1
+        bytes_left, in_parts, tag, inside = self._bytes_left, self._bytes_in_parts, None, levels - 1
         if kind is list:
             items = value
         elif kind is dict and SCALARS.issuperset(map(type, value)):
@@ -123,7 +122,7 @@ class _Encoder:
             if kind not in self._tags:
                 if convert := as_scalar(kind):
                     self._count_scalars([scalar := convert(value)], 0)
-                    return scalar
+                    return self._text(scalar) if type(scalar) in _TEXTS else scalar
                 form, name = form_of(kind)
                 self._tags[kind] = ExtType(form.code, name.encode()), form.split
             tag, split = self._tags[kind]
@@ -139,27 +138,42 @@ class _Encoder:
                 if packable is items:
                     packable = items.copy()
                 packable[index] = made
-        if tag is not None and tag.code == PAIRS.code and SCALARS.issuperset(map(type, packable[::2])):
-            packable = PAIRS.build(*packable)  # Its keys were of subclasses, and it is stored as it will come back.
+        if tag is not None and tag.code == PAIRS.code and SCALARS.issuperset(map(type, map(_key, packable[::2]))):
+            # Its keys were of subclasses, and it is stored as it will come back.
+            packable = dict(zip(map(_key, packable[::2]), packable[1::2], strict=True))
         elif tag is not None:
             packable = [tag, *packable]
         elif kind is dict:
             packable = value if packable is items else dict(zip(value, packable, strict=True))
-        self._done[id(value)] = packable, bytes_left - self._bytes_left, levels, value
+        size = bytes_left - self._bytes_left
+        if size >= LARGE and size - (self._bytes_in_parts - in_parts) >= LARGE and self._may_be_a_part(levels):
+            packable, self._bytes_in_parts = large_around(packable), in_parts + size
+        self._done[id(value)] = packable, size, levels, self._bytes_in_parts - in_parts, value
         return packable
 
+    def _text(self, text: str | bytes) -> object:
+        if len(text) < LARGE or not self._limits.shares:
+            return text
+        self._bytes_in_parts += len(text)
+        return large_text(text)
+
+    def _may_be_a_part(self, levels: int) -> bool:
+        return self._limits.shares and self._limits.max_depth - levels <= _DEEPEST_PART
+
     def _count_scalars(self, items: list[Any], levels: int) -> list[int]:
-        """Counts the bytes of the scalars, and returns the places of the other items."""
+        """Counts the bytes of the scalars, and returns the places of long texts and of the other items."""
         size, places = len(items), []
         if size > self._bytes_left:
             pass
-        elif size > 16 and (plain := _plain_size(items, levels)):
+        elif size > 16 and (plain := _plain_size(items, levels)) and plain < size * _WORTH_A_LOOK:
             size = plain
         else:
             for index, item in enumerate(items):
                 kind = type(item)
                 if kind in _TEXTS:
-                    size += len(item)
+                    size += (length := len(item))
+                    if length >= LARGE:
+                        places.append(index)
                 elif kind not in _NUMBERS:
                     places.append(index)
         self._count_bytes(size)
@@ -171,8 +185,12 @@ class _Encoder:
             raise self._limits.too_large()
 
 
+def _key(packable: object) -> object:
+    return packable.text if isinstance(packable, Large) and packable.text is not None else packable
+
+
 def _plain_size(items: list[Any], levels: int) -> int:
-    """The least that the items take, if they are scalars, lists and dicts all the way down. Otherwise 0.
+    """The least that the items take, if they are short scalars, lists and dicts all the way down. Otherwise 0.
 
     It looks at a whole level at a time, which leaves the loops to C.
     """
@@ -183,6 +201,8 @@ def _plain_size(items: list[Any], levels: int) -> int:
         by_kind: dict[type, Any]
         by_kind = {k: items if len(kinds) == 1 else [x for x in items if type(x) is k] for k in kinds - _NUMBERS}
         lengths = {kind: sum(map(len, some)) for kind, some in by_kind.items()}
+        if any(lengths.get(kind, 0) >= LARGE and max(map(len, by_kind[kind])) >= LARGE for kind in _TEXTS):
+            return 0
         size += len(items) + lengths.get(str, 0) + lengths.get(bytes, 0)
         seen += lengths.get(list, 0) + 2 * lengths.get(dict, 0)
         lists, dicts = by_kind.get(list, ()), by_kind.get(dict, ())
@@ -203,7 +223,7 @@ class _Tagged(Exception):
     """The value is more than plain msgpack."""
 
 
-def _stop_at_tag(code: int, data: bytes) -> None:
+def _stop_at_tag(code: int, data: bytes) -> Any:
     raise _Tagged
 
 
@@ -213,6 +233,8 @@ def decode(blob: bytes, *, plain: bool = False) -> Any:
     Those leave out what the class excludes, and mask secrets and what only a serializer may show.
     """
     try:
+        if isinstance(blob, Large):
+            return blob.read(partial(_read_part, plain))
         try:
             return unpackb(blob, ext_hook=_stop_at_tag, strict_map_key=False, unicode_errors="surrogatepass")
         except _Tagged:
@@ -225,11 +247,19 @@ def decode(blob: bytes, *, plain: bool = False) -> Any:
         raise misfit(damaged(error)) from error
 
 
+def _read_part(plain: bool, packed: bytes, parts: list[Any]) -> Any:
+    rest = iter(parts)
+    try:
+        return unpack(packed, ext_hook=lambda code, data: next(rest) if code == PART else _stop_at_tag(code, data))
+    except _Tagged:
+        return _Decoder(plain, parts).read(packed)
+
+
 class _Decoder:
     """Rebuilds one value from its bytes. It owns the labels that it has read so far."""
 
-    def __init__(self, plain: bool) -> None:
-        self._plain, self._unused = plain, 0
+    def __init__(self, plain: bool, parts: Iterable[Any] = ()) -> None:
+        self._plain, self._parts, self._unused = plain, iter(parts), 0
         self._tags: dict[tuple[int, bytes], tuple[Form, Label]] = {}
 
     def read(self, blob: bytes) -> Any:
@@ -241,6 +271,8 @@ class _Decoder:
     def _tag(self, code: int, data: bytes) -> Any:
         if code == BIG_INT:
             return int.from_bytes(data, signed=True)
+        if code == PART:
+            return next(self._parts)
         self._unused += 1
         return self._tags.get((code, data)) or self._tags.setdefault((code, data), (BY_CODE[code], Label(data)))
 

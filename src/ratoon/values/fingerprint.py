@@ -15,6 +15,7 @@ from ratoon.values.classes.labels import MASK
 from ratoon.values.classes.shapes import is_dataclass, is_model, is_named_tuple, shape_of
 from ratoon.values.codec import damaged, decode, pack, unpack
 from ratoon.values.forms import COUNTER, DATACLASS, DEFAULTDICT, FROZENSET, PAIRS, REGISTERED, SET
+from ratoon.values.large import Large
 
 _CONTAINERS = frozenset({*range(0x80, 0xA0), *range(0xDC, 0xE0)})  # msgpack's first bytes of maps and arrays
 _SHORT = 32
@@ -22,6 +23,9 @@ _SHORT = 32
 
 def fingerprint(blob: bytes) -> bytes:
     """Equal for equal values of equal types, whatever the order of their sets and dicts, in any process."""
+    if isinstance(blob, Large):
+        blob.fingerprint = blob.fingerprint or (fingerprint(bytes(blob)) if blob.text is None else blob.digest)
+        return blob.fingerprint
     try:
         if blob[0] in _CONTAINERS:
             blob = pack(unpack(blob, ext_hook=_tag, list_hook=_sort_array, object_hook=_sort_map))

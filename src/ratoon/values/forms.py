@@ -1,6 +1,6 @@
 """How each type that msgpack lacks is taken apart and put together again.
 
-A form has a code, which is part of the stored format. The codes 16 to 23 are kept free. Those above
+A form has a code, which is part of the stored format. The codes 16 to 23 are for large values. Those above
 `REGISTERED` are for objects whose tag holds a label.
 """
 
@@ -171,7 +171,6 @@ def _build_registered(label: Label, data: Any) -> Any:
         ) from error
 
 
-BIG_INT = 0
 SET = Form(2, iter, lambda *items: set(items))
 FROZENSET = Form(3, iter, lambda *items: frozenset(items))
 PAIRS = Form(4, _split_pairs, _paired)

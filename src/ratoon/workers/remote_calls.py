@@ -26,6 +26,7 @@ from ratoon.state.cells import encoded
 from ratoon.stores.journal import Journal, owning
 from ratoon.stores.protocol import Head, ThreadInfo
 from ratoon.values.codec import NONE, decode, unpack
+from ratoon.values.large import shared
 
 _IN_PLACE = 0.25
 """How long the caller waits before it lets its worker go, which the child may need."""
@@ -120,7 +121,8 @@ class RemoteCall:
 
 
 def _read(value: bytes) -> Reply:
-    return Reply(*unpack(value, use_list=False))
+    reply = Reply(*unpack(value, use_list=False))
+    return reply._replace(output=reply.output and shared(reply.output))
 
 
 def _remote_thread_id(call: Call) -> str:

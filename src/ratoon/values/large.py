@@ -1,0 +1,136 @@
+"""Large values, which are held once however often they are passed, also inside other values.
+
+The engine carries a value as its encoded bytes. For a large one it carries a `Large` in their place, which measures,
+compares, packs and decodes as those bytes would. So a value has the same identity whether it is shared or inline.
+The trap: code that needs a real buffer, such as a checksum, must ask for `bytes(blob)`.
+"""
+
+from collections.abc import Callable, Sequence
+from hashlib import sha256
+from typing import Any, cast
+from weakref import WeakValueDictionary
+
+from msgpack import ExtType
+
+from ratoon.values.packing import pack, packable, packer, unpack
+
+LARGE = 2**14
+"""From this many bytes on, a text or a collection is kept apart from the value around it."""
+PART = 16
+"""The code of the extension that stands for the next of a value's parts."""
+_HOLE = ExtType(PART, b"")
+_HOLE_SIZE = len(pack(_HOLE))
+_TEXT_HEADERS = b"\xc5\xc6\xda\xdb"  # msgpack's first bytes of long bytes and strings
+_alive: "WeakValueDictionary[object, Large]" = WeakValueDictionary()
+
+
+class Large:
+    """A long str or bytes, or else msgpack with a hole for each of its large parts. Its content never changes."""
+
+    __slots__ = ("__weakref__", "_digest", "_packed", "_size", "fingerprint", "parts", "text")
+
+    def __init__(self, text: str | bytes | None, packed: bytes, parts: tuple["Large", ...], size: int) -> None:
+        self.text, self._packed, self.parts, self._size = text, packed, parts, size
+        self._digest = b""
+        self.fingerprint = b""
+        """Where `fingerprint` remembers its result."""
+
+    @property
+    def packed(self) -> bytes:
+        """Its own msgpack, without its parts."""
+        return self._packed if self.text is None else pack(self.text)
+
+    @property
+    def is_wrapper(self) -> bool:
+        """Whether it is large only because of its parts."""
+        return bool(self.parts) and len(self._packed) < LARGE
+
+    @property
+    def digest(self) -> bytes:
+        """Its name in a store. A store in memory never asks, which saves a millisecond for each megabyte."""
+        if not self._digest:
+            self._digest = digest_of(self.packed, self.digests_of_parts)
+        return self._digest
+
+    @property
+    def digests_of_parts(self) -> bytes:
+        return b"".join([part.digest for part in self.parts])
+
+    def read(self, unpack_with: Callable[[bytes, list[Any]], Any]) -> Any:
+        """`unpack_with` gets some msgpack, and what belongs in its holes."""
+        if self.text is not None:
+            return self.text
+        # The parts first: each unpacker inside another would take a good deal of the C stack.
+        return unpack_with(self._packed, [part.read(unpack_with) for part in self.parts])
+
+    def __bytes__(self) -> bytes:
+        return pack(self.read(_filled)) if self.parts else self.packed
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Large | bytes) or len(other) != self._size:
+            return False
+        if isinstance(other, Large):
+            if self is other or (self.text is not None and other.text is not None):
+                return type(self.text) is type(other.text) and self.text == other.text
+            if self._packed == other._packed:
+                return self.parts == other.parts
+        return bytes(self) == bytes(other)
+
+    def __hash__(self) -> int:
+        return hash(bytes(self))
+
+    def __repr__(self) -> str:
+        return f"<a value of {self._size:,} bytes>"
+
+
+def digest_of(packed: bytes, parts: bytes) -> bytes:
+    (digest := sha256(packed)).update(parts)
+    return digest.digest()
+
+
+def _filled(packed: bytes, parts: list[Any]) -> Any:
+    rest = iter(parts)
+    return unpack(packed, ext_hook=lambda code, data: next(rest) if code == PART else ExtType(code, data))
+
+
+def large_text(text: str | bytes) -> Large:
+    """It holds the text itself, which nobody can change, so passing one on copies nothing."""
+    length = len(text)
+    key = type(text), length, text[:64], text[:: length // 256 + 1], text[-64:]  # Hashing it all would take longer.
+    if (known := _alive.get(key)) is None or known.text != text:
+        is_a_byte_each = isinstance(text, bytes) or text.isascii()
+        size = length + (3 if length < 2**16 else 5) if is_a_byte_each else len(pack(text))
+        known = _alive[key] = Large(text, b"", (), size)
+    return known
+
+
+def large_from(packed: bytes, parts: Sequence[Large] = ()) -> Large:
+    """The one with that `packed` and those `parts`."""
+    if packed[0] in _TEXT_HEADERS:
+        return large_text(unpack(packed))
+    key = packed, *map(id, parts)  # It keeps its parts alive, and so their ids.
+    if (known := _alive.get(key)) is None:
+        size = len(packed) + sum(len(part) - _HOLE_SIZE for part in parts)
+        known = _alive[key] = Large(None, packed, tuple(parts), size)
+    return known
+
+
+def large_around(plain: object) -> Large:
+    """Of what `pack` takes. Each `Large` in it is a part."""
+    parts: list[Large] = []
+
+    def hole(value: object) -> object:
+        if not isinstance(value, Large):
+            return packable(value)
+        parts.append(value)
+        return _HOLE
+
+    return large_from(packer(hole)(plain), parts)
+
+
+def shared(blob: bytes) -> bytes:
+    """For an encoded value that came inline, as from the cache."""
+    return cast(bytes, large_from(blob)) if len(blob) >= LARGE and type(blob) is bytes else blob
