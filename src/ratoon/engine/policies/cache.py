@@ -20,6 +20,7 @@ from ratoon.ledger.writes import ARGUMENTS, MESSAGES
 from ratoon.state.cells import EVERY_KEY, encoded, public_keys
 from ratoon.values.codec import pack, unpack
 from ratoon.values.fingerprint import fingerprint
+from ratoon.values.large import shared
 
 _BRANCH = "$branch"
 
@@ -93,7 +94,7 @@ class Cache:
             if all(self._digest(call, name) == digest for name, digest in read):
                 reads.update(name for name, _ in read)
                 writes, keys = call.new_scope().rewritten(writes), [name for name, _ in read if name[:1] != "$"]
-                return Outcome(output, steering and Steering(*steering), writes, read=reads_to_keep(call, keys))
+                return Outcome(shared(output), steering and Steering(*steering), writes, read=reads_to_keep(call, keys))
         return None
 
     async def _keep(self, call: Call, key: bytes, reads: set[str], outcome: Outcome) -> None:
