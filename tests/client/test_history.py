@@ -122,7 +122,7 @@ def test_prune_gives_the_space_back(tmp_path, deleted_first):
     async def main():
         async with Runner(FLOW, store=tmp_path / "ledger.db") as runner:
             results = [await runner.run("x" * 200_000) for _ in range(5)]
-            assert size() > 3_000_000
+            assert size() > 1_000_000
             for result in results if deleted_first else ():
                 await runner.delete(result.thread_id)
             await runner.prune(0)

@@ -31,7 +31,7 @@ async def effect(ctx: Context, node_input: int):
         os.kill(os.getpid(), signal.SIGKILL)
     while os.path.exists("hold"):
         await asyncio.sleep(0.01)
-    return [node_input, "x" * 30_000]
+    return [node_input, os.urandom(30_000)]
 
 @node(rerun_on_resume=True)
 async def total(ctx: Context):

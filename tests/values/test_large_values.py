@@ -160,7 +160,7 @@ def test_a_value_given_to_many_children_is_stored_once(thread_of, store, shape):
 
 def test_a_value_given_to_many_children_is_held_once(thread_of):
     thread_of(handing_out(str, 1, [])).run()  # So that imports do not count.
-    thread = thread_of(handing_out(SHAPES["dict"], 60, []))
+    thread = thread_of(handing_out(SHAPES["dict"], 60, ran := []))
     tracemalloc.start()
     try:
         thread.run()
@@ -168,6 +168,7 @@ def test_a_value_given_to_many_children_is_held_once(thread_of):
         assert tracemalloc.get_traced_memory()[1] < 10 * MB
     finally:
         tracemalloc.stop()
+    assert len(ran) == 60
 
 
 @on_disk

@@ -227,7 +227,7 @@ def _digest(blob: bytes, before: bytes | None) -> bytes:
 
 def _is_long(blob: bytes) -> bool:
     """By its size in format 1, so that a record of that format holds what today's would."""
-    if not _SHOWN < len(blob) < 64 * _SHOWN or b"\0" not in blob:
+    if not _SHOWN < len(blob) < 64 * _SHOWN or b"\0" not in bytes(blob):
         return len(blob) > _SHOWN
     return len(pack(unpack(blob, ext_hook=_name_only, list_hook=_parts_of_format_1))) > _SHOWN
 
