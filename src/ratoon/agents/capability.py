@@ -95,7 +95,7 @@ class _RecordedModel(WrapperModel):
     async def request(
         self, messages: list[ModelMessage], model_settings: Any, model_request_parameters: ModelRequestParameters
     ) -> ModelResponse:
-        return await self._requests.send(self.wrapped, messages, model_settings, model_request_parameters)
+        return await self._requests.send(self.wrapped, messages.copy, model_settings, model_request_parameters)
 
     @asynccontextmanager
     async def request_stream(

@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import replace
 from typing import Any, Protocol
 
 from pydantic_ai.exceptions import ModelRetry, ToolFailed, UnexpectedModelBehavior
@@ -20,13 +19,14 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import Model
 from pydantic_ai.tools import ToolDefinition
 
-from ratoon.agents.conversation import add_exchange, earlier_messages
+from ratoon.agents.conversation import add_exchange, open_chat
 from ratoon.agents.mcp import MCPServer
 from ratoon.agents.models import model_for
 from ratoon.agents.prompts import as_text, filled
 from ratoon.agents.replies import Expected
 from ratoon.agents.requests import Requests
 from ratoon.agents.tools import BaseTool, tools_by_name
+from ratoon.agents.transcript import Transcript
 from ratoon.engine.context import Context
 from ratoon.engine.policies.retry import RetryConfig
 from ratoon.errors import LimitExceeded, NodeFailed, near_misses
@@ -72,44 +72,56 @@ class _Exchange:
         self._agent, self._ctx, self._model, self._tools, self._instruction = agent, ctx, model, tools, instruction
         self._expected = Expected(agent.output_schema, ctx.node_path)
         self._requests = Requests(ctx, agent.retry_config)
-        self._parameters = self._expected.parameters(model, [_definition(tool) for tool in tools.values()])
+        self._parameters = self._expected.parameters(model, [_definition(tool) for tool in tools.values()], instruction)
         self._repairs = 0
 
     async def run(self, prompt: str) -> Any:
-        agent, is_chat = self._agent, self._agent.mode == "chat"
-        messages = earlier_messages(self._ctx, agent.name if self._tools else None) if is_chat else []
-        begin = len(messages)
+        ctx, name = self._ctx, self._agent.name
+        if self._agent.mode != "chat":
+            output, text = await self._answer(Transcript(), prompt)
+            add_exchange(ctx, name, prompt, text, [])
+            return output
+        with open_chat(ctx, name if self._tools else None) as chat:
+            begin = len(chat.transcript)
+            output, text = await self._answer(chat.transcript, prompt)
+            working = chat.transcript.cut(begin)[1:]
+            chat.add(add_exchange(ctx, name, prompt, text, working), working)
+        return output
+
+    async def _answer(self, transcript: Transcript, prompt: str) -> tuple[Any, str]:
+        """The output, and the same as text. The last reply is not added to the transcript."""
         parts: Sequence[ModelRequestPart] = [UserPromptPart(prompt)]
         while True:
-            reply = await self._ask(messages, parts)
+            reply = await self._ask(transcript, parts)
             if self._calls_tools(reply):
+                transcript.extend([reply])
                 parts = await self._run_tools(reply.tool_calls)
                 continue
             try:
-                output, text = self._expected.output(reply)
+                return self._expected.output(reply)
             except Unfit as error:
+                transcript.extend([reply])
                 self._repairs += 1
                 complaint = f"Your reply cannot be used: {error}. Reply again, with that mended."
                 told: list[ModelRequestPart] = [_told(call, complaint) for call in reply.tool_calls]
                 parts = told or [UserPromptPart(complaint)]
-            else:
-                add_exchange(self._ctx, agent.name, prompt, text, messages[begin + 1 : -1] if is_chat else [])
-                return output
 
-    async def _ask(self, messages: list[ModelMessage], parts: Sequence[ModelRequestPart]) -> ModelResponse:
+    async def _ask(self, transcript: Transcript, parts: Sequence[ModelRequestPart]) -> ModelResponse:
         agent = self._agent
         if self._requests.count >= agent.max_requests:
             raise LimitExceeded(
                 f"{self._ctx.node_path} has no answer after max_requests={agent.max_requests} requests. "
                 "If the model is not going round in circles, raise Agent(max_requests=) and resume."
             )
-        messages.append(request := ModelRequest(parts=parts))
-        sent = [*messages[:-1], replace(request, instructions=self._instruction)]
+        transcript.extend([ModelRequest(parts=parts)])
+
+        def messages() -> list[ModelMessage]:
+            lent = transcript.lend()
+            lent[-1] = ModelRequest(parts=parts, instructions=self._instruction)
+            return lent
+
         check = self._insist if self._repairs >= REPAIRS else None
-        messages.append(
-            reply := await self._requests.send(self._model, sent, agent.model_settings, self._parameters, check)
-        )
-        return reply
+        return await self._requests.send(self._model, messages, agent.model_settings, self._parameters, check)
 
     def _calls_tools(self, reply: ModelResponse) -> bool:
         return not all(map(self._expected.is_final, reply.tool_calls))

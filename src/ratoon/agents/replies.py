@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_ai.messages import ModelResponse, ToolCallPart
+from pydantic_ai.messages import InstructionPart, ModelResponse, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
@@ -38,8 +38,10 @@ class Expected:
             self._schema = {"type": "object", "properties": {"response": self._schema}, "required": ["response"]}
             self._schema, self._is_wrapped = self._schema | shared, True
 
-    def parameters(self, model: Model, tools: list[ToolDefinition]) -> ModelRequestParameters:
-        plain = ModelRequestParameters(function_tools=tools)
+    def parameters(self, model: Model, tools: list[ToolDefinition], instruction: str | None) -> ModelRequestParameters:
+        # Without these parts, pydantic-ai works them out for each request from the whole history.
+        parts = None if instruction is None else [InstructionPart(content=instruction)]
+        plain = ModelRequestParameters(function_tools=tools, instruction_parts=parts)
         if self._adapter is None:
             return plain
         is_native = _supports(model, "supports_json_schema_output", False)

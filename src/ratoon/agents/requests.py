@@ -8,7 +8,7 @@ does not strand a paused thread, and a record holds the reply without the conver
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from opentelemetry.trace import get_current_span
 from pydantic_ai import direct
@@ -29,16 +29,16 @@ from pydantic_ai.models import Model, ModelRequestParameters
 
 from ratoon.agents.keys import hiding, keys_in
 from ratoon.agents.retries import REQUEST, RequestRetries
-from ratoon.engine.call import Runnable
+from ratoon.engine.call import Call, Runnable
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.policies.retry import RetryConfig
 from ratoon.ledger.history import Recorded
 from ratoon.ledger.results import Usage
-from ratoon.nodes.base import BaseNode
 from ratoon.values.codec import encode
 
 current_request: ContextVar[tuple[str, int] | None] = ContextVar("current_request", default=None)
 """The idempotency key and attempt of the request that a model is answering."""
+_FIRST = encode(1)
 
 
 class Requests:
@@ -51,15 +51,16 @@ class Requests:
     async def send(
         self,
         model: Model,
-        messages: list[ModelMessage],
+        messages: Callable[[], list[ModelMessage]],
         settings: Any,
         parameters: ModelRequestParameters,
         check: Callable[[ModelResponse], None] | None = None,
     ) -> ModelResponse:
-        """`check` may refuse a reply before it is recorded, so that a resume asks again."""
+        """Each attempt calls `messages`. `check` may refuse a reply before it is recorded, so a resume asks again."""
         self.count += 1
         options = {"model_settings": {"max_retries": 0, **(settings or {})}, "model_request_parameters": parameters}
-        recorded = await self.ctx.run_node(_Request(self, model, messages, options, check), self.count)
+        request = _Request(self, model, messages, options, check)
+        recorded = await self.ctx.run_node(cast(Any, request.runnable()), self.count)
         (reply,) = ModelMessagesTypeAdapter.validate_python([recorded["reply"]])
         assert isinstance(reply, ModelResponse)
         return reply
@@ -76,21 +77,23 @@ class Requests:
         return found
 
 
-class _Request(BaseNode[dict[str, Any]]):
+class _Request:
     def __init__(
         self,
         requests: Requests,
         model: Model,
-        messages: list[ModelMessage],
+        messages: Callable[[], list[ModelMessage]],
         options: dict[str, Any],
         check: Callable[[ModelResponse], None] | None,
     ) -> None:
-        super().__init__(REQUEST, retry_config=requests.retries)
         self._requests, self._model, self._messages = requests, model, messages
         self._options, self._check = options, check
 
-    def _as_runnable(self) -> Runnable:
-        return replace(super()._as_runnable(), span=self._span)
+    def runnable(self) -> Runnable:
+        """Not by way of a node, whose options take longer to check than a request takes to record."""
+        return Runnable(
+            REQUEST, self._run, has_context=True, retry=self._requests.retries._delay_after, span=self._span
+        )
 
     def _span(self) -> tuple[str, dict[str, Any]]:
         name, provider = self._model.model_name, self._model.system
@@ -100,35 +103,36 @@ class _Request(BaseNode[dict[str, Any]]):
             "gen_ai.request.model": name,
         }
 
-    async def run(self, ctx: Context, node_input: int) -> dict[str, Any]:
-        current_request.set((call_of(ctx).key, ctx.attempt_count))
+    async def _run(self, call: Call) -> dict[str, Any]:
+        ctx, messages = Context(call), self._messages()
+        sent = _new_text(messages[-1], call.spec.input == _FIRST)
+        current_request.set((call.key, ctx.attempt_count))
         with hiding(_keys_of(self._model, self._options["model_settings"])):
             async with self._model:  # Closes its connections, unless the agent holds it open.
-                reply = await self._reply()
+                reply = await self._reply(messages)
         ctx.record_usage(Usage(1, reply.usage.input_tokens, reply.usage.output_tokens), reply.model_name)
         if ctx.is_traced:
             get_current_span().set_attributes(_traced(reply))
         if self._check:
             self._check(reply)
-        stored = replace(reply, provider_url=None, failed_attempts=None)  # Either could hold a key.
+        if reply.provider_url or reply.failed_attempts is not None:  # Either could hold a key.
+            reply = replace(reply, provider_url=None, failed_attempts=None)
         return {
-            "reply": ModelMessagesTypeAdapter.dump_python([stored], mode="json", exclude_none=True)[0],
-            "sent": _new_text(self._messages[-1], node_input == 1),
+            "reply": ModelMessagesTypeAdapter.dump_python([reply], mode="json", exclude_none=True)[0],
+            "sent": sent,
         }
 
-    async def _reply(self) -> ModelResponse:
+    async def _reply(self, messages: list[ModelMessage]) -> ModelResponse:
         agent = self._requests.ctx
         if agent.has_listener and self._requests.may_stream and _can_stream(self._model):
-            return await self._streamed(agent)
-        reply = await direct.model_request(self._model, self._messages, instrument=False, **self._options)
+            return await self._streamed(agent, messages)
+        reply = await direct.model_request(self._model, messages, instrument=False, **self._options)
         if reply.text:
             agent.emit_token(reply.text)
         return reply
 
-    async def _streamed(self, agent: Context) -> ModelResponse:
-        async with direct.model_request_stream(
-            self._model, self._messages, instrument=False, **self._options
-        ) as stream:
+    async def _streamed(self, agent: Context, messages: list[ModelMessage]) -> ModelResponse:
+        async with direct.model_request_stream(self._model, messages, instrument=False, **self._options) as stream:
             async for event in stream:
                 match event:
                     case (

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import GenericAlias
 from typing import Any, Unpack, cast
 
@@ -135,7 +135,7 @@ class FunctionTool(BaseTool):
         return _of_signature(self.name, self._body.parameters, self._docstring)
 
     def _explained(self) -> str | None:
-        return read_docstring(self.description)[0]
+        return _without_parameters(self.description)
 
     async def call(self, ctx: Context, arguments: Any) -> Any:
         named = {p.name: ctx if p.source == "context" else p.default for p in self._body.parameters} | arguments
@@ -172,12 +172,18 @@ class NodeTool(BaseTool):
         return Arguments(signature_type(self.name, [wrapped], notes), self.name)
 
     def _explained(self) -> str | None:
-        return read_docstring(self.description)[0]
+        return _without_parameters(self.description)
 
     async def call(self, ctx: Context, arguments: Any) -> Any:
         # A model chose them, and must not pass one off as state.
         given: Any = OnlyArguments(arguments[self._input_key] if self._input_key else arguments)
         return await ctx.run_node(self._node, given)
+
+
+@lru_cache(1024)
+def _without_parameters(docstring: str | None) -> str | None:
+    """Each call of an agent needs it, and parsing is slow."""
+    return read_docstring(docstring)[0]
 
 
 def tool_runnable(plain: Runnable) -> Runnable:
