@@ -1,11 +1,17 @@
 """Workloads shaped like applications: their data, their usual sizes and their right results. It needs no package."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from enum import Enum
 from typing import Any
+from uuid import UUID
 
 ROWS = 5_000
 TEXT_BYTES = 1_000_000
+LINES = 20
+WORDS = [f" word{i}" for i in range(50)]
 
 
 @dataclass(frozen=True)
@@ -15,6 +21,35 @@ class Shape:
     size: int
     """The usual number of steps, rounds, turns or threads. `Trial.work` is called once for each."""
     result: Callable[[int], Any]
+
+
+class Stage(Enum):
+    DRAFT = "draft"
+    CHECKED = "checked"
+
+
+@dataclass
+class Line:
+    id: UUID
+    price: Decimal
+    due: datetime
+
+
+@dataclass
+class Invoice:
+    stage: Stage
+    total: Decimal
+    lines: list[Line]
+
+
+def invoice() -> Invoice:
+    first = datetime(2030, 1, 1, tzinfo=UTC)
+    lines = [Line(UUID(int=i), Decimal("9.95"), first + timedelta(days=i)) for i in range(LINES)]
+    return Invoice(Stage.DRAFT, Decimal(0), lines)
+
+
+def charged(before: Invoice, times: int = 1) -> Invoice:
+    return replace(before, stage=Stage.CHECKED, total=before.total + times * before.lines[0].price)
 
 
 def message(number: int) -> dict[str, str]:
@@ -58,5 +93,18 @@ SHAPES = {
     ),
     "threads": Shape(
         "{} threads of three nodes, one after another", 200, lambda size: [f"total {2 * i}" for i in range(size)]
+    ),
+    "invoices": Shape(
+        "{} steps that update a dataclass of decimals, dates and ids", 200, lambda size: charged(invoice(), size)
+    ),
+    "form": Shape("{} steps, each fills its own key of the state", 100, lambda size: list(range(size + 1))),
+    "nested": Shape("{} rounds through three nested subgraphs that add to a log", 100, lambda size: list(range(size))),
+    "tokens": Shape(f"{{}} steps that stream {len(WORDS)} tokens each", 100, lambda size: WORDS * size),
+    "scores": Shape(
+        "{} items in parallel, merged into a dict", 300, lambda size: {f"item {i}": i * 2 for i in range(size)}
+    ),
+    "served": Shape("{} turns of one thread over HTTP", 100, lambda size: list(range(1, size + 1))),
+    "backlog": Shape(
+        "a worker clears {} threads of three nodes", 200, lambda size: [f"total {2 * i}" for i in range(size)]
     ),
 }

@@ -41,6 +41,13 @@ async def hand_on(calls: int, text: str) -> str:
     return text
 
 
+@DBOS.workflow()
+async def charge(calls: int, invoice: shapes.Invoice) -> shapes.Invoice:
+    for _ in range(calls):
+        invoice = await step(shapes.charged(invoice))
+    return invoice
+
+
 @DBOS.step()
 async def price(number: int) -> int:
     return number * 2
@@ -89,3 +96,7 @@ async def threads(trial: Trial) -> list[str]:
         DBOS.launch()
         with trial.clock():
             return [await order(str(i)) for i in range(trial.calls)]
+
+
+async def invoices(trial: Trial) -> shapes.Invoice:
+    return await timed(trial, charge, shapes.invoice())

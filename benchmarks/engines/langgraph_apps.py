@@ -1,5 +1,6 @@
 """The workloads of `shapes` on LangGraph, on its default settings, with `DeltaChannel` for the lists that grow."""
 
+import operator
 from itertools import pairwise
 from typing import Annotated, Any, TypedDict
 
@@ -8,8 +9,9 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.channels.delta import DeltaChannel
+from langgraph.config import get_stream_writer
 from langgraph.graph import END, START, StateGraph
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel
 
 from benchmarks import shapes
@@ -47,6 +49,25 @@ class Order(TypedDict):
     given: str
     number: int
     report: str
+
+
+class Billing(Count):
+    invoice: shapes.Invoice
+
+
+class Inner(Count):
+    """Without the log's reducer, or each level would add the whole log to its parent's again."""
+
+    log: list[int]
+
+
+class Log(Count):
+    log: Annotated[list[int], operator.add]
+
+
+class Scores(TypedDict):
+    items: list[int]
+    scores: Annotated[dict[str, int], operator.or_]
 
 
 class Clerk(BaseChatModel):
@@ -163,3 +184,71 @@ async def threads(trial: Trial) -> list[str]:
         graph = chain(Order, [parse, price, report], saver)
         with trial.clock():
             return [(await graph.ainvoke({"given": str(i)}, new_thread(trial)))["report"] for i in range(trial.calls)]
+
+
+async def invoices(trial: Trial) -> shapes.Invoice:
+    async def step(state: Billing) -> Billing:
+        return {"invoice": trial.work(shapes.charged(state["invoice"])), "count": state["count"] + 1}
+
+    async with saver_of(trial) as saver:
+        state = {"invoice": shapes.invoice(), "count": 0}
+        return (await timed(trial, cycle(Billing, step, trial.calls, saver), state))["invoice"]
+
+
+async def form(trial: Trial) -> list[int]:
+    def filler(number: int) -> Any:
+        async def fill(state: Any) -> Any:
+            return {keys[number + 1]: trial.work(state[keys[number]] + 1)}
+
+        return fill
+
+    keys = [f"key{i}" for i in range(trial.calls + 1)]
+    async with saver_of(trial) as saver:
+        graph = chain(TypedDict("Form", dict.fromkeys(keys, int)), list(map(filler, range(trial.calls))), saver)
+        result = await timed(trial, graph, dict.fromkeys(keys, 0))
+    return [result[key] for key in keys]
+
+
+async def nested(trial: Trial) -> list[int]:
+    async def note(state: Count) -> Any:
+        return {"log": [trial.work(state["count"])]}
+
+    async def advance(state: Count) -> Count:
+        return {"count": state["count"] + 1}
+
+    async def route(state: Count) -> str:
+        return "inner" if state["count"] < trial.calls else END
+
+    inner: Any = note
+    for _ in range(3):
+        inner = chain(Inner, [inner])
+    graph = StateGraph(Log).add_sequence([("inner", inner), advance]).add_edge(START, "inner")
+    async with saver_of(trial) as saver:
+        compiled = graph.add_conditional_edges("advance", route).compile(checkpointer=saver)
+        thread = new_thread(trial) | {"recursion_limit": 2 * trial.calls + 10}
+        return (await timed(trial, compiled, {"count": 0}, thread))["log"]
+
+
+async def tokens(trial: Trial) -> list[str]:
+    async def step(state: Count) -> Count:
+        write = get_stream_writer()
+        for word in shapes.WORDS:
+            write(word)
+        return {"count": trial.work(state["count"] + 1)}
+
+    async with saver_of(trial) as saver:
+        graph = cycle(Count, step, trial.calls, saver)
+        with trial.clock():
+            return [word async for word in graph.astream({"count": 0}, new_thread(trial), stream_mode="custom")]
+
+
+async def scores(trial: Trial) -> dict[str, int]:
+    async def spread(state: Scores) -> list[Send]:
+        return [Send("score", item) for item in state["items"]]
+
+    async def score(item: int) -> Any:
+        return {"scores": {f"item {item}": trial.work(item * 2)}}
+
+    graph = StateGraph(Scores).add_node(score).add_conditional_edges(START, spread)
+    async with saver_of(trial) as saver:
+        return (await timed(trial, graph.compile(checkpointer=saver), {"items": list(range(trial.calls))}))["scores"]

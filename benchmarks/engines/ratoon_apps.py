@@ -1,8 +1,11 @@
 """The workloads of `shapes` on ratoon, on its default settings."""
 
+import asyncio
 import operator
+import socket
 from typing import Annotated, Any, TypedDict
 
+import uvicorn
 from pydantic import BaseModel
 from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import AgentInfo, FunctionModel
@@ -11,8 +14,10 @@ from pydantic_ai.usage import RequestUsage
 from benchmarks import shapes
 from benchmarks.engines.ratoon import STORES as STORES
 from benchmarks.engines.ratoon import cycle, runner_of, timed
+from benchmarks.http import TOKEN, Client
 from benchmarks.trial import Trial, text_of
-from ratoon import Agent, Context, Event, Workflow, node
+from ratoon import END, Agent, Context, Event, Worker, Workflow, node
+from ratoon.server import create_app
 
 
 class Message(BaseModel):
@@ -32,6 +37,20 @@ class Table(TypedDict):
     rows: list[dict[str, Any]]
     count: int
     total: int
+
+
+class Billing(TypedDict):
+    invoice: shapes.Invoice
+    count: int
+
+
+class Log(TypedDict):
+    count: int
+    log: Annotated[list[int], operator.add]
+
+
+class Scores(TypedDict):
+    scores: Annotated[dict[str, int], operator.or_]
 
 
 def route(trial: Trial, done: int) -> str:
@@ -106,7 +125,7 @@ async def agent(trial: Trial) -> list[str]:
             return [(await runner.run(f"Where is order {i}?", thread_id="chat")).output for i in range(trial.calls)]
 
 
-async def threads(trial: Trial) -> list[str]:
+def ordering(trial: Trial) -> Workflow:
     async def parse(node_input: str) -> int:
         return trial.work(int(node_input))
 
@@ -116,6 +135,103 @@ async def threads(trial: Trial) -> list[str]:
     async def report(node_input: int) -> str:
         return f"total {node_input}"
 
-    async with runner_of(trial, Workflow("order", [("START", parse, price, report)])) as runner:
+    return Workflow("order", [("START", parse, price, report)])
+
+
+async def threads(trial: Trial) -> list[str]:
+    async with runner_of(trial, ordering(trial)) as runner:
         with trial.clock():
             return [(await runner.run(str(i))).output for i in range(trial.calls)]
+
+
+async def invoices(trial: Trial) -> shapes.Invoice:
+    async def step(invoice: shapes.Invoice, count: int) -> Event:
+        update = {"invoice": trial.work(shapes.charged(invoice)), "count": count + 1}
+        return Event(state=update, route=route(trial, count + 1))
+
+    state = {"invoice": shapes.invoice(), "count": 0}
+    return (await timed(trial, cycle(step, trial.calls, state_schema=Billing), state=state)).state["invoice"]
+
+
+async def form(trial: Trial) -> list[int]:
+    def filler(number: int) -> Any:
+        async def fill(ctx: Context) -> None:
+            ctx.state[keys[number + 1]] = trial.work(ctx.state[keys[number]] + 1)
+
+        return node(fill, name=f"n{number}")
+
+    keys = [f"key{i}" for i in range(trial.calls + 1)]
+    edges, schema = [("START", *map(filler, range(trial.calls)))], TypedDict("Form", dict.fromkeys(keys, int))
+    workflow = Workflow("form", edges, state_schema=schema, max_steps=trial.calls)
+    result = await timed(trial, workflow, state=dict.fromkeys(keys, 0))
+    return [result.state[key] for key in keys]
+
+
+async def nested(trial: Trial) -> list[int]:
+    async def note(count: int) -> Event:
+        return Event(state={"log": [trial.work(count)]})
+
+    async def advance(count: int) -> Event:
+        return Event(state={"count": count + 1}, route=route(trial, count + 1))
+
+    inner: Any = note
+    for level in range(3):
+        inner = Workflow(f"level{level}", [("START", inner)], state_schema=Log)
+    edges = [("START", inner, advance, {"again": inner, "done": END})]
+    workflow = Workflow("nested", edges, state_schema=Log, max_steps=2 * trial.calls)
+    return (await timed(trial, workflow, state={"count": 0})).state["log"]
+
+
+async def tokens(trial: Trial) -> list[str]:
+    async def step(ctx: Context, count: int) -> Event:
+        for word in shapes.WORDS:
+            ctx.emit_token(word)
+        return Event(state={"count": trial.work(count + 1)}, route=route(trial, count + 1))
+
+    async with runner_of(trial, cycle(step, trial.calls)) as runner:
+        with trial.clock():
+            return [event.data async for event in runner.stream(state={"count": 0}) if event.kind == "token"]
+
+
+async def scores(trial: Trial) -> dict[str, int]:
+    @node(parallel_worker=True)
+    async def score(node_input: int) -> Event:
+        return Event(state={"scores": {f"item {node_input}": trial.work(node_input * 2)}})
+
+    workflow = Workflow("scores", [("START", score)], state_schema=Scores)
+    return (await timed(trial, workflow, list(range(trial.calls)))).state["scores"]
+
+
+async def served(trial: Trial) -> list[int]:
+    """The server and its client share this process."""
+
+    async def reply(count: int = 0) -> Event:
+        return Event(output=count + 1, state={"count": trial.work(count + 1)})
+
+    app = create_app(Workflow("talk", [("START", reply)]), store=trial.location, token=TOKEN)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
+    # asyncio turns Nagle's delay off only on a socket that names its protocol.
+    with socket.socket(proto=socket.IPPROTO_TCP) as listening:
+        listening.bind(("127.0.0.1", 0))
+        listening.listen()
+        serving = asyncio.create_task(server.serve([listening]))
+        client = await Client().open(listening.getsockname()[1])
+        await client.call("/threads")
+        with trial.clock():
+            outputs = [(await client.run("talk", thread_id="long"))["output"] for _ in range(trial.calls)]
+        client.writer.close()
+        server.should_exit = True
+        await serving
+    return outputs
+
+
+async def backlog(trial: Trial) -> list[str]:
+    async with runner_of(trial, workflow := ordering(trial)) as runner:
+        worker = Worker([workflow], store=runner.store)
+        with trial.clock():
+            ids = [await runner.submit(str(i)) for i in range(trial.calls)]
+            working = asyncio.create_task(worker.run())
+            outputs = [(await runner.wait(each)).output for each in ids]
+        worker.stop()
+        await working
+    return outputs

@@ -34,7 +34,7 @@ def test_every_workload_is_right_on_both_stores_and_a_missing_peer_is_named():
 
 def test_every_application_is_right_on_both_stores_and_has_a_stored_size():
     rows = [row for row in rows_of("apps", "--engines", "ratoon", "--scale", "0.03") if " " in row[0]]
-    assert len(rows) == 3 * 7
+    assert len(rows) == 3 * 14
     assert all(is_figure(row[1]) for row in rows)
 
 
