@@ -89,7 +89,7 @@ def test_a_retried_request_gets_its_messages_unchanged():
         if len(seen) == 3:
             raise ModelHTTPError(503, "clerk")
 
-    runner = Runner(clerk(seen, spoil_and_fail, retry_config=RetryConfig(initial_delay=0.001)))
+    runner = Runner(clerk(seen, spoil_and_fail, retry_config=RetryConfig(initial_delay=0.001)), store="memory")
     for prompt in "ab":
         runner.run_sync(prompt, thread_id="t")
     assert said(seen[2]) == said(seen[3]) == [*exchange("a"), "b"]
@@ -103,7 +103,7 @@ def test_threads_that_talk_at_once_see_only_their_own_messages():
             await runner.run(f"{name}{turn}", thread_id=name)
 
     async def main():
-        async with Runner(clerk(seen)) as runner, Runner(clerk(seen)) as other:
+        async with Runner(clerk(seen), store="memory") as runner, Runner(clerk(seen), store="memory") as other:
             await asyncio.gather(*(talk(runner, name) for name in "xyz"))
             await other.run("elsewhere", thread_id="x")
 
@@ -117,7 +117,7 @@ def test_a_deleted_thread_leaves_nothing_to_the_next_of_its_name():
     seen = []
 
     async def main():
-        async with Runner(clerk(seen)) as runner:
+        async with Runner(clerk(seen), store="memory") as runner:
             await runner.run("secret", thread_id="t")
             await runner.delete("t")
             await runner.run("new", thread_id="t")
@@ -154,5 +154,5 @@ def test_an_exchange_whose_writes_were_dropped_is_not_seen_again():
             await ctx.run_node(failing, isolated=True)
         await ctx.run_node(agent, "b")
 
-    Runner(Workflow("talk", [("START", parent)])).run_sync()
+    Runner(Workflow("talk", [("START", parent)]), store="memory").run_sync()
     assert said(seen[-2]) == [*exchange("a"), "b"]
