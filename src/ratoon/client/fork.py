@@ -17,11 +17,15 @@ def forked(
     records: list[Row], at: str, state: Mapping[str, Any], encoder: Encoder, schema_at: Callable[[Recorded], Schema]
 ) -> list[Row]:
     """The call keeps its start, and so its path, and has no result. A resume runs it as after a crash."""
-    calls = {call.path: call for call in History(0, records).calls.values() if call.parent}
+    whole = History(0, records)
+    calls = {call.path: call for call in whole.calls.values() if call.parent}
     if not isinstance(at, str):
         raise UsageError(f"at is the path of a call, such as {next(reversed(calls), 'flow@1/step@1')!r}, not {at!r}.")
     if (call := calls.get(at)) is None:
-        raise UsageError(f"The thread has no call at {at!r}. {near_misses(at, list(calls)[-2000:])}")
+        pruned = " Its early rounds were pruned." if any(turn.pruned for turn in whole.turns) else ""
+        raise UsageError(f"The thread has no call at {at!r}.{pruned} {near_misses(at, list(calls)[-2000:])}")
+    if any(call.id in turn.pruned_seqs for turn in whole.turns):
+        raise UsageError(f"How the thread stood when {at!r} began was pruned. Fork at a call that began later.")
     kept = records[: call.id]
     history = History(0, kept)
     turn, schema, now = history.turns[-1], schema_at(call), time()

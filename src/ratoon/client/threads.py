@@ -11,6 +11,7 @@ from time import monotonic, time
 from typing import Any, Self
 
 from ratoon.client.following import ThreadFollower
+from ratoon.client.past_rounds import drop_past_rounds
 from ratoon.engine.answering import Answers
 from ratoon.engine.cancelling import CANCEL_TIMEOUT, cancel_unowned, withdraw_calls_of
 from ratoon.engine.clock import Clock, Span, seconds
@@ -100,7 +101,7 @@ class Threads:
 
     async def questions(self, thread_id: str) -> list[Question]:
         """The open questions. One is listed as soon as it is asked, even while other branches still run."""
-        return (await self._load(thread_id)).questions(plain=self._plain)
+        return (await self._latest(thread_id)).questions(plain=self._plain)
 
     async def history(self, thread_id: str, *, turn: int | None = None) -> CallTree | None:
         """The root call of the latest turn, or of the one with that number. None if it has not started."""
@@ -135,7 +136,7 @@ class Threads:
         `state` counts as a write of the node that asked.
         """
         given = self._answers(answers, state)
-        while not await given.post(self._committer, await self._load(thread_id)):
+        while not await given.post(self._committer, await self._latest(thread_id)):
             pass
         self._committer.look_for_mail()
 
@@ -207,13 +208,17 @@ class Threads:
         """Deletes the threads that completed or were cancelled longer ago than that, and gives the space back.
 
         Their queued calls go with them. Returns how many threads that makes. Cached results that have expired go too.
+        A paused thread stays, but loses the rounds of its cycles that are as old.
         """
         if (age := seconds(older_than, "older_than")) < 0:
             raise UsageError(f"older_than cannot be negative, but is {older_than!r}.")
-        total, some = 0, partial(self.store.prune, time() - age, workflow, self._clock.now())
+        cutoff = time() - age
+        total, some = 0, partial(self.store.prune, cutoff, workflow, self._clock.now())
         if await self.threads(limit=1):  # A write would make a store that is not there.
             while count := await self._committer.submit(some):
                 total += count
+            async for thread in every_thread(self, "paused", workflow):
+                await drop_past_rounds(self._committer, thread, cutoff)
         await self._committer.read(self.store.shrink)
         return total
 
@@ -233,6 +238,9 @@ class Threads:
     async def _load(self, thread_id: str, *, all_turns: bool = False) -> LoadedThread:
         thread = await self.info(thread_id)
         return await LoadedThread.of(self._committer, thread, 0 if all_turns else thread.head.turn - 1)
+
+    async def _latest(self, thread_id: str) -> LoadedThread:
+        return await LoadedThread.latest(self._committer, await self.info(thread_id))
 
     def _answers(self, answers: Mapping[str, Any] | None, state: Mapping[str, Any] | None) -> Answers:
         values, writes = checked_mapping("answers", answers), checked_mapping("state", state)

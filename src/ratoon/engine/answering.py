@@ -34,7 +34,7 @@ class Answers:
         if not self.values:
             return True
         asked = _questions(loaded.history)
-        if loaded.history.turns[0].number > 1 and not asked.keys() >= self.values.keys():
+        if not loaded.is_whole and not asked.keys() >= self.values.keys():
             asked = _questions((await LoadedThread.of(committer, loaded.thread, 0)).history) | asked
         posted = answers_in(loaded.mail)
         items = [item for key in self.values if (item := self._item(key, asked.get(key), posted, loaded))]

@@ -19,6 +19,7 @@ from ratoon.engine.execution import Execution
 from ratoon.engine.holdings import Holdings
 from ratoon.engine.lanes import Lanes
 from ratoon.engine.replay import GateMode, Replay, Replaying
+from ratoon.ledger.history import Bookmark
 from ratoon.ledger.matching import Group, Identity, Matcher, identity
 from ratoon.ledger.records import HELD_AS_BEFORE, CallStarted, Held, Patched, Steering
 from ratoon.ledger.writes import Write
@@ -64,6 +65,11 @@ class GraphBody(Protocol):
 
     def writes_so_far(self, unfinished: list[Write]) -> Sequence[Write]: ...
     def step_waits(self, step: Any) -> None: ...
+    def note_wait_in(self, step: int) -> None:
+        """A question, a sleep or a wait for a message has begun somewhere in the step with that id."""
+
+    def bookmarks(self) -> dict[int, Bookmark]:
+        """Where it and the graphs in it stand, by their calls. It may append records."""
 
 
 class Children(Generic[C]):
@@ -91,7 +97,9 @@ class Children(Generic[C]):
         """Whether any call came from a task other than the body's."""
         self._named: dict[Group, tuple[asyncio.Lock, list[int]]] = {}
         earlier = (each.start for each in record.children) if record else ()
-        self._numbers = {start.name: start.run_id for start in earlier if type(start.run_id) is int}
+        self.numbers = {start.name: start.run_id for start in earlier if type(start.run_id) is int}
+        for name, number in record.bookmark.numbers.items() if record and record.bookmark else ():
+            self.numbers[name] = max(number, self.numbers.get(name, 0))
         self._occurrences: dict[Identity, int] = {}
         self.slots: asyncio.Semaphore | None = None
         self._in_slots: set[C] = set()
@@ -136,7 +144,7 @@ class Children(Generic[C]):
         return HELD_AS_BEFORE if held and held is before else held
 
     def next_number(self, name: str) -> int:
-        number = self._numbers[name] = self._numbers.get(name, 0) + 1
+        number = self.numbers[name] = self.numbers.get(name, 0) + 1
         return number
 
     def next_occurrence(self, start: CallStarted) -> int:

@@ -107,11 +107,12 @@ class Driver:
         self, answers: Answers | None, still: Callable[[Journal], bool] = bool, retry: Retry | None = None
     ) -> RunResult[Any]:
         async with owning(self.committer, self.thread_id) as journal:
-            state = await self.program.load_owned(journal)
+            state = await self.program.load_owned(journal, whole=bool(retry))
             if not still(journal):
                 raise _Moved
             while answers and not await answers.post(self.committer, state.loaded):
-                state = await self.program.load(self.committer, await self._info())
+                shape = b"" if retry else self.program.bookmarks_rest_on
+                state = await self.program.load(self.committer, await self._info(), shape)
             if journal.thread.has_ended:
                 return state.result()
             for record in records_to_retry(state.loaded.turn) if retry else ():

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from time import time
 from typing import Any, Self
 
 from ratoon.errors import Damaged
+from ratoon.ledger.checkpoint import Abridged, AbridgedHistory, Checkpoint
 from ratoon.ledger.failures import error_of
-from ratoon.ledger.history import History, Turn
+from ratoon.ledger.history import Bookmark, History, Turn
 from ratoon.ledger.mail import Item, Mail, answers_in, read_mail
-from ratoon.ledger.records import TurnStarted
+from ratoon.ledger.records import Row, TurnStarted
 from ratoon.ledger.results import Question, RunResult
 from ratoon.ledger.writes import Write, stored
 from ratoon.state.cells import EMPTY, Cells, encoded, laid_over, values_of
@@ -21,6 +23,9 @@ from ratoon.values.codec import NONE, Encoder, decode, encode, pack, unpack
 
 _GIVEN = "The run's state="
 _RECORDS_PER_SNAPSHOT, _BYTES_PER_RECORD = 32, 4096
+_RECORDS_PER_CHECKPOINT = 16
+_IS_CHECKPOINT = pack([None] * len(Checkpoint._fields))[:1]
+"""A thread has one snapshot. A checkpoint takes its place, as an array where that is a map."""
 
 
 @dataclass(frozen=True)
@@ -32,29 +37,58 @@ class LoadedThread:
     mail: Mail
     snapshot: Snapshot | None = None
     """The state at the point where `history` begins. It saves adding up the earlier turns."""
+    checkpoint: Snapshot | None = None
+    """The stored one, if `history` was built from it and so lacks the steps that are past."""
+    outdates_checkpoint: bool = False
+    """Whether there is one that it could not use. A replay may then take another way than the bookmarks tell of."""
 
     @classmethod
     async def of(cls, committer: Committer, thread: ThreadInfo, after: int, snapshot: Snapshot | None = None) -> Self:
         """From the turn that begins after that seq."""
-        # The mail first. An item that is used in between is then seen twice, and never missed.
-        mail = await committer.read(committer.store.mail, thread.key, 0) if thread.posted else []
-        history = History(after, await committer.read(committer.store.read, thread.key, after))
-        if not history.turns:
+        mail, rows = await _read(committer, thread, after)
+        if not (history := History(after, rows)).turns:
             raise Damaged(f"{committer.store} has no records of the thread {thread.thread_id!r}.")
-        return cls(thread, history, read_mail(mail), snapshot)
+        return cls(thread, history, mail, snapshot)
 
     @classmethod
     async def latest(cls, committer: Committer, thread: ThreadInfo) -> Self:
-        """Only its latest turn."""
+        """Only its latest turn, and perhaps not the steps that are past."""
+        saved = await committer.read(committer.store.snapshot, thread.key)
+        if saved and saved.seq > thread.head.turn and saved.state.startswith(_IS_CHECKPOINT):
+            return await cls._from_checkpoint(committer, thread, saved, None, needs_state=False)
         return await cls.of(committer, thread, thread.head.turn - 1)
 
     @classmethod
-    async def with_state(cls, committer: Committer, thread: ThreadInfo) -> Self:
-        """As much of it as `ThreadState` needs."""
+    async def with_state(cls, committer: Committer, thread: ThreadInfo, shape: bytes | None = None) -> Self:
+        """As much of it as `ThreadState` needs or, given the shape of the graph that will replay it, as that does."""
         if not thread.head.turn:
             return cls(thread, History(), [])
-        snapshot = await committer.read(committer.store.snapshot, thread.key) if thread.head.turn > 1 else None
+        snapshot = await committer.read(committer.store.snapshot, thread.key)
+        if snapshot and snapshot.state.startswith(_IS_CHECKPOINT):
+            return await cls._from_checkpoint(committer, thread, snapshot, shape, needs_state=True)
         return await cls.of(committer, thread, snapshot.seq if snapshot else 0, snapshot)
+
+    @classmethod
+    async def _from_checkpoint(
+        cls, committer: Committer, thread: ThreadInfo, saved: Snapshot, shape: bytes | None, *, needs_state: bool
+    ) -> Self:
+        checkpoint = checkpoint_in(saved)
+        assert checkpoint is not None
+        before = Snapshot(checkpoint.turn - 1, checkpoint.state)
+        replays = shape is not None and not thread.has_ended and checkpoint.turn == thread.head.turn
+        if not replays or shape == checkpoint.shape:
+            mail, rows = await _read(committer, thread, Abridged(*checkpoint.abridged).seq)
+            with suppress(Damaged):  # If it is the ledger that is damaged, reading all of it will say so.
+                history = AbridgedHistory(checkpoint, rows)
+                # A turn that was cut short has its writes in the order of finishing, which a bookmark does not keep.
+                has_state = history.turns[0].status in ("paused", "completed")
+                if history.seq >= saved.seq and (has_state or replays or not needs_state):
+                    return cls(thread, history, mail, before, saved)
+        return replace(await cls.of(committer, thread, before.seq, before), outdates_checkpoint=replays)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.checkpoint is None and self.history.turns[0].number == 1
 
     @property
     def turn(self) -> Turn:
@@ -73,6 +107,16 @@ class LoadedThread:
         return [call.question(plain=plain) for key, call in sorted(self.turn.open.items()) if key not in answered]
 
 
+def checkpoint_in(saved: Snapshot) -> Checkpoint | None:
+    return Checkpoint(*unpack(saved.state, use_list=False)) if saved.state.startswith(_IS_CHECKPOINT) else None
+
+
+async def _read(committer: Committer, thread: ThreadInfo, after: int) -> tuple[Mail, list[Row]]:
+    # The mail first. An item that is used in between is then seen twice, and never missed.
+    mail = await committer.read(committer.store.mail, thread.key, 0) if thread.posted else []
+    return read_mail(mail), await committer.read(committer.store.read, thread.key, after)
+
+
 class ThreadState:
     """Owns the state with which a thread's latest turn began: the sum of the writes before it."""
 
@@ -86,6 +130,7 @@ class ThreadState:
             blobs = unpack(loaded.snapshot.state)
             self._recorded = EMPTY.update({key: Write(key, blob, by="An earlier turn") for key, blob in blobs.items()})
         for turn in turns:
+            self._before = self._recorded
             self._recorded = applied(self._recorded, turn.writes, schema)
             if turn is not turns[-1]:
                 self._recorded = self._recorded_after(turn)
@@ -122,10 +167,27 @@ class ThreadState:
         seq, size = (loaded.snapshot.seq, len(loaded.snapshot.state)) if loaded.snapshot else (0, 0)
         snapshot = None
         if history.seq - seq >= max(_RECORDS_PER_SNAPSHOT, size // _BYTES_PER_RECORD):
-            snapshot = Snapshot(history.seq, pack({key: encoded(cell) for key, cell in cells.items()}))
+            snapshot = Snapshot(history.seq, _packed(cells))
         (history := History(history.seq)).apply(record, time())
         begun = ThreadState(LoadedThread(loaded.thread, history, loaded.mail), schema, self._shares_state, cells)
         return record, begun, snapshot
+
+    def is_checkpoint_due(self, seq: int) -> bool:
+        """Whether the ledger, which ends there, has grown enough to be worth another."""
+        if (last := self.loaded.checkpoint) and (before := self.loaded.snapshot):
+            # It holds the rounds since the one before, so to wait longer for its size alone would make it larger still.
+            for_size = min(len(last.state) // _BYTES_PER_RECORD, 3 * _RECORDS_PER_CHECKPOINT)
+            return seq - last.seq >= max(_RECORDS_PER_CHECKPOINT, for_size, len(before.state) // _BYTES_PER_RECORD)
+        return seq - self.loaded.turn.id >= _RECORDS_PER_SNAPSHOT
+
+    def checkpoint(self, shape: bytes, bookmarks: Mapping[int, Bookmark]) -> Checkpoint:
+        loaded, turn, history = self.loaded, self.loaded.turn.id, self.loaded.history
+        if isinstance(history, AbridgedHistory) and loaded.snapshot and len(history.turns) == 1:
+            # A graph that was not replayed this time, or has finished, still lacks the steps before its bookmark.
+            return Checkpoint(
+                turn, loaded.snapshot.state, shape, {**history.bookmarks, **bookmarks}, history.abridged()
+            )
+        return Checkpoint(turn, _packed(self._before), shape, bookmarks, Abridged(turn - 1))
 
     def _with_defaults(self, keys: Iterable[str]) -> Cells:
         fields, cells = self.schema.fields, self._recorded
@@ -140,6 +202,10 @@ class ThreadState:
 
     def _kept_writes(self, turn: Turn) -> Sequence[Write]:
         return turn.written() if self._shares_state or turn.status in ("completed", "paused") else ()
+
+
+def _packed(cells: Cells) -> bytes:
+    return pack({key: encoded(cell) for key, cell in cells.items()})
 
 
 def new_salt() -> str:

@@ -14,20 +14,23 @@ from ratoon.engine.lifecycle import run_call
 from ratoon.engine.loading import LoadedThread, ThreadState
 from ratoon.engine.outcome import Outcome
 from ratoon.errors import NodeFailed, RatoonError, ReplayDivergence, UnknownRouteTarget
+from ratoon.ledger.checkpoint import Checkpoint
 from ratoon.ledger.failures import failure_of
+from ratoon.ledger.history import Bookmark
 from ratoon.ledger.mail import Cancel
-from ratoon.ledger.records import Origin, Refused, Status, Steering
+from ratoon.ledger.records import Bookmarked, Origin, Refused, Status, Steering
 from ratoon.ledger.results import Question, RunResult, moment
 from ratoon.ledger.writes import Write
 from ratoon.state.cells import values_of
 from ratoon.state.schema import OPEN, Schema, applied
 from ratoon.stores.committer import Committer
 from ratoon.stores.journal import Journal
-from ratoon.stores.protocol import ThreadInfo
-from ratoon.values.codec import NONE, decode
+from ratoon.stores.protocol import Snapshot, ThreadInfo
+from ratoon.values.codec import NONE, decode, pack
 from ratoon.values.misfit import misfit, on_misfit
 
 _CLEAN_UP = 6.0
+_RECORDS_PER_BOOKMARKED = 256
 _TURN = Runnable("$turn", run_call)
 """What the top of the tree stands for. Its body is never started."""
 
@@ -42,17 +45,24 @@ class Program(Settings):
     """Whether the root's children use the thread's own state keys."""
     schema_for: Callable[[Origin], Schema] = field(default_factory=lambda: lambda _: OPEN)
     """That of a remote call."""
+    shape: Callable[[], bytes] | None = None
+    """If the root is a graph, gives a digest of its edges and those of its subgraphs."""
+
+    @property
+    def bookmarks_rest_on(self) -> bytes:
+        """Empty if it neither makes nor follows any."""
+        return self.shape() + self.cache_label.encode() if self.shape and not self.dry_run else b""
 
     def state_of(self, loaded: LoadedThread) -> ThreadState:
         origin = loaded.turn.origin if loaded.history.turns else None
         return ThreadState(loaded, self.schema_for(origin) if origin else self.schema, self.shares_state)
 
-    async def load(self, committer: Committer, thread: ThreadInfo) -> ThreadState:
-        return self.state_of(await LoadedThread.with_state(committer, thread))
+    async def load(self, committer: Committer, thread: ThreadInfo, shape: bytes | None = None) -> ThreadState:
+        return self.state_of(await LoadedThread.with_state(committer, thread, shape))
 
-    async def load_owned(self, journal: Journal) -> ThreadState:
-        """Also sets the journal to go on where the records end."""
-        state = await self.load(journal.committer, journal.thread)
+    async def load_owned(self, journal: Journal, *, whole: bool = False) -> ThreadState:
+        """To run it. Also sets the journal to go on where the records end."""
+        state = await self.load(journal.committer, journal.thread, b"" if whole else self.bookmarks_rest_on)
         journal.go_on_after(state.loaded.history.seq)
         return state
 
@@ -65,6 +75,7 @@ class _Pause(NamedTuple):
     questions: dict[int, Question]
     writes: list[Write]
     wake_at: float | None
+    bookmarks: dict[int, Bookmark] | None = None
 
 
 class TurnRun:
@@ -79,12 +90,15 @@ class TurnRun:
             program.root, turn.start.input or NONE, state.cells, state.schema, branch, False, run_id, via
         )
         self._top = Call.of_turn(execution, CallSpec(_TURN, NONE, self._spec.cells, state.schema, None))
+        self._state = state
         self._replays = bool(self._turn.children)
 
     async def run(self) -> RunResult[Any]:
         """The record that begins or resumes the turn has been appended. The last is left to the caller to commit."""
         execution, journal, top = self._execution, self._execution.journal, self._top
         execution.writer.summarise()
+        if self._state.loaded.outdates_checkpoint:
+            journal.save(self._state.loaded.snapshot)
         # A worker's crashes are counted by this record, and a lease may have run out while the ledger was read.
         if journal.committed < self._turn.id or self._program.worker or execution.store.remote:
             await journal.commit()
@@ -111,7 +125,10 @@ class TurnRun:
             writer.complete(ending)
             return self._result("completed", output, _Pause({}, list(ending.writes), None))
         if isinstance(ending, _Pause):
+            checkpoint = self._checkpoint(ending.bookmarks) if ending.bookmarks else None
             writer.pause(ending.wake_at, list(ending.questions), ending.writes)
+            if checkpoint:
+                execution.journal.save(Snapshot(execution.journal.seq, pack(checkpoint)))
             return self._result("paused", None, ending)
         if isinstance(ending, Cancel):
             if execution.store.remote:  # Whoever cancelled it may have missed a call that was just being sent off.
@@ -135,6 +152,13 @@ class TurnRun:
             writer.fail(failure)
             raise ending.with_traceback(None)
         raise ending
+
+    def _checkpoint(self, bookmarks: dict[int, Bookmark]) -> Checkpoint:
+        journal, last = self._execution.journal, self._state.loaded.checkpoint
+        made = self._state.checkpoint(self._program.bookmarks_rest_on, bookmarks)
+        if journal.seq // _RECORDS_PER_BOOKMARKED > (last.seq if last else self._turn.id) // _RECORDS_PER_BOOKMARKED:
+            journal.append(Bookmarked(self._turn.id, made.shape, made.bookmarks))
+        return made
 
     def _result(self, status: Status, output: Any, at: _Pause) -> RunResult[Any]:
         execution, spec = self._execution, self._spec
@@ -168,7 +192,8 @@ class TurnRun:
             execution = self._execution
             try:
                 wake_at = min(execution.mailbox.deadlines.values(), default=None)
-                execution.halt(_Pause(execution.questions(), list(self._top.writes_so_far()), wake_at))
+                questions, writes = execution.questions(), list(self._top.writes_so_far())
+                execution.halt(_Pause(questions, writes, wake_at, self.bookmarks()))
             except RatoonError as error:
                 execution.halt(error)
 
@@ -186,6 +211,18 @@ class TurnRun:
 
     def step_waits(self, step: Call) -> None:
         """Nothing else is left to run, so the turn pauses."""
+
+    def note_wait_in(self, step: int) -> None:
+        """It has no steps to count."""
+
+    def bookmarks(self) -> dict[int, Bookmark]:
+        """None unless a checkpoint is due."""
+        execution = self._execution
+        if execution.halted or self._turn.origin or not self._state.is_checkpoint_due(execution.journal.seq):
+            return {}
+        root = next(iter(self._top.open_children().open), None)
+        graph = root.children.graph if root and root.children else None
+        return graph.bookmarks() if graph and self._program.bookmarks_rest_on else {}
 
 
 def follow(step: Call, outcome: Outcome) -> Sequence[str]:

@@ -15,7 +15,10 @@ _LINGER = 0.5
 
 
 def deadline_of(call: Call, timeout: float | None, topic: str | None = None) -> float | None:
-    """Recorded the first time, so that a resume waits only for what is left."""
+    """Recorded the first time, so that a resume waits only for what is left. Every wait begins here."""
+    for step in call.ancestors():
+        if step.parent and step.parent.children and step.parent.children.graph:
+            step.parent.children.graph.note_wait_in(step.id)
     if call.record and call.record.wait:
         return call.record.wait.until
     until = None if timeout is None else call.execution.clock.now() + timeout

@@ -12,6 +12,7 @@ from ratoon.errors import LimitExceeded, UnknownRouteTarget
 from ratoon.graph.edges import START
 from ratoon.graph.graph import Graph
 from ratoon.graph.versions import Version, merged
+from ratoon.ledger.history import Bookmark
 from ratoon.ledger.records import Steering, Via
 from ratoon.ledger.writes import Write
 from ratoon.state.cells import Cells, without_arguments
@@ -77,7 +78,8 @@ class Walk:
 
     def __init__(self, graph: Graph, schema: Schema, max_steps: int, encoder: Encoder, owner: object) -> None:
         self._graph, self._schema, self._encoder, self._owner = graph, schema, encoder, owner
-        self._max_steps, self._steps = max_steps, 0
+        self._max_steps, self.counted = max_steps, 0
+        """How many steps have begun since one that waited."""
         self.running: dict[Step, None] = {}
         self._reaching: Counter[int] = Counter()  # How many running steps can reach each set of joins.
         self._joining: dict[str, list[Arrival]] = {}
@@ -93,6 +95,25 @@ class Walk:
         start = Step(START, blob, 0, Version(cells), branch, "", 0)
         self.running[start] = None
         return self.advance(start, 0, blob, (), None, self._graph.successors(START, None))
+
+    def start_at(self, bookmark: Bookmark, writes: Sequence[Write], cells: Cells, label: str | None) -> list[Step]:
+        """As if the steps that made these writes had been walked."""
+        (branch := Branch(None)).name(label)
+        past = Version(without_arguments(cells)).after(writes, self._schema)
+        version = Version(past.cells, past.last, frozenset(bookmark.read))
+        reach = self._graph.reach[bookmark.node] | (0 if bookmark.node in self._graph.declared else bookmark.reach)
+        step = Step(bookmark.node, bookmark.input, bookmark.via, version, branch, "", reach)
+        step.place, self.counted = bookmark.place, bookmark.counted
+        self.keys_read = dict.fromkeys(bookmark.keys_read)
+        return [self._enter(step)]
+
+    def is_alone(self, step: Step) -> bool:
+        """Whether all that follows depends on this step only. A first step and a join have more to their input."""
+        is_plain = type(step.via) is int and step.via > 0 and step.branch.parent is None
+        return is_plain and len(self.running) == 1 and not (self._joining or self._ended)
+
+    def count_anew(self) -> None:
+        self.counted = 0
 
     def successors(self, node: str, output: bytes, steering: Steering | None) -> Sequence[str]:
         """Raises `UnknownRouteTarget` for a result that leads nowhere."""
@@ -222,11 +243,11 @@ class Walk:
         return () if stays or end.steering is None else end.steering.routes or ()
 
     def _add(self, step: Step) -> Step:
-        self._steps += 1
-        if self._steps > self._max_steps:
+        self.counted += 1
+        if self.counted > self._max_steps:
             raise LimitExceeded(
-                f"{self._owner} would run more than max_steps={self._max_steps:,} nodes; the next is "
-                f"{step.node!r}. If that is no endless cycle, raise Workflow(max_steps=) and resume."
+                f"{self._owner} would run more than max_steps={self._max_steps:,} nodes without a wait; the "
+                f"next is {step.node!r}. If that is no endless cycle, raise Workflow(max_steps=) and resume."
             )
         return self._enter(step)
 

@@ -58,6 +58,8 @@ class EventBuilder:
         match record:
             case r.TurnStarted():
                 self._open = {seq: _TURN}
+            case r.Pruned() if not heard:
+                return StreamEvent("custom", data={"calls": record.calls}, name="$pruned", seq=seq)
             case r.Waiting():
                 self._last_wait = record  # A question's comes right before it.
             case r.CallStarted(name=name):

@@ -30,6 +30,7 @@ from ratoon.values.json.outward import readable
 T = TypeVar("T")
 ASK, REQUEST = "$ask", "$request"
 """The names of the built-in calls for `ctx.ask` and for a RequestInput."""
+_WAITS = (ASK, REQUEST, "$sleep", "$receive", "$before", "$after", "$timeout")
 _NO_MESSAGES = b"\x90"
 
 
@@ -40,6 +41,40 @@ class StandingRequest(NamedTuple):
     requests: list[Request]
     writes: list[Write]
     steering: Steering | None
+
+
+class Bookmark(NamedTuple):
+    """A step that was all that was left of its graph's walk when it began. A replay can start there."""
+
+    passed: int
+    """The graph's children up to this id are past, except for the `unclaimed`."""
+    unclaimed: Sequence[int]
+    node: str
+    input: bytes
+    via: int
+    place: int
+    reach: int
+    counted: int
+    """The steps that counted towards `max_steps`."""
+    writes: Sequence[tuple[int, int, bool]]
+    """Those of the past steps: the seq and index at which each is stored, and whether it is an update."""
+    read: Sequence[str]
+    """The keys that they have read since the last fan-out and, in `keys_read`, at any time."""
+    keys_read: Sequence[str]
+    numbers: Mapping[str, int]
+    """The last automatic run id of each name."""
+
+
+class Standing(NamedTuple):
+    """What a turn's records have added up to, for when some of them are left out."""
+
+    progress: StoredWrites
+    questions: Sequence[int]
+    usage: Sequence[int]
+    restarts: int
+    on_divergence: OnDivergence
+    have_work: Sequence[int]
+    have_waited: Sequence[int]
 
 
 @dataclass(slots=True)
@@ -88,6 +123,11 @@ class Recorded:
     usage: Usage | None = None
     has_work = False
     """Whether it, or a call below it, did work that must not be done again."""
+    has_waited = False
+    """Whether a call below it is a question, a sleep or a wait for a message."""
+    bookmark: Bookmark | None = None
+    """For a graph whose past steps were not loaded, where it stood. `bookmarked` has what they wrote."""
+    bookmarked: Sequence[Write] = ()
     withdrawn = False
     """Whether its parent cancelled it and went on, so that it must not start again."""
     handled = is_caught = abandoned = refused = cancelled = False
@@ -155,6 +195,10 @@ class Turn(Recorded):
     restarts = 0
     """How often in a row it was taken up while it still stood as running, with nothing finished in between."""
     total = Usage()
+    pruned = 0
+    """How many of its calls were pruned."""
+    pruned_seqs = range(0)
+    """The part of the ledger that lacks them."""
 
     def __init__(self, seq: int, record: r.TurnStarted, time: float) -> None:
         start = r.CallStarted(0, record.workflow, record.number, None, record.input, None, None, 0, 0, 0, ())
@@ -177,7 +221,7 @@ class Turn(Recorded):
         if self.status == "paused":
             return self.progress.writes()
         finished = sorted((call for call in root.children if call.output is not None), key=lambda c: c.end)
-        return [write for call in finished for write in call.writes]
+        return [*root.bookmarked, *(write for call in finished for write in call.writes)]
 
 
 class History:
@@ -188,6 +232,7 @@ class History:
         self.turns: list[Turn] = []
         self.calls: dict[int, Recorded] = {}
         self._writes: dict[int, list[Write]] = {}
+        self._pruned: r.Pruned | None = None
         self.extend(rows)
 
     def extend(self, rows: Iterable[Row]) -> None:
@@ -206,7 +251,7 @@ class History:
             turn.writes = self._read_writes(record.writes, "The run's state=")
             self.turns.append(turn)
             self._stretch = turn.stretch
-        else:
+        elif record:  # One that was dropped is empty.
             _APPLY[type(record)](self, self.calls[record[0]], record)  # Each begins with the call that it is about.
 
     def input_of(self, call: Recorded) -> bytes:
@@ -216,15 +261,51 @@ class History:
             return blob or NONE
         if isinstance(via, tuple):
             return call.output or NONE
+        if via and via not in self.calls:
+            bookmark = call.parent.bookmark
+            return bookmark.input if bookmark and bookmark.via == via else NONE
         return (self.calls[via].output or NONE) if via else self.input_of(call.parent)
 
     def _read_writes(self, entries: StoredWrites, by: str) -> list[Write]:
         return [Write.read(each, by) if len(each) > 2 else self._writes[each[0]][each[1]] for each in entries]
 
+    def _keep_writes(self, writes: Iterable[tuple[int, int, str, Sequence[Any]]]) -> None:
+        """Of records that are left out."""
+        for seq, index, by, entry in writes:
+            write = Write.read(entry, by)
+            write.ref = seq, index
+            self._writes.setdefault(seq, {})[index] = write  # type: ignore[arg-type]
+
+    def _stand_as(self, standing: Standing) -> None:
+        turn = self.turns[-1]
+        turn.progress = Progress([], {}).changed(0, (), self._read_writes(standing.progress, turn.name))
+        turn.open = {call: self.calls[call] for call in standing.questions}
+        turn.total, turn.restarts = Usage(*standing.usage), standing.restarts
+        turn.on_divergence = standing.on_divergence
+        for call in standing.have_work:
+            self.calls[call].has_work = True
+        for call in standing.have_waited:
+            self.calls[call].has_waited = True
+
+    def _place(self, graph: Recorded, bookmark: Bookmark) -> None:
+        found = ((self._writes[seq][index], is_update) for seq, index, is_update in bookmark.writes)
+        graph.bookmark, graph.bookmarked = bookmark, [w.as_update() if is_update else w for w, is_update in found]
+
+    def _bookmarked(self, turn: Turn, record: r.Bookmarked) -> None:
+        """Only pruning reads it."""
+
+    def _was_pruned(self, turn: Turn, record: r.Pruned) -> None:
+        self._pruned, turn.pruned, turn.pruned_seqs = record, record.calls, range(self.seq, record.until + 1)
+        self._keep_writes(record.writes)
+
     def _started(self, parent: Recorded, record: r.CallStarted) -> None:
         if record.held is r.HELD_AS_BEFORE:
             record = r.quickly(r.CallStarted, record[:-1] + parent.children[-1].start[-1:])
         call = self.calls[self.seq] = Recorded(self.seq, parent, record, self._time, self._stretch)
+        if record.name.startswith(_WAITS):
+            above: Recorded | None = parent
+            while above is not None and not above.has_waited:
+                above.has_waited, above = True, above.parent
         if parent.last_cancelled:
             self._settle_cancels(parent, went_on=True)
         if isinstance(parent.children, list):
@@ -242,6 +323,10 @@ class History:
         call.writes = self._writes[self.seq] = self._read_writes(record.writes, call.path)
         call.read = record.read
         stored_at(call.writes, self.seq)
+
+    def _summed(self, call: Recorded, record: r.Summed) -> None:
+        self._writes[self.seq] = self._read_writes(record.writes, f"Earlier steps of {call.path}")
+        stored_at(self._writes[self.seq], self.seq)
 
     def _finished(self, call: Recorded, record: r.Finished) -> None:
         call.ended_at, call.output, call.end = self._time, record.output, self.seq
@@ -370,6 +455,10 @@ class History:
         if record.progress is not None:
             kept, dropped, writes = record.progress
             turn.progress = turn.progress.changed(kept, dropped, self._read_writes(writes, turn.name))
+        if (pruned := self._pruned) and pruned.until == self.seq:
+            self._stand_as(Standing(*pruned.standing))
+            for call, bookmark in pruned.bookmarks.items():
+                self._place(self.calls[call], Bookmark(*bookmark))
 
 
 def _with(items: Sequence[T], item: T) -> list[T]:

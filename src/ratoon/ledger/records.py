@@ -5,7 +5,7 @@ seq of the record that started it. Values are bytes (see `values.codec`). A stor
 `(kind, time, *fields)`. The kinds and the order of fields never change; a later format may add to the end of either.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 Row: TypeAlias = tuple[Any, ...]
@@ -279,19 +279,54 @@ class Patched(NamedTuple):
     applies: bool
 
 
+class Summed(NamedTuple):
+    """Increments that each stand for many of a graph's earlier ones. Later records may point here instead."""
+
+    call: int
+    writes: StoredWrites
+
+
+class Bookmarked(NamedTuple):
+    """Where the graphs stand at the pause that follows. It is kept now and then, as a place to prune up to."""
+
+    turn: int
+    shape: bytes
+    bookmarks: Mapping[int, Sequence[Any]]
+
+
+class Pruned(NamedTuple):
+    """The steps that were past at the pause at the seq `until` are dropped. See `Abridged` for the last fields."""
+
+    turn: int
+    until: int
+    calls: int
+    bookmarks: Mapping[int, Sequence[Any]]
+    writes: Sequence[tuple[int, int, str, Sequence[Any]]]
+    standing: Sequence[Any]
+
+
+class Dropped(NamedTuple):
+    """It keeps the seq of a record that was pruned."""
+
+
 Record: TypeAlias = (
     TurnStarted | CallStarted | Restarted | Wrote | Finished | Failed | Retried | Cancelled | Emitted | Asked
     | Requested | Handled | Blamed | Abandoned | Claimed | Refused | Spent | StatusChanged | Waiting | StateGiven
-    | StateRead | Patched
+    | StateRead | Patched | Summed | Bookmarked | Pruned | Dropped
 )  # fmt: skip
 """In the order of their kinds, from 0."""
 _TYPES: tuple[Any, ...] = get_args(Record)
 _KINDS = {cls: kind for kind, cls in enumerate(_TYPES)}
 _SIZES = [len(cls._fields) + 2 for cls in _TYPES]
+DROPPED: Row = (_KINDS[Dropped], 0)
 
 
 quickly = tuple.__new__
 """`quickly(Finished, (call, output, None))` is `Finished(call, output, None)` in half the time."""
+
+
+def kind_of(cls: type) -> int:
+    return _KINDS[cls]
 
 
 def to_row(record: Record, time: float) -> Row:

@@ -57,6 +57,8 @@ class CallTree:
     """The deadline of a sleep, a question or a wait for a message."""
     usage: Usage | None
     children: list["CallTree"]
+    pruned: int = 0
+    """For the root, how many calls of past rounds were pruned from the tree."""
 
 
 class CallOutline(TypedDict):
@@ -118,7 +120,7 @@ def outline(history: History, turn: Turn) -> Outline:
             "ended_at": call.ended_at,
             "attempts": call.retried + 1,
             "tokens": call.usage.total_tokens if call.usage else 0,
-            "via": _led_to(call),
+            "via": _led_to(history, call),
             "goto": bool(call.steering and call.steering.goto is not None),
         }
         for call, status in sorted(_statuses(turn).items(), key=lambda entry: entry[0].id)
@@ -133,9 +135,9 @@ def outline(history: History, turn: Turn) -> Outline:
     }
 
 
-def _led_to(call: Recorded) -> list[int] | None:
+def _led_to(history: History, call: Recorded) -> list[int] | None:
     if isinstance(call.start.via, int):
-        return [call.start.via] if call.start.via else []
+        return [call.start.via] if call.start.via in history.calls else []
     return None if call.start.via is None else list(call.start.via)
 
 
@@ -165,6 +167,7 @@ def _call(
         until=call.wait.until if call.wait else None,
         usage=call.usage,
         children=children,
+        pruned=call.parent.pruned if isinstance(call.parent, Turn) else 0,
     )
 
 

@@ -35,6 +35,7 @@ def program_of(
         root=runnable_of(root),
         schema=(plan.boundary.schema if plan and shares_state else None) or OPEN,
         shares_state=shares_state,
+        shape=(lambda: plan.shape) if plan else None,
         encoder=Encoder(max_value_bytes, max_value_depth),
         max_depth=max_depth,
         model=model,

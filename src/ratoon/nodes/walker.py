@@ -1,9 +1,11 @@
 """A workflow's body. It calls what the walk says is next, as any parent calls its children."""
 
 import asyncio
+import operator
 from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import sha256
 from typing import Any
 
 from ratoon.asyncio_internals import start_task
@@ -18,14 +20,15 @@ from ratoon.graph.boundary import Boundary
 from ratoon.graph.edges import START
 from ratoon.graph.graph import Graph
 from ratoon.graph.walk import Step, Walk
-from ratoon.ledger.history import Recorded
+from ratoon.ledger.history import Bookmark, Recorded
 from ratoon.ledger.mail import Cancel
 from ratoon.ledger.records import Request, Steering, Via
 from ratoon.ledger.writes import Write
 from ratoon.nodes.base import BaseNode, policies_of, runnable_of
+from ratoon.nodes.bookmarks import Bookmarker
 from ratoon.nodes.joins import JoinNode, Stragglers
 from ratoon.state.cells import EVERY_KEY, Cells
-from ratoon.state.schema import applied
+from ratoon.state.schema import Schema, applied
 from ratoon.values.codec import NONE, decode, pack
 
 _FALSE = pack(False)
@@ -57,6 +60,21 @@ class Plan:
         joins = (each for each in self.nodes.values() if isinstance(each, JoinNode))
         return {join.name: join for join in joins if join.quorum or join.timeout}
 
+    @cached_property
+    def shape(self) -> bytes:
+        """A digest of all that decides where recorded results lead, and what state they add up to."""
+        fields = self.boundary.schema.fields if self.boundary.schema else {}
+        reducers = {key: field.reducer and field.reducer is operator.add for key, field in fields.items()}
+        nodes = [
+            (name, runnable_of(node).binds, runnable_of(node).queue, (inner := plan_of(node)) and inner.shape)
+            for name, node in self.nodes.items()
+        ]
+        joins, links = (list(self.graph.joins), list(self.early_joins)), self.graph.links
+        pauses = sorted(self.interrupt_before), sorted(self.interrupt_after)
+        return sha256(
+            repr((links, nodes, joins, pauses, self.max_steps, reducers, self.boundary.described())).encode()
+        ).digest()
+
 
 def plan_of(node: BaseNode[Any] | None) -> Plan | None:
     """For a workflow, unless it is run once for each item of a list."""
@@ -78,6 +96,8 @@ class Walker:
         self._branches: set[asyncio.Task[None]] = set()
         self._stragglers = Stragglers(plan.early_joins, self._walk, call, self._spawn) if plan.early_joins else None
         self._has_withdrawn = False
+        self._bookmarker = Bookmarker(call)
+        self._have_waited: set[int] = set()
         self._before, self._after = plan.interrupt_before, plan.interrupt_after
         if call.record:  # An answer stands even if its interrupt has been taken out of the code.
             asked = [each.name.partition(" ") for each in call.record.children if each.asked]
@@ -90,7 +110,17 @@ class Walker:
         call, walk = self._call, self._walk
         if call.record:
             _check_nodes_exist(self._plan, call, call.record)
-        steps = walk.start(call.spec.input, self._cells, call.start.branch)
+        if call.record and (bookmark := call.record.bookmark) and not call.attempt.error:
+            if (name := bookmark.node) not in self._plan.nodes:
+                end_run(
+                    call.execution,
+                    f"The rounds of {call} before its node {name!r} were pruned, so it can only go on from there, but "
+                    f'its workflow has no such node now. Keep the name: `node(..., name="{name}")`.',
+                )
+            self._bookmarker.go_on_from(bookmark)
+            steps = walk.start_at(bookmark, call.record.bookmarked, self._cells, call.start.branch)
+        else:
+            steps = walk.start(call.spec.input, self._cells, call.start.branch)
         while len(steps) == 1 and not self._stragglers:
             steps = await self._take(steps[0])
         if steps:
@@ -123,11 +153,32 @@ class Walker:
         if self._has_withdrawn:
             step.stop("cancelled")
 
+    def note_wait_in(self, step: int) -> None:
+        self._have_waited.add(step)
+
+    def bookmarks(self) -> dict[int, Bookmark]:
+        return dict(self._bookmarks([self._call.spec.schema]))
+
+    def _bookmarks(self, outer: list[Schema] | None) -> Iterator[tuple[int, Bookmark]]:
+        """Only of declared subgraphs, since `Plan.shape` must vouch for them before anything runs."""
+        call, plan = self._call, self._plan
+        if call.attempt.error or call.node.queue:
+            return
+        schemas = None if outer is None or plan.is_renamed else [*outer, self._schema]
+        if not self._stragglers and (bookmark := self._bookmarker.bookmark(self._walk.keys_read, schemas)):
+            yield call.id, bookmark
+        for step in self._children.open:
+            inner = step.children and step.children.graph
+            if isinstance(inner, Walker) and inner._plan is plan_of(plan.nodes.get(step.node.name)):
+                yield from inner._bookmarks(schemas)
+
     async def _take(self, step: Step) -> list[Step]:
         """Runs a step, and returns those that follow."""
         parent, walk, branch, plan = self._call, self._walk, step.branch, self._plan
         if self._stragglers and (instead := self._stragglers.begin(step)) is not None:
             return instead
+        if walk.is_alone(step):
+            self._bookmarker.note_alone(step, walk.counted)
         try:
             if step.node in self._before and not walk.leaving:
                 path = f"{parent.path}/{step.node}"
@@ -141,6 +192,10 @@ class Walker:
                 branch.within() if is_new_branch else branch.label, is_new_branch, 0, step.via, None, 0, step.place,
             )  # fmt: skip
             outcome = await run_call(call := Call(parent.execution, parent, spec))
+            self._bookmarker.note_finished(call.id)
+            if call.id in self._have_waited or (call.record and call.record.has_waited):
+                self._have_waited.discard(call.id)
+                walk.count_anew()
             if is_new_branch or call.record:
                 branch.name(call.start.branch)
             targets, writes = follow(call, outcome), outcome.writes
@@ -182,7 +237,9 @@ class Walker:
                 return ()
         elif replay and not record and any(_follows(each, step, when, place) for each in replay.matcher.ahead()):
             return ()  # The interrupt was added to the code after the thread had passed it.
-        answer = await run_call(Call(execution, parent, spec))
+        answer = await run_call(question := Call(execution, parent, spec))
+        self._bookmarker.note_finished(question.id)
+        self._walk.count_anew()
         if may_cancel and answer.output == _FALSE:
             execution.halt(Cancel(execution.turn.id))
             raise asyncio.CancelledError

@@ -30,9 +30,9 @@ class Workflow(BaseNode[Out, In]):
         Workflow("triage", [("START", classify, {"bug": fix, DEFAULT_ROUTE: reply})])
 
     `nodes` lists those that no edge reaches, for `goto` and for `run_node` by name. `max_concurrency` limits
-    how many of its nodes run at once, and `max_steps` how many it runs in all. It pauses with a question at every
-    arrival at a node of `interrupt_before`, and after each run of one of `interrupt_after`. The other options are
-    those of `node`. `Workflow[str](...)` tells a type checker what it outputs.
+    how many of its nodes run at once, and `max_steps` how many it runs without a wait. It pauses with a question at
+    every arrival at a node of `interrupt_before`, and after each run of one of `interrupt_after`. The other options
+    are those of `node`. `Workflow[str](...)` tells a type checker what it outputs.
     """
 
     def __init__(

@@ -52,7 +52,7 @@ class Journal:
         """Returns its seq. A record that is copied keeps the time `at` which it was made."""
         if not self._enlisted:
             self._enlist()
-        self._records.append(to_row(record, at or time()))
+        self._records.append(to_row(record, time() if at is None else at))
         self.seq += 1
         return self.seq
 
@@ -66,7 +66,7 @@ class Journal:
             self._attach(head=head)
 
     def save(self, snapshot: Snapshot | None, *requests: tuple[str, int]) -> None:
-        """What goes with the record of a new turn."""
+        """What goes with the record of a new turn, or of a pause."""
         self._attach(snapshot=snapshot, requests=requests)
 
     def consume(self, *numbers: int) -> None:

@@ -170,6 +170,12 @@ class MemoryStore(Store):
             self.delete(info.thread_id)
         return len(old)
 
+    def rewrite(self, thread: ThreadInfo, records: list[Row], snapshot: Snapshot) -> None:
+        if (found := self._by_key.get(thread.key)) and found.owned:
+            raise busy(thread.thread_id)
+        if found and len(found.records) == len(records):
+            found.records, found.snapshot = records, snapshot
+
     def shrink(self) -> None:
         pass
 

@@ -106,7 +106,7 @@ class Lease(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """The state after the turn that ended at `seq`. It only saves reading the ledger up to there."""
+    """The state after the turn that ended at `seq`, or a checkpoint of a pause there. It saves reading the ledger."""
 
     seq: int
     state: bytes
@@ -238,6 +238,10 @@ class Store(ABC):
 
         The thread of a queued call goes when its caller does, or is gone, however it stands itself.
         """
+
+    @abstractmethod
+    def rewrite(self, thread: ThreadInfo, records: list[Row], snapshot: Snapshot) -> None:
+        """A job: replaces all of a thread's records. It refuses one that has an owner, and leaves one that has more."""
 
     @abstractmethod
     def shrink(self) -> None:

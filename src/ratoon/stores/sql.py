@@ -339,6 +339,22 @@ class SqlStore(Store):
         old = self.execute(self.queries["old"], (cutoff, workflow)).fetchall()
         return sum(self._erase(key) for (key,) in old)
 
+    def rewrite(self, thread: ThreadInfo, records: list[Row], snapshot: Snapshot) -> None:
+        lease, queries = self.claim(thread.thread_id, None), self.queries
+        batch = Batch(lease, len(records), records, snapshot=snapshot, release=True)
+        key, _, last, _ = self.execute(queries["owned"].format(keys=lease.thread.key), (self.name,)).fetchall()[0]
+        if (key, last) == (thread.key, key << 32 | len(records)):
+            self.execute(queries["delete_rows"].format(table="ledger"), (key << 32, key + 1 << 32))
+            # Its large values go too, and those that its records and its mail still need are stored again.
+            mail = self._unpacked(key, self.execute(queries["mail"], (key << 32, key + 1 << 32)).fetchall())
+            self.execute(queries["delete_by_thread"].format(table="large_values", column="thread"), (key,))
+            for item in mail:
+                self._mail_row(key, item)
+        else:
+            batch = Batch(lease, 0, [], release=True)
+        self._write([batch], [_packed(batch)])
+        self.hold(lease, False)
+
     def _is_owned(self, row: Sequence[Any], is_present: Callable[[str], bool]) -> bool:
         """A row still names an owner that has died, or that could not commit its release."""
         key, owner, epoch = row[1], *row[-2:]

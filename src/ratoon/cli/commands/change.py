@@ -125,7 +125,7 @@ def prune(
     workflow: OfWorkflow = None,
     store: Store = None,
 ) -> None:
-    """Delete old completed and cancelled threads."""
+    """Delete old completed and cancelled threads, and the old rounds of paused ones."""
     age = span("--older-than", older_than)
     count = with_service(ThreadService(store), lambda service: service.prune(age, workflow=workflow))
     remark(f"Deleted {counted(count, 'thread')}.")

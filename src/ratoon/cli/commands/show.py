@@ -57,6 +57,8 @@ def show(
     tokens = f", {counted(turn.total.requests, 'request')}, {spent(turn.total)}" if turn.total != Usage() else ""
     when = dim(f"turn {turn.number}, begun {moment(turn.started_at)}{tokens}")
     say(f"{bold(line(thread_id))}  {line(thread.workflow)}  {coloured(status, status)}  {when}\n")
+    if turn.pruned:
+        say(dim(f"{counted(turn.pruned, 'call')} of earlier rounds were pruned.\n"))
     if root:
         outline = CallOutline(root, whole)
         say("\n".join(outline.lines(root, "", in_full=path is not None)))
