@@ -84,6 +84,8 @@ class Trial:
         if binding & (old.deeds - new.deeds) and world.deeds() & (new.deeds - old.deeds):
             world.faults.append(("both the old and the new were done", step.id))
         if isinstance(ending, ReplayDivergence) and not step.is_harmless(name, before):
+            if world.deeds() & (new.deeds - old.deeds) and not world.faults:
+                return  # New work took the place of a call that had not acted yet, so the change cannot be undone.
             # Nothing is lost: with the change undone, the thread ends as if it had never been made.
             world.script, when = self.script, f"{when}, and changed back"
             ending = await self._play(cut.store, world, [])
