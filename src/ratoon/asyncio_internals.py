@@ -6,10 +6,13 @@ asyncio has no public way to ask what a task waits for, whether its exception wa
 import asyncio
 import gc
 import inspect
-from collections.abc import Coroutine, Generator, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from types import AsyncGeneratorType, CoroutineType, FrameType, MethodType, coroutine
 from typing import Any, Literal, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary, ref
 
 T = TypeVar("T")
 Task: TypeAlias = asyncio.Task[Any]
@@ -139,13 +142,62 @@ def timed_wait_of(task: Task) -> "tuple[float, asyncio.Future[Any] | None]":
 
 def is_under_timeout(task: Task) -> bool:
     """Whether it is inside `asyncio.timeout`, or waits in `wait_for` or `wait` with one."""
-    for coroutine_, frame in awaits_of(task):
-        if frame.f_globals.get("__name__") == "asyncio.tasks" and frame.f_locals.get("timeout") is not None:
-            return True
-        held = gc.get_referents(coroutine_)  # A `with` keeps its `__aexit__` on the frame's stack.
-        if any(type(each.__self__ if type(each) is MethodType else each) is asyncio.Timeout for each in held):
-            return True
-    return False
+    return bool(_timers_of(task))
+
+
+def stop_timeouts(task: Task) -> Callable[[], None]:
+    """Stops the timeouts around what the task awaits, and returns what starts them again with the time that is left."""
+    loop, timers = task.get_loop(), _timers_of(task)
+    for callback, _ in callbacks_of(task):  # On Python 3.11 `wait_for` waits in one task for another.
+        for waiter in callback.args if isinstance(callback, partial) else ():
+            waiting = (
+                (getattr(wake, "__self__", None) for wake, _ in callbacks_of(waiter))
+                if asyncio.isfuture(waiter)
+                else ()
+            )
+            timers += [timer for each in waiting if isinstance(each, asyncio.Task) for timer in _timers_of(each)]
+    left = [(set_deadline, when - loop.time()) for when, set_deadline in timers]
+    for set_deadline, _ in left:
+        set_deadline(None)
+
+    def restart() -> None:
+        for set_deadline, seconds in left:
+            with suppress(RuntimeError, AssertionError):  # Its block has ended.
+                set_deadline(loop.time() + seconds)
+
+    return restart
+
+
+_moved: "WeakKeyDictionary[asyncio.Future[Any], Any]" = WeakKeyDictionary()
+"""By the future that it sets, the timer that has taken the place of the one that `wait_for` made."""
+
+
+def _timers_of(task: Task) -> list[tuple[float, Callable[[float | None], None]]]:
+    """Each deadline that the innermost body has set, with a function that moves it."""
+    timers: list[tuple[float, Callable[[float | None], None]]] = []
+    for awaitable, frame in awaits_of(task):
+        if frame.f_code is in_context.__code__:
+            timers.clear()
+        elif frame.f_globals.get("__name__") == "asyncio.tasks" and (timer := frame.f_locals.get("timeout_handle")):
+            if timer := _moved.get(waiter := frame.f_locals["waiter"], timer):
+                # uvloop makes a timer that is due at once a plain callback.
+                timers += [(timer.when(), partial(_move, waiter, timer))] if hasattr(timer, "when") else []
+        else:
+            held = gc.get_referents(awaitable)  # A `with` keeps its `__aexit__` on the frame's stack.
+            for each in {id(it): it for it in (it.__self__ if type(it) is MethodType else it for it in held)}.values():
+                if type(each) is asyncio.Timeout and (when := each.when()) is not None and not each.expired():
+                    timers += [(when, each.reschedule)] if each._timeout_handler else []  # type: ignore[attr-defined]
+    return timers
+
+
+def _move(waiter: "asyncio.Future[Any]", timer: asyncio.TimerHandle, when: float | None) -> None:
+    timer.cancel()
+    _moved[waiter] = None if when is None else waiter.get_loop().call_at(when, _expire, ref(waiter))
+
+
+def _expire(waiter: "ref[asyncio.Future[Any]]") -> None:
+    if (future := waiter()) and not future.done():
+        future.set_result(None)
 
 
 @coroutine

@@ -418,3 +418,48 @@ def test_a_seat_that_was_released_for_a_siblings_failure_is_not_charged_for(chai
             attempt()
     assert log == ["release"]
     assert (thread.resume(retry="failed").status, log) == ("completed", ["release", "charge"])
+
+
+def test_a_timeout_does_not_run_out_while_its_call_is_held(chain, step):
+    async def slow():
+        await asyncio.sleep(60)
+
+    @parent
+    async def ship(ctx: Context):
+        async def book(carrier, seconds):
+            try:
+                return await asyncio.wait_for(ctx.run_node(carrier, "air" if seconds < 0.3 else None), seconds)
+            except TimeoutError:
+                return await ctx.run_node(step("road"), "road")
+
+        async def after_approval():
+            await ctx.ask("Ship?")
+            return await book(step("air"), 0.2)
+
+        return await asyncio.gather(book(slow, 0.4), after_approval())
+
+    thread = chain(ship)
+    thread.run()
+    assert thread.answer(True).output == ["road", "air"]
+
+
+def test_the_loser_of_a_race_stays_cancelled_after_the_parents_own_error(chain, step, log):
+    is_mended = []
+
+    async def air():
+        await asyncio.sleep(0 if is_mended else 60)
+        log.append("air")
+
+    @parent
+    async def ship(ctx: Context):
+        loser = asyncio.create_task(ctx.run_node(air))
+        await asyncio.gather(ctx.run_node(step("road")))
+        loser.cancel()
+        await asyncio.wait([loser])
+        assert is_mended
+
+    thread = chain(ship)
+    with pytest.raises(NodeFailed):
+        thread.run()
+    is_mended.append(True)
+    assert (thread.resume().status, log) == ("completed", ["road"])

@@ -7,6 +7,7 @@ import pytest
 from pydantic import BaseModel, Field, field_validator
 
 from ratoon import END, Context, Event, InvalidAnswer, NodeFailed, NodeOutput, RequestInput, Workflow, node
+from ratoon.errors import UsageError
 
 parent = node(rerun_on_resume=True)
 
@@ -274,3 +275,12 @@ def test_a_question_that_its_asker_gave_up_is_withdrawn(chain):
         await ctx.ask("Instead?")
 
     assert [q.message for q in chain(p).run().questions] == ["Instead?"]
+
+
+def test_the_default_of_a_yes_or_no_question_is_no_truthy_text(chain):
+    @node(rerun_on_resume=True)
+    async def refund(ctx: Context):
+        return await ctx.ask("Pay?", response_schema=bool, timeout=60, default="no")
+
+    with pytest.raises(UsageError, match="True, False or None"):
+        chain(refund).run()

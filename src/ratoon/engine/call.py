@@ -37,7 +37,7 @@ from ratoon.values.codec import pack
 State: TypeAlias = Literal["matching", "queued", "running", "waiting", "timed_out", "rewound", "finished"] | Stop
 _STOPS: set[State] = {"failed", "cancelled", "halted"}
 TRANSITIONS: dict[State, set[State]] = {
-    "matching": {"queued", "running", "finished", *_STOPS},  # It finishes here if its record has a result.
+    "matching": {"queued", "running", "waiting", "finished", *_STOPS},  # It finishes here if its record has a result.
     "queued": {"running", *_STOPS},  # Its parent limits how many children run at once.
     "running": {"waiting", "timed_out", "rewound", "finished", *_STOPS},
     "waiting": {"running", "timed_out", "finished", *_STOPS},
@@ -170,7 +170,13 @@ class CallerReads(set[str]):
     def __init__(self, call: "Call") -> None:
         super().__init__(key for key, _ in (call.record.state_read if call.record else ()))
         self._execution, self._call, self._written = call.execution, call.id, call.spec.written
-        self._outer = call.enclosure.reads
+        self._outer, self._is_urgent = call.enclosure.reads, False
+
+    def commit_each(self) -> None:
+        """The call has its key and may act, so what tells it from another must outlive a crash."""
+        if not self._is_urgent and self:
+            self._execution.commit_now()
+        self._is_urgent = True
 
     def add(self, key: str) -> None:
         if self._outer is not None:
@@ -178,6 +184,8 @@ class CallerReads(set[str]):
         if key not in self and key in self._written:
             super().add(key)
             self._execution.on_loop(self._record, ((key, self._written[key]),))
+            if self._is_urgent:
+                self._execution.commit_now()
 
     def update(self, *groups: Iterable[str]) -> None:
         for key in chain(*groups):
@@ -195,11 +203,13 @@ class Call:
     """Owns one attempt: its state, its place in the ledger, its view of the workflow's state, and its children."""
 
     __slots__ = (
-        "_events", "_key", "_watchers", "attempt", "children", "depth", "draft", "enclosure", "execution", "id",
+        "_events", "_key", "_watchers", "attempt", "begun_at", "children", "depth", "draft", "enclosure", "execution", "id",
         "node", "parent", "record", "replaces", "scope", "spec", "start", "state", "stopped", "task", "thread_job",
     )  # fmt: skip
     start: CallStarted
     """Its first record, with its run id and branch."""
+    begun_at: int
+    """The seq of the record by which it started, or started again."""
     task: Task
     """The one that runs its body. That is nearly always its caller's."""
 
@@ -291,6 +301,7 @@ class Call:
 
     def begin(self, start: CallStarted) -> None:
         self.id, self.start = self.execution.journal.append(start), start
+        self.begun_at = self.id
         if self.replaces:
             self.execution.journal.append(Abandoned(start.parent, (self.replaces.id,), self.id))
         self.move("running")
@@ -301,14 +312,14 @@ class Call:
             wake_at, failure = record.retries[-1]
             error = error_of(failure) if wake_at is None and self.node.on_error else None
             self._set_attempt(Attempt(len(record.retries) + 1, wake_at, error))
-        if not record.built_in:
-            self.execution.journal.append(Restarted(self.id))
+        self.begun_at = self.id if record.built_in else self.execution.journal.append(Restarted(self.id))
         self.move("running")
 
     def again(self, number: int, not_before: float | None = None, error: RatoonError | None = None) -> "Call":
         """The next attempt, with nothing done. What is left of this one, such as a thread, cannot reach it."""
         call = type(self)(self.execution, self.parent, self.spec)
         call.id, call.start, call.replaces, call.enclosure = self.id, self.start, self.replaces, self.enclosure
+        call.begun_at = self.begun_at
         replays = bool(self.children or self.record)
         gates = self.attempt.gates if self.state == "rewound" else "kept"
         call._set_attempt(Attempt(number, not_before, error or self.attempt.error, True, replays, gates))
@@ -353,6 +364,16 @@ class Call:
             what = identity(start._replace(via=0) if start.via is not None and start.occurrence else start)
             each._key = sha256(pack((each.parent and each.parent.key, what, start.occurrence))).hexdigest()[:32]
         return self._key
+
+    def key_to_act_on(self) -> str:
+        """It is on record first, or a crash could bring it back under another key."""
+        if self.execution.journal.committed < self.begun_at:
+            self.execution.settings.key_readers.add(self.node.name)
+            self.execution.commit_now()
+        for each in (self, *self.ancestors()) if self.enclosure.reads is not None else ():
+            if isinstance(each.enclosure.reads, CallerReads):
+                each.enclosure.reads.commit_each()
+        return sha256(f"{self.key} on_error".encode()).hexdigest()[:32] if self.attempt.error else self.key
 
     @property
     def activity(self) -> int:

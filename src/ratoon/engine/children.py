@@ -188,10 +188,11 @@ class Children(Generic[C]):
 
     async def patched(self, name: str) -> bool:
         if name not in self.patches:
-            has_passed = bool(self.replay and await self.replay.has_passed())
+            has_passed = bool(self.replay and await self.replay.has_passed(name))
             if name not in self.patches:  # Another lane may have asked too.
                 self.patches[name] = not has_passed
-                self._execution.journal.append(Patched(self._parent.id, name, not has_passed))
+                if not has_passed:
+                    self._execution.journal.append(Patched(self._parent.id, name, True))
         return self.patches[name]
 
     async def join(self) -> None:

@@ -5,7 +5,6 @@ import sys
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
-from hashlib import sha256
 from types import FrameType
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict, Unpack, overload
 from zlib import crc32
@@ -128,10 +127,8 @@ class Context:
     @property
     def idempotency_key(self) -> str:
         """The same on every attempt at this call, crashes included, and different for every other call."""
-        call = self._call
-        call.depends_on(OUTSIDE)
-        call.execution.commit_start(call.id, call.node.name)
-        return sha256(f"{call.key} on_error".encode()).hexdigest()[:32] if call.attempt.error else call.key
+        self._call.depends_on(OUTSIDE)
+        return self._call.key_to_act_on()
 
     @property
     def resume_inputs(self) -> dict[str, Any]:
@@ -330,6 +327,8 @@ class Context:
         """
         call = self._call
         check_may_call(call, "ask")
+        if response_schema is bool and default is not _NO_DEFAULT and not isinstance(default, bool | None):
+            raise UsageError(f"{call} asks for a bool, but its default is {default!r}. Write True, False or None.")
         question = Ask(request(call, [message, payload], response_schema), None, *self._limit(timeout, default))
         place = place_in_code()
         while True:

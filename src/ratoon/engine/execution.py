@@ -135,17 +135,15 @@ class Execution:
             await self.journal.commit()
             self._term = term
 
-    def commit_start(self, call: int, name: str) -> None:
-        """Before a call learns its idempotency key, or a crash could bring it back under another."""
-        journal = self.journal
-        if journal.committed < call:
-            self.settings.key_readers.add(name)
-            if threading.get_ident() != self._thread:
-                asyncio.run_coroutine_threadsafe(self._commit(), self.loop).result()
-            else:
-                self.committer.flush_blocking(lambda: journal.committed >= call or journal.error is not None)
-            if journal.error:
-                raise journal.error
+    def commit_now(self) -> None:
+        """For code that cannot await: a property, or a sync node's thread."""
+        journal, seq = self.journal, self.journal.seq
+        if threading.get_ident() != self._thread:
+            asyncio.run_coroutine_threadsafe(self._commit(), self.loop).result()
+        else:
+            self.committer.flush_blocking(lambda: journal.committed >= seq or journal.error is not None)
+        if journal.error:
+            raise journal.error
 
     async def _commit(self) -> None:
         await self.journal.commit()

@@ -6,7 +6,7 @@ from a changed input.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ratoon.asyncio_internals import Task, waiter_of
@@ -28,15 +28,17 @@ class Gates:
                 self._guests[lane] = gate
                 waiter.set_result(True)
 
-    async def wait_for_turn(self, lane: Task) -> None:
+    async def wait_for_turn(self, lane: Task, set_waiting: Callable[[bool], None]) -> None:
         """Before a guest's call really runs, so that the semaphore's limit holds for calls."""
         if (gate := self._guests.pop(lane, None)) and _OWED in vars(gate):
             _owe(gate, -1)
+            set_waiting(True)
             try:
                 await gate.acquire()
             except asyncio.CancelledError:
                 _owe(gate, 1)
                 raise
+            set_waiting(False)
 
 
 def _owe(gate: Any, more: int) -> None:

@@ -12,6 +12,7 @@ import os
 import re
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum, IntEnum
@@ -87,11 +88,12 @@ def _is_ratoons(thing: object) -> bool:
 
 def place_in_code() -> Held:
     """Where the user's code that led here stands. It says which question is asked, while that code is unchanged."""
-    frame, code, place = sys._getframe(2), 0, 0
+    frame, function, code, place = sys._getframe(2), 0, 0, 0
     while not frame.f_globals.get("__name__", "").startswith(("ratoon.", "asyncio.")) and frame.f_back:
+        function = crc32(frame.f_code.co_name.encode(), function)
         code = crc32(frame.f_code.co_linetable, crc32(frame.f_code.co_code, code))
         place, frame = crc32(str(frame.f_lineno - frame.f_code.co_firstlineno).encode(), place), frame.f_back
-    return (("code", code, False), ("place", place, False)) if code else ()
+    return (("function", function, False), ("code", code, False), ("place", place, False)) if code else ()
 
 
 def may_hold(func: object) -> bool:
@@ -107,7 +109,8 @@ class Holdings:
             caller = getattr(caller, "__func__", None) or caller.__wrapped__
         self._scope = f"{getattr(caller, '__qualname__', '')}."
         self._outer = {id(cell) for cell in getattr(caller, "__closure__", None) or ()}
-        inner = (each for each in getattr(getattr(caller, "__code__", None), "co_consts", ()) if type(each) is CodeType)
+        inner = [each for each in getattr(getattr(caller, "__code__", None), "co_consts", ()) if type(each) is CodeType]
+        self._functions = Counter(each.co_qualname for each in inner)
         self._shared = frozenset[str]().union(*(_facts_about(each)[2] for each in inner))
         """Its variables that its lanes and children assign, such as a count of what is done."""
         self._first_sight: dict[int, tuple[object, list[_Value]]] = {}
@@ -195,7 +198,7 @@ class Holdings:
         names, steps, assigned = _facts_about(code)
         is_own = code.co_qualname.startswith((self._scope, self._called_in))
         self._is_lasting &= not is_own
-        yield f"{label}.code", names, _Tells.IF_IT_DIFFERS
+        yield f"{label}.code", names, _Tells.ALWAYS if self._functions[code.co_qualname] > 1 else _Tells.IF_IT_DIFFERS
         yield f"{label}.operations", steps, _Tells.AS_LAST_RESORT
         defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(func.__defaults__ or ()), strict=False)
         for name, value in (*defaults, *(func.__kwdefaults__ or {}).items()):

@@ -14,7 +14,16 @@ from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any, Protocol
 
-from ratoon.asyncio_internals import Task, awaits_of, callbacks_of, context_of, is_under_timeout, start_task, wait_of
+from ratoon.asyncio_internals import (
+    Task,
+    awaits_of,
+    callbacks_of,
+    context_of,
+    is_under_timeout,
+    start_task,
+    stop_timeouts,
+    wait_of,
+)
 
 lane_owner: ContextVar[int] = ContextVar("lane_owner", default=0)
 """The `id` of the call whose body runs here. The tasks that it starts inherit it."""
@@ -55,11 +64,28 @@ class Lanes:
         self._fail = fail
         self._parent, self._in_calls, self._can_be_read = parent, in_calls, can_be_read
         self.activity = 0
+        self._standing: dict[Task, Callable[[], None] | None] = {}
         self.survey = _NOTHING_SEEN
         """The last one."""
 
     def note_activity(self) -> None:
         self.activity += 1
+
+    async def stand_still(self, released: "asyncio.Future[None]") -> None:
+        """For a lane whose call is kept waiting for other lanes. Its own timeouts do not run out over that."""
+        lane: Any = asyncio.current_task()
+        self._standing[lane] = None
+        try:
+            await released
+        finally:
+            if restart := self._standing.pop(lane):
+                restart()
+
+    def _let_timers_run(self, run: bool) -> None:
+        for lane, restart in self._standing.items():
+            if run and restart:
+                restart()
+            self._standing[lane] = None if run else restart or stop_timeouts(lane)
 
     def watch(self, watcher: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         """Nobody awaits a watcher, so an error in one ends the run, which would otherwise hang."""
@@ -91,7 +117,9 @@ class Lanes:
                 await asyncio.sleep(0)
                 continue
             waited = loop.time() - since
-            if not is_working():
+            if is_working():
+                self._let_timers_run(False)
+            else:
                 found = self.survey = self._survey()
                 if found.busy and insists:
                     if waited > _LOG_AFTER and not has_logged:
@@ -107,6 +135,8 @@ class Lanes:
                     or (slow_lanes and waited < _SLOW_LANE and self._has_busy_task())
                 ):
                     return True
+                # With nothing else going on, a timeout may be what takes a held lane on to its next record.
+                self._let_timers_run(insists and self.survey.busy is None)
             quiet = 0
             await asyncio.sleep(min(0.002 + waited / 20, 0.05))
         return False

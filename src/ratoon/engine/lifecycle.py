@@ -124,7 +124,7 @@ async def _replay(call: Call, parent: Call, siblings: Children[Call], replay: Re
         if found and found.replaced:
             call.stand_in_for(found.replaced)
         if not found or (record := found.reused) is None:
-            await replay.admit(call.task)
+            await replay.admit(call)
             return None
     call.match(record)
     if not replay.order.passes(record.id):
@@ -135,7 +135,7 @@ async def _replay(call: Call, parent: Call, siblings: Children[Call], replay: Re
         await replay.wait_for_cancel(call, record)
     has_outcome = record.output is not None or record.handled
     if not has_outcome or (record.refused and not _leads_somewhere(record, siblings)):
-        await replay.admit(call.task)
+        await replay.admit(call)
         return None
     if not replay.order.passes(record.end):
         await replay.order.reach(record.end)

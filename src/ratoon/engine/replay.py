@@ -5,6 +5,7 @@ unclaimed (see `ledger.binding`). If the parent's lanes come to rest like that, 
 """
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -21,7 +22,7 @@ from ratoon.engine.replay_order import ReplayOrder, patience_for
 from ratoon.ledger.binding import Binding, Weight
 from ratoon.ledger.history import REQUEST, Recorded
 from ratoon.ledger.matching import Group, Matcher, Written, group
-from ratoon.ledger.records import Abandoned, CallStarted, Claimed, Emitted
+from ratoon.ledger.records import Abandoned, CallStarted, Claimed, Emitted, Patched
 from ratoon.values.codec import unpack
 from ratoon.values.fingerprint import fingerprint
 
@@ -81,6 +82,7 @@ class Replay:
         self._count = 0
         """How many calls stand still here."""
         self._patches: list[asyncio.Future[bool]] = []
+        self._passed: set[str] = set()
         self._gave_up: _Held | None = None
         """A call that was cancelled while it was held."""
         self._gates, self._is_looking, self._met_semaphore = Gates(), False, False
@@ -139,21 +141,25 @@ class Replay:
             raise
         return held.found
 
-    async def admit(self, lane: Task) -> None:
+    async def admit(self, call: Replaying) -> None:
         """Before a call's body runs."""
+        while self._passed:  # Not before, since a run that diverges may have come to the patch by a wrong way.
+            self._execution.journal.append(Patched(self._parent.id, self._passed.pop(), False))
         if self._is_looking:
             await self._stand_still(self._execution.loop.create_future())
         elif self._mode == "opened":
-            await self._gates.wait_for_turn(lane)
+            await self._gates.wait_for_turn(call.task, call.set_waiting)
 
-    async def has_passed(self) -> bool:
-        """Whether the parent had got beyond where it is now, when it ran before."""
+    async def has_passed(self, patch: str) -> bool:
+        """Whether the parent had got beyond this patch when it ran before."""
         if not self._has_any_ahead():
             return False
         decided: asyncio.Future[bool] = self._execution.loop.create_future()
         self._patches.append(decided)
         self._watch = self._watch or self._lanes.watch(self._decide())
-        return await decided
+        if has_passed := await decided:
+            self._passed.add(patch)
+        return has_passed
 
     async def wait_for_cancel(self, call: Replaying, record: Recorded) -> None:
         """The parent cancelled this call before, and went on without it. Returns only if it is to run all the same."""
@@ -208,7 +214,7 @@ class Replay:
         self._count += 1
         self._watch = self._watch or self._lanes.watch(self._decide())
         try:
-            await released
+            await self._lanes.stand_still(released)
         finally:
             self._count -= 1
 
@@ -305,7 +311,7 @@ class Replay:
                 each.found = Found(None, self.matcher.take(rival))
                 questions += [rival] if rival.built_in else []
         if questions:  # What followed an answer is no longer on the way.
-            since = min(each.id for each in questions)
+            since = min(each.end or math.inf for each in questions)
             self.abandon([*questions, *(each for each in self.matcher.ahead() if each.id > since)])
 
     def _diverge(self, held: _Held) -> NoReturn:
@@ -319,9 +325,9 @@ class Replay:
 
 
 def _is_another_question(old: Recorded, new: _Held) -> bool:
-    """Rather than the same one in other words. Unchanged code shows that by where each is asked."""
+    """Rather than the same one in other words. The function that asks shows that, and the line if it is unchanged."""
     before, now = old.start.held, new.call.held
-    if before and now and before[0] == now[0]:
+    if before and now and (before[0] != now[0] or before[1] == now[1]):
         return before != now
     if not (old.asked and old.start.input and new.call.input and new.schema):
         return False

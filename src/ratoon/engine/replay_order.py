@@ -63,7 +63,7 @@ class ReplayOrder:
         elif self._watch is None:
             self._watch = self._lanes.watch(self._skip_gaps())
         try:
-            await waiter
+            await self._lanes.stand_still(waiter)
             if is_start:
                 await asyncio.sleep(0)
         finally:

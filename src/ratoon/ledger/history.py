@@ -267,12 +267,12 @@ class History:
         if call.parent:
             call.parent.last_failed = call
         self.turns[-1].open.pop(call.id, None)
-        self._settle_cancels(call, went_on=False)
+        self._settle_cancels(call, went_on=_had_won_a_race(call, record))
         self._forget_last_events(call)
 
     def _retried(self, call: Recorded, record: r.Retried) -> None:
         call.retried, call.request, call.started_over = call.retried + 1, None, self.seq
-        self._settle_cancels(call, went_on=False)
+        self._settle_cancels(call, went_on=_had_won_a_race(call, record))
         call.retries = [*call.retries, (record.wake_at, failure_in(record))]
         self._forget_last_events(call)
 
@@ -370,6 +370,15 @@ class History:
         if record.progress is not None:
             kept, dropped, writes = record.progress
             turn.progress = turn.progress.changed(kept, dropped, self._read_writes(writes, turn.name))
+
+
+def _had_won_a_race(call: Recorded, failure: r.Failed | r.Retried) -> bool:
+    """Whether it cancelled children because another had finished, and then failed for a reason of its own."""
+    if not call.last_cancelled or "Timeout" in failure.error_type + failure.traceback:
+        return False
+    loser = call.last_cancelled[-1]
+    has_winner = any(each.output is not None and loser.id < each.end for each in call.children if each is not loser)
+    return has_winner and loser.withdrawn
 
 
 def _with(items: Sequence[T], item: T) -> list[T]:
