@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+from decimal import Decimal
 from typing import Annotated, TypedDict
 from uuid import uuid4
 
@@ -156,3 +157,59 @@ def test_an_isolated_childs_writes_stay_its_own_across_a_pause(chain):
     assert thread.answer("yes").state == state
     done = thread.answer("yes")
     assert (done.output, done.state) == (["outside", "inside"], state)
+
+
+@pytest.mark.parametrize(
+    ("start", "step"),
+    [(0, 1), (100, -10), (0.1, 0.2), ("", "ab"), (["x"], ["y"]), ((), (1,)), (Decimal(5), Decimal(2))],
+)
+def test_the_same_change_to_a_plain_key_counts_once_over_several_rounds(chain, start, step):
+    seen = []
+
+    def look(value):
+        seen.append(value)
+
+    @parent
+    async def interview(ctx: Context):
+        for name in ("one", "two", "three"):
+            ctx.state["value"] += step
+            await ctx.run_node(look)
+            if name not in ctx.resume_inputs:
+                return RequestInput(name, interrupt_id=name)
+        return ctx.state["value"]
+
+    thread, expected = chain(interview), [start + step, start + step + step, start + step + step + step]
+    assert thread.run(state={"value": start}).state == {"value": expected[0]}
+    assert [thread.answer("yes").state["value"] for _ in range(2)] == expected[1:]
+    done = thread.answer("yes")
+    assert (done.output, done.state, seen) == (expected[2], {"value": expected[2]}, expected)
+
+
+def test_items_appended_in_place_and_a_count_from_nothing_count_once(chain):
+    @parent
+    def interview(ctx: Context, items: list[str], tries: int = 0):
+        ctx.state["tries"] = tries + 1
+        for name in ("one", "two"):
+            items.append(name)
+            if name not in ctx.resume_inputs:
+                return RequestInput(name, interrupt_id=name)
+        items.append("one")
+
+    thread = chain(interview)
+    thread.run(state={"items": []})
+    assert thread.answer("yes").state == {"items": ["one", "two"], "tries": 1}
+    assert thread.answer("yes").state == {"items": ["one", "two", "one"], "tries": 1}
+
+
+def test_another_amount_and_a_number_that_is_set_are_no_repeats(chain):
+    @parent
+    def wizard(ctx: Context, stage: int):
+        ctx.state["balance"] -= 5 if stage else 10
+        ctx.state["stage"] = 2 if stage else 1
+        ctx.state["n"] = ctx.state["n"] * 0
+        ctx.state["n"] += 1
+        return None if stage else RequestInput("Go on?")
+
+    thread = chain(wizard)
+    thread.run(state={"balance": 100, "stage": 0, "n": 0})
+    assert thread.answer("yes").state == {"balance": 85, "stage": 2, "n": 1}

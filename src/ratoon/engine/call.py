@@ -415,8 +415,10 @@ class Call:
     def open_scope(self) -> Scope:
         if self.scope is None:
             self.scope = self.new_scope()
-            if self.record and self.record.started_over and self.node.rerun_on_resume:
-                self.scope.expect_again(self.record.carried)
+            if self.node.rerun_on_resume:
+                self.scope.note_changes(self.record.changes if self.record else ())
+                if self.record and self.record.started_over:
+                    self.scope.expect_again(self.record.carried)
         return self.scope
 
     def restart_scope(self, writes: Sequence[Write]) -> Scope:

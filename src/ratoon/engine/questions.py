@@ -132,7 +132,8 @@ async def ask_requests(
     if standing is None:
         ended, requests = outcome_of(call), call.draft.requests
         writes = stored([*(call.scope.repeated if call.scope is not None else ()), *ended.writes])
-        execution.journal.append(Requested(call.id, tuple(requests), writes, ended.steering))
+        changes = call.scope.changes if call.scope is not None else call.record.changes if call.record else ()
+        execution.journal.append(Requested(call.id, tuple(requests), writes, ended.steering, changes))
     else:
         fresh = Repeats(call.given).new_among(standing.writes) if reruns else standing.writes
         ended, requests = Outcome(NONE, standing.steering, fresh), standing.requests

@@ -75,6 +75,9 @@ class Recorded:
     carried: Sequence[Write] = ()
     """What it wrote before the RequestInputs that have been answered, and what came with the answers."""
     _uncarried: Sequence[Write] = ()
+    changes: Sequence[r.Change] = ()
+    """What it added before those to keys without a reducer."""
+    _uncarried_changes: Sequence[r.Change] = ()
     state_read: Bound = ()
     patches: Mapping[str, bool] = {}
     replaces: "Recorded | None" = None
@@ -252,6 +255,7 @@ class History:
             if call.name == REQUEST and (asker := call.parent):
                 fresh = Repeats(asker.carried).new_among(asker._uncarried)
                 asker.started_over, asker._uncarried = self.seq, ()
+                asker.changes = asker._uncarried_changes
                 asker.carried = compacted([*asker.carried, *fresh, *call.writes])
             if call.name not in ("$receive", "$poll") or call.output == _NO_MESSAGES:
                 return
@@ -308,7 +312,7 @@ class History:
     def _requested(self, call: Recorded, record: r.Requested) -> None:
         requests, writes = [Request(*each) for each in record.requests], self._read_writes(record.writes, call.path)
         call.request = StandingRequest(self.seq, requests, writes, record.steering and Steering(*record.steering))
-        call._uncarried = writes
+        call._uncarried, call._uncarried_changes = writes, record.changes
 
     def _waiting(self, call: Recorded, record: r.Waiting) -> None:
         call.wait = record

@@ -20,6 +20,8 @@ Held: TypeAlias = tuple[tuple[str, int, bool], ...]
 """What a callable holds: for each value a label, a checksum, and whether it tells this call from others."""
 HELD_AS_BEFORE: Any = True
 Route: TypeAlias = str | int | bool
+Change: TypeAlias = tuple[str, bytes, bytes]
+"""A key without a reducer, what a node added to it, and the amount or the length that this led to."""
 StoredWrites: TypeAlias = tuple[Any, ...]
 """See `writes.stored`."""
 
@@ -183,6 +185,7 @@ class Requested(NamedTuple):
     requests: Sequence[tuple[bytes, bytes, bytes]]
     writes: StoredWrites
     steering: StoredSteering | None
+    changes: Sequence[Change] = ()
 
 
 class Handled(NamedTuple):

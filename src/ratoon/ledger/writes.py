@@ -10,7 +10,7 @@ from ratoon.ledger.records import StoredWrites
 from ratoon.values.classes.labels import MASK, shown_by
 from ratoon.values.classes.shapes import Rule
 from ratoon.values.codec import decode
-from ratoon.values.fingerprint import brief, fingerprint
+from ratoon.values.fingerprint import CONTAINERS, brief, fingerprint
 from ratoon.values.json.outward import readable
 from ratoon.values.sameness import same_value
 
@@ -79,7 +79,9 @@ class Write:
         return shown_by({self.key: self.rule}, {self.key: decode(self.blob, plain=True)})
 
     def has_value(self, blob: bytes) -> bool:
-        return self.blob == blob or same_value(self.blob, blob)
+        if self.blob == blob:
+            return True
+        return (self.blob[0] in CONTAINERS or blob[0] in CONTAINERS) and same_value(self.blob, blob)
 
     def check_agrees(self, other: "Write", is_update: bool) -> None:
         """Two parallel writes to one key may stand only if they are the same, and neither side made an update."""

@@ -8,19 +8,22 @@ that was changed in place counts as a write.
 import sys
 from bisect import bisect
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from datetime import timedelta
+from decimal import Decimal
 from typing import Any
 from zlib import crc32
 
 from rpds import HashTrieMap
 
 from ratoon.errors import UnsupportedValue, UsageError
-from ratoon.ledger.records import Bound
+from ratoon.ledger.records import Bound, Change
 from ratoon.ledger.writes import MESSAGES, UNSET, Repeats, Write
 from ratoon.state.cells import EVERY_KEY, Cell, Cells, Given, encoded, is_input, is_only_input, public_keys
+from ratoon.state.changes import Changes
 from ratoon.state.narrowing import lost_fields, widened, with_all_keys
 from ratoon.state.schema import Schema, applied
 from ratoon.state.totals import check_is_increment, increment_like, is_augmented_assignment, marked, with_own_item
-from ratoon.values.codec import SCALARS, Encoder, decode, pack
+from ratoon.values.codec import SCALARS, Encoder, decode, encode, pack
 from ratoon.values.conversion import Converter
 from ratoon.values.copies import copy_of, looks_unchanged, unchanged
 from ratoon.values.fingerprint import fingerprint
@@ -35,6 +38,7 @@ class Scope(MutableMapping[str, Any]):
     # Without slots, `ctx.state.key = value` would be taken, and lost.
     __slots__ = (
         "_cells",
+        "_changes",
         "_clock",
         "_depth",
         "_encoder",
@@ -77,6 +81,7 @@ class Scope(MutableMapping[str, Any]):
         self._narrowed: dict[str, tuple[Any, Any]] = {}  # What an annotation that dropped fields made, and of what.
         self.written: HashTrieMap[str, bytes] = _NO_MARKS  # What it has itself written, as `shown_to` last saw it.
         self._repeats: Repeats | None = None
+        self._changes: Changes | None = None
         self._unsigned: list[Write] = []
 
     def __getitem__(self, key: str) -> Any:
@@ -92,6 +97,19 @@ class Scope(MutableMapping[str, Any]):
             whole = widened(value, *self._narrowed[key])
         write = schema.write(key, whole, self._path, self._encoder.encode, self.cell)
         self._clock += 1
+        if self._changes is not None and not write.adds:
+            kept, first = self._without_repeats(self._changes, write, whole)
+            if kept is not whole or first is not None:
+                cell, is_held = self.cell(key), type(value) is list and value is whole
+                if is_held:  # The code may go on appending to it.
+                    length = len(cell.value or ()) if cell else 0
+                    value[length:] = copy_of(kept[length:])
+                if first is not None:
+                    self._unsigned.append(Write(key, encode(first)))  # So that its children keep their identities.
+                    if is_held and cell:
+                        self._lent[key] = value, cell.value, cell
+                    return
+                write = schema.write(key, kept, self._path, self._encoder.encode, self.cell)
         if write.adds:
             if lent and (value is lent[0] or not unchanged(lent[0], lent[1])):
                 raise self._changed_in_place(key, value)
@@ -113,6 +131,14 @@ class Scope(MutableMapping[str, Any]):
         self._unsigned.append(write)
         self._latest[key] = self._clock, write
         self._recent.append((self._clock, (write,)))
+
+    def _without_repeats(self, changes: Changes, write: Write, value: Any) -> tuple[Any, Any]:
+        if write.key not in self._observed or is_only_input(cell := self.cell(write.key)):
+            changes.overwrite(write.key)
+            return value, None
+        now = value if isinstance(value, int | float | Decimal | timedelta) else write.value
+        kept, first = changes.without_repeats(write.key, cell and cell.value, now)
+        return value if first is None and (kept is now or type(kept) not in (str, list, tuple)) else kept, first
 
     def __delitem__(self, key: str) -> None:
         raise UsageError(f"{self._path} cannot delete the state key {key!r}. Write `ctx.state[{key!r}] = None`.")
@@ -170,7 +196,11 @@ class Scope(MutableMapping[str, Any]):
         """This call's own copy of a value, or `UNSET`. It stays the same object until the key is written."""
         if self._reads is not None:
             self._reads.add(key)
-        self._observe(key, cell := (self.cells() if self._recent else self._cells[-1]).get(key))
+        cell = (self.cells() if self._recent else self._cells[-1]).get(key)
+        if self._latest or key in self._observed:
+            self._observe(key, cell)
+        else:
+            self._observed[key] = cell
         if cell is None:
             return UNSET
         if (lent := self._lent.get(key)) is not None:
@@ -191,6 +221,8 @@ class Scope(MutableMapping[str, Any]):
             self._totals[key] = [*self._totals.get(key, ())[:1], total]
             if total is not value:
                 return total
+        elif self._changes is not None and (traced := self._changes.traced(key, value)) is not value:
+            return traced
         if type(value) in SCALARS:
             return value
         try:
@@ -208,7 +240,9 @@ class Scope(MutableMapping[str, Any]):
                 self._observed[key] = cell
 
     def _changes_what_was_read(self, write: Write) -> bool:
-        if write.never_updates or is_only_input(cell := self._observed[write.key]):
+        if type(cell := self._observed[write.key]) is Write:
+            return not (write.never_updates or write.has_value(cell.blob))
+        if write.never_updates or is_only_input(cell):
             return False
         return cell is None or not write.has_value(encoded(cell))
 
@@ -239,6 +273,14 @@ class Scope(MutableMapping[str, Any]):
         """These writes are in its state already, from before a RequestInput."""
         self._repeats = Repeats(earlier)
 
+    def note_changes(self, earlier: Iterable[Change]) -> None:
+        """For a node that may run again after a RequestInput. It made the `earlier` changes before one."""
+        self._changes = Changes(earlier)
+
+    @property
+    def changes(self) -> tuple[Change, ...]:
+        return tuple(self._changes.made) if self._changes else ()
+
     @property
     def repeated(self) -> list[Write]:
         """The increments among those that it has made again."""
@@ -264,6 +306,8 @@ class Scope(MutableMapping[str, Any]):
                 elif write.key in self._observed and self._changes_what_was_read(write):
                     self._updated.setdefault(write.key, 0)  # This call read it, which is nothing to other children.
                 self._narrowed.pop(write.key, None)
+                if self._changes is not None:
+                    self._changes.overwrite(write.key)
             self._latest[write.key] = self._clock, write
         at = bisect(self._recent, began, key=lambda entry: entry[0])
         self._recent.insert(at, (began, writes))
@@ -284,7 +328,10 @@ class Scope(MutableMapping[str, Any]):
         else:
             self._settle()
             writes = list(self._settled.values())
-        return [w.as_update() if w.key in self._updated else w for w in writes] if self._updated else writes
+        for at, write in enumerate(writes) if self._updated else ():
+            if not write.is_update and write.key in self._updated:
+                writes[at] = write.as_update()
+        return writes
 
     def obey_validators(self) -> None:
         """Checks the state as a whole, if it was written to. What a validator changes is this call's write."""

@@ -74,6 +74,14 @@ def marked(value: Any, keys: frozenset[str]) -> Any:
     return made
 
 
+def is_marked(value: Any, key: str) -> bool:
+    return isinstance(value, _Marked) and key in value._keys
+
+
+def unmarked(value: Any) -> Any:
+    return value._plain() if isinstance(value, _Marked) else value
+
+
 def with_own_item(total: Any) -> Any:
     """A container is known by its items. If any literal could hold the same objects, it gets one that none can."""
     if type(total) not in (list, tuple, dict) or not all(map(_is_everywhere, items := _items(total))):

@@ -16,14 +16,14 @@ from ratoon.values.classes.shapes import is_dataclass, is_model, is_named_tuple,
 from ratoon.values.codec import damaged, decode, pack, unpack
 from ratoon.values.forms import COUNTER, DATACLASS, DEFAULTDICT, FROZENSET, PAIRS, REGISTERED, SET
 
-_CONTAINERS = frozenset({*range(0x80, 0xA0), *range(0xDC, 0xE0)})  # msgpack's first bytes of maps and arrays
+CONTAINERS = frozenset({*range(0x80, 0xA0), *range(0xDC, 0xE0)})  # msgpack's first bytes of maps and arrays
 _SHORT = 32
 
 
 def fingerprint(blob: bytes) -> bytes:
     """Equal for equal values of equal types, whatever the order of their sets and dicts, in any process."""
     try:
-        if blob[0] in _CONTAINERS:
+        if blob[0] in CONTAINERS:
             blob = pack(unpack(blob, ext_hook=_tag, list_hook=_sort_array, object_hook=_sort_map))
     except Exception as error:
         raise damaged(error) from error
