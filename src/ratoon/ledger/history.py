@@ -110,6 +110,9 @@ class Recorded:
     carried: Sequence[Write] = ()
     """What it wrote before the RequestInputs that have been answered, and what came with the answers."""
     _uncarried: Sequence[Write] = ()
+    changes: Sequence[r.Change] = ()
+    """What it added before those to keys without a reducer."""
+    _uncarried_changes: Sequence[r.Change] = ()
     state_read: Bound = ()
     patches: Mapping[str, bool] = {}
     replaces: "Recorded | None" = None
@@ -337,6 +340,7 @@ class History:
             if call.name == REQUEST and (asker := call.parent):
                 fresh = Repeats(asker.carried).new_among(asker._uncarried)
                 asker.started_over, asker._uncarried = self.seq, ()
+                asker.changes = asker._uncarried_changes
                 asker.carried = compacted([*asker.carried, *fresh, *call.writes])
             if call.name not in ("$receive", "$poll") or call.output == _NO_MESSAGES:
                 return
@@ -352,12 +356,12 @@ class History:
         if call.parent:
             call.parent.last_failed = call
         self.turns[-1].open.pop(call.id, None)
-        self._settle_cancels(call, went_on=False)
+        self._settle_cancels(call, went_on=_had_won_a_race(call, record))
         self._forget_last_events(call)
 
     def _retried(self, call: Recorded, record: r.Retried) -> None:
         call.retried, call.request, call.started_over = call.retried + 1, None, self.seq
-        self._settle_cancels(call, went_on=False)
+        self._settle_cancels(call, went_on=_had_won_a_race(call, record))
         call.retries = [*call.retries, (record.wake_at, failure_in(record))]
         self._forget_last_events(call)
 
@@ -393,7 +397,7 @@ class History:
     def _requested(self, call: Recorded, record: r.Requested) -> None:
         requests, writes = [Request(*each) for each in record.requests], self._read_writes(record.writes, call.path)
         call.request = StandingRequest(self.seq, requests, writes, record.steering and Steering(*record.steering))
-        call._uncarried = writes
+        call._uncarried, call._uncarried_changes = writes, record.changes
 
     def _waiting(self, call: Recorded, record: r.Waiting) -> None:
         call.wait = record
@@ -459,6 +463,15 @@ class History:
             self._stand_as(Standing(*pruned.standing))
             for call, bookmark in pruned.bookmarks.items():
                 self._place(self.calls[call], Bookmark(*bookmark))
+
+
+def _had_won_a_race(call: Recorded, failure: r.Failed | r.Retried) -> bool:
+    """Whether it cancelled children because another had finished, and then failed for a reason of its own."""
+    if not call.last_cancelled or "Timeout" in failure.error_type + failure.traceback:
+        return False
+    loser = call.last_cancelled[-1]
+    has_winner = any(each.output is not None and loser.id < each.end for each in call.children if each is not loser)
+    return has_winner and loser.withdrawn
 
 
 def _with(items: Sequence[T], item: T) -> list[T]:

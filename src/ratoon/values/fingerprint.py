@@ -17,7 +17,7 @@ from ratoon.values.codec import damaged, decode, pack, unpack
 from ratoon.values.forms import COUNTER, DATACLASS, DEFAULTDICT, FROZENSET, PAIRS, REGISTERED, SET
 from ratoon.values.large import Large
 
-_CONTAINERS = frozenset({*range(0x80, 0xA0), *range(0xDC, 0xE0)})  # msgpack's first bytes of maps and arrays
+CONTAINERS = frozenset({*range(0x80, 0xA0), *range(0xDC, 0xE0)})  # msgpack's first bytes of maps and arrays
 _SHORT = 32
 
 
@@ -27,7 +27,7 @@ def fingerprint(blob: bytes) -> bytes:
         blob.fingerprint = blob.fingerprint or (fingerprint(bytes(blob)) if blob.text is None else blob.digest)
         return blob.fingerprint
     try:
-        if blob[0] in _CONTAINERS:
+        if blob[0] in CONTAINERS:
             blob = pack(unpack(blob, ext_hook=_tag, list_hook=_sort_array, object_hook=_sort_map))
     except Exception as error:
         raise damaged(error) from error
