@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
-from ratoon.asyncio_internals import Task
+from ratoon.asyncio_internals import Task, ready_callbacks
 from ratoon.engine.caught import ChildFailures
 from ratoon.engine.execution import Execution
 from ratoon.engine.holdings import Holdings
@@ -250,7 +250,13 @@ class Children(Generic[C]):
     async def _wait_too(self) -> None:
         replay = self.replay if self.graph is None else None
         until = replay.expected_until() if replay and self.has_lanes else 0.0
-        waits = await self.lanes.at_rest(self._all_wait, until, lambda: bool(replay and replay.is_deciding))
+        loop = self._execution.loop
+        if ready_callbacks(loop):
+            await asyncio.sleep(0)  # It may be only the end of the watcher below this one.
+        if self.has_lanes or ready_callbacks(loop) or (replay and replay.is_deciding):
+            waits = await self.lanes.at_rest(self._all_wait, until, lambda: bool(replay and replay.is_deciding))
+        else:  # The body itself waits in its call, and no task is about to run.
+            waits = self._all_wait()
         self._watch = None
         if waits:
             if self.graph is None:
