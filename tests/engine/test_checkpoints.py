@@ -34,6 +34,7 @@ class State(TypedDict, total=False):
     text: Annotated[str, operator.add]
     weight: Annotated[float, operator.add]
     most: Annotated[int, max]
+    recent: Annotated[list, lambda old, new: (old + new)[-3:]]
     last: str
 
 
@@ -90,7 +91,9 @@ class RandomGraph:
             dice = random.Random(f"{self.seed}{ctx.node_path}")
             self.seen.append((ctx.node_path, ctx.idempotency_key, repr(node_input), repr(sorted(ctx.state.items()))))
             writes = {"count": 1, "log": [dice.choice([1, (2,), {"a": 3}])], "text": "x", "weight": 0.1}
-            writes |= {"most": dice.randrange(99)} | ({"last": ctx.node_path} if is_alone else {})
+            writes |= {"most": dice.randrange(99), "recent": [ctx.node_path]} | (
+                {"last": ctx.node_path} if is_alone else {}
+            )
             ctx.state.update({key: value for key, value in writes.items() if dice.random() < 0.7})
             ctx.emit("began", ctx.node_path)
             if kind == "fail" and dice.random() < 0.2 and (key := ctx.idempotency_key) not in self.failed:
@@ -126,6 +129,7 @@ async def stretch(graph, store, clock, answers):
     results = [await runner.get("t"), *(event.data for event in events if event.kind == "result")]
     if results[0].status == "failed":  # Pruned rounds keep no order of finishing.
         results[0].state.get("log", []).sort(key=repr)
+        results[0].state.pop("recent", None)
     told = [
         (each.path, each.kind, each.branch, each.data.message if each.kind == "question" else each.data)
         for each in events
@@ -161,14 +165,14 @@ def test_every_resume_of_a_random_graph_is_as_a_whole_replay(seed):
     asyncio.run(main())
 
 
-def rounds(limit, *after, **options):
+def rounds(limit, *after, schema=State):
     @node(rerun_on_resume=True)
     async def review(ctx: Context):
         answer = await ctx.ask("How many?")
         return Event(state={"count": answer, "log": [answer]}, route="again" if int(ctx.run_id) < limit else "done")
 
     edges = [("START", review), (review, {"again": review, "done": after[0] if after else END})]
-    return Workflow("rounds", edges, state_schema=State, **options)
+    return Workflow("rounds", edges, state_schema=schema)
 
 
 async def answer_rounds(runner, count):
@@ -190,7 +194,8 @@ class CountingStore(MemoryStore):
 def test_late_rounds_read_and_keep_no_more_than_early_ones(depth):
     @node(rerun_on_resume=True)
     async def tick(ctx: Context):
-        return Event(state={"count": await ctx.ask("How many?")})
+        others = {} if depth else {"weight": 0.1, "most": int(ctx.run_id), "recent": [ctx.run_id]}
+        return Event(state={"count": await ctx.ask("How many?"), **others})
 
     async def main():
         workflow, store = Workflow("w", [("START", tick), (tick, tick)], state_schema=State), CountingStore()
@@ -242,6 +247,20 @@ def test_changed_edges_are_checked_against_all_rounds(thread_of):
     thread.workflow = rounds(40, node(lambda: "shipped", name="ship"))
     assert thread.with_runner(lambda runner: runner.resume("t")).state["count"] == 21
     assert thread.with_runner(lambda runner: answer_rounds(runner, 19)).output == "shipped"
+
+
+def test_a_changed_reducer_is_applied_to_all_rounds():
+    def counting(reducer):
+        schema = TypedDict("Counts", {"count": Annotated[int, reducer], "log": list})  # noqa: UP013
+        return Runner(rounds(99, schema=schema), store=store)
+
+    async def main():
+        await (old := counting(lambda total, more: total + more)).run(thread_id="t", state={"count": 0})
+        assert (await answer_rounds(old, 40)).state["count"] == 40
+        assert (await answer_rounds(counting(lambda total, more: total + 2 * more), 1)).state["count"] == 82
+
+    store = MemoryStore()
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize("wait", ["ask", "sleep", "interrupt"])

@@ -40,6 +40,11 @@ class Version:
                 cells = cells.insert(key, write)
         return Version(cells, last, read)
 
+    def with_total(self, write: Write) -> "Version":
+        """For a key with a reducer. Its link keeps it, as it does an increment, since the cell will become a sum."""
+        link = self.last, self.last[1] + 1 if self.last else 1, write.key, write.mark, None, write, False
+        return Version(self.cells.insert(write.key, write), link, self.read)
+
     def writes(self) -> list[Write]:
         """All that led here, in order, without values that were overwritten."""
         found: dict[object, Write] = {}

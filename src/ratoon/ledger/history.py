@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from ratoon.errors import Damaged
 from ratoon.ledger import records as r
@@ -241,7 +241,11 @@ class History:
     def extend(self, rows: Iterable[Row]) -> None:
         try:
             for row in rows:
-                self.apply(from_row(row), row[1])
+                if (method := _BY_KIND[row[0]]) is None:
+                    self.apply(from_row(row), row[1])
+                else:  # As `apply` does it, without a call for each record.
+                    self.seq, self._time = self.seq + 1, row[1]
+                    method(self, self.calls[row[2]], from_row(row))
         except Exception as error:
             raise Damaged(
                 f"Record {self.seq} of the thread is damaged: {type(error).__name__}: {error!s:.200}"
@@ -305,7 +309,7 @@ class History:
         if record.held is r.HELD_AS_BEFORE:
             record = r.quickly(r.CallStarted, record[:-1] + parent.children[-1].start[-1:])
         call = self.calls[self.seq] = Recorded(self.seq, parent, record, self._time, self._stretch)
-        if record.name.startswith(_WAITS):
+        if record.name[0] == "$" and record.name.startswith(_WAITS):
             above: Recorded | None = parent
             while above is not None and not above.has_waited:
                 above.has_waited, above = True, above.parent
@@ -487,3 +491,4 @@ _APPLY: dict[type, Callable[[History, Any, Any], None]] = {
     if name != "apply" and "record" in getattr(method, "__annotations__", ())
 }
 """For each kind of record, the method above that takes it."""
+_BY_KIND = [_APPLY.get(cls) for cls in get_args(Record)]

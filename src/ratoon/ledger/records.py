@@ -283,7 +283,7 @@ class Patched(NamedTuple):
 
 
 class Summed(NamedTuple):
-    """Increments that each stand for many of a graph's earlier ones. Later records may point here instead."""
+    """Writes that each stand for many of a graph's increments. Later records may point here instead."""
 
     call: int
     writes: StoredWrites

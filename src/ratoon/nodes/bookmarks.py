@@ -4,12 +4,13 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from ratoon.engine.call import Call
-from ratoon.graph.sums import sums_of
+from ratoon.graph.sums import sums_of, totals_of
 from ratoon.graph.versions import Version
 from ratoon.graph.walk import Step
 from ratoon.ledger.history import Bookmark
 from ratoon.ledger.records import Summed
 from ratoon.ledger.writes import MESSAGES, Write, stored_at
+from ratoon.state.cells import Cells
 from ratoon.state.schema import Schema
 
 
@@ -49,7 +50,7 @@ class Bookmarker:
             and (not record.abandoned or record.start.via == step.via or record.matched_by is not record.start)
         ]
         if schemas is not None:
-            writes = self._added_up(writes, schemas)
+            writes = self._added_up(writes, version.cells, schemas)
         places = [(write.ref[0], write.ref[1], write.is_update) for write in writes if write.ref]
         assert isinstance(step.via, int)
         return Bookmark(
@@ -57,15 +58,18 @@ class Bookmarker:
             sorted(version.read), list(keys_read), children.numbers,
         )  # fmt: skip
 
-    def _added_up(self, writes: list[Write], schemas: Sequence[Schema]) -> list[Write]:
+    def _added_up(self, writes: list[Write], cells: Cells, schemas: Sequence[Schema]) -> list[Write]:
         def is_added(key: str) -> bool:
             reducers = {schema.fields[key].reducer for schema in schemas if key in schema.fields}
             return key == MESSAGES or reducers - {None} == {operator.add}
 
-        if not (sums := list(sums_of(writes, is_added))):
+        call, sums = self._call, list(sums_of(writes, is_added))
+        if call.depth == 1 and schemas[0] is schemas[-1] and not call.given and call.enclosure.reads is None:
+            sums += totals_of(writes, cells, {MESSAGES, *(made.key for _, made in sums)})
+        if not sums:
             return writes
-        journal = self._call.execution.journal
-        journal.append(Summed(self._call.id, stored_at([total for _, total in sums], journal.seq + 1)))
+        journal = call.execution.journal
+        journal.append(Summed(call.id, stored_at([total for _, total in sums], journal.seq + 1)))
         instead: dict[Write, Write | None] = {part: None for parts, _ in sums for part in parts}
         instead |= {parts[-1]: total for parts, total in sums}
         return [kept for write in writes if (kept := instead.get(write, write))]

@@ -1,7 +1,6 @@
 """A workflow's body. It calls what the walk says is next, as any parent calls its children."""
 
 import asyncio
-import operator
 from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +13,7 @@ from ratoon.engine.divergence import CHOICES, end_run
 from ratoon.engine.lifecycle import run_call
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import reads_to_keep
+from ratoon.engine.policies.code_digest import code_digest
 from ratoon.engine.questions import Ask
 from ratoon.engine.turn import follow
 from ratoon.graph.boundary import Boundary
@@ -64,7 +64,7 @@ class Plan:
     def shape(self) -> bytes:
         """A digest of all that decides where recorded results lead, and what state they add up to."""
         fields = self.boundary.schema.fields if self.boundary.schema else {}
-        reducers = {key: field.reducer and field.reducer is operator.add for key, field in fields.items()}
+        reducers = {key: field.reducer and code_digest(field.reducer, strict=False) for key, field in fields.items()}
         nodes = [
             (name, runnable_of(node).binds, runnable_of(node).queue, (inner := plan_of(node)) and inner.shape)
             for name, node in self.nodes.items()
