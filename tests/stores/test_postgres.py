@@ -11,11 +11,12 @@ from contextlib import closing, suppress
 from functools import partial
 from shutil import rmtree
 
+import psycopg
 import pytest
 from postgres import UNPRIVILEGED, free_port, program, server_folder, sql
 from proxy import Proxy
 
-from ratoon import Context, Runner, StoreError, UsageError, node
+from ratoon import Context, Runner, StoreError, UsageError, Workflow, node
 from ratoon.stores import store_at
 from ratoon.stores.protocol import Batch, Head
 
@@ -165,6 +166,44 @@ def test_a_commit_whose_connection_is_lost_is_neither_dropped_nor_doubled(postgr
         assert sql(postgres_url, "SELECT count(*) FROM ratoon.procrastinate_jobs") == [(1,)]
         assert not store.holds_any()
         store.close()
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_an_append_that_the_loop_sent_itself_outlasts_a_lost_connection(postgres, postgres_url, when, monkeypatch):
+    monkeypatch.setattr("ratoon.stores.postgres._NEARBY", 60)
+    with closing(Proxy(postgres.port)) as proxy:
+        ran = []
+
+        async def step(node_input: int):
+            ran.append(node_input)
+            if node_input == 3:
+                proxy.cut(when, b"ratoon.append")
+            return node_input + 1
+
+        steps = Workflow("w", [("START", *(node(step, name=name) for name in "abcdef"))])
+        runner = Runner(steps, store=postgres_url.replace(str(postgres.port), str(proxy.port)))
+        assert runner.run_sync(0, thread_id="t").output == 6
+        assert (ran, proxy.cuts) == ([*range(6)], 1)
+        assert runner.resume_sync("t").output == 6
+        runner.store.close()
+
+
+def test_the_loop_goes_on_while_an_append_waits_for_a_lock(postgres_url, monkeypatch):
+    monkeypatch.setattr("ratoon.stores.postgres._NEARBY", 60)
+    seen = []
+    with psycopg.connect(postgres_url) as locker:
+
+        async def lock():
+            locker.execute("LOCK ratoon.ledger")
+            asyncio.get_running_loop().call_later(0.1, lambda: (seen.append("unlocked"), locker.rollback()))
+
+        async def after():
+            seen.append("after")
+
+        runner = Runner(Workflow("w", [("START", lock, after)]), store=postgres_url)
+        runner.run_sync()
+        runner.store.close()
+    assert seen == ["unlocked", "after"]
 
 
 @pytest.mark.parametrize(

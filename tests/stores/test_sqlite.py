@@ -49,6 +49,21 @@ def test_durability_sets_how_far_a_commit_is_synced(tmp_path, durability, synchr
     assert runner.store.execute("PRAGMA journal_mode").fetchall() == [("wal",)]
 
 
+def test_every_commit_but_a_claim_is_synced(tmp_path):
+    runner, statements = Runner(work, store=tmp_path / "ledger.db"), []
+
+    async def main():
+        await runner.run()
+        runner.store._db.set_trace_callback(statements.append)
+        await runner.run()
+        await runner.close()
+
+    asyncio.run(main())
+    writes = [" ".join(each.split()[:4]) for each in statements if each.startswith(("PRAGMA sync", "INSERT"))]
+    assert writes[:3] == ["PRAGMA synchronous = NORMAL", "INSERT INTO main.threads (name,", "PRAGMA synchronous = FULL"]
+    assert set(writes[3:]) == {"INSERT INTO main.ledger (id,"}
+
+
 @pytest.mark.parametrize(
     ("make", "says"),
     [

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from ratoon.asyncio_internals import ready_callbacks
 from ratoon.errors import RatoonError, StoreError
-from ratoon.stores.protocol import Batch, Committed, Job, Lease, Locked, Store
+from ratoon.stores.protocol import Batch, Claim, Committed, Job, Lease, Locked, Sent, Store
 
 T = TypeVar("T")
 LINGER = 0.025
@@ -18,6 +18,8 @@ LINGER = 0.025
 POLL = 0.05
 """How often to look for what other processes have done."""
 _FAIR_SHARE = 0.0005
+_MOMENT = 0.003
+"""How long the event loop waits for the answer of a store on a server, before it leaves that to a thread."""
 LOCK_TIMEOUT = 30.0
 """How long to wait for a store that another process keeps locked."""
 
@@ -37,6 +39,7 @@ class _Submitted(asyncio.Future[Any]):
     def __init__(self, job: Job, store: Store) -> None:
         super().__init__()
         self._job, self._store, self._value, self._is_wanted = job, store, None, True
+        self.is_claim = type(job) is Claim
 
     def __call__(self) -> Any:
         self._value = self._job()
@@ -170,10 +173,22 @@ class Committer:
         self.flush()
 
     def _commit(self, work: Work, locked_since: float) -> None:
+        sent = None
         if not self.store.quick:
+            is_alone = len(work[1]) == 1 == len(self.mailboxes) and not work[2]  # Waiting holds no other thread up.
+            if is_alone and (sent := self.store.send(work[1][0])):
+                early: Outcome | None
+                try:
+                    early = ({}, []) if sent.wait(_MOMENT) else None
+                except BaseException as error:
+                    early = error
+                if early is not None:
+                    return self._conclude(work, early, locked_since)
             with suppress(RuntimeError):  # A loop that is shutting down has no threads left to wait on.
                 outcome: Future[Outcome] = Future()
-                committing = self.loop.run_in_executor(self.store.executor, lambda: outcome.set_result(self._try(work)))
+                committing = self.loop.run_in_executor(
+                    self.store.executor, lambda: outcome.set_result(self._try(work, sent))
+                )
 
                 def conclude() -> None:
                     self._conclude(work, outcome.result(), locked_since)
@@ -181,11 +196,16 @@ class Committer:
                 self._hurry = conclude
                 committing.add_done_callback(lambda _: conclude() if self._hurry is conclude else None)
                 return
-        self._conclude(work, self._try(work), locked_since)
+        self._conclude(work, self._try(work, sent), locked_since)
 
-    def _try(self, work: Work) -> Outcome:
+    def _try(self, work: Work, sent: Sent | None) -> Outcome:
+        _, batches, jobs = work
         try:
-            return self.store.commit(work[1], work[2])
+            if sent and sent.wait(None):
+                return {}, []
+            if not batches and all(job.is_claim for job in jobs):
+                return self.store.commit_claims(jobs)
+            return self.store.commit(batches, jobs)
         except BaseException as error:
             return error
 

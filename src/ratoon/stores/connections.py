@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -50,13 +51,14 @@ def _parsed(url: str) -> dict[str, Any]:
     )
 
 
-def _roll_back(connection: Connection) -> None:
+def _give_back(pool: "ConnectionPool[Connection]", connection: Connection) -> None:
     """Closing it would do in any state, but the pool logs a warning for each connection that comes back closed."""
     if connection.info.transaction_status == TransactionStatus.INERROR:
         with suppress(psycopg.Error):
             connection.rollback()
     if connection.info.transaction_status != TransactionStatus.IDLE:
         connection.close()
+    pool.putconn(connection)
 
 
 class Connections:
@@ -80,8 +82,7 @@ class Connections:
                     pool.drain()  # They all lead to a server that has been demoted. New ones find its successor.
                     raise
                 finally:
-                    _roll_back(connection)
-                    pool.putconn(connection)
+                    _give_back(pool, connection)
             except psycopg.Error as error:
                 is_transient = isinstance(error, psycopg.OperationalError | errors.IdleInTransactionSessionTimeout)
                 is_transient |= isinstance(error, errors.ReadOnlySqlTransaction) and self._was_writable
@@ -92,6 +93,14 @@ class Connections:
                         f"The store {without_password(self.url)} failed: {cause}. What it had committed is kept."
                     ) from None
                 time.sleep(min(waited / 4, 0.25))
+
+    def idle(self) -> tuple[Connection, Callable[[], None]] | None:
+        """A connection that is free now, and what gives it back."""
+        if pool := self._pool:
+            with suppress(psycopg.Error):
+                connection = pool.getconn(timeout=0.001)  # With 0 it does not even look.
+                return connection, partial(_give_back, pool, connection)
+        return None
 
     def options(self) -> dict[str, Any]:
         # A pooler may hand each statement to another server connection, where nothing has been prepared.

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Generator, Iterable
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from time import time
 from types import coroutine
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from ratoon.errors import RatoonError
 from ratoon.ledger.records import Record, Row, from_row, to_row
 from ratoon.stores.committer import Committer
-from ratoon.stores.protocol import Batch, Head, Lease, Snapshot
+from ratoon.stores.protocol import Batch, Claim, Head, Lease, Snapshot
 
 _NO_EXTRAS = tuple(Batch._field_defaults.values())
 
@@ -158,7 +157,7 @@ class Journal:
 @asynccontextmanager
 async def owning(committer: Committer, thread_id: str, create_as: str | None = None) -> AsyncIterator[Journal]:
     """Raises `ThreadBusy` if another executor has it. With `create_as`, a workflow's name, it may be a new thread."""
-    journal = Journal(committer, await committer.submit(partial(committer.store.claim, thread_id, create_as)))
+    journal = Journal(committer, await committer.submit(Claim(committer.store, thread_id, create_as)))
     try:
         yield journal
     except BaseException as error:

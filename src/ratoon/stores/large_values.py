@@ -34,12 +34,18 @@ def _stop_at_large(value: object) -> object:
 _pack_small = packer(_stop_at_large)
 
 
-def pack_row(row: object, needed: Needed) -> bytes:
-    """Adds to `needed` what must be stored with it."""
+def pack_without_large(row: object) -> bytes | None:
     try:
         return _pack_small(row)
     except _HasLarge:
-        return packer(lambda value: _reference(value, needed) if isinstance(value, Large) else packable(value))(row)
+        return None
+
+
+def pack_row(row: object, needed: Needed) -> bytes:
+    """Adds to `needed` what must be stored with it."""
+    if data := pack_without_large(row):
+        return data
+    return packer(lambda value: _reference(value, needed) if isinstance(value, Large) else packable(value))(row)
 
 
 def _reference(value: Large, needed: Needed) -> ExtType:

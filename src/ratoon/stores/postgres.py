@@ -9,16 +9,18 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from hashlib import sha256
 from itertools import count
+from time import perf_counter
 from typing import Any, ClassVar, TypeVar
 
 from psycopg.errors import InsufficientPrivilege
 
 from ratoon.errors import StoreError
 from ratoon.ledger.records import Origin
+from ratoon.stores.appending import CAN_POLL, SentAppend
 from ratoon.stores.committer import LOCK_TIMEOUT
 from ratoon.stores.connections import Connection, Connections, without_password
 from ratoon.stores.lease import Heartbeat, died_here, lease_seconds, log
-from ratoon.stores.protocol import Lease
+from ratoon.stores.protocol import Batch, Lease, Sent
 from ratoon.stores.sql import Cursor, SqlStore, named_statements, shared_queries, thread_id_of
 from ratoon.values.codec import unpack
 
@@ -27,7 +29,11 @@ WAKE = "ratoon.wake"
 _OWN = named_statements("postgres.sql")
 _VERSIONS = [script for name, script in _OWN.items() if name.isdigit()]
 _MIGRATING = int.from_bytes(b"ratoon")
+_NEARBY = 0.002
+"""The event loop itself waits for a server whose appends take less than this."""
 _SHARED = shared_queries("ratoon")
+_AT_ONCE = {_SHARED[name]: _OWN[f"{name}_at_once"] for name in ("add_records", "release")}
+"""Forms that take an array for each column. The server would parse and plan a statement anew for each row."""
 
 
 class PostgresStore(SqlStore):
@@ -48,6 +54,7 @@ class PostgresStore(SqlStore):
         self._heartbeat: Heartbeat | None = None
         self._abandoned: list[Lease] = []
         self._may_terminate = True
+        self._append_time = 0.0
         self.executor = ThreadPoolExecutor(5, thread_name_prefix="ratoon-store")
 
     def __str__(self) -> str:
@@ -65,6 +72,8 @@ class PostgresStore(SqlStore):
     def execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
         if len(rows) == 1:
             self.execute(sql, rows[0])
+        elif rows and sql in _AT_ONCE:
+            self.execute(_AT_ONCE[sql], [list(column) for column in zip(*rows, strict=True)])
         elif rows:
             self._local.connection.cursor().executemany(sql.replace("?", "%s"), rows)
 
@@ -73,7 +82,10 @@ class PostgresStore(SqlStore):
 
     def writing(self, work: Callable[[], T], statements: int) -> T:
         if statements <= 1:  # An append can be repeated as it is.
-            return self.connections.use(partial(self._on_connection, work, limits_waits=True))
+            began = perf_counter()
+            appended = self.connections.use(partial(self._on_connection, work, limits_waits=True))
+            self._note_append(perf_counter() - began)
+            return appended
         with self._writing:
             seconds, receipt = self.lease_seconds, next(self._receipts)
             begin = _OWN["begin"].format(owner=self.owner(), seconds=seconds, wait=seconds / 5, receipt=receipt)
@@ -95,6 +107,20 @@ class PostgresStore(SqlStore):
 
     def may_be_due(self, key: int) -> None:
         self._local.touched.add(key)
+
+    def send(self, batch: Batch) -> Sent | None:
+        arguments = self.as_append(batch) if CAN_POLL and self._append_time < _NEARBY else None
+        if not arguments or not (idle := self.connections.idle()):
+            return None
+
+        def done(seconds: float) -> None:
+            idle[1]()
+            self._note_append(seconds)
+
+        return SentAppend(idle[0], arguments, done)
+
+    def _note_append(self, seconds: float) -> None:
+        self._append_time += (min(seconds, 4 * _NEARBY) - self._append_time) / 16  # One stall says little.
 
     def owner(self) -> str:
         if self._heartbeat is None:

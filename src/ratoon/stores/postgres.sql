@@ -75,6 +75,13 @@ END $$;
 -- name: append
 SELECT ratoon.append(?, ?, ?, ?, ?, ?)
 
+-- name: add_records_at_once
+INSERT INTO ratoon.ledger (id, records) SELECT * FROM unnest(%b::bigint[], %b::bytea[])
+
+-- name: release_at_once
+UPDATE ratoon.threads t SET owner = NULL FROM unnest(?::bigint[], ?::bigint[]) AS given (id, epoch)
+WHERE t.id = given.id AND t.epoch = given.epoch
+
 -- name: limit_waits
 -- For the statements that follow in one pipeline. A setting of the session would stay behind on a pooler.
 SELECT set_config('lock_timeout', '2s', true)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, Unpack
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict, Unpack
 
 from ratoon.errors import RatoonError, ThreadBusy, ThreadNotFound
 from ratoon.ledger.records import Row, Status
@@ -137,6 +137,25 @@ class Batch(NamedTuple):
         return any(self[3:])
 
 
+class Sent(Protocol):
+    """A commit that is on its way."""
+
+    def wait(self, seconds: float | None) -> bool:
+        """Whether it is known to be committed. Unless it is, wait once more without a limit."""
+
+
+@dataclass(slots=True)
+class Claim:
+    """The job that takes a thread. A store need not sync it: after a power cut no owner is left to be fenced off."""
+
+    store: "Store"
+    thread_id: str
+    workflow: str | None
+
+    def __call__(self) -> Lease:
+        return self.store.claim(self.thread_id, self.workflow)
+
+
 class Store(ABC):
     """The threads of any number of workflows. Pass `runner.store` to another runner to share it."""
 
@@ -160,6 +179,14 @@ class Store(ABC):
     def term(self) -> int:
         """Where ownership can run out, this changes whenever it may have, and is 0 while that is so."""
         return 1
+
+    def send(self, batch: Batch) -> Sent | None:
+        """Starts a commit without waiting, if it is likely to be quick. If it is not committed, `commit` follows."""
+        return None
+
+    def commit_claims(self, jobs: Sequence[Job]) -> Committed:
+        """The same as `commit`, where each job is a `Claim`."""
+        return self.commit((), jobs)
 
     @abstractmethod
     def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> Committed:

@@ -16,7 +16,7 @@ from zlib import crc32
 
 from ratoon.errors import Damaged, RatoonError, StoreError
 from ratoon.ledger.records import Row
-from ratoon.stores.large_values import Needed, Unreadable, pack_row, unpack_rows
+from ratoon.stores.large_values import Needed, Unreadable, pack_row, pack_without_large, unpack_rows
 from ratoon.stores.protocol import (
     Batch,
     Committed,
@@ -118,14 +118,20 @@ class SqlStore(Store):
     def damaged(self, how: str) -> StoreError:
         return Damaged(f"The store {self} is damaged: {how}. Restore it from a backup.")
 
+    def as_append(self, batch: Batch) -> tuple[Any, ...] | None:
+        """The arguments of the query `append`, if the batch is no more than one row."""
+        if batch.has_extras or not 0 < len(batch.records) <= _ROW_RECORDS:
+            return None
+        if (data := pack_without_large(batch.records)) is None or len(data) > _ROW_BYTES:
+            return None
+        key, last = batch.lease.thread.key, batch.lease.thread.key << 32 | batch.seq
+        return last, _with_checksum(data), key, batch.lease.epoch, self.name, last - len(batch.records)
+
     def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> Committed:
+        arguments = self.as_append(batches[0]) if len(batches) == 1 and not jobs else None
+        if arguments and self.writing(lambda: self.execute(self.queries["append"], arguments).rowcount, 1):
+            return {}, []
         rows = list(map(_packed, batches))
-        if len(batches) == 1 == len(rows[0][0]) and not jobs and not rows[0][1] and not batches[0].has_extras:
-            lease, ((seq, row),) = batches[0].lease, rows[0][0]
-            key, previous = lease.thread.key, seq - len(batches[0].records)
-            arguments = key << 32 | seq, row, key, lease.epoch, self.name, key << 32 | previous
-            if self.writing(lambda: self.execute(self.queries["append"], arguments).rowcount, 1):
-                return {}, []
         claimed: list[Lease] = []
 
         def work() -> Committed:

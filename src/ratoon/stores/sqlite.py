@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from ratoon.errors import StoreError
 from ratoon.stores.guards import guard_for, in_transaction
 from ratoon.stores.presence import Presence, is_present
-from ratoon.stores.protocol import Durability, Lease, Locked
+from ratoon.stores.protocol import Committed, Durability, Job, Lease, Locked
 from ratoon.stores.sql import Cursor, SqlStore, named_statements, shared_queries
 
 T = TypeVar("T")
@@ -37,6 +37,9 @@ class SqliteStore(SqlStore):
         self._lock = threading.RLock()
         self._presence: Presence | None = None
         self._commit_time = 0.0
+        self._only_claims = False
+        self._syncs = False
+        """Whether the connection is set to sync each commit."""
 
     def __str__(self) -> str:
         return str(self.path)
@@ -61,6 +64,16 @@ class SqliteStore(SqlStore):
         self._commit_time += (perf_counter() - began - self._commit_time) / 16
         self.quick = self._commit_time < _SLOW
         return outcome
+
+    def commit_claims(self, jobs: Sequence[Job]) -> Committed:
+        if not self._lock.acquire(blocking=False):
+            raise Locked
+        try:
+            self._only_claims = True
+            return self.commit((), jobs)
+        finally:
+            self._only_claims = False
+            self._lock.release()
 
     def owner(self) -> str:
         self._presence = self._presence or Presence(self._owners)
@@ -151,11 +164,21 @@ class SqliteStore(SqlStore):
             db = self._db or self._open()
             if db.in_transaction:
                 return work()
+            if writes and (syncs := self._durability == "power" and not self._only_claims) != self._syncs:
+                self._guard.read(lambda: self._sync_commits(db, syncs))
             return self._guard.write(db, work) if writes else self._guard.read(work)
         except (sqlite3.Error, OSError) as error:
             self._fail(error)
         finally:
             self._lock.release()
+
+    def _sync_commits(self, db: sqlite3.Connection, syncs: bool) -> None:
+        """A commit that is synced makes those before it durable too, since they are in the same log."""
+        self._syncs = (
+            self._syncs and syncs
+        )  # If this is interrupted, the next commit must not take syncing for granted.
+        db.execute(f"PRAGMA synchronous = {'FULL' if syncs else 'NORMAL'}")
+        self._syncs = syncs
 
     def _fail(self, error: sqlite3.Error | OSError) -> NoReturn:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
@@ -193,7 +216,7 @@ class SqliteStore(SqlStore):
         self._close = weakref.finalize(self, self._guard.close, db)
         try:
             with self._guard.connection_lock():
-                db.execute(f"PRAGMA synchronous = {'FULL' if self._durability == 'power' else 'NORMAL'}")
+                self._sync_commits(db, self._durability == "power")
                 db.execute(f"PRAGMA fullfsync = {self._durability == 'power'}")  # macOS's plain fsync is not enough.
                 if not self._version(db):
                     db.execute("PRAGMA auto_vacuum = INCREMENTAL")
