@@ -75,7 +75,7 @@ def test_only_the_latest_snapshot_is_kept(opened):
     assert opened.snapshot(lease.thread.key) is None
     for seq in (5, 9):
         opened.commit([Batch(lease, 0, [], snapshot=Snapshot(seq, b"state %d" % seq))])
-    assert opened.snapshot(lease.thread.key) == (9, b"state 9")
+    assert opened.snapshot(lease.thread.key) == Snapshot(9, b"state 9")
 
 
 def test_threads_are_listed_newest_first_filtered_and_paged(opened):

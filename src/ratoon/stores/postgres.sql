@@ -54,6 +54,7 @@ ALTER TABLE threads ADD COLUMN caller bigint, ADD COLUMN misfit text, ADD COLUMN
 CREATE INDEX threads_by_caller ON threads (caller) WHERE caller IS NOT NULL;
 CREATE INDEX threads_set_aside ON threads (id) WHERE misfit IS NOT NULL;
 ALTER TABLE cache ADD COLUMN node text NOT NULL DEFAULT '';
+ALTER TABLE snapshots ADD COLUMN large bytea;
 CREATE TABLE large_values (
     thread bigint, digest bytea, parts bytea NOT NULL, packed bytea NOT NULL, PRIMARY KEY (thread, digest)
 );

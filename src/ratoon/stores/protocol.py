@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict, Unp
 from ratoon.errors import RatoonError, ThreadBusy, ThreadNotFound
 from ratoon.ledger.records import Row, Status
 from ratoon.stores.subscribers import Subscribers
+from ratoon.values.large import Large, pack_apart, unpack_with
 
 Durability: TypeAlias = Literal["power", "process"]
 Job: TypeAlias = Callable[[], Any]
@@ -110,6 +111,16 @@ class Snapshot(NamedTuple):
 
     seq: int
     state: bytes
+    large: tuple[Large, ...] = ()
+    """The large values that `state` has holes for. It shares them with the ledger."""
+
+    @classmethod
+    def of(cls, seq: int, content: object) -> "Snapshot":
+        state, large = pack_apart(content)
+        return cls(seq, state, tuple(large))
+
+    def content(self) -> Any:
+        return unpack_with(self.state, self.large, use_list=False)
 
 
 class Batch(NamedTuple):

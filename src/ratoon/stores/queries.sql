@@ -46,15 +46,12 @@ SELECT digest, parts, packed FROM $schema.large_values WHERE thread = ? AND dige
 -- name: add_large
 INSERT INTO $schema.large_values (thread, digest, parts, packed) VALUES (?, ?, ?, ?)
 
--- name: exists
-SELECT 1 FROM $schema.threads WHERE id = ?
-
 -- name: snapshot
-SELECT seq, state FROM $schema.snapshots WHERE thread = ?
+SELECT seq, state, large FROM $schema.snapshots WHERE thread = ?
 
 -- name: save_snapshot
-INSERT INTO $schema.snapshots (thread, seq, state) VALUES (?, ?, ?)
-ON CONFLICT (thread) DO UPDATE SET seq = excluded.seq, state = excluded.state
+INSERT INTO $schema.snapshots (thread, seq, state, large) VALUES (?, ?, ?, ?)
+ON CONFLICT (thread) DO UPDATE SET seq = excluded.seq, state = excluded.state, large = excluded.large
 
 -- name: post
 UPDATE $schema.threads SET posted = posted + ? WHERE id = ? AND posted = coalesce(?, posted) RETURNING posted

@@ -32,6 +32,7 @@ from ratoon.stores.protocol import (
     not_found,
     taken_over,
 )
+from ratoon.values.codec import NONE
 
 T = TypeVar("T")
 _ROW_RECORDS, _ROW_BYTES = 4096, 16 * 2**20
@@ -179,12 +180,13 @@ class SqlStore(Store):
             if not batch.has_extras:
                 continue
             changes["consume"] += [(key << 32 | number,) for number in batch.consumed]
-            changes["add_mail"] += [(key << 32 | number, self._mail_row(key, item)) for number, item in batch.returned]
+            changes["add_mail"] += [(key << 32 | number, self._row(key, item)) for number, item in batch.returned]
             changes["add_request"] += [(key, _name(name), turn) for name, turn in batch.requests]
             if batch.head:
                 changes["head"].append((*batch.head, now, key))
-            if batch.snapshot:
-                changes["save_snapshot"].append((key, batch.snapshot.seq, _with_checksum(batch.snapshot.state)))
+            if snapshot := batch.snapshot:
+                large = self._row(key, snapshot.large) if snapshot.large else None
+                changes["save_snapshot"].append((key, snapshot.seq, _with_checksum(snapshot.state), large))
             if batch.release:
                 changes["release"].append((key, batch.lease.epoch))
                 if not (batch.head and batch.head.status in ("completed", "cancelled", "failed")):
@@ -203,7 +205,8 @@ class SqlStore(Store):
             if digest not in kept:
                 self.execute(self.queries["add_large"], (key, digest, value.digests_of_parts, value.packed))
 
-    def _mail_row(self, key: int, item: Row) -> bytes:
+    def _row(self, key: int, item: Row) -> bytes:
+        """Packs it, and stores the large values in it."""
         data = pack_row(item, needed := Needed())
         self._keep(key, needed)
         return _with_checksum(data)
@@ -215,25 +218,24 @@ class SqlStore(Store):
                 self.queries[query].format(digests=",".join("?" * len(some))), (key, *some)
             ).fetchall()
 
-    def _unpacked(self, key: int, rows: list[Any]) -> Any:
-        """The contents of a thread's rows, with their large values. Nothing, if it has been deleted meanwhile."""
-        # One array of all the rows is much quicker to unpack than each by itself.
-        whole = b"".join([b"\xdd", len(rows).to_bytes(4), *[self._verified(row) for _, row in rows]])
-        try:
-            return unpack_rows(whole, partial(self._by_digest, "read_large", key))
-        except Unreadable as error:
-            if self.execute(self.queries["exists"], (key,)).fetchall():
-                raise self.damaged(str(error)) from None
-            return ()
+    def _read(self, query: str, key: int, *arguments: int) -> list[tuple[Any, Any]]:
+        return self.reading(lambda: self._unpacked(query, key, *arguments), [])
 
-    def _read(self, query: str, key: int, after: int) -> list[tuple[int, Any]]:
-        """Each row of the ledger or of the mail, with its number."""
-
-        def work() -> list[tuple[int, Any]]:
-            rows = self.execute(self.queries[query], (key << 32 | after, key + 1 << 32)).fetchall()
-            return [(row[0] - (key << 32), each) for row, each in zip(rows, self._unpacked(key, rows), strict=False)]
-
-        return self.reading(work, [])
+    def _unpacked(self, query: str, key: int, *arguments: int) -> list[tuple[Any, Any]]:
+        """Each row that the query finds, with what its last column holds."""
+        rows = self.execute(self.queries[query], arguments).fetchall()
+        while rows:
+            # One array of all the rows is much quicker to unpack than each by itself.
+            each = [NONE if row[-1] is None else self._verified(row[-1]) for row in rows]
+            whole = b"".join([b"\xdd", len(rows).to_bytes(4), *each])
+            try:
+                return list(zip(rows, unpack_rows(whole, partial(self._by_digest, "read_large", key)), strict=True))
+            except Unreadable as error:
+                # The thread may have been deleted or pruned between the two reads.
+                before, rows = rows, self.execute(self.queries[query], arguments).fetchall()
+                if rows == before:
+                    raise self.damaged(str(error)) from None
+        return []
 
     def claim(self, thread_id: str, workflow: str | None) -> Lease:
         queries, name, now = self.queries, _name(thread_id), time.time()
@@ -274,17 +276,18 @@ class SqlStore(Store):
         return found[0] if found and found[0].head.turn else None
 
     def read(self, key: int, after: int) -> list[Row]:
-        if not (rows := self._read("read", key, after)):
+        if not (rows := self._read("read", key, key << 32 | after, key + 1 << 32)):
             return []
         records = list(chain.from_iterable([part for _, part in rows]))
-        first = rows[0][0] - len(rows[0][1])
-        if first > after or first + len(records) != rows[-1][0]:
+        first = rows[0][0][0] - len(rows[0][1]) - (key << 32)
+        if first > after or first + len(records) != rows[-1][0][0] - (key << 32):
             raise self.damaged("some records of a thread are missing")
         return records[after - first :]
 
     def snapshot(self, key: int) -> Snapshot | None:
-        found = self._select(self.queries["snapshot"], key)
-        return Snapshot(found[0][0], self._verified(found[0][1])) if found else None
+        for (seq, state, _), large in self._read("snapshot", key, key):
+            return Snapshot(seq, self._verified(state), large or ())
+        return None
 
     def threads(self, *, limit: int = 50, **only: Unpack[ThreadFilter]) -> list[ThreadInfo]:
         given = {
@@ -303,12 +306,13 @@ class SqlStore(Store):
             return 0
         first: int = found[0][0] - len(items) + 1
         for number, item in enumerate(items, first):
-            self.execute(self.queries["add_mail"], (key << 32 | number, self._mail_row(key, item)))
+            self.execute(self.queries["add_mail"], (key << 32 | number, self._row(key, item)))
         self.may_be_due(key)
         return first
 
     def mail(self, key: int, after: int) -> list[tuple[int, Row]]:
-        return self._read("mail", key, after)
+        rows = self._read("mail", key, key << 32 | after, key + 1 << 32)
+        return [(place - (key << 32), item) for (place, _), item in rows]
 
     def posted(self, keys: Sequence[int]) -> dict[int, int]:
         return dict(self._select(self.queries["posted"].format(keys=",".join(f"{key:d}" for key in keys))))
@@ -352,10 +356,10 @@ class SqlStore(Store):
         if (key, last) == (thread.key, key << 32 | len(records)):
             self.execute(queries["delete_rows"].format(table="ledger"), (key << 32, key + 1 << 32))
             # Its large values go too, and those that its records and its mail still need are stored again.
-            mail = self._unpacked(key, self.execute(queries["mail"], (key << 32, key + 1 << 32)).fetchall())
+            mail = self._unpacked("mail", key, key << 32, key + 1 << 32)
             self.execute(queries["delete_by_thread"].format(table="large_values", column="thread"), (key,))
-            for item in mail:
-                self._mail_row(key, item)
+            for _, item in mail:
+                self._row(key, item)
         else:
             batch = Batch(lease, 0, [], release=True)
         self._write([batch], [_packed(batch)])

@@ -48,7 +48,10 @@ CREATE INDEX threads_by_caller ON threads (caller) WHERE caller IS NOT NULL;
 -- A cached result is evicted by its node's name.
 ALTER TABLE cache ADD COLUMN node TEXT NOT NULL DEFAULT '';
 
--- What a thread's records and mail refer to. `parts` has the digests of the large values inside this one.
+-- The large values that a snapshot refers to.
+ALTER TABLE snapshots ADD COLUMN large BLOB;
+
+-- What a thread's records, mail and snapshot refer to. `parts` has the digests of the large values inside this one.
 CREATE TABLE large_values (
     thread INTEGER NOT NULL, digest BLOB NOT NULL, parts BLOB NOT NULL, packed BLOB NOT NULL,
     PRIMARY KEY (thread, digest)

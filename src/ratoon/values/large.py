@@ -5,7 +5,7 @@ compares, packs and decodes as those bytes would. So a value has the same identi
 The trap: code that needs a real buffer, such as a checksum, must ask for `bytes(blob)`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 from typing import Any, cast
 from weakref import WeakValueDictionary
@@ -56,15 +56,15 @@ class Large:
     def digests_of_parts(self) -> bytes:
         return b"".join([part.digest for part in self.parts])
 
-    def read(self, unpack_with: Callable[[bytes, list[Any]], Any]) -> Any:
-        """`unpack_with` gets some msgpack, and what belongs in its holes."""
+    def read(self, fill: Callable[[bytes, list[Any]], Any]) -> Any:
+        """`fill` gets some msgpack, and what belongs in its holes."""
         if self.text is not None:
             return self.text
         # The parts first: each unpacker inside another would take a good deal of the C stack.
-        return unpack_with(self._packed, [part.read(unpack_with) for part in self.parts])
+        return fill(self._packed, [part.read(fill) for part in self.parts])
 
     def __bytes__(self) -> bytes:
-        return pack(self.read(_filled)) if self.parts else self.packed
+        return pack(self.read(unpack_with)) if self.parts else self.packed
 
     def __len__(self) -> int:
         return self._size
@@ -91,9 +91,23 @@ def digest_of(packed: bytes, parts: bytes) -> bytes:
     return digest.digest()
 
 
-def _filled(packed: bytes, parts: list[Any]) -> Any:
+def pack_apart(plain: object) -> tuple[bytes, list[Large]]:
+    """What `pack` takes, with a hole for each `Large` in it, and those in order."""
+    parts: list[Large] = []
+
+    def hole(value: object) -> object:
+        if not isinstance(value, Large):
+            return packable(value)
+        parts.append(value)
+        return _HOLE
+
+    return packer(hole)(plain), parts
+
+
+def unpack_with(packed: bytes, parts: Iterable[Any], **options: Any) -> Any:
+    """With these in its holes."""
     rest = iter(parts)
-    return unpack(packed, ext_hook=lambda code, data: next(rest) if code == PART else ExtType(code, data))
+    return unpack(packed, ext_hook=lambda code, data: next(rest) if code == PART else ExtType(code, data), **options)
 
 
 def large_text(text: str | bytes) -> Large:
@@ -120,15 +134,7 @@ def large_from(packed: bytes, parts: Sequence[Large] = ()) -> Large:
 
 def large_around(plain: object) -> Large:
     """Of what `pack` takes. Each `Large` in it is a part."""
-    parts: list[Large] = []
-
-    def hole(value: object) -> object:
-        if not isinstance(value, Large):
-            return packable(value)
-        parts.append(value)
-        return _HOLE
-
-    return large_from(packer(hole)(plain), parts)
+    return large_from(*pack_apart(plain))
 
 
 def shared(blob: bytes) -> bytes:
