@@ -12,7 +12,7 @@ import psycopg
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
-from ratoon import CachePolicy, LimitExceeded, Runner, StoreError, Threads, Workflow, node
+from ratoon import END, CachePolicy, Event, LimitExceeded, Runner, StoreError, Threads, Workflow, node
 from ratoon.client.copying import copy_thread
 from ratoon.stores.memory import MemoryStore
 from ratoon.stores.protocol import Batch
@@ -77,7 +77,7 @@ def sql(store, statement):
 
 
 def stored_bytes(store):
-    columns = {"ledger": "records", "mail": "item", "large_values": "packed"}
+    columns = {"ledger": "records", "mail": "item", "large_values": "packed", "snapshots": "state"}
     return sum(sql(store, f"SELECT sum(length({c})) FROM {{}}{table}")[0][0] or 0 for table, c in columns.items())
 
 
@@ -187,6 +187,26 @@ def test_inputs_state_answers_and_messages_share_one_copy_over_many_turns(chain,
     assert thread.get().state == {"texts": [TEXT] * 3}
     assert sql(store, "SELECT count(*) FROM {}snapshots") == [(1,)]
     assert stored_bytes(store) < 1.1 * MB
+
+
+@on_disk
+def test_a_cycle_that_pauses_keeps_one_copy_and_prune_drops_those_of_past_rounds(graph, store):
+    @node(rerun_on_resume=True)
+    async def review(ctx, node_input):
+        ctx.state["text"] = node_input["text"]
+        answer = await ctx.ask("Again?")
+        return Event(output={**node_input, "draft": os.urandom(20000)}, route=answer)
+
+    thread = graph(("START", review, {"again": review, "done": END}))
+    thread.run({"text": TEXT})
+    for _ in range(25):
+        thread.answer("again")
+    assert sql(store, "SELECT count(large) FROM {}snapshots") == [(1,)]
+    assert 1.5 * MB < stored_bytes(store) < 1.6 * MB
+    thread.with_runner(lambda runner: runner.prune(0))
+    assert stored_bytes(store) < 1.3 * MB
+    result = thread.answer("done")
+    assert result.output["text"] == result.state["text"] == TEXT
 
 
 @on_disk

@@ -7,8 +7,7 @@ from ratoon.engine.loading import checkpoint_in
 from ratoon.errors import Damaged, ThreadBusy, ThreadNotFound
 from ratoon.ledger.pruning import pruned
 from ratoon.stores.committer import Committer
-from ratoon.stores.protocol import ThreadInfo
-from ratoon.values.codec import pack
+from ratoon.stores.protocol import Snapshot, ThreadInfo
 
 
 async def drop_past_rounds(committer: Committer, thread: ThreadInfo, cutoff: float) -> None:
@@ -20,4 +19,4 @@ async def drop_past_rounds(committer: Committer, thread: ThreadInfo, cutoff: flo
             return
         rows = await committer.read(store.read, thread.key, 0)
         if len(rows) >= saved.seq and (left := pruned(rows, checkpoint, saved.seq, cutoff)):
-            await committer.submit(partial(store.rewrite, thread, left[0], saved._replace(state=pack(left[1]))))
+            await committer.submit(partial(store.rewrite, thread, left[0], Snapshot.of(saved.seq, left[1])))

@@ -19,7 +19,7 @@ from ratoon.state.cells import EMPTY, Cells, encoded, laid_over, values_of
 from ratoon.state.schema import Schema, applied
 from ratoon.stores.committer import Committer
 from ratoon.stores.protocol import Snapshot, ThreadInfo
-from ratoon.values.codec import NONE, Encoder, decode, encode, pack, unpack
+from ratoon.values.codec import NONE, Encoder, decode, encode, pack
 
 _GIVEN = "The run's state="
 _RECORDS_PER_SNAPSHOT, _BYTES_PER_RECORD = 32, 4096
@@ -74,7 +74,7 @@ class LoadedThread:
     ) -> Self:
         checkpoint = checkpoint_in(saved)
         assert checkpoint is not None
-        before = Snapshot(checkpoint.turn - 1, checkpoint.state)
+        before = Snapshot.of(checkpoint.turn - 1, checkpoint.state)
         replays = shape is not None and not thread.has_ended and checkpoint.turn == thread.head.turn
         if not replays or shape == checkpoint.shape:
             mail, rows = await _read(committer, thread, Abridged(*checkpoint.abridged).seq)
@@ -108,7 +108,7 @@ class LoadedThread:
 
 
 def checkpoint_in(saved: Snapshot) -> Checkpoint | None:
-    return Checkpoint(*unpack(saved.state, use_list=False)) if saved.state.startswith(_IS_CHECKPOINT) else None
+    return Checkpoint(*saved.content()) if saved.state.startswith(_IS_CHECKPOINT) else None
 
 
 async def _read(committer: Committer, thread: ThreadInfo, after: int) -> tuple[Mail, list[Row]]:
@@ -127,7 +127,7 @@ class ThreadState:
         if turns and loaded.turn.origin:  # A remote call brings all of its state along.
             turns = turns[-1:]
         elif loaded.snapshot:
-            blobs = unpack(loaded.snapshot.state)
+            blobs = loaded.snapshot.content()
             self._recorded = EMPTY.update({key: Write(key, blob, by="An earlier turn") for key, blob in blobs.items()})
         for turn in turns:
             self._before = self._recorded
@@ -167,7 +167,7 @@ class ThreadState:
         seq, size = (loaded.snapshot.seq, len(loaded.snapshot.state)) if loaded.snapshot else (0, 0)
         snapshot = None
         if history.seq - seq >= max(_RECORDS_PER_SNAPSHOT, size // _BYTES_PER_RECORD):
-            snapshot = Snapshot(history.seq, _packed(cells))
+            snapshot = Snapshot.of(history.seq, _encoded(cells))
         (history := History(history.seq)).apply(record, time())
         begun = ThreadState(LoadedThread(loaded.thread, history, loaded.mail), schema, self._shares_state, cells)
         return record, begun, snapshot
@@ -185,9 +185,9 @@ class ThreadState:
         if isinstance(history, AbridgedHistory) and loaded.snapshot and len(history.turns) == 1:
             # A graph that was not replayed this time, or has finished, still lacks the steps before its bookmark.
             return Checkpoint(
-                turn, loaded.snapshot.state, shape, {**history.bookmarks, **bookmarks}, history.abridged()
+                turn, loaded.snapshot.content(), shape, {**history.bookmarks, **bookmarks}, history.abridged()
             )
-        return Checkpoint(turn, _packed(self._before), shape, bookmarks, Abridged(turn - 1))
+        return Checkpoint(turn, _encoded(self._before), shape, bookmarks, Abridged(turn - 1))
 
     def _with_defaults(self, keys: Iterable[str]) -> Cells:
         fields, cells = self.schema.fields, self._recorded
@@ -204,8 +204,8 @@ class ThreadState:
         return turn.written() if self._shares_state or turn.status in ("completed", "paused") else ()
 
 
-def _packed(cells: Cells) -> bytes:
-    return pack({key: encoded(cell) for key, cell in cells.items()})
+def _encoded(cells: Cells) -> dict[str, bytes]:
+    return {key: encoded(cell) for key, cell in cells.items()}
 
 
 def new_salt() -> str:

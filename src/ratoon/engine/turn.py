@@ -26,7 +26,7 @@ from ratoon.state.schema import OPEN, Schema, applied
 from ratoon.stores.committer import Committer
 from ratoon.stores.journal import Journal
 from ratoon.stores.protocol import Snapshot, ThreadInfo
-from ratoon.values.codec import NONE, decode, pack
+from ratoon.values.codec import NONE, decode
 from ratoon.values.misfit import misfit, on_misfit
 
 _CLEAN_UP = 6.0
@@ -128,7 +128,7 @@ class TurnRun:
             checkpoint = self._checkpoint(ending.bookmarks) if ending.bookmarks else None
             writer.pause(ending.wake_at, list(ending.questions), ending.writes)
             if checkpoint:
-                execution.journal.save(Snapshot(execution.journal.seq, pack(checkpoint)))
+                execution.journal.save(Snapshot.of(execution.journal.seq, checkpoint))
             return self._result("paused", None, ending)
         if isinstance(ending, Cancel):
             if execution.store.remote:  # Whoever cancelled it may have missed a call that was just being sent off.

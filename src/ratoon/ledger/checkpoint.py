@@ -34,7 +34,7 @@ class Abridged(NamedTuple):
 class Checkpoint(NamedTuple):
     turn: int
     """The seq of the turn's start."""
-    state: bytes
+    state: Mapping[str, bytes]
     """The state before that, as a snapshot has it."""
     shape: bytes
     """A digest of the edges, and of all else that the bookmarks rest on."""
