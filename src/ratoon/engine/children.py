@@ -19,8 +19,8 @@ from ratoon.engine.execution import Execution
 from ratoon.engine.holdings import Holdings
 from ratoon.engine.lanes import Lanes
 from ratoon.engine.replay import GateMode, Replay, Replaying
-from ratoon.ledger.history import Bookmark
 from ratoon.ledger.matching import Group, Identity, Matcher, identity
+from ratoon.ledger.past import Bookmark
 from ratoon.ledger.records import HELD_AS_BEFORE, CallStarted, Held, Patched, Steering
 from ratoon.ledger.writes import Write
 

@@ -16,8 +16,8 @@ from ratoon.engine.outcome import Outcome
 from ratoon.errors import NodeFailed, RatoonError, ReplayDivergence, UnknownRouteTarget
 from ratoon.ledger.checkpoint import Checkpoint
 from ratoon.ledger.failures import failure_of
-from ratoon.ledger.history import Bookmark
 from ratoon.ledger.mail import Cancel
+from ratoon.ledger.past import Bookmark
 from ratoon.ledger.records import Bookmarked, Origin, Refused, Status, Steering
 from ratoon.ledger.results import Question, RunResult, moment
 from ratoon.ledger.writes import Write

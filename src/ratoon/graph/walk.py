@@ -12,7 +12,7 @@ from ratoon.errors import LimitExceeded, UnknownRouteTarget
 from ratoon.graph.edges import START
 from ratoon.graph.graph import Graph
 from ratoon.graph.versions import Version, merged
-from ratoon.ledger.history import Bookmark
+from ratoon.ledger.past import Bookmark
 from ratoon.ledger.records import Steering, Via
 from ratoon.ledger.writes import Write
 from ratoon.state.cells import Cells, without_arguments

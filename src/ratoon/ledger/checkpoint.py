@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from ratoon.errors import Damaged
 from ratoon.ledger import records as r
-from ratoon.ledger.history import Bookmark, History, Recorded, Standing
+from ratoon.ledger.history import History, Recorded
+from ratoon.ledger.past import Bookmark, Standing
 from ratoon.ledger.records import DROPPED, Row, from_row, kind_of, to_row
 from ratoon.ledger.writes import stored
 

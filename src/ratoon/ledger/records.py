@@ -298,7 +298,7 @@ class Bookmarked(NamedTuple):
 
 
 class Pruned(NamedTuple):
-    """The steps that were past at the pause at the seq `until` are dropped. See `Abridged` for the last fields."""
+    """The steps that were past at the pause at the seq `until` are dropped. The rest is as in a checkpoint."""
 
     turn: int
     until: int

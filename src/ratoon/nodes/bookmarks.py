@@ -7,7 +7,7 @@ from ratoon.engine.call import Call
 from ratoon.graph.sums import sums_of, totals_of
 from ratoon.graph.versions import Version
 from ratoon.graph.walk import Step
-from ratoon.ledger.history import Bookmark
+from ratoon.ledger.past import Bookmark
 from ratoon.ledger.records import Summed
 from ratoon.ledger.writes import MESSAGES, Write, stored_at
 from ratoon.state.cells import Cells

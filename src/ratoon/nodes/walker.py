@@ -20,8 +20,9 @@ from ratoon.graph.boundary import Boundary
 from ratoon.graph.edges import START
 from ratoon.graph.graph import Graph
 from ratoon.graph.walk import Step, Walk
-from ratoon.ledger.history import Bookmark, Recorded
+from ratoon.ledger.history import Recorded
 from ratoon.ledger.mail import Cancel
+from ratoon.ledger.past import Bookmark
 from ratoon.ledger.records import Request, Steering, Via
 from ratoon.ledger.writes import Write
 from ratoon.nodes.base import BaseNode, policies_of, runnable_of
