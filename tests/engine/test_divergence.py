@@ -240,7 +240,7 @@ async def by_timeout(slow):
 
 
 async def by_race(slow):
-    done, (loser,) = await asyncio.wait(
+    _, (loser,) = await asyncio.wait(
         [asyncio.create_task(each) for each in (slow(), asyncio.sleep(0.05))], return_when="FIRST_COMPLETED"
     )
     loser.cancel()

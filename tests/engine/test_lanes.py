@@ -87,7 +87,7 @@ def test_a_heartbeat_and_a_lane_that_waits_for_the_answer_do_not_hold_up_a_pause
     @parent
     async def both(ctx: Context):
         async def beat():
-            while True:  # noqa: ASYNC110
+            while True:
                 await asyncio.sleep(0.01)
 
         async def ask():

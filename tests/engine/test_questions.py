@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field, field_validator
 
-from ratoon import END, Context, Event, InvalidAnswer, NodeFailed, NodeOutput, RequestInput, Workflow, node
-from ratoon.errors import UsageError
+from ratoon import END, Context, Event, InvalidAnswer, NodeFailed, NodeOutput, RequestInput, UsageError, Workflow, node
 
 parent = node(rerun_on_resume=True)
 

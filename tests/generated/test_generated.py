@@ -44,7 +44,7 @@ def test_neither_timing_nor_a_cut_at_any_commit_changes_a_result_or_repeats_a_ca
 
 
 def match_by_position(monkeypatch):
-    def claim(self, call, *_):
+    def claim(self, call, *_, **__):
         first = next((record for record in self.unclaimed.values() if record.name == call.name), None)
         return first and self.take(first)
 
@@ -52,7 +52,7 @@ def match_by_position(monkeypatch):
 
 
 def match_nothing(monkeypatch):
-    monkeypatch.setattr(Matcher, "claim", lambda *_: None)
+    monkeypatch.setattr(Matcher, "claim", lambda *_, **__: None)
     monkeypatch.setattr(Binding, "first", lambda *_: None)
 
 

@@ -107,7 +107,7 @@ class Replay:
         record = next(self.matcher.ahead(), None)
         return self.order.began + patience_for(record) if record else 0.0
 
-    def claim(self, call: CallStarted, written: Written) -> Recorded | None:
+    def claim(self, call: CallStarted, written: Written, *, loosely: bool = False) -> Recorded | None:
         if (
             call.held
             and call.name[0] != "$"
@@ -115,10 +115,10 @@ class Replay:
             and self._execution.on_divergence == "fail"
         ):
             diverge(self._execution, self._parent, taken[1], taken[0], written)
-        if (record := self.matcher.claim(call, written)) is not None:
+        if (record := self.matcher.claim(call, written, loosely=loosely)) is not None:
             if self.matcher.is_abandoned(record):
                 self._execution.journal.append(Claimed(record.id, None))
-            if self._watch:
+            if self._watch and not loosely:
                 self._release()
         return record
 
@@ -130,7 +130,9 @@ class Replay:
         if self._parent.varies:
             self._binding.note_drift(call)
         if not (self._is_looking or self._in_the_way(among)):
-            return None
+            record = self.claim(call, written, loosely=True) if call.held or written else None
+            self._release()
+            return Found(record) if record else None
         held = _Held(call, written, schema, self._execution.loop.create_future())
         self._held.setdefault(among, {})[held] = None
         try:
@@ -279,15 +281,24 @@ class Replay:
 
     def _judge(self) -> None:
         choice, varies, held = self._execution.on_divergence, self._parent.varies, self._all_held()
-        if self._met_semaphore and self._mode != "opened" and choice == "fail":
+        if all(each.was_cut_off for each in self.passed_over()):
+            for each in held:
+                if record := self.claim(each.call, each.written, loosely=True):
+                    self._give(record, each)
+        if (
+            self._met_semaphore
+            and self._mode != "opened"
+            and choice == "fail"
+            and not any(each.found.reused for each in held)
+        ):
             return self._parent.rewind("opened")
-        self._ask_anew(held)
-        for each in held if choice == "reuse" else ():
+        self._ask_anew(unmatched := [each for each in held if not each.found.reused])
+        for each in unmatched if choice == "reuse" else ():
             rival = self._binding.first(group(each.call), varies)
             if rival and rival.id in self.matcher.unclaimed and not each.found.replaced and not rival.built_in:
-                call, each.found = each.call, Found(self.matcher.take(rival))
-                self._execution.journal.append(Claimed(rival.id, (call.input, call.via, call.bound, call.held)))
+                self._give(self.matcher.take(rival), each)
         if reused := [each for each in held if each.found.reused]:  # The others may be free once these go on.
+            self._release()
             return self._parent.rewind("checked") if self._is_looking else self._let_go(reused)
         for each in held:
             while record := self._in_the_way(group(each.call)):
@@ -299,14 +310,21 @@ class Replay:
         self._held.clear()
         return self._parent.rewind("checked") if self._is_looking else self._let_go(held)
 
+    def _give(self, record: Recorded, held: _Held) -> None:
+        call, held.found = held.call, Found(record)
+        self._execution.journal.append(Claimed(record.id, (call.input, call.via, call.bound, call.held)))
+
     def _ask_anew(self, held: Sequence[_Held]) -> None:
         """A question, or a child that got no further than one, may take the place of one that differs."""
         varies, questions = self._parent.varies, []
+        acting_after = {each.call.after for each in held if each.call.name[0] != "$"}
         for each in held:
             rival, first = self._binding.first(group(each.call), varies), self._binding.first(None, varies)
             if each.found.replaced or rival is None or self._binding.weight(rival) == Weight.WORK:
                 continue
-            is_passed_over = self._binding.weight(rival) == Weight.ANSWER and _is_another_question(rival, each)
+            is_passed_over = self._binding.weight(rival) == Weight.ANSWER and rival.built_in
+            # A call that comes where the question stood is more likely its lane, going on without it.
+            is_passed_over = is_passed_over and (rival.start.after in acting_after or _is_another_question(rival, each))
             if (first is None or first.id >= rival.id) and not is_passed_over:
                 each.found = Found(None, self.matcher.take(rival))
                 questions += [rival] if rival.built_in else []

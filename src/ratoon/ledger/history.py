@@ -118,6 +118,11 @@ class Recorded:
         return not self.withdrawn and (self.output is not None or self.handled)
 
     @property
+    def was_cut_off(self) -> bool:
+        """Whether it was stopped in its own code, before it had made any call."""
+        return not (self.settled or self.withdrawn or self.failure or self.children or self.built_in)
+
+    @property
     def time_to_reach(self) -> float:
         """The seconds that its parent had been running when this call ended or, if it did not, began."""
         since = max(self.parent.started_at if self.parent else 0.0, self.stretch.began_at)

@@ -70,10 +70,12 @@ class Matcher:
     def count(self, key: Identity) -> int:
         return len(self._alike.get(key, ()))
 
-    def claim(self, call: CallStarted, written: Written = NOTHING_WRITTEN) -> Recorded | None:
-        record = self._claim(identity(call), call, written)
+    def claim(self, call: CallStarted, written: Written = NOTHING_WRITTEN, *, loosely: bool = False) -> Recorded | None:
+        """A call that was cut off may not have shown yet what it reads, so it takes `loosely` to get such a record
+        in other circumstances."""
+        record = self._claim(identity(call), call, written, loosely)
         if record is None and (earlier := self._recorded_as(call)):
-            return self._claim(earlier, call, written)
+            return self._claim(earlier, call, written, loosely)
         return record
 
     def taken_from(self, call: CallStarted) -> tuple[Recorded, CallStarted] | None:
@@ -106,10 +108,11 @@ class Matcher:
     def ahead(self) -> Iterator[Recorded]:
         return filter(self.is_ahead, chain(self.unclaimed.values(), self._unmatchable.values()))
 
-    def _claim(self, key: Identity, call: CallStarted, written: Written) -> Recorded | None:
+    def _claim(self, key: Identity, call: CallStarted, written: Written, loosely: bool) -> Recorded | None:
         if (alike := self._alike.get(key)) is None:
             return None
-        if len(alike) == 1 and (only := alike[0]).matched_by.held == call.held and not only.state_read:
+        only = alike[0]
+        if len(alike) == 1 and only.matched_by.held == call.held and not only.state_read and not written:
             return self.unclaimed.pop(only.id, None)
         if (queues := self._queues.get(key)) is None:
             queues = self._queues[key] = {}
@@ -121,7 +124,16 @@ class Matcher:
         for told in (self._told_by(call), None):
             for circumstance in _circumstances(call):
                 if (queue := queues.get((told, circumstance))) and (found := self._first_that_fits(queue, written)):
-                    if found.matched_by.held and _marks(found.matched_by) != _marks(call):
+                    holds_other = bool(found.matched_by.held) and _marks(found.matched_by) != _marks(call)
+                    sees_other = bool(written) and not found.state_read and found.start.seen != call.seen
+                    if (
+                        (holds_other or sees_other)
+                        and found.was_cut_off
+                        and found.matched_by is found.start
+                        and not loosely
+                    ):
+                        return None
+                    if holds_other:
                         self._taken_loosely[key, _marks(found.matched_by)] = found, call
                     return self.take(found)
         return None
