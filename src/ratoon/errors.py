@@ -17,6 +17,10 @@ class UsageError(RatoonError, ValueError):
     """The program uses ratoon in a way that cannot work. The message shows what to write instead."""
 
 
+class RequestReused(UsageError):
+    """A request id came again with another input or state."""
+
+
 class GraphError(UsageError):
     """A workflow's edges are wrong in a way that shows when it is built."""
 

@@ -1,10 +1,14 @@
 """A repeated request starts no second turn."""
 
 import asyncio
+import operator
+import uuid
+from typing import Annotated
 
 import pytest
+from pydantic import BaseModel, Field
 
-from ratoon import Context, NodeFailed, Runner, ThreadBusy, node
+from ratoon import Context, NodeFailed, Runner, ThreadBusy, UsageError, Workflow, node
 
 
 @pytest.fixture
@@ -45,7 +49,7 @@ def test_requests_at_once_share_one_turn(thread, store, ran, named, given):
 def test_a_request_gets_its_own_result_after_later_turns(thread, ran):
     results = [thread.run(n, request_id=f"r{n}") for n in range(8)]
     thread.run("ask")
-    assert [thread.run("other", request_id=f"r{n}") for n in range(8)] == results
+    assert [thread.run(n, request_id=f"r{n}") for n in range(8)] == results
     assert ran == [*range(8), "ask"]
 
 
@@ -69,3 +73,45 @@ def test_a_request_that_was_cancelled_stays_so(thread):
     thread.with_runner(lambda runner: runner.cancel(thread.id))
     thread.run("a")
     assert thread.run("ask", request_id="r").status == "cancelled"
+
+
+class Order(BaseModel):
+    amount: int
+    ref: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+
+class Till(BaseModel):
+    customer: str = "nobody"
+    limit: float = 0
+    notes: Annotated[list[str], operator.add] = []
+    visit: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+
+def till(store):
+    def pay(node_input: Order):
+        return node_input.amount
+
+    return Runner(Workflow("till", [("START", pay)], state_schema=Till), store=store)
+
+
+@pytest.mark.parametrize(
+    ("order", "state"),
+    [
+        (Order(amount=99), {"customer": "ann"}),
+        (Order(amount=10, ref=uuid.UUID(int=1)), {"customer": "ann"}),
+        (Order(amount=10), {"customer": "bob"}),
+        (Order(amount=10), {}),
+        (Order(amount=10), {"customer": "ann", "limit": 5}),
+    ],
+)
+def test_a_request_id_with_another_input_or_state_is_refused(store, order, state):
+    runner = till(store)
+    runner.run_sync(Order(amount=10), state={"customer": "ann"}, request_id="r")
+    with pytest.raises(UsageError, match="'r' was first used with another"):
+        runner.run_sync(order, state=state, request_id="r")
+
+
+def test_defaults_conversions_and_reducers_do_not_make_a_repeat_another_request(store):
+    runner, state = till(store), {"limit": 5, "notes": ["a"]}
+    first = runner.run_sync(Order(amount=10), state=state, request_id="r")
+    assert runner.run_sync(Order(amount=10), state=state, request_id="r") == first

@@ -258,6 +258,7 @@ def test_a_repeated_run_id_is_told_again_and_runs_nothing(serve):
     post(url, "one", "a")
     *_, state, last = post(url, "one", "a")
     assert (state["snapshot"]["log"], last["result"]) == (["a"], "guest plain")
+    assert "another input" in post(url, "one", "c")[-1]["message"]
     post(url, "two", "b")
     assert "earlier turn" in post(url, "one", "a")[-1]["message"]
 

@@ -15,6 +15,7 @@ from ratoon.engine.caught import records_to_retry
 from ratoon.engine.execution import Execution
 from ratoon.engine.listener import Listener
 from ratoon.engine.loading import ThreadState
+from ratoon.engine.repeats import check_same_request
 from ratoon.engine.turn import Program, TurnRun
 from ratoon.errors import ThreadBusy, UsageError
 from ratoon.ledger.failures import error_of
@@ -144,6 +145,8 @@ class Driver:
 
     async def _repeated(self, thread: ThreadInfo, turn: int, given: Input) -> RunResult[Any]:
         check_workflow(self.program, thread)
+        first, *_ = await self.committer.read(self.committer.store.read, thread.key, turn - 1)
+        check_same_request(first, given.blob, given.state, self.program.schema)
         if given.later:
             return RunResult(self.thread_id, thread.status)
         while thread.head[:2] == ("running", turn):

@@ -119,6 +119,7 @@ class ThreadState:
             writes += [schema.write(key, value, _GIVEN, encoder.encode, cells.get) for key, value in changed.items()]
         number = loaded.turn.number + 1 if history.turns else 1
         record = TurnStarted(0, number, new_salt(), workflow, blob, stored(writes), request_id, None)
+        record = record if request_id is None else record._replace(given=list(state))
         seq, size = (loaded.snapshot.seq, len(loaded.snapshot.state)) if loaded.snapshot else (0, 0)
         snapshot = None
         if history.seq - seq >= max(_RECORDS_PER_SNAPSHOT, size // _BYTES_PER_RECORD):

@@ -88,6 +88,8 @@ class TurnStarted(NamedTuple):
     writes: StoredWrites
     request_id: str | None
     origin: tuple[Any, ...] | None
+    given: Sequence[str] | None = None
+    """With a request id, the keys among `writes` that the request gave. None in format 1."""
 
 
 class CallStarted(NamedTuple):

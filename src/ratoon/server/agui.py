@@ -19,6 +19,7 @@ from ratoon.client.runner import Runner
 from ratoon.client.service import ThreadService
 from ratoon.client.shown_state import by_key_name, shown_state
 from ratoon.client.threads import checked_id
+from ratoon.engine.repeats import check_same_input
 from ratoon.errors import RatoonError, ThreadBusy, ThreadNotFound, UsageError
 from ratoon.ledger.writes import MESSAGES
 from ratoon.nodes.base import input_type_of
@@ -28,7 +29,7 @@ from ratoon.server.api import Service
 from ratoon.server.errors import error_name
 from ratoon.server.texts import sendable
 from ratoon.stores.protocol import ThreadInfo
-from ratoon.values.codec import NONE, decode
+from ratoon.values.codec import NONE, decode, encode
 from ratoon.values.conversion import Converter, Unfit
 from ratoon.values.json.outward import revealed
 
@@ -95,7 +96,7 @@ class _Run:
         if self._body.resume:
             return await self._answer(self._body.resume)
         said = next((each for each in reversed(self._body.messages) if isinstance(each, ag.UserMessage)), None)
-        if thread and (await self._is_repeat(thread) or (said is None and not thread.has_ended)):
+        if thread and (await self._is_repeat(thread, said) or (said is None and not thread.has_ended)):
             return 0
         given = None if said is None else self._input(said)
         if thread and thread.status == "failed":
@@ -134,10 +135,14 @@ class _Run:
             await self._service.answer_and_resume(self._id, answers)
         return loaded.history.seq
 
-    async def _is_repeat(self, thread: ThreadInfo) -> bool:
+    async def _is_repeat(self, thread: ThreadInfo, said: ag.UserMessage | None) -> bool:
         turn = await self._service.turn_of_request(thread, self._body.run_id)
         if turn and turn != thread.head.turn:
             raise UsageError(f"The runId {self._body.run_id!r} began an earlier turn of this thread. Use a new one.")
+        if turn and said:
+            first = (await self._service.load(self._id)).turn.start.input or NONE
+            given = fitted_input(self._runner.workflow, self._input(said))
+            check_same_input(self._body.run_id, first, encode(given))
         return bool(turn)
 
     def _input(self, said: ag.UserMessage) -> Any:

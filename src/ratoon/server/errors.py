@@ -10,7 +10,15 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from ratoon.errors import LimitExceeded, NodeNotFound, RatoonError, StoreError, ThreadBusy, ThreadNotFound
+from ratoon.errors import (
+    LimitExceeded,
+    NodeNotFound,
+    RatoonError,
+    RequestReused,
+    StoreError,
+    ThreadBusy,
+    ThreadNotFound,
+)
 
 _STATUS = {ThreadNotFound: 404, NodeNotFound: 404, ThreadBusy: 409, LimitExceeded: 413, StoreError: 503}
 
@@ -45,7 +53,9 @@ def problem(status: int, error: str, detail: str, headers: Mapping[str, str] | N
 
 
 def error_name(error: RatoonError) -> str:
-    """Clients know only the public classes, and `Damaged` is not one."""
+    """Clients know only the public classes, and these two are not among them."""
+    if isinstance(error, RequestReused):
+        return "UsageError"
     return "StoreError" if isinstance(error, StoreError) else type(error).__name__
 
 

@@ -111,6 +111,15 @@ class Likeness:
             return False
         return all(a.stands_for(b) or b.stands_for(a) for a, b in zip(self._varying, other._varying, strict=False))
 
+    def is_same_where_given(self, other: "Likeness") -> bool:
+        pairs = zip(self._varying, other._varying, strict=False)
+        return self.key == other.key and all(a.stands_for(b) or (a.is_unset and b.is_unset) for a, b in pairs)
+
+
+def same_as_given(recorded: bytes, blob: bytes) -> bool:
+    """For values that were made twice from the same data, so that a default such as a new id may differ."""
+    return fingerprint(recorded) == fingerprint(blob) or Likeness(recorded).is_same_where_given(Likeness(blob))
+
 
 def _has_objects(blob: bytes) -> bool:
     codes: set[int] = set()

@@ -16,7 +16,7 @@ from procrastinate.jobs import Status
 from procrastinate.manager import JobManager
 from psycopg_pool import AsyncConnectionPool
 
-from ratoon.errors import RatoonError, StoreError, UsageError
+from ratoon.errors import RatoonError, RequestReused, StoreError, UsageError
 from ratoon.stores.connections import without_password
 from ratoon.stores.postgres import WAKE, PostgresStore, queue_of, woken_thread
 from ratoon.workers.dispatcher import Dispatcher, log
@@ -150,6 +150,8 @@ class Queue:
             thread_id = f"{schedule.name}-{datetime.fromtimestamp(timestamp, UTC):%Y%m%dT%H%M%SZ}"
             try:
                 await runner.submit(schedule.node_input, thread_id=thread_id, state=schedule.state, request_id="tick")
+            except RequestReused:
+                pass  # A worker whose schedule has another input has started this tick.
             except RatoonError as error:
                 log.warning("The schedule %r started no thread: %s", schedule.name, error)
                 raise
