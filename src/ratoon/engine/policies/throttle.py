@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
 from typing import TypeAlias
 
@@ -23,36 +23,40 @@ class _Slots:
 
     def __init__(self, count: int) -> None:
         self._free = count
-        self._queue: deque[asyncio.Future[None]] = deque()
+        self._queue: deque[asyncio.Future[_Slots]] = deque()
         self._lock = threading.RLock()
 
-    async def take(self) -> None:
-        with self._lock:
-            if self._free:
-                self._free -= 1
-                return
-            self._queue.append(waiter := asyncio.get_running_loop().create_future())
+    async def take(self, *others: "_Slots") -> "_Slots":
+        """Takes one slot, here or from whichever of the others has one first, and says where."""
+        waiter: asyncio.Future[_Slots] = asyncio.get_running_loop().create_future()
+        for slots in (*others, self):
+            with slots._lock:
+                if slots._free:
+                    slots._free -= 1
+                    waiter.cancel()
+                    return slots
+                slots._queue.append(waiter)
         try:
-            await waiter
+            return await waiter
         except asyncio.CancelledError:
             if not waiter.cancelled():  # Otherwise `_hand_over` passes its turn on.
-                self.give_back()
+                waiter.result().give_back()
             raise
 
     def give_back(self) -> None:
         with self._lock:
             while self._queue:
-                if not (waiter := self._queue.popleft()).cancelled():
+                if not (waiter := self._queue.popleft()).done():
                     with suppress(RuntimeError):  # Its loop has closed.
                         waiter.get_loop().call_soon_threadsafe(self._hand_over, waiter)
                         return
             self._free += 1
 
-    def _hand_over(self, waiter: "asyncio.Future[None]") -> None:
-        if waiter.cancelled():
+    def _hand_over(self, waiter: "asyncio.Future[_Slots]") -> None:
+        if waiter.done():
             self.give_back()
         else:
-            waiter.set_result(None)
+            waiter.set_result(self)
 
 
 class Throttle:
@@ -68,10 +72,11 @@ class Throttle:
     async def around(self, call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
         if call.execution.settings.dry_run:
             return await go_on()
-        permit, outer = _Permit(self._slots), call.enclosure
+        outer = call.enclosure
+        permit = _Permit(self._slots, outer.permits)
         call.watch(permit.on_waiting)
-        with closing(permit), call.enclosed(outer._replace(permits=(*outer.permits, permit.take))):
-            await permit.take()
+        with closing(permit), call.enclosed(outer._replace(permits=(*outer.permits, permit))):
+            await permit()
             await self._pace()
             return await go_on()
 
@@ -89,23 +94,29 @@ class Throttle:
 
 
 class _Permit:
-    """One call's slot. It is given up while the call waits for the outside, and taken again before it goes on."""
+    """One call's slot. It is given up while the call waits for the outside, and taken again before it goes on.
 
-    def __init__(self, slots: _Slots) -> None:
-        self._slots, self._lock = slots, asyncio.Lock()
-        self._is_held = self._is_closed = False
+    A call of the same node below it may borrow the slot. Otherwise each would wait for the other.
+    """
 
-    async def take(self) -> None:
+    def __init__(self, slots: _Slots, above: Sequence[object]) -> None:
+        self._slots, self._lock, self._loan = slots, asyncio.Lock(), _Slots(1)
+        lenders = (each for each in reversed(above) if isinstance(each, _Permit) and each._slots is slots)
+        self._lender: _Permit | None = next(lenders, None)
+        self._taken_from: _Slots | None = None
+        self._is_closed = False
+
+    async def __call__(self) -> None:
+        """Takes it."""
         async with self._lock:
-            if not (self._is_held or self._is_closed):
-                await self._slots.take()
-                self._is_held = True
+            if not (self._taken_from or self._is_closed):
+                self._taken_from = await self._slots.take(*([self._lender._loan] if self._lender else []))
                 self.on_waiting(self._is_closed)
 
     def on_waiting(self, waiting: bool) -> None:
-        if waiting and self._is_held:
-            self._is_held = False
-            self._slots.give_back()
+        if waiting and (slots := self._taken_from):
+            self._taken_from = None
+            slots.give_back()
 
     def close(self) -> None:
         self._is_closed = True
