@@ -2,6 +2,8 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
+from string import digits
 from typing import Any, TypeAlias, overload
 
 from ratoon.client.blocking import block_on
@@ -15,6 +17,7 @@ from ratoon.nodes.base import BaseNode, runnable_of
 from ratoon.nodes.function import as_node, node
 from ratoon.nodes.workflow import nodes_within
 from ratoon.testing.clock import Clock
+from ratoon.testing.names import names_in_reach
 
 Script: TypeAlias = Sequence[Any] | Mapping[str, Any] | Callable[[Question], Any]
 
@@ -51,10 +54,22 @@ class Harness(Runner[T]):
             raise UsageError(f"answers is a list, a dict or a function, not {answers!r}.")
         self._script, self._messages = answers, messages or {}
         self._stand_ins = {name: _stand_in(name, given) for name, given in (stand_ins or {}).items()}
-        self._configure(
-            substitute=lambda node: self._stand_ins.get(node.name, node),
-            cache_label=repr(sorted(self._stand_ins)),
-        )
+        self._unmatched = self._stand_ins.keys() - names_in_reach(self.workflow) if self._stand_ins else set()
+        self._refused: str | None = None
+        self._configure(substitute=self._substitute, cache_label=repr(sorted(self._stand_ins)))
+
+    def _substitute(self, real: Runnable) -> Runnable:
+        if real.name in self._stand_ins:
+            self._unmatched.discard(real.name)
+            return self._stand_ins[real.name]
+        for name in get_close_matches(real.name, self._unmatched) if self._unmatched else ():
+            if name.rstrip(digits) != real.name.rstrip(digits):  # Numbered nodes are alike on purpose.
+                self._refused = (
+                    f"The stand-in for {name!r} matched no node. Did you mean {real.name!r}? That node was not run. "
+                    "If they are two nodes, give it a stand-in too, which may be the node itself."
+                )
+                raise UsageError(self._refused)
+        return real
 
     async def play(self, node_input: Any = None, **options: Any) -> RunResult[T]:
         """`run`, and then whatever it takes to go on: answers from the script, messages, or the passing of time.
@@ -99,7 +114,9 @@ class Harness(Runner[T]):
         return {question.id: answer for question, answer in zip(questions, script[used:], strict=False)}
 
     async def _check_stand_ins(self, thread_id: str) -> None:
-        """A misspelt name would let the real node run."""
+        """For a refusal that a node has caught, and a near miss of a node that this run did not reach."""
+        if self._refused:
+            raise UsageError(self._refused)
         known = {each.name for each in nodes_within(self.workflow)}
         if self._stand_ins.keys() - known:
             known |= {call.name for call in (await self._load(thread_id, all_turns=True)).history.calls.values()}
