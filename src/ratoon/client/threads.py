@@ -141,7 +141,7 @@ class Threads:
 
     async def send(self, thread_id: str, topic: str, value: Any = None) -> None:
         """Leaves a message for `ctx.receive(topic)` or `ctx.poll(topic)`. It waits, across turns, until it is used."""
-        item = Message(checked_id("topic", topic), self._encoder.encode(value, "The message"))
+        item = Message(checked_id("topic", topic), self._encoder.encode(value, "The message"), self._clock.now())
         await self._post(await self.info(thread_id), item)
 
     async def cancel(self, thread_id: str) -> Any:

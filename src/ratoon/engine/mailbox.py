@@ -31,7 +31,7 @@ class Mailbox:
         self.deadlines: dict[int, float] = {}
         """Those of the calls that wait now."""
         self._numbers: dict[Hashable, int] = {}
-        self._messages: dict[str, deque[tuple[int, bytes]]] = {}
+        self._messages: dict[str, deque[tuple[int, Message]]] = {}
         self._waiters: dict[Hashable, dict[asyncio.Future[bool], Waiter]] = {}
         self._take_in(loaded.mail)
 
@@ -52,19 +52,19 @@ class Mailbox:
         self._journal.consume(self._numbers.pop(call))
         return self.answers.pop(call)
 
-    def messages(self, topic: str) -> Sequence[tuple[int, bytes]]:
+    def messages(self, topic: str) -> Sequence[tuple[int, Message]]:
         return self._messages.get(topic, ())
 
-    def take_messages(self, topic: str, count: int) -> list[tuple[int, bytes]]:
+    def take_messages(self, topic: str, count: int) -> list[tuple[int, Message]]:
         taken = [self._messages[topic].popleft() for _ in range(count)]
         self._journal.consume(*(number for number, _ in taken))
         return taken
 
-    def put_back(self, call: int, topic: str, messages: Sequence[tuple[int, bytes]]) -> None:
+    def put_back(self, call: int, topic: str, messages: Sequence[tuple[int, Message]]) -> None:
         """Undoes a call that took these messages."""
         self._journal.append(Restarted(call))
         self._journal.append(Cancelled(call))
-        self._journal.put_back([(number, mail_row(Message(topic, blob))) for number, blob in messages])
+        self._journal.put_back([(number, mail_row(message)) for number, message in messages])
         self._messages[topic] = deque(sorted([*messages, *self.messages(topic)]))
         self._wake_all(topic)
 
@@ -100,7 +100,7 @@ class Mailbox:
         for number, item in mail:
             self.seen = max(self.seen, number)
             if isinstance(item, Message):
-                self._messages.setdefault(item.topic, deque()).append((number, item.value))
+                self._messages.setdefault(item.topic, deque()).append((number, item))
                 self._wake_all(item.topic)
             elif isinstance(item, Answer):
                 self.answers[item.call], self._numbers[item.call] = item, number

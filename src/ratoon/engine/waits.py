@@ -7,6 +7,7 @@ from uuid import UUID
 from ratoon.engine.call import OUTSIDE, Call, Runnable
 from ratoon.engine.outcome import Outcome
 from ratoon.errors import NodeTimeoutError
+from ratoon.ledger.mail import Message
 from ratoon.ledger.records import Waiting
 from ratoon.values.codec import decode
 
@@ -47,17 +48,25 @@ def sleep(seconds: float, name: str = "$sleep", longest_wait: float | None = Non
     return Runnable(name, body)
 
 
+def _is_late(message: Message, until: float | None, call: Call) -> bool:
+    """One that is here before the deadline is in time, however far ahead its sender's clock is."""
+    if until is None or message.sent_at is None:
+        return False
+    return message.sent_at > until and call.execution.clock.now() >= until
+
+
 class Receiver:
     """The bodies of `receive` and `poll`. Owns the messages that one of them took, in case they must go back."""
 
     def __init__(self, topic: str, timeout: float | None = None, default: bytes | None = None) -> None:
         self._topic, self._timeout, self._default = topic, timeout, default
-        self._taken: Sequence[tuple[int, bytes]] = ()
+        self._taken: Sequence[tuple[int, Message]] = ()
 
     async def receive(self, call: Call) -> Outcome:
         execution, mailbox, topic = call.execution, call.execution.mailbox, self._topic
         call.depends_on(OUTSIDE)
         until = deadline_of(call, self._timeout, topic)
+        came_before = not (call.record and call.record.wait) and bool(mailbox.messages(topic))
         is_first_wait = until is None and not call.record and not mailbox.messages(topic)
         if is_first_wait and execution.settings.longest_wait is None:
             await execution.wait(call, topic, execution.clock.now() + _LINGER, pauses=False)
@@ -65,9 +74,9 @@ class Receiver:
             if not await execution.wait(call, topic, until, pauses=execution.pauses_for(until)):
                 await execution.fetch_mail()
                 break
-        if mailbox.messages(topic):
+        if (there := mailbox.messages(topic)) and (came_before or not _is_late(there[0][1], until, call)):
             self._taken = [(_, message)] = mailbox.take_messages(topic, 1)
-            return Outcome(message)
+            return Outcome(message.value)
         if self._default is None:
             raise NodeTimeoutError(f"{call.parent} got no message on {topic!r} within {self._timeout} seconds.")
         return Outcome(self._default)
@@ -77,7 +86,7 @@ class Receiver:
         call.depends_on(OUTSIDE)
         await execution.fetch_mail()
         waiting = execution.mailbox.messages(self._topic)
-        output = execution.encoder.encode([decode(blob) for _, blob in waiting], "The messages", call.parent)
+        output = execution.encoder.encode([decode(each.value) for _, each in waiting], "The messages", call.parent)
         self._taken = execution.mailbox.take_messages(self._topic, len(waiting))
         return Outcome(output)
 

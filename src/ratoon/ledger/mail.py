@@ -20,6 +20,8 @@ class Answer(NamedTuple):
 class Message(NamedTuple):
     topic: str
     value: bytes
+    sent_at: float | None = None
+    """By the sender's clock. None in format 1."""
 
 
 class Cancel(NamedTuple):
