@@ -34,7 +34,7 @@ class PydanticAgent(ModelNode[Any]):
     async def run(self, ctx: Context, node_input: Any) -> Any:
         from ratoon.agents.capability import run_recorded
 
-        return await run_recorded(self.agent, self.name, self.deps, self.retry_config, ctx, node_input)
+        return await run_recorded(self.agent, self.name, self.deps, self.retry_config, ctx, node_input, self)
 
 
 def _is_theirs(given: object) -> bool:

@@ -23,6 +23,7 @@ from pydantic_ai.toolsets import AbstractToolset, WrapperToolset
 
 from ratoon.agents.approvals import Approvals, before_the_rules, marking_allowed
 from ratoon.agents.conversation import add_exchange
+from ratoon.agents.deps import DepsWatch
 from ratoon.agents.models import model_for
 from ratoon.agents.prompts import as_text
 from ratoon.agents.requests import Requests
@@ -42,19 +43,20 @@ _SIGNALS: dict[str, type[Exception]] = {
 
 
 async def run_recorded(
-    agent: Any, name: str, deps: Any, retry_config: RetryConfig | None, ctx: Context, node_input: Any
+    agent: Any, name: str, deps: Any, retry_config: RetryConfig | None, ctx: Context, node_input: Any, node: object
 ) -> Any:
     pydantic_ai.BANNER_ENABLED = False  # The banner also starts a version check over the network.
     prompt = None if node_input is None else as_text(node_input)
-    requests = Requests(ctx, retry_config)
+    requests, watch = Requests(ctx, retry_config), DepsWatch(node, deps)
     async with model_for(agent.model, ctx) as model:
         result = await agent.run(
             prompt,
             model=model,
             deps=ctx if agent.deps_type is Context else deps,
-            capabilities=[_Recording(requests, Approvals(requests))],
+            capabilities=[_Recording(requests, Approvals(requests), watch)],
             infer_name=False,
         )
+    watch.check()
     if prompt:
         add_exchange(ctx, name, prompt, as_text(result.output), [])
     return result.output
@@ -64,12 +66,13 @@ async def run_recorded(
 class _Recording(AbstractCapability[Any]):
     requests: Requests
     approvals: Approvals
+    watch: DepsWatch
 
     def get_wrapper_model(self, model: Model) -> Model:
         return _RecordedModel(model, self.requests)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return _RecordedTools(marking_allowed(toolset), self.requests.ctx, self.approvals)
+        return _RecordedTools(marking_allowed(toolset), self.requests.ctx, self.approvals, self.watch)
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
@@ -113,6 +116,7 @@ class _RecordedModel(WrapperModel):
 class _RecordedTools(WrapperToolset[Any]):
     agent: Context
     approvals: Approvals
+    watch: DepsWatch
 
     async def call_tool(self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: Any) -> Any:
         async def call(own: Context) -> Any:
@@ -125,7 +129,9 @@ class _RecordedTools(WrapperToolset[Any]):
         arguments = next((part.args_as_dict() for part in sent if part.tool_call_id == ctx.tool_call_id), tool_args)
         ctx = replace(ctx, tool_call_approved=self.approvals.is_approved(name, arguments, ctx))
         given = [arguments, ctx.tool_call_id, ctx.tool_call_approved]
-        recorded = await self.agent.run_node(_ToolCall(name, call), given, use_sub_branch=True)
+        recorded = await self.agent.run_node(_ToolCall(name, call, self.watch), given, use_sub_branch=True)
+        if call_of(self.agent).execution.on_divergence == "fail":
+            self.watch.note(name, recorded)
         if "raised" in recorded:
             raise _SIGNALS[recorded["raised"]](recorded["with"])
         returned = _RETURN.validate_python(recorded["returned"])
@@ -133,15 +139,20 @@ class _RecordedTools(WrapperToolset[Any]):
 
 
 class _ToolCall(BaseNode[dict[str, Any]]):
-    def __init__(self, name: str, call: Callable[[Context], Awaitable[Any]]) -> None:
+    def __init__(self, name: str, call: Callable[[Context], Awaitable[Any]], watch: DepsWatch) -> None:
         super().__init__(re.sub(r"[^\w.-]", "_", name))
-        self._call = call
+        self._call, self._watch = call, watch
 
     def _as_runnable(self) -> Runnable:
         return replace(tool_runnable(super()._as_runnable()), waits_for_lanes=False)
 
     async def run(self, ctx: Context, node_input: Any) -> dict[str, Any]:
+        self._watch.check()
         await hold_back_tool(call_of(ctx))
+        before = self._watch.digests()
+        return await self._result(ctx) | self._watch.changes_since(before)
+
+    async def _result(self, ctx: Context) -> dict[str, Any]:
         try:
             result = await self._call(ctx)
         except tuple(_SIGNALS.values()) as signal:
