@@ -122,3 +122,13 @@ def test_a_repeated_request_runs_nothing_again(ratoon):
     first, second = (ratoon.json("run", "app.py", "5", "--request-id", "r", code=3) for _ in range(2))
     assert first == second
     assert (ratoon.folder / "log").read_text() == "priced\n"
+
+
+def test_check_fails_when_the_root_workflow_was_renamed(ratoon):
+    ratoon.app(LISTENS)
+    ratoon("run", "app.py", code=3)
+    renamed = LISTENS.replace('"listener"', '"hearer"')
+    ratoon.app(renamed)
+    assert "does not define 'listener'" in ratoon("check", "app.py", code=1).stderr
+    ratoon.app(LISTENS.replace("flow =", "old =") + renamed)
+    assert ratoon.json("check", "app.py:flow")["checked"] == 0

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from ratoon.cli import exits
-from ratoon.cli.parsing.apps import load_tops
+from ratoon.cli.parsing.apps import load_tops_and_names
 from ratoon.cli.parsing.arguments import App, Json, Model, Store, existing, with_service
 from ratoon.cli.render.output import bold, counted, line, mark, remark, reserve_stdout, safe, say, say_json
 from ratoon.client.checking import Verdict, check_threads
@@ -29,7 +29,7 @@ from ratoon.stores.sqlite import SqliteStore
 def check(app: App, model: Model = None, store: Store = None, as_json: Json = False) -> None:
     """List the unfinished threads that the code no longer fits, and the questions that it would ask anew."""
     reserve_stdout()
-    tops, service = load_tops(app), existing(store)
+    (tops, defined), service = load_tops_and_names(app), existing(store)
 
     async def work(service: ThreadService) -> tuple[list[Verdict], Counter[str]]:
         runners = [Runner(top, store=service.store, model=model) for top in tops]
@@ -63,7 +63,13 @@ def check(app: App, model: Model = None, store: Store = None, as_json: Json = Fa
         say(f"Checked {checked} in {line(str(service.store))}: {counted(len(problems), 'problem')}.")
         names = f" ({line(', '.join(others), 200)})" if others else ""
         say(f"Not checked: {sum(others.values()):,} of other workflows{names}.")
-    raise typer.Exit(exits.FAILED if problems else exits.COMPLETED)
+    if unknown := [] if verdicts else sorted(others.keys() - defined):
+        remark(
+            f"Nothing was checked, and the app does not define {line(', '.join(map(repr, unknown)), 200)}, whose "
+            "threads are unfinished. A thread resumes only under its workflow's name. If that was changed, put it "
+            "back until they have ended. Otherwise check the app that defines it."
+        )
+    raise typer.Exit(exits.FAILED if problems or unknown else exits.COMPLETED)
 
 
 def copy(

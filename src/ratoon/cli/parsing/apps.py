@@ -29,7 +29,17 @@ def load_app(app: str) -> BaseNode[Any]:
 
 def load_tops(app: str) -> list[BaseNode[Any]]:
     """The node that APP names or, if it names none, all those that are part of no other."""
+    return _named_or_tops(*_load(app))
+
+
+def load_tops_and_names(app: str) -> tuple[list[BaseNode[Any]], set[str]]:
+    """`load_tops`, and the names of all the nodes at the module's top level."""
     module, source, name = _load(app)
+    names = {each.name for each in vars(module).values() if isinstance(each, BaseNode)}
+    return _named_or_tops(module, source, name), names
+
+
+def _named_or_tops(module: ModuleType, source: str, name: str) -> list[BaseNode[Any]]:
     if name:
         return [_named(module, source, name)]
     return _all_tops(module, source) or [_only_top(module, source)]
