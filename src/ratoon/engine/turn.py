@@ -19,7 +19,8 @@ from ratoon.ledger.mail import Cancel
 from ratoon.ledger.records import Origin, Refused, Status, Steering
 from ratoon.ledger.results import Question, RunResult, moment
 from ratoon.ledger.writes import Write
-from ratoon.state.cells import values_of
+from ratoon.state.cells import EMPTY, Cells, values_of
+from ratoon.state.reducer_changes import check_totals, noted_totals
 from ratoon.state.schema import OPEN, Schema, applied
 from ratoon.stores.committer import Committer
 from ratoon.stores.journal import Journal
@@ -79,7 +80,7 @@ class TurnRun:
             program.root, turn.start.input or NONE, state.cells, state.schema, branch, False, run_id, via
         )
         self._top = Call.of_turn(execution, CallSpec(_TURN, NONE, self._spec.cells, state.schema, None))
-        self._replays = bool(self._turn.children)
+        self._replays, self._loaded = bool(self._turn.children), state.loaded
 
     async def run(self) -> RunResult[Any]:
         """The record that begins or resumes the turn has been appended. The last is left to the caller to commit."""
@@ -111,8 +112,9 @@ class TurnRun:
             writer.complete(ending)
             return self._result("completed", output, _Pause({}, list(ending.writes), None))
         if isinstance(ending, _Pause):
-            writer.pause(ending.wake_at, list(ending.questions), ending.writes)
-            return self._result("paused", None, ending)
+            cells = applied(self._spec.cells, ending.writes, self._spec.schema)
+            writer.pause(ending.wake_at, list(ending.questions), ending.writes, noted_totals(cells, self._spec.schema))
+            return self._result("paused", None, ending, cells)
         if isinstance(ending, Cancel):
             if execution.store.remote:  # Whoever cancelled it may have missed a call that was just being sent off.
                 await withdraw_calls_of(execution.committer, execution.journal.thread.key)
@@ -136,9 +138,9 @@ class TurnRun:
             raise ending.with_traceback(None)
         raise ending
 
-    def _result(self, status: Status, output: Any, at: _Pause) -> RunResult[Any]:
+    def _result(self, status: Status, output: Any, at: _Pause, cells: Cells = EMPTY) -> RunResult[Any]:
         execution, spec = self._execution, self._spec
-        state = {} if self._program.worker else values_of(applied(spec.cells, at.writes, spec.schema))
+        state = {} if self._program.worker else values_of(cells or applied(spec.cells, at.writes, spec.schema))
         thread_id, questions = execution.journal.thread.thread_id, list(at.questions.values())
         return RunResult(thread_id, status, output, state, questions, execution.writer.usage, None, moment(at.wake_at))
 
@@ -147,11 +149,17 @@ class TurnRun:
         on_misfit.set(self._cannot_replay if self._program.worker else None)
         self._top.open_children().run_as_graph(self)
         try:
+            if self._turn.totals and execution.on_divergence == "fail":
+                check_totals(self._turn.totals, self._spec.schema, self._cells_at_last_pause)
             outcome = await run_call(root := Call(execution, self._top, self._spec))
             follow(root, outcome)
             execution.halt(outcome)
         except BaseException as error:
             execution.halt(error)  # `run` raises it, once the thread is let go.
+
+    def _cells_at_last_pause(self, schema: Schema) -> Cells:
+        cells = ThreadState(self._loaded, schema, self._program.shares_state).cells
+        return applied(cells, self._turn.progress.writes(), schema)
 
     def _stop_calls(self) -> None:
         # An error that comes once the root has ended is a failure that it has recorded.

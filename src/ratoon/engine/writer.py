@@ -8,7 +8,7 @@ from ratoon.engine.loading import LoadedThread
 from ratoon.engine.mailbox import Mailbox
 from ratoon.engine.outcome import Outcome
 from ratoon.ledger.mail import WITHDRAWN, Answer, Reply, mail_row
-from ratoon.ledger.records import Asked, Failure, OnDivergence, Spent, Status, StatusChanged
+from ratoon.ledger.records import Asked, Failure, OnDivergence, Spent, Status, StatusChanged, Totals
 from ratoon.ledger.results import Usage
 from ratoon.ledger.writes import Write
 from ratoon.stores.journal import Journal
@@ -58,11 +58,15 @@ class TurnWriter:
         self._journal.summarise(self._journal.head._replace(status="running", wake_at=0.0, misfit=None, tried_by=""))
 
     def pause(
-        self, wake_at: float | None, questions: list[int] | None = None, writes: list[Write] | None = None
+        self,
+        wake_at: float | None,
+        questions: list[int] | None = None,
+        writes: list[Write] | None = None,
+        totals: Totals | None = None,
     ) -> None:
         """Without `questions` and `writes`, those of the last pause stand."""
         progress = None if writes is None else self.turn.progress.changes(writes)
-        self._stop(StatusChanged(self.turn.id, "paused", questions, progress, wake_at=wake_at))
+        self._stop(StatusChanged(self.turn.id, "paused", questions, progress, wake_at=wake_at, totals=totals))
 
     def complete(self, outcome: Outcome) -> None:
         self._stop(StatusChanged(self.turn.id, "completed", ()))

@@ -158,6 +158,7 @@ class Turn(Recorded):
     wake_at: datetime | None = None
     progress = Progress([], {})
     """The writes up to the last pause."""
+    totals: r.Totals | None = None
     on_divergence: OnDivergence = "fail"
     """What whoever resubmitted it chose, until it next stops."""
     restarts = 0
@@ -376,6 +377,8 @@ class History:
         turn.failure, turn.wake_at = record.failure and Failure(*record.failure), moment(record.wake_at)
         if record.questions is not None:
             turn.open = {call: self.calls[call] for call in record.questions}
+        if record.progress is not None or record.totals:
+            turn.totals = record.totals
         if record.progress is not None:
             kept, dropped, writes = record.progress
             turn.progress = turn.progress.changed(kept, dropped, self._read_writes(writes, turn.name))

@@ -240,6 +240,10 @@ class Spent(NamedTuple):
     model: str | None
 
 
+Totals: TypeAlias = Sequence[tuple[str, str, bytes | None]]
+"""For each key with a reducer: the key, a mark of the reducer, and a sample of the total. See `reducer_changes`."""
+
+
 class StatusChanged(NamedTuple):
     """The turn stopped, or goes on. Without `questions` or `progress`, those of the last pause stand."""
 
@@ -251,7 +255,9 @@ class StatusChanged(NamedTuple):
     failure: StoredFailure | None = None
     wake_at: float | None = None
     on_divergence: OnDivergence | None = None
-    """For a turn that is handed to a worker. Other rows end before it."""
+    """For a turn that is handed to a worker. Other rows end before it, unless they have `totals`."""
+    totals: Totals | None = None
+    """Those that go with `progress`."""
 
 
 class Waiting(NamedTuple):
@@ -300,8 +306,8 @@ quickly = tuple.__new__
 
 
 def to_row(record: Record, time: float) -> Row:
-    if type(record) is StatusChanged and record.on_divergence is None:
-        return (_KINDS[StatusChanged], time, *record[:-1])
+    if type(record) is StatusChanged and record.totals is None:
+        return (_KINDS[StatusChanged], time, *record[: -1 if record.on_divergence else -2])
     return (_KINDS[type(record)], time) + record  # noqa: RUF005 (it is twice as quick)
 
 
