@@ -67,3 +67,16 @@ def test_a_restart_catches_up_on_the_tick_that_it_missed(postgres_url, timetable
     a_day_earlier = f"defer_timestamp = defer_timestamp - 86400, periodic_id = {timetable}"
     sql(postgres_url, f"UPDATE ratoon.procrastinate_periodic_defers SET {a_day_earlier}")
     assert len(deploy(postgres_url, schedule)) == 1
+
+
+def test_a_tick_that_was_started_with_another_input_is_left_alone(postgres_url, caplog):
+    deploy(postgres_url, schedule := daily(2))
+    minute, hour = map(int, schedule.cron.split()[:2])
+    tick = (datetime.now(UTC) - timedelta(minutes=2)).replace(hour=hour, minute=minute, second=0)
+    thread_id = f"beat-{tick:%Y%m%dT%H%M%SZ}"
+    runner = Runner(beat, store=postgres_url)
+    runner.run_sync("the old input", thread_id=thread_id, request_id="tick")
+    asyncio.run(runner.close())
+    sql(postgres_url, "UPDATE ratoon.procrastinate_periodic_defers SET defer_timestamp = defer_timestamp - 86400")
+    assert [thread.thread_id for thread in deploy(postgres_url, schedule)] == [thread_id]
+    assert "started no thread" not in caplog.text
