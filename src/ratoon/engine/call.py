@@ -203,8 +203,9 @@ class Call:
     """Owns one attempt: its state, its place in the ledger, its view of the workflow's state, and its children."""
 
     __slots__ = (
-        "_events", "_key", "_watchers", "attempt", "begun_at", "children", "depth", "draft", "enclosure", "execution", "id",
-        "node", "parent", "record", "replaces", "scope", "spec", "start", "state", "stopped", "task", "thread_job",
+        "_events", "_key", "_watchers", "attempt", "begun_at", "children", "depth", "draft", "enclosure", "execution",
+        "id", "node", "parent", "record", "replaces", "scope", "spec", "start", "state", "stopped", "task",
+        "thread_job",
     )  # fmt: skip
     start: CallStarted
     """Its first record, with its run id and branch."""

@@ -9,7 +9,7 @@ import gc
 import logging
 import os
 from collections.abc import Callable, Collection, Coroutine, Iterable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any, Protocol
@@ -20,7 +20,6 @@ from ratoon.asyncio_internals import (
     callbacks_of,
     context_of,
     is_under_timeout,
-    start_task,
     stop_timeouts,
     wait_of,
 )
@@ -89,7 +88,7 @@ class Lanes:
 
     def watch(self, watcher: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         """Nobody awaits a watcher, so an error in one ends the run, which would otherwise hang."""
-        task = start_task(watcher)
+        task = asyncio.Task(watcher, context=Context())  # In the parent's context it would pass for a busy lane.
         task.add_done_callback(lambda _: task.cancelled() or ((error := task.exception()) and self._fail(error)))
         return task
 
@@ -98,6 +97,7 @@ class Lanes:
         matters: Callable[[], bool],
         until: float = 0.0,
         is_working: Callable[[], bool] = bool,
+        by_timeout: bool = False,
         *,
         insists: bool = True,
         slow_lanes: bool = False,
@@ -106,6 +106,7 @@ class Lanes:
 
         Lanes that the body awaits are waited for as long as they are busy, or without `insists` like the others:
         up to the loop's time `until`, since those may never end. With `slow_lanes` any busy lane gets ten seconds.
+        With `by_timeout` a lane under a timeout counts as busy until then too.
         """
         loop, quiet, activity = asyncio.get_running_loop(), 0, self.activity
         since, has_logged = loop.time(), False
@@ -131,12 +132,11 @@ class Lanes:
                         )
                 elif not (
                     (insists and found.is_in_doubt and waited < _BENEFIT_OF_DOUBT)
-                    or (loop.time() < until and self._may_go_on(found, insists))
+                    or (loop.time() < until and self._may_go_on(found, by_timeout))
                     or (slow_lanes and waited < _SLOW_LANE and self._has_busy_task())
                 ):
                     return True
-                # With nothing else going on, a timeout may be what takes a held lane on to its next record.
-                self._let_timers_run(insists and self.survey.busy is None)
+                self._let_timers_run(by_timeout and self.survey.busy is None)
             quiet = 0
             await asyncio.sleep(min(0.002 + waited / 20, 0.05))
         return False

@@ -27,8 +27,8 @@ from ratoon.engine.outputs import RequestPending, collect, collect_all, outcome_
 from ratoon.engine.questions import Ask, RunAgain, ask_requests, standing_request
 from ratoon.engine.replay import Replay
 from ratoon.engine.tracing import span
-from ratoon.errors import LimitExceeded, RatoonError, UnknownRouteTarget, UnsupportedValue, UsageError
-from ratoon.ledger.failures import error_of, failure_of, wrapped
+from ratoon.errors import LimitExceeded, UnknownRouteTarget, UnsupportedValue, UsageError
+from ratoon.ledger.failures import error_of, failure_of, is_ratoons, wrapped
 from ratoon.ledger.history import Recorded
 from ratoon.ledger.records import Blamed, CallStarted, Cancelled, Failed, Finished, Retried, Wrote, quickly
 from ratoon.ledger.writes import compacted, stored_at
@@ -119,8 +119,7 @@ async def _replay(call: Call, parent: Call, siblings: Children[Call], replay: Re
     wanted = call.spec.start(parent.id, after)
     if (record := replay.claim(wanted, call.spec.written)) is None:
         schema = call.node.start.request.schema if isinstance(call.node.start, Ask) else None
-        if (found := await replay.resolve(wanted, call.spec.written, schema, call.task)) and parent.scope is not None:
-            parent.scope.move_to_now(call)
+        found = await replay.resolve(wanted, call.spec.written, schema, call.task)
         if found and found.replaced:
             call.stand_in_for(found.replaced)
         if not found or (record := found.reused) is None:
@@ -128,8 +127,10 @@ async def _replay(call: Call, parent: Call, siblings: Children[Call], replay: Re
             return None
     call.match(record)
     if not replay.order.passes(record.id):
+        gaps = replay.order.gaps
         await replay.order.reach(record.id, is_start=True)
-        if parent.scope is not None:
+        # It has come early, unless it waited for a call that is gone. One that runs has the state of when it came.
+        if parent.scope is not None and record.settled and gaps == replay.order.gaps:
             parent.scope.move_to_now(call)
     if record.withdrawn and siblings.graph is None:
         await replay.wait_for_cancel(call, record)
@@ -291,7 +292,7 @@ async def _after_failure(call: Call, parent: Call, siblings: Children[Call], rai
         return _next_attempt(call, parent, siblings, call.again(call.attempt.number))
     if call.draft.unawaited:  # Whatever else went wrong followed from that.
         raised = unawaited(call, call.draft.unawaited)
-    if call.children and call.children.replay and not isinstance(raised, RatoonError):
+    if call.children and call.children.replay and not is_ratoons(raised):
         call.children.replay.check_failure()
     call.move("failed")
     is_graph, is_final = bool(call.children and call.children.graph), isinstance(raised, FinalError)

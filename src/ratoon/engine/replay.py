@@ -138,8 +138,9 @@ class Replay:
         try:
             await self._stand_still(held.released)
         except asyncio.CancelledError:
-            self._gave_up = self._gave_up or held
             self._held.get(among, {}).pop(held, None)
+            if not self.matcher.claim(call, written, loosely=True):
+                self._gave_up = self._gave_up or held
             raise
         return held.found
 
@@ -249,15 +250,42 @@ class Replay:
         def matters() -> bool:
             return bool(self._count or self._patches) and not self._parent.stopped
 
-        while await self._lanes.at_rest(
-            matters, self.expected_until(), lambda: self._running() > self._count, slow_lanes=True
-        ):
+        def is_working() -> bool:
+            return self._running() > self._count
+
+        by_timeout = False
+        while await self._lanes.at_rest(matters, self.expected_until(), is_working, by_timeout, slow_lanes=True):
+            was_last_wait, by_timeout = by_timeout, False
+            if self._give_cut_off_records() or self._get_past_gates():
+                continue
             if self._patches:
                 self._settle_patches(True)
-            elif not self._get_past_gates():
-                with suppress(asyncio.CancelledError):  # The run has ended with a divergence.
-                    self._judge()
+                continue
+            with suppress(asyncio.CancelledError):  # The run has ended with a divergence.
+                if (blocked := self._judge()) and was_last_wait:
+                    self._diverge(blocked)
+                # In a loop that runs until its time is up, the timeout is what leads on to the next record.
+                by_timeout = blocked is not None
         self._watch = None
+
+    def _give_cut_off_records(self) -> bool:
+        if self._lanes.survey.gates and self._mode != "checked":
+            return False  # A call that fits better may be waiting there.
+        held = self._all_held() if all(each.was_cut_off for each in self.passed_over()) else []
+        for each in held:
+            if record := self.claim(each.call, each.written, loosely=True):
+                self._give(record, each)
+        return self._go_on_with_reused(held)
+
+    def _go_on_with_reused(self, held: Sequence[_Held]) -> bool:
+        """The other calls stay held, and may be free once these have gone on."""
+        if reused := [each for each in held if each.found.reused]:
+            if self._is_looking:
+                self._parent.rewind("kept")
+            else:
+                self._let_go(reused)
+                self._release()
+        return bool(reused)
 
     def _get_past_gates(self) -> bool:
         if not (waiting := self._lanes.survey.gates):
@@ -265,11 +293,11 @@ class Replay:
         if self._mode == "opened":
             return self._at_gap()
         if self._mode == "checked":
-            self._let_go(self._all_held())
-        else:
-            self._at_gap()
-            self._is_looking = True
-            self._gates.let_in(waiting)
+            self._let_go(held := self._all_held())
+            return bool(held)
+        self._at_gap()
+        self._is_looking = True
+        self._gates.let_in(waiting)
         return True
 
     def _at_gap(self) -> bool:
@@ -279,36 +307,29 @@ class Replay:
             self._gates.let_in(waiting)
         return self._mode == "opened" and bool(waiting)
 
-    def _judge(self) -> None:
+    def _judge(self) -> _Held | None:
+        """Lets the held calls go on if it can, or returns one that would pass over a record."""
         choice, varies, held = self._execution.on_divergence, self._parent.varies, self._all_held()
-        if all(each.was_cut_off for each in self.passed_over()):
-            for each in held:
-                if record := self.claim(each.call, each.written, loosely=True):
-                    self._give(record, each)
-        if (
-            self._met_semaphore
-            and self._mode != "opened"
-            and choice == "fail"
-            and not any(each.found.reused for each in held)
-        ):
-            return self._parent.rewind("opened")
-        self._ask_anew(unmatched := [each for each in held if not each.found.reused])
-        for each in unmatched if choice == "reuse" else ():
+        if self._met_semaphore and self._mode != "opened" and choice == "fail":
+            self._parent.rewind("opened")
+            return None
+        self._ask_anew(held)
+        for each in held if choice == "reuse" else ():
             rival = self._binding.first(group(each.call), varies)
             if rival and rival.id in self.matcher.unclaimed and not each.found.replaced and not rival.built_in:
                 self._give(self.matcher.take(rival), each)
-        if reused := [each for each in held if each.found.reused]:  # The others may be free once these go on.
-            self._release()
-            return self._parent.rewind("checked") if self._is_looking else self._let_go(reused)
+        if self._go_on_with_reused(held):
+            return None
         for each in held:
             while record := self._in_the_way(group(each.call)):
                 if choice != "rerun" and self._binding.weight(record) > Weight.QUESTION:
                     if not each.found.replaced or self._binding.first(None, varies):
-                        self._diverge(each)
+                        return each
                     break
                 self.abandon([record])
         self._held.clear()
-        return self._parent.rewind("checked") if self._is_looking else self._let_go(held)
+        self._parent.rewind("checked") if self._is_looking else self._let_go(held)
+        return None
 
     def _give(self, record: Recorded, held: _Held) -> None:
         call, held.found = held.call, Found(record)

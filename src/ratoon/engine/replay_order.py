@@ -36,7 +36,7 @@ class ReplayOrder:
         seqs += [record.end for record in records if record.settled and not record.abandoned]
         self._last = max(seqs, default=0)
         self._seqs: list[float] = [*sorted(seqs), float("inf")]
-        self._at = 0
+        self._at = self.gaps = 0
         self._time = 0.0
         """By the ledger's clock, how far the body's timeouts have brought it."""
         self._waiters: list[tuple[int, int, asyncio.Future[None]]] = []
@@ -99,6 +99,7 @@ class ReplayOrder:
     async def _skip_gaps(self) -> None:
         while await self._lanes.at_rest(self._has_waiters, self._until, insists=False):
             if not self._at_gap():
+                self.gaps += 1
                 self._at = bisect_left(self._seqs, self._waiters[0][0])
                 self._release()
         self._watch = None

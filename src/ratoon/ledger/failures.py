@@ -13,11 +13,18 @@ _PACKAGE = str(Path(errors.__file__).parent)
 _LONGEST = 20_000
 
 
+def is_ratoons(error: BaseException) -> bool:
+    """Whether it is one of ratoon's errors, or a TaskGroup's group of them."""
+    return (
+        error.split(RatoonError)[1] is None if isinstance(error, BaseExceptionGroup) else isinstance(error, RatoonError)
+    )
+
+
 def wrapped(error: BaseException, path: str) -> RatoonError:
     """What a caller gets for an exception that left the node at `path`."""
     if isinstance(error, RatoonError):
         return error
-    if isinstance(error, BaseExceptionGroup) and error.split(RatoonError)[1] is None:
+    if isinstance(error, BaseExceptionGroup) and is_ratoons(error):
         return wrapped(error.exceptions[0], path)  # A TaskGroup's children were wrapped where they failed.
     error.__traceback__ = _from_users_frames(error.__traceback__)
     lineage = [class_name(cls) for cls in type(error).__mro__[:-1]]
