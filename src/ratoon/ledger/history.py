@@ -125,6 +125,11 @@ class Recorded:
         return not self.withdrawn and (self.output is not None or self.handled)
 
     @property
+    def was_cut_off(self) -> bool:
+        """Whether it was stopped in its own code, before it had made any call."""
+        return not (self.settled or self.withdrawn or self.failure or self.children or self.built_in)
+
+    @property
     def time_to_reach(self) -> float:
         """The seconds that its parent had been running when this call ended or, if it did not, began."""
         since = max(self.parent.started_at if self.parent else 0.0, self.stretch.began_at)
@@ -160,6 +165,7 @@ class Turn(Recorded):
     wake_at: datetime | None = None
     progress = Progress([], {})
     """The writes up to the last pause."""
+    totals: r.Totals | None = None
     on_divergence: OnDivergence = "fail"
     """What whoever resubmitted it chose, until it next stops."""
     restarts = 0
@@ -427,6 +433,8 @@ class History:
         turn.failure, turn.wake_at = record.failure and Failure(*record.failure), moment(record.wake_at)
         if record.questions is not None:
             turn.open = {call: self.calls[call] for call in record.questions}
+        if record.progress is not None or record.totals:
+            turn.totals = record.totals
         if record.progress is not None:
             kept, dropped, writes = record.progress
             turn.progress = turn.progress.changed(kept, dropped, self._read_writes(writes, turn.name))
