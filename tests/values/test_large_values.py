@@ -102,7 +102,7 @@ def test_a_shared_value_measures_compares_and_decodes_as_its_bytes_do(value):
     assert type(blob) is not bytes
     assert (bytes(blob), len(blob), hash(blob), pack([blob])) == (inline, len(inline), hash(inline), pack([inline]))
     assert blob == inline == blob != Encoder().encode([value])
-    assert fingerprint(blob) == fingerprint(inline)
+    assert (blob[0], blob[1:9], fingerprint(blob)) == (inline[0], inline[1:9], fingerprint(inline))
     assert decode(blob) == value
     assert decode(blob, plain=True) == decode(inline, plain=True)
     assert Encoder(len(inline)).encode(value) == blob
@@ -207,6 +207,16 @@ def test_a_cycle_that_pauses_keeps_one_copy_and_prune_drops_those_of_past_rounds
     assert stored_bytes(store) < 1.3 * MB
     result = thread.answer("done")
     assert result.output["text"] == result.state["text"] == TEXT
+
+
+@on_disk
+def test_state_that_is_changed_around_a_large_value_keeps_one_copy(chain, store):
+    async def count(ctx):
+        ctx.state["job"]["steps"] += 1
+
+    thread = chain(*(node(count, name=name) for name in "abcd"))
+    assert thread.run(state={"job": {"text": TEXT, "steps": 0}}).state == {"job": {"text": TEXT, "steps": 4}}
+    assert stored_bytes(store) < 1.1 * MB
 
 
 @on_disk

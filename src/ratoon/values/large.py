@@ -1,7 +1,7 @@
 """Large values, which are held once however often they are passed, also inside other values.
 
 The engine carries a value as its encoded bytes. For a large one it carries a `Large` in their place, which measures,
-compares, packs and decodes as those bytes would. So a value has the same identity whether it is shared or inline.
+indexes, compares, packs and decodes as those bytes would. So a value has one identity, whether shared or inline.
 The trap: code that needs a real buffer, such as a checksum, must ask for `bytes(blob)`.
 """
 
@@ -68,6 +68,16 @@ class Large:
 
     def __len__(self) -> int:
         return self._size
+
+    def __getitem__(self, at: Any) -> Any:
+        if at != 0:
+            return bytes(self)[at]
+        # The first byte tells a value's kind, and is asked for too often to pack all for it.
+        return (
+            self._packed[0]
+            if self.text is None
+            else _TEXT_HEADERS[2 * (type(self.text) is str) + (self._size > 2**16 + 2)]
+        )
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Large | bytes) or len(other) != self._size:
