@@ -19,6 +19,7 @@ SECTIONS = {
     "width": "the paths that the six workloads miss",
     "fleet": "worker processes on the server of --postgres",
     "http": "requests, event streams and list pages of a server process",
+    "pages": "every table of docs/speed.md, those of PostgreSQL only with --postgres",
 }
 STORES = ["memory", "sqlite", "postgres"]
 
@@ -34,7 +35,7 @@ def parse() -> argparse.Namespace:
     add("--calls", type=int, default=1000, help="the size of a workload; other sizes scale with it (default: 1000)")
     add("--scale", type=float, default=1, help="multiplies the usual sizes of apps (default: 1)")
     add("--cpu", action="store_true", help="in apps and compare, count CPU time, which a busy machine disturbs less")
-    add("--repeats", type=int, default=5, help="samples for a median; long runs get fewer (default: 5)")
+    add("--repeats", type=int, default=3, help="samples for a median; long runs get fewer (default: 3)")
     add("--timeout", type=float, default=30, help="seconds for one sample in apps and compare (default: 30)")
     add("--peers-python", metavar="PATH", help="a Python with benchmarks/peers.txt installed (default: made with uv)")
     parser.set_defaults(urls={})  # For each kind of store on a server, the URL of its database.

@@ -15,9 +15,13 @@ def lead(row: Row) -> str:
     return f"{theirs.micros / ours.micros:.1f}x" if ours and theirs and not (ours.absent or theirs.absent) else ""
 
 
+def sizes_of(options: Namespace) -> dict[str, int]:
+    return {name: max(2, round(SHAPES[name].size * options.scale)) for name in options.workloads if name in SHAPES}
+
+
 def run(options: Namespace) -> None:
     engines = [engine for engine in options.engines if engine in WITH_APPS]
-    sizes = {name: max(2, round(SHAPES[name].size * options.scale)) for name in options.workloads if name in SHAPES}
+    sizes = sizes_of(options)
     rows: dict[tuple[str, str], Row] = {}
     with workers_of(options, engines, "_apps") as workers:
         for store in options.stores:

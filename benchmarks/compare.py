@@ -18,7 +18,7 @@ ENGINES = {"ratoon": "ratoon", "langgraph": "LangGraph", "burr": "Burr", "adk": 
 
 WARM_UP_CALLS = 10
 # A peer is repeated until it has had this long, and only while it is within this factor of the fastest peer.
-PEER_SECONDS, CONTENDER = 3, 2
+PEER_SECONDS, CONTENDER = 1, 2
 
 
 @dataclass

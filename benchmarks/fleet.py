@@ -13,12 +13,10 @@ from typing import Any
 from benchmarks import fleet_app as app
 from benchmarks.database import connect, empty
 from benchmarks.processes import ENVIRONMENT, ROOT
-from benchmarks.tables import figure, show, verdict
+from benchmarks.tables import figure, show
 from benchmarks.trial import ANSWER, STEPS_PER_RUN, check
 from ratoon import Runner
 
-MOST_PICKUP_MILLIS = 25
-LEAST_SPEED_UP = 3.5
 CONCURRENCY = 20
 
 COLUMNS = "workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen, posted, epoch"
@@ -73,7 +71,7 @@ async def pickup_millis(runner: Runner, samples: int) -> float:
 
 async def at_rest(runner: Runner, workers: list[Process], db: Any, calls: int) -> list[float]:
     """The pickup in ms, then the ms that the worker and the server are busy in an idle second."""
-    pickup, seconds = await pickup_millis(runner, max(1, calls // 20)), calls * 0.006
+    pickup, seconds = await pickup_millis(runner, max(1, calls // 20)), calls * 0.004
     await asyncio.sleep(seconds / 3)  # The server reports its statistics late.
     worker, server = cpu_seconds(workers), value_of(db, SERVER_MILLIS)
     await asyncio.sleep(seconds)
@@ -99,10 +97,9 @@ async def show_waiting(url: str, calls: int) -> None:
             await parking.answer("asks-1", {(await parking.questions("asks-1"))[0].id: ANSWER})
             check("The result of a clone", (await parking.wait("asks-1")).output, ANSWER)
     labels = "submit to first node, ms", "idle worker's CPU, ms per second", "idle server's queries, ms per second"
-    rows = [[label, figure(a), figure(b), "", ""] for label, a, b in zip(labels, without, among, strict=True)]
-    rows[0][3:] = f"under {MOST_PICKUP_MILLIS}", verdict(max(without[0], among[0]) < MOST_PICKUP_MILLIS)
-    rows.append(["bytes per waiting thread", "", figure(size / count), "", ""])
-    show("One idle worker", ["measure", "no threads", f"{count:,} waiting", "target", "result"], rows)
+    rows = [[label, figure(a), figure(b)] for label, a, b in zip(labels, without, among, strict=True)]
+    rows.append(["bytes per waiting thread", "", figure(size / count)])
+    show("One idle worker", ["measure", "no threads", f"{count:,} waiting"], rows)
 
 
 async def throughput(url: str, workflow: Any, count: int, threads: int) -> tuple[float, float]:
@@ -124,11 +121,10 @@ async def throughput(url: str, workflow: Any, count: int, threads: int) -> tuple
 async def show_throughput(url: str, calls: int) -> None:
     label, rows = f"{STEPS_PER_RUN} nodes that wait {app.NODE_SECONDS * 1e3:g} ms", []
     (one, one_cpu), (four, four_cpu) = [await throughput(url, app.errands, n, n * calls // 5) for n in (1, 4)]
-    rows.append([label, "1", figure(one), figure(one_cpu), "", "", ""])
-    goal = f"{four / one:.2f}x", f"{LEAST_SPEED_UP}x", verdict(four / one >= LEAST_SPEED_UP)
-    rows.append([label, "4", figure(four), figure(four_cpu), *goal])
-    rows.append(["1 node that does nothing", "1", *map(figure, await throughput(url, app.stamp, 1, calls)), "", "", ""])
-    header = ["thread", "workers", "threads per second", "worker's CPU, ms per thread", "ratio", "target", "result"]
+    rows.append([label, "1", figure(one), figure(one_cpu)])
+    rows.append([label, "4", figure(four), figure(four_cpu)])
+    rows.append(["1 node that does nothing", "1", *map(figure, await throughput(url, app.stamp, 1, calls))])
+    header = ["thread", "workers", "threads per second", "worker's CPU, ms per thread"]
     show(f"A backlog, at a concurrency of {CONCURRENCY} each", header, rows)
 
 

@@ -8,16 +8,18 @@ import time
 from argparse import Namespace
 from statistics import median
 
+from benchmarks.apps import sizes_of
+from benchmarks.compare import exit_if_failed, measure, workers_of
 from benchmarks.engines import ratoon as ours
+from benchmarks.http import clone
 from benchmarks.processes import output_of, peers_python
 from benchmarks.shapes import SHAPES
-from benchmarks.tables import figure, show, verdict
+from benchmarks.tables import figure, show
 from benchmarks.trial import Trial, Workload, check, checked, new_trial
 from ratoon import Context, Event, JoinNode, Workflow, node
 
-MOST_GROWTH = 1.5
-MOST_GATHER_MB = 500
-MOST_IMPORT_SHARE = 0.25
+MOST_SECONDS = 10
+"""For an application at ten times its size."""
 
 # `ru_maxrss` would not do: on Linux a new process inherits its parent's peak.
 GATHER = """
@@ -68,16 +70,15 @@ async def turns(trial: Trial) -> list[float]:
 
 
 async def fill(trial: Trial) -> None:
-    """Makes threads named by number, of which every tenth waits on a question."""
+    """Makes two threads, of which `0` waits on a question."""
 
     @node(rerun_on_resume=True)
     async def review(ctx: Context, node_input: int) -> object:
-        return node_input if node_input % 10 else await ctx.ask("Go on?")
+        return node_input or await ctx.ask("Go on?")
 
     async with ours.runner_of(trial, review) as runner:
-        for first in range(0, trial.calls, 1000):
-            batch = range(first, min(first + 1000, trial.calls))
-            await asyncio.gather(*(runner.run(i, thread_id=str(i)) for i in batch))
+        for number in range(2):
+            await runner.run(number, thread_id=str(number))
 
 
 def micros(options: Namespace, workload: Workload, store: str, calls: int, like: str | None = None) -> float:
@@ -87,19 +88,36 @@ def micros(options: Namespace, workload: Workload, store: str, calls: int, like:
 
 def against(base: float, *others: float) -> list[str]:
     ratio = max(others) / base
-    return [*map(figure, (base, *others)), f"{ratio:.2f}x", verdict(ratio <= MOST_GROWTH)]
+    return [*map(figure, (base, *others)), f"{ratio:.2f}x"]
+
+
+def show_applications(options: Namespace) -> None:
+    rows, lines = [], []
+    once = Namespace(**vars(options) | {"repeats": 1, "timeout": min(options.timeout, MOST_SECONDS)})
+    with workers_of(once, ["ratoon"], "_apps") as workers:
+        for name, size in sizes_of(options).items():
+            rows += [measure(workers, name, "memory", calls, once) for calls in (size, size * 10)]
+            cells = [row["ratoon"] for row in rows[-2:]]
+            if any(cell.absent for cell in cells):
+                figures = [*(cell.absent or figure(cell.micros) for cell in cells), ""]
+            else:
+                figures = against(*(cell.micros for cell in cells))
+            lines.append([SHAPES[name].title.format(f"{size:,}"), *figures])
+    if lines:
+        show("µs per step of an application, in memory", ["workload", "this size", "ten times", "growth"], lines)
+    exit_if_failed(rows)
 
 
 def show_sizes(options: Namespace) -> None:
-    sizes = [options.calls * factor for factor in (1, 10, 100)]
+    sizes = [options.calls * factor for factor in (1, 10)]
     rows = [
         [name, store, *against(*(micros(options, getattr(ours, name), store, size) for size in sizes))]
         for store in options.stores
         for name in options.workloads
         if name != "chat" and name not in SHAPES  # The chat's reducer copies a list.
     ]
-    header = ["workload", "store", *(f"{size:,}" for size in sizes), "growth", "result"]
-    show(f"µs per call by number of calls (target: at most {MOST_GROWTH}x)", header, rows)
+    header = ["workload", "store", *(f"{size:,}" for size in sizes), "growth"]
+    show("µs per call by number of calls", header, rows)
 
 
 def show_shapes(options: Namespace) -> None:
@@ -116,9 +134,7 @@ def show_shapes(options: Namespace) -> None:
             waits = asyncio.run(turns(trial))
         label = f"the start of turn {len(waits):,}, against turn 10"
         rows.append([label, store, *against(median(waits[5:15]), median(waits[-10:]))])
-    show(
-        f"µs by shape (target: at most {MOST_GROWTH}x)", ["shape", "store", "small", "large", "growth", "result"], rows
-    )
+    show("µs by shape", ["shape", "store", "small", "large", "growth"], rows)
 
 
 def show_memory(options: Namespace) -> None:
@@ -126,8 +142,8 @@ def show_memory(options: Namespace) -> None:
     for store in options.stores:
         script = GATHER.format(store=store, calls=calls, url=options.urls.get(store))
         peak = int(output_of(sys.executable, "-c", script)) * 1024 / 1e6
-        rows.append([store, figure(peak), verdict(peak < MOST_GATHER_MB)])
-    show(f"Peak RSS of a gather of {calls:,} (target: under {MOST_GATHER_MB} MB)", ["store", "MB", "result"], rows)
+        rows.append([store, figure(peak)])
+    show(f"Peak RSS of a gather of {calls:,}", ["store", "MB"], rows)
 
 
 def command_millis(store: Trial, repeats: int, *command: str) -> float:
@@ -145,6 +161,8 @@ def show_commands(options: Namespace) -> None:
     for size in sizes:
         with new_trial("sqlite", size) as trial:
             asyncio.run(fill(trial))
+            clone(trial.location, b"0", size // 10)
+            clone(trial.location, b"1", size - size // 10 - 2)
             columns.append([figure(command_millis(trial, options.repeats, *command)) for command in commands])
     rows = [[command[0], *times] for command, *times in zip(commands, *columns, strict=True)]
     show("ms for a whole command, on SQLite", ["command", *(f"{size:,} threads" for size in sizes)], rows)
@@ -156,15 +174,14 @@ def show_import(options: Namespace) -> None:
         samples = [float(output_of(python, "-c", script)) for _ in range(options.repeats + 1)]
         return median(samples[1:]) * 1e3  # The first may compile bytecode.
 
-    own, rest = millis(sys.executable, "from ratoon import Runner, Workflow, node"), ["not measured", "", ""]
+    own, rest = millis(sys.executable, "from ratoon import Runner, Workflow, node"), ["not measured"]
     if "langgraph" in options.engines:
         try:
             theirs = millis(peers_python(options.peers_python), "from langgraph.graph import StateGraph")
-            rest = [figure(theirs), f"{own / theirs:.2f}", verdict(own / theirs <= MOST_IMPORT_SHARE)]
+            rest = [figure(theirs)]
         except subprocess.CalledProcessError:
             rest[0] = "not installed"
-    header = ["ratoon", "LangGraph", "share", "result"]
-    show(f"ms to import (target: a share of at most {MOST_IMPORT_SHARE})", header, [[figure(own), *rest]])
+    show("ms to import", ["ratoon", "LangGraph"], [[figure(own), *rest]])
 
 
 def run(options: Namespace) -> None:
@@ -176,3 +193,4 @@ def run(options: Namespace) -> None:
     if "sqlite" in options.stores:
         show_commands(options)
     show_import(options)
+    show_applications(options)

@@ -18,10 +18,9 @@ from benchmarks.database import connect, empty
 from benchmarks.fleet import CLONE, COLUMNS
 from benchmarks.http_app import TICKS
 from benchmarks.processes import ENVIRONMENT, ROOT
-from benchmarks.tables import figure, show, verdict
+from benchmarks.tables import figure, show
 from benchmarks.trial import check
 
-MOST_PAGE_MILLIS = 50
 CLIENTS = 20
 TOKEN = "benchmark"
 
@@ -128,7 +127,7 @@ async def streams(port: int, count: int) -> dict[str, float]:
         await follower.send(f"/threads/{thread['thread_id']}/events?follow=true")
     await asyncio.sleep(quiet := count / 20)  # Followers look less often once a thread has been quiet for a while.
     before, began = await cpu_seconds(), time.perf_counter()
-    await asyncio.sleep(quiet / 2)
+    await asyncio.sleep(quiet / 4)
     idle = (await cpu_seconds() - before) / (time.perf_counter() - began)
     listening = asyncio.gather(*(follower.latencies() for follower in followers))
     client = await Client().open(port)
@@ -186,12 +185,9 @@ def run(options: Namespace) -> None:
             if kind == "postgres":
                 empty(store)
             with serving(store, max(followed, CLIENTS)) as port:
-                busy.append(asyncio.run(rates(port, options.calls * 2)) | asyncio.run(streams(port, followed)))
+                busy.append(asyncio.run(rates(port, options.calls)) | asyncio.run(streams(port, followed)))
                 paged.append(asyncio.run(pages(port, store, stored, options.repeats)))
     rows = [[name, *(figure(each[name]) for each in busy)] for name in busy[0]]
     show(f"One server process. Requests come on {CLIENTS} connections.", ["measure", *stores], rows)
-    rows = [
-        [name, *(figure(each[name]) for each in paged), verdict(all(each[name] < MOST_PAGE_MILLIS for each in paged))]
-        for name in paged[0]
-    ]
-    show(f"ms on {stored:,} threads. The target is under {MOST_PAGE_MILLIS}.", ["request", *stores, "result"], rows)
+    rows = [[name, *(figure(each[name]) for each in paged)] for name in paged[0]]
+    show(f"ms on {stored:,} threads", ["request", *stores], rows)

@@ -6,7 +6,7 @@ import time
 
 from ratoon import Context, Workflow, node
 
-TICKS = 5
+TICKS = 3
 
 
 async def double(node_input: int) -> int:

@@ -7,10 +7,6 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "missed"
-
-
 def show(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     print(f"{title}\n")

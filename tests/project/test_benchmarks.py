@@ -39,9 +39,10 @@ def test_every_application_is_right_on_both_stores_and_has_a_stored_size():
 
 
 def test_the_growth_section_measures_sizes_shapes_and_commands():
-    rows = rows_of("growth", "--engines", "ratoon", "--stores", "sqlite", "--workloads", "fanout")
-    measured = {row[0]: row[2] for row in rows}
+    rows = rows_of("growth", "--engines", "ratoon", "--stores", "sqlite", "--workloads", "fanout", "form")
+    measured = {row[0]: row[-2] for row in rows}
     names = ["fanout", "a join of 10 branches, against 1", "the start of turn 20, against turn 10", "inbox"]
+    names.append("100 steps, each fills its own key of the state")
     assert all(is_figure(measured[name]) for name in names)
 
 
