@@ -249,7 +249,7 @@ def test_changed_edges_are_checked_against_all_rounds(thread_of):
     assert thread.with_runner(lambda runner: answer_rounds(runner, 19)).output == "shipped"
 
 
-def test_a_changed_reducer_is_applied_to_all_rounds():
+def test_a_changed_reducer_is_refused_and_on_request_applied_to_all_rounds():
     def counting(reducer):
         schema = TypedDict("Counts", {"count": Annotated[int, reducer], "log": list})  # noqa: UP013
         return Runner(rounds(99, schema=schema), store=store)
@@ -257,7 +257,10 @@ def test_a_changed_reducer_is_applied_to_all_rounds():
     async def main():
         await (old := counting(lambda total, more: total + more)).run(thread_id="t", state={"count": 0})
         assert (await answer_rounds(old, 40)).state["count"] == 40
-        assert (await answer_rounds(counting(lambda total, more: total + 2 * more), 1)).state["count"] == 82
+        with pytest.raises(ReplayDivergence, match="reducer"):
+            await (new := counting(lambda total, more: total + 2 * more)).resume("t")
+        await new.resume("t", on_divergence="reuse")
+        assert (await answer_rounds(new, 1)).state["count"] == 82
 
     store = MemoryStore()
     asyncio.run(main())

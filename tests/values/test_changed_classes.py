@@ -8,8 +8,9 @@ from msgpack import ExtType
 
 from ratoon import UnsupportedValue
 from ratoon.values.classes.labels import find_class, remember
-from ratoon.values.codec import decode, encode, pack, unpack
+from ratoon.values.codec import decode, encode
 from ratoon.values.fingerprint import brief, difference, fingerprint
+from ratoon.values.packing import pack, unpack
 from ratoon.values.sameness import same_value
 
 IMPORTS = """

@@ -16,8 +16,9 @@ from ratoon import END, CachePolicy, Event, LimitExceeded, Runner, StoreError, T
 from ratoon.client.copying import copy_thread
 from ratoon.stores.memory import MemoryStore
 from ratoon.stores.protocol import Batch
-from ratoon.values.codec import Encoder, decode, encode, pack, unpack
+from ratoon.values.codec import Encoder, decode, encode
 from ratoon.values.fingerprint import fingerprint
+from ratoon.values.packing import pack, unpack
 
 MB = 10**6
 TEXT = os.urandom(MB // 2).hex()

@@ -28,7 +28,7 @@ from ratoon.nodes.programs import program_of, schema_at
 from ratoon.state.schema import Schema
 from ratoon.stores.journal import owning
 from ratoon.stores.protocol import Durability, Head, Store
-from ratoon.values.codec import pack
+from ratoon.values.packing import pack
 
 T = TypeVar("T", default=Any)
 State = Mapping[str, Any] | None

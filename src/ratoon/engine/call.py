@@ -32,7 +32,7 @@ from ratoon.ledger.writes import Write
 from ratoon.state.cells import Cells
 from ratoon.state.schema import Schema, applied
 from ratoon.state.scope import Scope
-from ratoon.values.codec import pack
+from ratoon.values.packing import pack
 
 State: TypeAlias = Literal["matching", "queued", "running", "waiting", "timed_out", "rewound", "finished"] | Stop
 _STOPS: set[State] = {"failed", "cancelled", "halted"}

@@ -26,8 +26,9 @@ from ratoon.ledger.history import ASK
 from ratoon.ledger.records import Held
 from ratoon.ledger.results import Usage
 from ratoon.values.answers import converter
-from ratoon.values.codec import decode, pack
+from ratoon.values.codec import decode
 from ratoon.values.conversion import Unfit
+from ratoon.values.packing import pack
 
 T = TypeVar("T")
 U = TypeVar("U", bound=object | Literal[0])

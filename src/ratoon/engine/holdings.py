@@ -24,7 +24,8 @@ from uuid import UUID
 from zlib import crc32
 
 from ratoon.ledger.records import Held
-from ratoon.values.codec import SCALARS, pack
+from ratoon.values.codec import SCALARS
+from ratoon.values.packing import pack
 from ratoon.values.secrets import is_secret_name
 
 _MOST_VALUES, _MOST_ITEMS, _DEPTH = 32, 1000, 4

@@ -239,11 +239,16 @@ async def _run_body(call: Call) -> Outcome:
     if call.record and (requested := standing_request(call, call.record)):
         return await ask_requests(call, requested, run_call)
     try:
-        body: Any = call.node.start(call)
+        body: Any = (node := call.node).start(call)
         if type(body) is not CoroutineType:
             body = collect_all(call, body) if hasattr(body, "__anext__") else _awaited(body)
-        (context := copy_context()).run(lane_owner.set, id(call))
-        result = await in_context(context, body)
+        if node.find or node.name[0] == "$":  # A graph's or a built-in's body is no user's code.
+            result = await body
+        else:
+            context = copy_context()
+            if node.rerun_on_resume:
+                context.run(lane_owner.set, id(call))
+            result = await in_context(context, body)
         if type(result) in SCALARS and call.is_untouched():  # Most bodies do no more than return a plain value.
             return Outcome(call.execution.encoder.encode(result, "The output", call))
         if type(result) is Pending:

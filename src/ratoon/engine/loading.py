@@ -20,7 +20,8 @@ from ratoon.state.cells import EMPTY, Cells, encoded, laid_over, values_of
 from ratoon.state.schema import Schema, applied
 from ratoon.stores.committer import Committer
 from ratoon.stores.protocol import Snapshot, ThreadInfo
-from ratoon.values.codec import NONE, Encoder, decode, encode, pack
+from ratoon.values.codec import NONE, Encoder, decode, encode
+from ratoon.values.packing import pack
 
 _GIVEN = "The run's state="
 _RECORDS_PER_SNAPSHOT, _BYTES_PER_RECORD = 32, 4096

@@ -19,8 +19,9 @@ from ratoon.ledger.history import REQUEST, Recorded, StandingRequest, question_o
 from ratoon.ledger.matching import what_changed
 from ratoon.ledger.records import Asked, Request, Requested, Steering
 from ratoon.ledger.writes import Repeats, stored
-from ratoon.values.codec import NONE, decode, encode, pack, unpack
+from ratoon.values.codec import NONE, decode, encode
 from ratoon.values.fingerprint import brief, difference
+from ratoon.values.packing import pack, unpack
 from ratoon.values.sameness import same_value
 
 _EXPIRED = Steering(routes=("timeout",))

@@ -23,8 +23,8 @@ from ratoon.ledger.binding import Binding, Weight
 from ratoon.ledger.history import REQUEST, Recorded
 from ratoon.ledger.matching import Group, Matcher, Written, group
 from ratoon.ledger.records import Abandoned, CallStarted, Claimed, Emitted, Patched
-from ratoon.values.codec import unpack
 from ratoon.values.fingerprint import fingerprint
+from ratoon.values.packing import unpack
 
 GateMode: TypeAlias = Literal["kept", "checked", "opened"]
 """How an attempt treats the locks and semaphores of its lanes.

@@ -13,7 +13,7 @@ from ratoon.ledger.results import Usage
 from ratoon.ledger.writes import Write
 from ratoon.stores.journal import Journal
 from ratoon.stores.protocol import Head
-from ratoon.values.codec import pack
+from ratoon.values.packing import pack
 
 
 class TurnWriter:

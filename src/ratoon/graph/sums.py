@@ -14,8 +14,8 @@ from msgpack import ExtType
 from ratoon.errors import RatoonError
 from ratoon.ledger.writes import Write
 from ratoon.state.cells import Cells, encoded
-from ratoon.values.codec import pack, unpack
 from ratoon.values.large import LARGE
+from ratoon.values.packing import pack, unpack
 
 _WORTH_ADDING = 12
 _LARGEST_SUM = LARGE - 16

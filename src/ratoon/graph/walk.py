@@ -17,7 +17,8 @@ from ratoon.ledger.records import Steering, Via
 from ratoon.ledger.writes import Write
 from ratoon.state.cells import Cells, without_arguments
 from ratoon.state.schema import Schema
-from ratoon.values.codec import NONE, Encoder, decode, pack
+from ratoon.values.codec import NONE, Encoder, decode
+from ratoon.values.packing import pack
 
 _LONGEST_LABEL = 100
 

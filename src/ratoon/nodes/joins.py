@@ -22,7 +22,7 @@ from ratoon.ledger.matching import step_identity
 from ratoon.ledger.records import Abandoned
 from ratoon.nodes.base import BaseNode, timeout_of
 from ratoon.nodes.options import Options
-from ratoon.values.codec import pack
+from ratoon.values.packing import pack
 
 _LONGEST_WAIT = 2.0
 """For a longer timeout a run that has nothing else to do pauses, as it does for a question's."""

@@ -30,7 +30,8 @@ from ratoon.nodes.bookmarks import Bookmarker
 from ratoon.nodes.joins import JoinNode, Stragglers
 from ratoon.state.cells import EVERY_KEY, Cells
 from ratoon.state.schema import Schema, applied
-from ratoon.values.codec import NONE, decode, pack
+from ratoon.values.codec import NONE, decode
+from ratoon.values.packing import pack
 
 _FALSE = pack(False)
 _FORMAT_1 = "Any answer goes on."

@@ -23,10 +23,11 @@ from ratoon.state.changes import Changes
 from ratoon.state.narrowing import lost_fields, widened, with_all_keys
 from ratoon.state.schema import Schema, applied
 from ratoon.state.totals import check_is_increment, increment_like, is_augmented_assignment, marked, with_own_item
-from ratoon.values.codec import SCALARS, Encoder, decode, encode, pack
+from ratoon.values.codec import SCALARS, Encoder, decode, encode
 from ratoon.values.conversion import Converter
 from ratoon.values.copies import copy_of, looks_unchanged, unchanged
 from ratoon.values.fingerprint import fingerprint
+from ratoon.values.packing import pack
 from ratoon.values.sameness import bound_mark
 
 _NO_MARKS: "HashTrieMap[str, bytes]" = HashTrieMap()

@@ -22,7 +22,7 @@ from ratoon.stores.connections import Connection, Connections, without_password
 from ratoon.stores.lease import Heartbeat, died_here, lease_seconds, log
 from ratoon.stores.protocol import Batch, Lease, Sent
 from ratoon.stores.sql import Cursor, SqlStore, named_statements, shared_queries, thread_id_of
-from ratoon.values.codec import unpack
+from ratoon.values.packing import unpack
 
 T = TypeVar("T")
 WAKE = "ratoon.wake"

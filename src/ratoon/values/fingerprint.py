@@ -13,9 +13,10 @@ from msgpack import ExtType
 
 from ratoon.values.classes.labels import MASK
 from ratoon.values.classes.shapes import is_dataclass, is_model, is_named_tuple, shape_of
-from ratoon.values.codec import damaged, decode, pack, unpack
+from ratoon.values.codec import damaged, decode
 from ratoon.values.forms import COUNTER, DATACLASS, DEFAULTDICT, FROZENSET, PAIRS, REGISTERED, SET
 from ratoon.values.large import Large
+from ratoon.values.packing import pack, unpack
 
 CONTAINERS = frozenset({*range(0x80, 0xA0), *range(0xDC, 0xE0)})  # msgpack's first bytes of maps and arrays
 _SHORT = 32

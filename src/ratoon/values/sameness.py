@@ -15,9 +15,10 @@ from ratoon.errors import RatoonError
 from ratoon.values.classes.labels import Label
 from ratoon.values.classes.objects import default_of, has_default, is_made_up, made_up, varies
 from ratoon.values.classes.shapes import Shape
-from ratoon.values.codec import decode, encode, pack, unpack
+from ratoon.values.codec import decode, encode
 from ratoon.values.fingerprint import fingerprint
 from ratoon.values.forms import DATACLASS, MODEL, REGISTERED, WITH_FIELDS
+from ratoon.values.packing import pack, unpack
 
 Place: TypeAlias = tuple[Shape, str]
 """A field or a private attribute of a class."""

@@ -25,8 +25,9 @@ from ratoon.nodes.base import BaseNode, policies_of, timeout_of
 from ratoon.state.cells import encoded
 from ratoon.stores.journal import Journal, owning
 from ratoon.stores.protocol import Head, ThreadInfo
-from ratoon.values.codec import NONE, decode, unpack
+from ratoon.values.codec import NONE, decode
 from ratoon.values.large import shared
+from ratoon.values.packing import unpack
 
 _IN_PLACE = 0.25
 """How long the caller waits before it lets its worker go, which the child may need."""

@@ -18,9 +18,9 @@ from ratoon.errors import NodeNotFound, UsageError
 from ratoon.ledger.records import Steering
 from ratoon.ledger.writes import ARGUMENTS, MESSAGES
 from ratoon.state.cells import EVERY_KEY, encoded, public_keys
-from ratoon.values.codec import pack, unpack
 from ratoon.values.fingerprint import fingerprint
 from ratoon.values.large import shared
+from ratoon.values.packing import pack, unpack
 
 _BRANCH = "$branch"
 

@@ -34,8 +34,9 @@ from types import (
 from typing import Any, NamedTuple, get_args, get_origin
 
 from ratoon.errors import RatoonError
-from ratoon.values.codec import SCALARS, encode, pack
+from ratoon.values.codec import SCALARS, encode
 from ratoon.values.fingerprint import fingerprint
+from ratoon.values.packing import pack
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
