@@ -16,7 +16,7 @@ from msgpack import ExtType, unpackb
 from ratoon.errors import Damaged, LimitExceeded, RatoonError, StoreError, UnsupportedValue
 from ratoon.values.classes.labels import Label, ShownDict
 from ratoon.values.forms import BY_CODE, PAIRS, REGISTERED, Form, as_scalar, form_of
-from ratoon.values.large import LARGE, PART, Large, large_around, large_text, shared
+from ratoon.values.large import LARGE, PART, Large, large_around, large_from, large_text, shared
 from ratoon.values.misfit import misfit
 from ratoon.values.packing import BIG_INT
 from ratoon.values.packing import pack as pack
@@ -30,8 +30,6 @@ _PLAIN = SCALARS | {list, dict}
 _MOST_AT_ONCE = 2**22
 _WORTH_A_LOOK = 1024
 """Items of this average size are walked one by one, since one of them may be a large part."""
-_DEEPEST_PART = 16
-"""A collection further down stays in the one around it, so that parts never nest deeply."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +40,8 @@ class Encoder:
     max_depth: int = 200
     shares: bool = True
     """Whether a large value comes as a `Large`."""
+    deepest_part: int = 16
+    """A collection further down stays in the one around it, so that parts never nest deeply."""
 
     def encode(self, value: object, part: str = "A value", owner: object = None, key: str = "") -> bytes:
         """`part` and `owner` tell an error whose value it is: "The output", of some call. `part` may hold `{key}`."""
@@ -80,6 +80,19 @@ MAX_DEPTH = 400
 
 encode = Encoder(2**32, MAX_DEPTH, shares=False).encode
 """For values that have passed the user's limits before, or are made of such."""
+
+
+_sharing_texts = Encoder(2**32, MAX_DEPTH, deepest_part=-1).encode
+
+
+def encode_apart(value: object) -> bytes | tuple[bytes, tuple[Large, ...]]:
+    """For a value that is soon outdated, though its long texts are not. If it has any, they come beside it."""
+    blob = _sharing_texts(value)
+    return (blob.packed, blob.parts) if isinstance(blob, Large) and blob.parts else bytes(blob)
+
+
+def put_together(apart: bytes | tuple[bytes, tuple[Large, ...]]) -> bytes:
+    return cast(bytes, large_from(*apart)) if isinstance(apart, tuple) else apart
 
 
 class _Encoder:
@@ -158,7 +171,7 @@ class _Encoder:
         return large_text(text)
 
     def _may_be_a_part(self, levels: int) -> bool:
-        return self._limits.shares and self._limits.max_depth - levels <= _DEEPEST_PART
+        return self._limits.shares and self._limits.max_depth - levels <= self._limits.deepest_part
 
     def _count_scalars(self, items: list[Any], levels: int) -> list[int]:
         """Counts the bytes of the scalars, and returns the places of long texts and of the other items."""
