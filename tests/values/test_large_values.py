@@ -1,12 +1,14 @@
 """A large value is stored and held once, and is in every other way a value like any other."""
 
 import asyncio
+import operator
 import os
 import sqlite3
 import tracemalloc
 from contextlib import closing
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Annotated, TypedDict
 
 import psycopg
 import pytest
@@ -217,6 +219,22 @@ def test_state_that_is_changed_around_a_large_value_keeps_one_copy(chain, store)
 
     thread = chain(*(node(count, name=name) for name in "abcd"))
     assert thread.run(state={"job": {"text": TEXT, "steps": 0}}).state == {"job": {"text": TEXT, "steps": 4}}
+    assert stored_bytes(store) < 1.1 * MB
+
+
+@on_disk
+def test_attachments_that_a_reducer_collects_over_many_turns_are_stored_once(chain, store):
+    class Chat(TypedDict):
+        files: Annotated[list, operator.add]
+
+    async def attach(ctx, node_input):
+        ctx.state["files"] = [{"name": "a.txt", "data": node_input}]
+
+    thread, files = chain(attach, state_schema=Chat), [os.urandom(MB // 20) for _ in range(20)]
+    for data in files:
+        thread.run(data)
+    assert [each["data"] for each in thread.get().state["files"]] == files
+    assert sql(store, "SELECT count(large) FROM {}snapshots") == [(1,)]
     assert stored_bytes(store) < 1.1 * MB
 
 

@@ -16,11 +16,11 @@ from ratoon.ledger.past import Bookmark
 from ratoon.ledger.records import Row, TurnStarted
 from ratoon.ledger.results import Question, RunResult
 from ratoon.ledger.writes import Write, stored
-from ratoon.state.cells import EMPTY, Cells, encoded, laid_over, values_of
+from ratoon.state.cells import EMPTY, Cells, laid_over, values_of
 from ratoon.state.schema import Schema, applied
 from ratoon.stores.committer import Committer
 from ratoon.stores.protocol import Snapshot, ThreadInfo
-from ratoon.values.codec import NONE, Encoder, decode, encode
+from ratoon.values.codec import NONE, Encoder, decode, encode, encode_apart, put_together
 from ratoon.values.packing import pack
 
 _GIVEN = "The run's state="
@@ -129,7 +129,7 @@ class ThreadState:
         if turns and loaded.turn.origin:  # A remote call brings all of its state along.
             turns = turns[-1:]
         elif loaded.snapshot:
-            blobs = loaded.snapshot.content()
+            blobs = {key: put_together(each) for key, each in loaded.snapshot.content().items()}
             self._recorded = EMPTY.update({key: Write(key, blob, by="An earlier turn") for key, blob in blobs.items()})
         for turn in turns:
             self._before = self._recorded
@@ -207,8 +207,9 @@ class ThreadState:
         return turn.written() if self._shares_state or turn.status in ("completed", "paused") else ()
 
 
-def _encoded(cells: Cells) -> dict[str, bytes]:
-    return {key: encoded(cell) for key, cell in cells.items()}
+def _encoded(cells: Cells) -> dict[str, Any]:
+    """A reducer's total is not in the ledger, but the long texts in it are."""
+    return {key: cell.blob if isinstance(cell, Write) else encode_apart(cell.value) for key, cell in cells.items()}
 
 
 def new_salt() -> str:

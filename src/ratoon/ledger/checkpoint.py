@@ -35,7 +35,7 @@ class Abridged(NamedTuple):
 class Checkpoint(NamedTuple):
     turn: int
     """The seq of the turn's start."""
-    state: Mapping[str, bytes]
+    state: Mapping[str, Any]
     """The state before that, as a snapshot has it."""
     shape: bytes
     """A digest of the edges, and of all else that the bookmarks rest on."""
