@@ -139,3 +139,19 @@ def test_lambdas_keep_their_results_when_their_lines_move(chain):
     thread.run()
     thread.workflow = deployed(f"# A comment.\n    {b}", a).workflow
     assert thread.answer(True).output == ("tea", "jam")
+
+
+def test_what_a_long_lived_closure_collects_raises_no_alarm(chain):
+    def recorder():
+        seen = ["start"]
+        return lambda: seen.append("called")
+
+    record = recorder()
+
+    @parent
+    async def watch(ctx: Context):
+        await ctx.run_node(record)
+        await ctx.ask("Again?")
+
+    thread = chain(watch)
+    assert (thread.run().status, thread.answer(True).status) == ("paused", "completed")

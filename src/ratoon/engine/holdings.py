@@ -66,9 +66,10 @@ for something that one variable holds."""
 def _was_made_for_the_call(given: object, references: int, called_in: FrameType) -> bool:
     if references in _IN_BRACKETS:
         return True
-    # Any other object with one reference may as well be an attribute of something long-lived.
-    is_code = isinstance(given, FunctionType | partial) or _is_ratoons(given)
-    return references == _IN_A_VARIABLE and is_code and all(each is not given for each in called_in.f_globals.values())
+    if references != _IN_A_VARIABLE or not (isinstance(given, FunctionType | partial) or _is_ratoons(given)):
+        return False
+    outer = called_in.f_code.co_freevars
+    return any(value is given and name not in outer for name, value in called_in.f_locals.items())
 
 
 def _held_alone(holder: object, most: int | None = None) -> set[int]:
@@ -172,7 +173,10 @@ class Holdings:
 
     def _read_object(self, thing: Any, is_fresh: bool, depth: int) -> Iterator[_Value]:
         if isinstance(thing, list | dict | set | tuple | frozenset):
-            yield "", _checksum(thing), _Tells.ALWAYS if is_fresh else _Tells.AS_LAST_RESORT
+            # One that is empty or holds only numbers is more likely there for the child to fill or to count in.
+            items = thing.values() if isinstance(thing, dict) else thing
+            is_input = is_fresh and any(not isinstance(each, int) for each in islice(items, _MOST_VALUES))
+            yield "", _checksum(thing), _Tells.ALWAYS if is_input else _Tells.AS_LAST_RESORT
             return
         if holds := getattr(type(thing), "_holds", None):
             attributes: Mapping[str, Any] = holds(thing)
