@@ -1,5 +1,6 @@
 """What a callable holds is input, where it tells calls apart."""
 
+import asyncio
 from functools import partial
 
 import pytest
@@ -155,3 +156,31 @@ def test_what_a_long_lived_closure_collects_raises_no_alarm(chain):
 
     thread = chain(watch)
     assert (thread.run().status, thread.answer(True).status) == ("paused", "completed")
+
+
+@pytest.mark.parametrize("manner", ["in turn", "gathered", "behind a semaphore"])
+def test_an_edited_closure_keeps_its_results(chain, manner):
+    def before(node_input):
+        return f"old {node_input}"
+
+    def after(node_input):
+        return f"new {node_input}"
+
+    child = [node(before, name="work")]
+
+    @parent
+    async def each(ctx: Context):
+        gate = asyncio.Semaphore(2 if manner == "behind a semaphore" else 9)
+
+        async def one(item):
+            async with gate:
+                return await ctx.run_node(child[0], item)
+
+        results = [await one(n) for n in range(5)] if manner == "in turn" else await asyncio.gather(*map(one, range(5)))
+        await ctx.ask("Go on?")
+        return results
+
+    thread = chain(each)
+    thread.run()
+    child[0] = node(after, name="work")
+    assert thread.answer(True).output == [f"old {n}" for n in range(5)]

@@ -30,10 +30,12 @@ from ratoon.engine.tracing import span
 from ratoon.errors import LimitExceeded, UnknownRouteTarget, UnsupportedValue, UsageError
 from ratoon.ledger.failures import error_of, failure_of, is_ratoons, wrapped
 from ratoon.ledger.history import Recorded
+from ratoon.ledger.matching import Leeway
 from ratoon.ledger.records import Blamed, CallStarted, Cancelled, Failed, Finished, Retried, Wrote, quickly
 from ratoon.ledger.writes import compacted, stored_at
 from ratoon.values.codec import NONE, SCALARS
 
+_IN_BODY, _IN_LANE = Leeway.OTHER_CODE, Leeway.NONE
 _TURNS_TO_CANCEL = 5
 """Turns of the event loop in which a child that has been cancelled gets to say so in the ledger."""
 _LEVELS_PER_TASK = 16
@@ -117,7 +119,8 @@ async def _take_permits(parent: Call) -> None:
 async def _replay(call: Call, parent: Call, siblings: Children[Call], replay: Replay, after: int) -> Outcome | None:
     """Finds the call's record. Returns its outcome, or raises its failure, if there is nothing left to run."""
     wanted = call.spec.start(parent.id, after)
-    if (record := replay.claim(wanted, call.spec.written)) is None:
+    leeway = _IN_BODY if call.task is parent.task else _IN_LANE
+    if (record := replay.claim(wanted, call.spec.written, leeway)) is None:
         schema = call.node.start.request.schema if isinstance(call.node.start, Ask) else None
         found = await replay.resolve(wanted, call.spec.written, schema, call.task)
         if found and found.replaced:

@@ -21,7 +21,7 @@ from ratoon.engine.lanes import Lanes, Parent
 from ratoon.engine.replay_order import ReplayOrder, patience_for
 from ratoon.ledger.binding import Binding, Weight
 from ratoon.ledger.history import REQUEST, Recorded
-from ratoon.ledger.matching import Group, Matcher, Written, group
+from ratoon.ledger.matching import Group, Leeway, Matcher, Written, group
 from ratoon.ledger.records import Abandoned, CallStarted, Claimed, Emitted, Patched
 from ratoon.values.fingerprint import fingerprint
 from ratoon.values.packing import unpack
@@ -107,7 +107,7 @@ class Replay:
         record = next(self.matcher.ahead(), None)
         return self.order.began + patience_for(record) if record else 0.0
 
-    def claim(self, call: CallStarted, written: Written, *, loosely: bool = False) -> Recorded | None:
+    def claim(self, call: CallStarted, written: Written, leeway: Leeway) -> Recorded | None:
         if (
             call.held
             and call.name[0] != "$"
@@ -115,10 +115,10 @@ class Replay:
             and self._execution.on_divergence == "fail"
         ):
             diverge(self._execution, self._parent, taken[1], taken[0], written)
-        if (record := self.matcher.claim(call, written, loosely=loosely)) is not None:
+        if (record := self.matcher.claim(call, written, leeway)) is not None:
             if self.matcher.is_abandoned(record):
                 self._execution.journal.append(Claimed(record.id, None))
-            if self._watch and not loosely:
+            if self._watch:
                 self._release()
         return record
 
@@ -130,8 +130,7 @@ class Replay:
         if self._parent.varies:
             self._binding.note_drift(call)
         if not (self._is_looking or self._in_the_way(among)):
-            record = self.claim(call, written, loosely=True) if call.held or written else None
-            self._release()
+            record = self.claim(call, written, Leeway.CUT_OFF) if call.held or written else None
             return Found(record) if record else None
         held = _Held(call, written, schema, self._execution.loop.create_future())
         self._held.setdefault(among, {})[held] = None
@@ -139,7 +138,7 @@ class Replay:
             await self._stand_still(held.released)
         except asyncio.CancelledError:
             self._held.get(among, {}).pop(held, None)
-            if not self.matcher.claim(call, written, loosely=True):
+            if not self.matcher.claim(call, written, Leeway.CUT_OFF):
                 self._gave_up = self._gave_up or held
             raise
         return held.found
@@ -256,7 +255,7 @@ class Replay:
         by_timeout = False
         while await self._lanes.at_rest(matters, self.expected_until(), is_working, by_timeout, slow_lanes=True):
             was_last_wait, by_timeout = by_timeout, False
-            if self._give_cut_off_records() or self._get_past_gates():
+            if self._give_likely_records() or self._get_past_gates():
                 continue
             if self._patches:
                 self._settle_patches(True)
@@ -268,12 +267,12 @@ class Replay:
                 by_timeout = blocked is not None
         self._watch = None
 
-    def _give_cut_off_records(self) -> bool:
+    def _give_likely_records(self) -> bool:
         if self._lanes.survey.gates and self._mode != "checked":
             return False  # A call that fits better may be waiting there.
-        held = self._all_held() if all(each.was_cut_off for each in self.passed_over()) else []
-        for each in held:
-            if record := self.claim(each.call, each.written, loosely=True):
+        leeway = Leeway.CUT_OFF if all(each.was_cut_off for each in self.passed_over()) else Leeway.OTHER_CODE
+        for each in (held := self._all_held()):
+            if record := self.matcher.claim(each.call, each.written, leeway):
                 self._give(record, each)
         return self._go_on_with_reused(held)
 

@@ -63,6 +63,7 @@ class Recorded:
     failure: Failure | None = None
     end = 0
     """The seq of its `Finished`, `Failed` or `Cancelled`."""
+    cancelled_at = 0
     ended_at: float | None = None
     children: Sequence["Recorded"] = ()
     events: Sequence[tuple[int, r.Emitted]] = ()
@@ -348,19 +349,20 @@ class History:
         call.events = [(seq, event) for seq, event in call.events if seq < last]
 
     def _cancelled(self, call: Recorded, record: r.Cancelled) -> None:
-        call.ended_at, call.stretch = self._time, self._stretch
+        call.ended_at, call.stretch, call.cancelled_at = self._time, self._stretch, self.seq
         if call.output is None:
             call.cancelled, call.end = True, self.seq
         self.turns[-1].open.pop(call.id, None)
         self._settle_cancels(call, went_on=False)
         if record.by_caller and (parent := call.parent) and call.start.via is None:
             # A TaskGroup cancels its other tasks while a failure is on its way up. That is no decision.
-            call.withdrawn = not ((failed := parent.last_failed) and failed.failure and not failed.handled)
+            failed = parent.last_failed
+            call.withdrawn = not (failed and failed.stretch is self._stretch and failed.failure and not failed.handled)
             parent.last_cancelled = _with(parent.last_cancelled, call)
 
     def _settle_cancels(self, parent: Recorded, *, went_on: bool) -> None:
         for call in parent.last_cancelled:
-            if call.stretch is self._stretch and (call.cancelled or call.output is not None):
+            if call.stretch is self._stretch and call.cancelled_at:
                 call.withdrawn = went_on
         parent.last_cancelled = ()
 
@@ -405,7 +407,7 @@ class History:
         first = min((each.end for each in failures if each.failure), default=self.seq)
         for child in call.children:
             child.abandoned = child.abandoned or child.id > record.since
-            child.withdrawn = child.withdrawn and child.end < first
+            child.withdrawn = child.withdrawn and child.cancelled_at < first
         for failed in failures:
             failed.handled = failed.is_caught = failed.withdrawn = False
 

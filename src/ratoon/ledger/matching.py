@@ -9,6 +9,7 @@ circumstances as this one. A call that matches nothing is compared again, allowi
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import IntEnum
 from functools import cached_property
 from itertools import chain
 from typing import TypeAlias
@@ -53,6 +54,16 @@ def _binds_the_same(bound: Bound | None, call: CallStarted) -> bool:
     return len(old) == len(new) and all(a[0] == b[0] and same_value(a[1], b[1]) for a, b in zip(old, new, strict=True))
 
 
+class Leeway(IntEnum):
+    """What a call may take that fits it only as far as the record shows. Another call might fit it better."""
+
+    NONE = 0
+    OTHER_CODE = 1
+    """The record of a function of its name with other code, which may have been edited."""
+    CUT_OFF = 2
+    """Also that of a call that was cut off in other circumstances, before it had shown what it reads."""
+
+
 class Matcher:
     """Owns the records of one parent's children, to be claimed once each."""
 
@@ -70,12 +81,12 @@ class Matcher:
     def count(self, key: Identity) -> int:
         return len(self._alike.get(key, ()))
 
-    def claim(self, call: CallStarted, written: Written = NOTHING_WRITTEN, *, loosely: bool = False) -> Recorded | None:
-        """A call that was cut off may not have shown yet what it reads, so it takes `loosely` to get such a record
-        in other circumstances."""
-        record = self._claim(identity(call), call, written, loosely)
+    def claim(
+        self, call: CallStarted, written: Written = NOTHING_WRITTEN, leeway: Leeway = Leeway.OTHER_CODE
+    ) -> Recorded | None:
+        record = self._claim(identity(call), call, written, leeway)
         if record is None and (earlier := self._recorded_as(call)):
-            return self._claim(earlier, call, written, loosely)
+            return self._claim(earlier, call, written, leeway)
         return record
 
     def taken_from(self, call: CallStarted) -> tuple[Recorded, CallStarted] | None:
@@ -108,7 +119,7 @@ class Matcher:
     def ahead(self) -> Iterator[Recorded]:
         return filter(self.is_ahead, chain(self.unclaimed.values(), self._unmatchable.values()))
 
-    def _claim(self, key: Identity, call: CallStarted, written: Written, loosely: bool) -> Recorded | None:
+    def _claim(self, key: Identity, call: CallStarted, written: Written, leeway: Leeway) -> Recorded | None:
         if (alike := self._alike.get(key)) is None:
             return None
         only = alike[0]
@@ -126,12 +137,10 @@ class Matcher:
                 if (queue := queues.get((told, circumstance))) and (found := self._first_that_fits(queue, written)):
                     holds_other = bool(found.matched_by.held) and _marks(found.matched_by) != _marks(call)
                     sees_other = bool(written) and not found.state_read and found.start.seen != call.seen
-                    if (
-                        (holds_other or sees_other)
-                        and found.was_cut_off
-                        and found.matched_by is found.start
-                        and not loosely
-                    ):
+                    if found.was_cut_off and found.matched_by is found.start and (holds_other or sees_other):
+                        if leeway < Leeway.CUT_OFF:
+                            return None
+                    elif holds_other and leeway < Leeway.OTHER_CODE and _code_of(found.matched_by) != _code_of(call):
                         return None
                     if holds_other:
                         self._taken_loosely[key, _marks(found.matched_by)] = found, call
@@ -202,6 +211,10 @@ def _circumstances(call: CallStarted) -> tuple[object, ...]:
 
 def _marks(call: CallStarted) -> object:
     return tuple(each[:2] for each in call.held or ())
+
+
+def _code_of(call: CallStarted) -> list[int]:
+    return [mark for label, mark, _ in call.held or () if label.endswith("code")]
 
 
 def _misread(record: Recorded, written: Written) -> list[tuple[str, bytes]]:
