@@ -288,3 +288,59 @@ def test_max_steps_counts_from_the_last_wait(wait):
         assert (await runner.history("t")).children[-1].run_id == (23 if wait == "interrupt" else 24)
 
     asyncio.run(main())
+
+
+def total_of(kind):
+    class Total(TypedDict, total=False):
+        total: kind
+
+    return Total
+
+
+@pytest.mark.parametrize(("rounds", "prunes"), [(2, False), (30, False), (30, True)])
+@pytest.mark.parametrize("place", ["root", "subgraph", "branch"])
+def test_a_key_that_gains_a_reducer_during_a_pause_adds_to_its_last_value(place, rounds, prunes):
+    @node(rerun_on_resume=True)
+    async def count(ctx: Context):
+        more = await ctx.ask("How many?")
+        return Event(state={"total": more}, route="again" if more else "done")
+
+    def runner(kind):
+        schema = total_of(kind)
+        first = (node(lambda: None, name="beside"), count) if place == "branch" else count
+        workflow = Workflow("w", [("START", first), (count, {"again": count, "done": END})], state_schema=schema)
+        if place == "subgraph":
+            workflow = Workflow("outer", [("START", workflow)], state_schema=schema)
+        return Runner(workflow, store=store)
+
+    store = MemoryStore()
+    old, new = runner(int), runner(Annotated[int, operator.add])
+    result = old.run_sync(thread_id="t")
+    for code, more in [*[(old, 100)] * rounds, *[(new, 1)] * 30, (new, 0)]:
+        result = code.resume_sync("t", {result.questions[0].id: more})
+        if prunes:
+            asyncio.run(code.prune(0))
+    assert (result.status, result.state) == ("completed", {"total": 130})
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_branch_adds_to_what_another_set_before_the_key_gained_a_reducer(order, nested):
+    def early():
+        return Event(state={"total": 100})
+
+    @node(rerun_on_resume=True)
+    async def late(ctx: Context):
+        ctx.state["total"] = await ctx.ask("How many?")
+
+    def runner(kind):
+        edges = [("START", (early, late)[::order], JoinNode("both"), node(lambda total: total, name="report"))]
+        workflow = Workflow("w", edges, state_schema=total_of(kind))
+        if nested:
+            workflow = Workflow("outer", [("START", workflow)], state_schema=total_of(kind))
+        return Runner(workflow, store=store)
+
+    store = MemoryStore()
+    (question,) = runner(int).run_sync(thread_id="t").questions
+    result = runner(Annotated[int, operator.add]).resume_sync("t", {question.id: 1})
+    assert (result.output, result.state) == (101, {"total": 101})

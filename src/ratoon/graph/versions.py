@@ -15,7 +15,7 @@ from ratoon.state.schema import Schema, applied
 
 Link: TypeAlias = "tuple[Link | None, int, str, object, object, Write | None, bool]"
 """The link before, the chain's length, the key, the write's mark, the mark it overwrote, any increment, and whether
-the write is an update."""
+the write is an update. An increment overwrites nothing, and has in that place any plain write that it was added to."""
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class Version:
         for write in writes:
             before, length = cells.get(key := write.key), last[1] + 1 if last else 1
             if write.adds:
-                last = last, length, key, write.mark, None, write, False
+                last = last, length, key, write.mark, before if type(before) is Write else None, write, False
                 cells = cells.insert(key, Sum(before, write, schema.adder(write)))
             else:
                 is_update, overwritten = write.is_update, before.mark if type(before) is Write else None
@@ -40,11 +40,6 @@ class Version:
                 cells = cells.insert(key, write)
         return Version(cells, last, read)
 
-    def with_total(self, write: Write) -> "Version":
-        """For a key with a reducer. Its link keeps it, as it does an increment, since the cell will become a sum."""
-        link = self.last, self.last[1] + 1 if self.last else 1, write.key, write.mark, None, write, False
-        return Version(self.cells.insert(write.key, write), link, self.read)
-
     def writes(self) -> list[Write]:
         """All that led here, in order, without values that were overwritten."""
         found: dict[object, Write] = {}
@@ -53,10 +48,19 @@ class Version:
             if link[5] is not None:
                 found[link[3]] = link[5]
             else:
-                write = found.get(link[2]) or _current(self.cells, link[2])
+                write = found.get(link[2]) or self.last_set(link[2])
                 found[link[2]] = write.as_update() if link[6] else write
             link = link[0]
         return list(found.values())[::-1]
+
+    def last_set(self, key: str) -> Write:
+        """Increments may have followed, if it is a bookmark's total or the key gained a reducer during a pause."""
+        found: object = self.cells[key]
+        link = self.last
+        while not isinstance(found, Write):
+            assert link is not None
+            found, link = link[4] if link[2] == key else None, link[0]
+        return found
 
 
 def merged(versions: Sequence[Version], schema: Schema, *, strict: bool = True) -> Version:
@@ -74,33 +78,45 @@ def merged(versions: Sequence[Version], schema: Schema, *, strict: bool = True) 
             if link[6]:
                 updates.setdefault(link[2], set()).add(link[3])
         taken: set[str] = set()
+        covered: list[Write] = []
         links = [link for link in _unvisited(other.last, shared, visited) if link[3] not in included]
         updated = {link[2] for link in links if link[6]}
         for _, _, key, mark, overwritten, increment, is_update in links:
             included.add(mark)
+            if increment is not None:
+                overwritten = before if type(before := cells.get(key)) is Write else None
             last = last, last[1] + 1 if last else 1, key, mark, overwritten, increment, is_update
             if increment is not None:
                 cells = applied(cells, (increment,), schema)
             elif key not in taken:
                 taken.add(key)
-                mine, theirs = cells.get(key), _current(other.cells, key)
+                mine, theirs = cells.get(key), other.last_set(key)
+                if type(mine) is Sum and key in schema.fields and schema.fields[key].reducer:
+                    # The other branch set it before it gained its reducer. What was added here goes on top of that.
+                    mine, added = _beside(Version(cells, last[0]), other, key, shared)
+                    covered += added
                 if strict and isinstance(mine, Write) and mine.mark != overwritten:
                     mine.check_agrees(theirs, key in updated or _lacks_any(other, updates.get(key), shared))
                 cells = cells.insert(key, theirs)
+        if covered:
+            again = Version(cells, last).after(covered, schema)
+            cells, last = again.cells, again.last
     if strict and schema.whole and last is not versions[0].last:
         writers = dict.fromkeys(write.by for write in Version(cells, last).writes())
         schema.validated(cells, f"Merging the writes of {', '.join(list(writers)[-5:])}")
     return Version(cells, last)
 
 
+def _beside(version: Version, other: Version, key: str, shared: int) -> tuple[Write | None, list[Write]]:
+    """What it has set the key to and added to it, that the other has not."""
+    known = {link[3] for link in _unvisited(other.last, shared, set())}
+    own = [link for link in _unvisited(version.last, shared, set()) if link[2] == key and link[3] not in known]
+    added = {link[3]: link[5] for link in own if link[5] is not None}
+    return version.last_set(key) if any(link[5] is None for link in own) else None, list(added.values())
+
+
 def _lacks_any(version: Version, marks: set[object] | None, shared: int) -> bool:
     return bool(marks and marks - {link[3] for link in _unvisited(version.last, shared, set())})
-
-
-def _current(cells: Cells, key: str) -> Write:
-    write = cells[key]
-    assert isinstance(write, Write)
-    return write
 
 
 def _shared_length(versions: Sequence[Version]) -> int:

@@ -100,10 +100,7 @@ class Walk:
     def start_at(self, bookmark: Bookmark, writes: Sequence[Write], cells: Cells, label: str | None) -> list[Step]:
         """As if the steps that made these writes had been walked."""
         (branch := Branch(None)).name(label)
-        past, fields = Version(without_arguments(cells)), self._schema.fields
-        for write in writes:
-            is_total = not write.adds and write.key in fields and fields[write.key].reducer
-            past = past.with_total(write) if is_total else past.after((write,), self._schema)
+        past = Version(without_arguments(cells)).after(writes, self._schema)
         version = Version(past.cells, past.last, frozenset(bookmark.read))
         reach = self._graph.reach[bookmark.node] | (0 if bookmark.node in self._graph.declared else bookmark.reach)
         step = Step(bookmark.node, bookmark.input, bookmark.via, version, branch, "", reach)
