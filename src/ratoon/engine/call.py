@@ -11,14 +11,14 @@ A call is *waiting* when nothing in it can go on until something comes from outs
 *stopped*: whatever its code catches, the call can neither finish nor start a child.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import sha256
-from itertools import chain
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ratoon.asyncio_internals import Task
+from ratoon.engine.caller_reads import CallerReads
 from ratoon.engine.children import Children, Stop, ThreadJob
 from ratoon.engine.execution import Execution, Settings
 from ratoon.engine.outcome import Draft, Outcome
@@ -27,7 +27,7 @@ from ratoon.errors import RatoonError
 from ratoon.ledger.failures import error_of
 from ratoon.ledger.history import REQUEST, Recorded
 from ratoon.ledger.matching import NOTHING_WRITTEN, Matcher, Written, identity
-from ratoon.ledger.records import Abandoned, Bound, CallStarted, Emitted, Held, Restarted, StateRead, Via, quickly
+from ratoon.ledger.records import Abandoned, Bound, CallStarted, Emitted, Held, Restarted, Via, quickly
 from ratoon.ledger.writes import Write
 from ratoon.state.cells import Cells
 from ratoon.state.schema import Schema, applied
@@ -162,38 +162,6 @@ class Enclosure(NamedTuple):
     """Under a cached node, the state keys that have been read."""
     permits: tuple[Callable[[], Awaitable[None]], ...] = ()
     """Each takes back a concurrency slot that a call above gave up while it waited. Outermost first."""
-
-
-class CallerReads(set[str]):
-    """Records each of the caller's own writes the first time that it is read, and passes all reads on."""
-
-    def __init__(self, call: "Call") -> None:
-        super().__init__(key for key, _ in (call.record.state_read if call.record else ()))
-        self._execution, self._call, self._written = call.execution, call.id, call.spec.written
-        self._outer, self._is_urgent = call.enclosure.reads, False
-
-    def commit_each(self) -> None:
-        """The call has its key and may act, so what tells it from another must outlive a crash."""
-        if not self._is_urgent and self:
-            self._execution.commit_now()
-        self._is_urgent = True
-
-    def add(self, key: str) -> None:
-        if self._outer is not None:
-            self._outer.add(key)
-        if key not in self and key in self._written:
-            super().add(key)
-            self._execution.on_loop(self._record, ((key, self._written[key]),))
-            if self._is_urgent:
-                self._execution.commit_now()
-
-    def update(self, *groups: Iterable[str]) -> None:
-        for key in chain(*groups):
-            self.add(key)
-
-    def _record(self, values: Bound) -> None:
-        if not self._execution.halted:
-            self._execution.journal.append(StateRead(self._call, values))
 
 
 FIRST_ATTEMPT, _UNENCLOSED = Attempt(), Enclosure()
@@ -452,7 +420,9 @@ class Call:
 
     def record_reads(self) -> None:
         """From now on, what it or a call below it reads of its caller's own writes goes on record."""
-        self.enclosure = self.enclosure._replace(reads=CallerReads(self))
+        known = self.record.state_read if self.record else ()
+        reads = CallerReads(self.execution, self.id, self.spec.written, known, self.enclosure.reads)
+        self.enclosure = self.enclosure._replace(reads=reads)
 
     def is_untouched(self) -> bool:
         """Whether it is running, and its body has had no way to read state, call children or draft an outcome."""

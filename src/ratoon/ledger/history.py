@@ -298,7 +298,7 @@ class History:
         call.retried += call.failure is not None
         call.output = call.steering = call.failure = call.ended_at = None
         call.handled = call.is_caught = call.refused = call.cancelled = call.withdrawn = False
-        call.writes, call.read, call.stretch = (), (), self._stretch
+        call.writes, call.read, call.stretch, call.cancelled_at = (), (), self._stretch, 0
 
     def _wrote(self, call: Recorded, record: r.Wrote) -> None:
         call.writes = self._writes[self.seq] = self._read_writes(record.writes, call.path)
