@@ -335,3 +335,10 @@ def test_a_join_that_format_1_records_had_passed_is_passed_again(monkeypatch):
         patch.setattr(Write, "entry", lambda write: (write.key, write.blob, write.adds))
         (question,) = Runner(flow(lambda: 100), store=store).run_sync(state={"n": 100}, thread_id="t").questions
     assert Runner(flow(look), store=store).resume_sync("t", {question.id: "yes"}).state == {"n": 90}
+
+
+def test_a_large_value_is_updated_as_a_small_one_is(chain):
+    def lengthen(ctx: Context, text: str):
+        ctx.state["text"] = text + "!"
+
+    assert chain(lengthen).run(state={"text": "x" * 20_000}).state == {"text": "x" * 20_000 + "!"}

@@ -81,7 +81,9 @@ class Write:
     def has_value(self, blob: bytes) -> bool:
         if self.blob == blob:
             return True
-        return (self.blob[0] in CONTAINERS or blob[0] in CONTAINERS) and same_value(self.blob, blob)
+        if type(self.blob) is type(blob) is bytes and self.blob[0] not in CONTAINERS and blob[0] not in CONTAINERS:
+            return False
+        return same_value(self.blob, blob)
 
     def check_agrees(self, other: "Write", is_update: bool) -> None:
         """Two parallel writes to one key may stand only if they are the same, and neither side made an update."""
