@@ -85,6 +85,13 @@ class Write:
             return False
         return same_value(self.blob, blob)
 
+    def restates(self, blob: bytes) -> bool:
+        """`has_value` for a value that was just read, which has nearly always been changed. Mere reordering of a set
+        or a dict keeps the number of bytes and their sum, so most changes show without decoding."""
+        if self.blob == blob:
+            return True
+        return len(self.blob) == len(blob) and sum(bytes(self.blob)) == sum(bytes(blob)) and self.has_value(blob)
+
     def check_agrees(self, other: "Write", is_update: bool) -> None:
         """Two parallel writes to one key may stand only if they are the same, and neither side made an update."""
         if not self.has_value(other.blob):

@@ -69,6 +69,8 @@ def reduced(reducer: Callable[[Any, Any], Any] | None, total: Any, increment: An
         return increment
     if reducer is operator.add and type(total) is type(increment) is list:
         reducer = operator.iadd
+    elif reducer is operator.or_ and type(total) is type(increment) and type(total) in (dict, set):
+        reducer = operator.ior
     try:
         return reducer(total, increment)
     except Exception as error:

@@ -242,10 +242,10 @@ class Scope(MutableMapping[str, Any]):
 
     def _changes_what_was_read(self, write: Write) -> bool:
         if type(cell := self._observed[write.key]) is Write:
-            return not (write.never_updates or write.has_value(cell.blob))
+            return not (write.never_updates or write.restates(cell.blob))
         if write.never_updates or is_only_input(cell):
             return False
-        return cell is None or not write.has_value(encoded(cell))
+        return cell is None or not write.restates(encoded(cell))
 
     def keys_read(self) -> Iterator[str]:
         """Those that it or its children read, where a change by somebody else would be an update."""
