@@ -210,9 +210,11 @@ class Scope(MutableMapping[str, Any]):
             self._keep_change(key)
         original = cell.value
         value = original if type(original) in SCALARS else copy_of(original)
+        is_converted = False
         if convert is not None:
-            value = convert(given := value)
-            if value is not given and lost_fields(value, original):
+            value = convert(value)
+            is_converted = type(original) not in SCALARS and not unchanged(value, original)
+            if is_converted and lost_fields(value, original):
                 value = with_all_keys(value, original)
                 if lost_fields(value, original):
                     self._narrowed[key] = copy_of(value), original
@@ -227,7 +229,7 @@ class Scope(MutableMapping[str, Any]):
         if type(value) in SCALARS:
             return value
         try:
-            if convert is not None and not unchanged(value, original):
+            if is_converted or type(original) in SCALARS:
                 original = copy_of(value)
         except UnsupportedValue:
             return value  # The annotation made something of it that is no state any more.

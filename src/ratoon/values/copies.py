@@ -53,7 +53,9 @@ def unchanged(copy: Any, original: Any) -> bool:
         return len(copy) == len(original) and (all(map(is_, copy, original)) or all(map(unchanged, copy, original)))
     if kind is dict or (kind not in _SHARED and has_plain_fields(copy) and has_plain_fields(original)):
         mine, theirs = (copy, original) if kind is dict else (copy.__dict__, original.__dict__)
-        same = list(mine) == list(theirs) and all(map(unchanged, mine.values(), theirs.values()))
+        same = list(mine) == list(theirs) and (
+            all(map(is_, mine.values(), theirs.values())) or all(map(unchanged, mine.values(), theirs.values()))
+        )
         if same or kind is dict:  # An object may only have gained a cached property, which its encoding leaves out.
             return same
     if kind is str:
