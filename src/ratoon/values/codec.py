@@ -187,6 +187,8 @@ class _Encoder:
                     size += (length := len(item))
                     if length >= LARGE:
                         places.append(index)
+                        if size > self._bytes_left:
+                            break
                 elif kind not in _NUMBERS:
                     places.append(index)
         self._count_bytes(size)
