@@ -237,18 +237,23 @@ class SqliteStore(SqlStore):
             raise StoreError(f"The store {self} is a folder. Name a file, such as {self.path / 'ratoon.db'}.")
         if not self.path.stat().st_size:
             return
+        # Another process may make the store in the middle of a look. Then the next look sees that.
+        if not (self._looks_like_ours() or self._looks_like_ours()):
+            raise self._not_ours()
+
+    def _looks_like_ours(self) -> bool:
         with closing(sqlite3.connect(f"{self.path.as_uri()}?immutable=1", uri=True)) as db:
             try:
                 ours = db.execute("PRAGMA application_id").fetchone()[0] == APPLICATION_ID or self._is_blank(db)
             except sqlite3.DatabaseError as error:
                 if error.sqlite_errorcode == sqlite3.SQLITE_CORRUPT:
-                    return  # Without locks, a file in the middle of a write looks so too.
+                    return True  # Without locks, a file in the middle of a write looks so too.
                 if error.sqlite_errorcode != sqlite3.SQLITE_NOTADB:
                     raise
-                ours = False
-            if not ours:
-                raise self._not_ours()
-            self._version(db)
+                return False
+            if ours:
+                self._version(db)
+            return ours
 
     def _is_blank(self, db: sqlite3.Connection) -> bool:
         """A database with nothing in it, as it is for a moment while another process makes the store."""
