@@ -95,6 +95,22 @@ def test_a_damaged_ledger_is_an_error_and_never_another_value(tmp_path, damage):
         Runner(work, store=path).resume_sync("t")
 
 
+@pytest.mark.parametrize("missing", [1, 100, 512, 2048, 4095])
+def test_a_file_that_is_cut_within_its_last_page_is_damaged(tmp_path, missing):
+    path = used(tmp_path / "ledger.db")
+    os.truncate(path, path.stat().st_size - missing)
+    with pytest.raises(StoreError, match="ends in the middle of a page"):
+        Runner(work, store=path).resume_sync("t")
+
+
+def test_a_row_that_has_become_null_is_damage(tmp_path):
+    path = used(tmp_path / "ledger.db")
+    execute(path, "PRAGMA writable_schema = ON", "UPDATE sqlite_master SET sql = replace(sql, 'BLOB NOT NULL', 'BLOB')")
+    execute(path, "UPDATE ledger SET records = NULL")
+    with pytest.raises(StoreError, match="damaged"):
+        Runner(work, store=path).resume_sync("t")
+
+
 def test_many_processes_make_and_use_one_store_at_once(tmp_path):
     program = "import sys, ratoon\nfor n in range(30): ratoon.Runner(lambda: 1, store=sys.argv[1]).run_sync()"
     processes = [subprocess.Popen([sys.executable, "-c", program, tmp_path / "ledger.db"]) for _ in range(5)]

@@ -226,7 +226,7 @@ class SqlStore(Store):
         rows = self.execute(self.queries[query], arguments).fetchall()
         while rows:
             # One array of all the rows is much quicker to unpack than each by itself.
-            each = [NONE if row[-1] is None else self._verified(row[-1]) for row in rows]
+            each = [NONE if row[-1] is None and query == "snapshot" else self._verified(row[-1]) for row in rows]
             whole = b"".join([b"\xdd", len(rows).to_bytes(4), *each])
             try:
                 return list(zip(rows, unpack_rows(whole, partial(self._by_digest, "read_large", key)), strict=True))

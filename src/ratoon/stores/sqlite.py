@@ -253,7 +253,21 @@ class SqliteStore(SqlStore):
                 return False
             if ours:
                 self._version(db)
+                self._refuse_cut_page(db.execute("PRAGMA page_size").fetchone()[0])
             return ours
+
+    def _refuse_cut_page(self, page_size: int) -> None:
+        """SQLite notices missing pages, but it fills half a page with zeros, in which rows vanish or become NULL."""
+
+        def is_cut() -> bool:
+            return self.path.stat().st_size % page_size > 0
+
+        def has_log() -> bool:
+            """A full disk can leave half a page too, and then the log has all of it."""
+            return any(self.path.with_name(self.path.name + end).exists() for end in ("-wal", "-journal"))
+
+        if is_cut() and not has_log() and is_cut():  # Another process may have just played its log back.
+            raise self.damaged("the file ends in the middle of a page")
 
     def _is_blank(self, db: sqlite3.Connection) -> bool:
         """A database with nothing in it, as it is for a moment while another process makes the store."""
