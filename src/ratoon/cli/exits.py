@@ -50,11 +50,10 @@ def exit_now(code: int) -> NoReturn:
     os._exit(code)
 
 
-def after_grace(action: Callable[[], object]) -> threading.Timer:
+def after_grace(action: Callable[[], object]) -> None:
     timer = threading.Timer(GRACE, action)
     timer.daemon = True
     timer.start()
-    return timer
 
 
 def _leave_stuck_nodes(code: int) -> None:

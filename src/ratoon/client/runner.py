@@ -57,7 +57,7 @@ class Runner(Threads, Generic[T]):
     The other options limit how deep calls nest, and the size and depth of one value.
     """
 
-    _plain = _lacks_workflow = False
+    _plain = False
 
     @overload
     def __init__(self: "Runner[Any]", workflow: Untyped, **options: Unpack[RunnerOptions]) -> None: ...

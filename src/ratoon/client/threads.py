@@ -4,25 +4,25 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic, time
 from typing import Any, Self
 
 from ratoon.client.following import ThreadFollower
-from ratoon.client.past_rounds import drop_past_rounds
 from ratoon.engine.answering import Answers
 from ratoon.engine.cancelling import CANCEL_TIMEOUT, cancel_unowned, withdraw_calls_of
 from ratoon.engine.clock import Clock, Span, seconds
 from ratoon.engine.driver import Retry, check_resume_options
-from ratoon.engine.loading import LoadedThread
+from ratoon.engine.loading import LoadedThread, checkpoint_in
 from ratoon.engine.policies.retry import check_count
 from ratoon.engine.writer import TurnWriter
-from ratoon.errors import Damaged, ThreadBusy, UnsupportedValue, UsageError
+from ratoon.errors import Damaged, ThreadBusy, ThreadNotFound, UnsupportedValue, UsageError
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.history import Recorded
 from ratoon.ledger.mail import Cancel, Item, Message, mail_row
+from ratoon.ledger.pruning import pruned
 from ratoon.ledger.records import STATUSES, OnDivergence, Status
 from ratoon.ledger.results import Question
 from ratoon.ledger.tree import CallTree, call_tree
@@ -30,7 +30,7 @@ from ratoon.state.schema import OPEN, Schema
 from ratoon.stores import store_at
 from ratoon.stores.committer import POLL, Committer
 from ratoon.stores.journal import owning
-from ratoon.stores.protocol import Durability, Store, ThreadInfo, not_found
+from ratoon.stores.protocol import Durability, Snapshot, Store, ThreadInfo, not_found
 from ratoon.values.codec import Encoder
 from ratoon.values.fingerprint import brief
 
@@ -42,8 +42,6 @@ class Threads:
 
     _plain = True
     """Whether objects are shown as dicts of their fields, because their classes may not be loaded."""
-
-    _lacks_workflow = True
 
     def __init__(
         self, store: str | os.PathLike[str] | Store | None = None, *, durability: Durability = "power"
@@ -109,9 +107,7 @@ class Threads:
         turns = loaded.history.turns
         if turn is not None and not (type(turn) is int and 1 <= turn <= len(turns)):
             raise UsageError(f"The thread {thread_id!r} has the turns 1 to {len(turns)}, and no turn {turn!r}.")
-        return call_tree(
-            loaded.history, turns[turn - 1 if turn else -1], plain=self._plain, is_foreign=self._lacks_workflow
-        )
+        return call_tree(loaded.history, turns[turn - 1 if turn else -1], plain=self._plain)
 
     async def events(
         self, thread_id: str, *, after: int = 0, through_pauses: bool = False
@@ -218,7 +214,8 @@ class Threads:
             while count := await self._committer.submit(some):
                 total += count
             async for thread in every_thread(self, "paused", workflow):
-                await drop_past_rounds(self._committer, thread, cutoff)
+                with suppress(Damaged, ThreadBusy, ThreadNotFound):
+                    await self._drop_past_rounds(thread, cutoff)
         await self._committer.read(self.store.shrink)
         return total
 
@@ -261,6 +258,16 @@ class Threads:
         except (Damaged, UnsupportedValue):
             return thread
         return replace(thread, head=thread.head._replace(questions=len(still_open)))
+
+    async def _drop_past_rounds(self, thread: ThreadInfo, cutoff: float) -> None:
+        """It does not hold the thread up. If that goes on meanwhile, its rounds are left for the next time."""
+        committer, store = self._committer, self.store
+        saved = await committer.read(store.snapshot, thread.key) if thread.created_at <= cutoff else None
+        if not saved or not (checkpoint := checkpoint_in(saved)) or checkpoint.turn != thread.head.turn:
+            return
+        rows = await committer.read(store.read, thread.key, 0)
+        if len(rows) >= saved.seq and (left := pruned(rows, checkpoint, saved.seq, cutoff)):
+            await committer.submit(partial(store.rewrite, thread, left[0], Snapshot.of(saved.seq, left[1])))
 
     async def _post(self, thread: ThreadInfo, item: Item) -> None:
         if not await self._committer.submit(partial(self.store.post, thread.key, [mail_row(item)], None)):

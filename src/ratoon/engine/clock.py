@@ -13,13 +13,13 @@ _LOOK_AGAIN = 30.0
 
 
 class Clock:
-    longest_wait: float | None = None
+    _longest_wait: float | None = None
     """The longest that a run waits for a timer instead of pausing. None leaves that to the runner."""
 
     def now(self) -> float:
         return time.time()
 
-    def call_at(self, deadline: float, action: Callable[[], object]) -> Callable[[], None]:
+    def _call_at(self, deadline: float, action: Callable[[], object]) -> Callable[[], None]:
         """Returns a function that calls it off."""
         loop = asyncio.get_running_loop()
         timer: asyncio.Handle
@@ -33,7 +33,7 @@ class Clock:
         look()
         return lambda: timer.cancel()
 
-    async def back_off(self, until: float) -> None:
+    async def _back_off(self, until: float) -> None:
         await asyncio.sleep(until - self.now())
 
 

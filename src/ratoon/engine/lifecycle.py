@@ -211,7 +211,7 @@ async def _run_attempt(call: Call) -> Outcome:
         await execution.settings.dry_run(call)
     elif attempt is not FIRST_ATTEMPT:
         await execution.journal.commit()  # So that a restart goes on counting, and waits no longer than is left.
-        await execution.clock.back_off(attempt.not_before or execution.clock.now())
+        await execution.clock._back_off(attempt.not_before or execution.clock.now())
     go_on: Callable[[], Awaitable[Outcome]] = partial(_run_body, call)
     for policy in reversed((*node.outer_policies, _admitted, *node.inner_policies)):
         go_on = partial(policy, call, go_on)

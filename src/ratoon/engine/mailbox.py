@@ -84,7 +84,7 @@ class Mailbox:
         call_off = None
         if until is not None:
             self.deadlines[call.id] = until
-            call_off = clock and clock.call_at(until, partial(_wake, woken, call, False))
+            call_off = clock and clock._call_at(until, partial(_wake, woken, call, False))
         call.set_waiting(pauses)
         try:
             return await woken

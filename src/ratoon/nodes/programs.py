@@ -41,7 +41,7 @@ def program_of(
         model=model,
         clock=clock,
         resolve=_resolver(),
-        longest_wait=clock.longest_wait,
+        longest_wait=clock._longest_wait,
     )
 
 

@@ -15,7 +15,6 @@ from ag_ui.encoder import EventEncoder
 from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
 
-from ratoon.client.runner import Runner
 from ratoon.client.service import ThreadService
 from ratoon.client.shown_state import by_key_name, shown_state
 from ratoon.client.threads import checked_id
@@ -56,36 +55,34 @@ def client_keys(service: ThreadService, keys: Iterable[str]) -> frozenset[str]:
 @router.post("/agui", **_STREAM)
 async def agui(service: Service, request: Request, body: ag.RunAgentInput) -> StreamingResponse:
     """An AG-UI run of the server's only workflow."""
-    return await _respond(_Run(service, service.runner(None), body, request.app.state.client_keys))
+    return await _Run(service, None, body, request.app.state.client_keys).response()
 
 
 @router.post("/agui/{workflow}", **_STREAM)
 async def agui_of(service: Service, request: Request, workflow: str, body: ag.RunAgentInput) -> StreamingResponse:
     """An AG-UI run of that workflow."""
-    return await _respond(_Run(service, service.runner(unquote(workflow)), body, request.app.state.client_keys))
-
-
-async def _respond(run: "_Run") -> StreamingResponse:
-    events: AsyncIterator[ag.BaseEvent]
-    try:  # Before the stream, which ends when the client leaves.
-        events = run.events(await run.begin())
-    except RatoonError as error:
-        events = run.events(error)
-    encoder = EventEncoder()
-    lines = (encoder.encode(event) async for event in events)
-    return StreamingResponse(lines, media_type=encoder.get_content_type(), headers={"X-Accel-Buffering": "no"})
+    return await _Run(service, unquote(workflow), body, request.app.state.client_keys).response()
 
 
 class _Run:
     """Owns one request of a front end, from what it asks to its last event."""
 
     def __init__(
-        self, service: ThreadService, runner: Runner, body: ag.RunAgentInput, writable: frozenset[str]
+        self, service: ThreadService, workflow: str | None, body: ag.RunAgentInput, writable: frozenset[str]
     ) -> None:
-        self._service, self._runner, self._body, self._writable = service, runner, body, writable
+        self._service, self._runner, self._body, self._writable = service, service.runner(workflow), body, writable
         self._id = body.thread_id
 
-    async def begin(self) -> int:
+    async def response(self) -> StreamingResponse:
+        try:  # Before the stream, which ends when the client leaves.
+            events = self._events(await self._begin())
+        except RatoonError as error:
+            events = self._events(error)
+        encoder = EventEncoder()
+        lines = (encoder.encode(event) async for event in events)
+        return StreamingResponse(lines, media_type=encoder.get_content_type(), headers={"X-Accel-Buffering": "no"})
+
+    async def _begin(self) -> int:
         """Does what was asked, and returns the seq up to which the client has heard of the thread."""
         runner, thread = self._runner, None
         checked_id("run id", self._body.run_id)
@@ -114,7 +111,7 @@ class _Run:
         await self._service.start(runner.workflow.name, self._id, given, await self._edits(thread), self._body.run_id)
         return 0
 
-    async def events(self, heard: int | RatoonError) -> AsyncIterator[ag.BaseEvent]:
+    async def _events(self, heard: int | RatoonError) -> AsyncIterator[ag.BaseEvent]:
         yield ag.RunStartedEvent(thread_id=sendable(self._id), run_id=sendable(self._body.run_id))
         try:
             if isinstance(heard, RatoonError):

@@ -46,9 +46,8 @@ def create_app(
     token = token if token is not None else os.environ.get("RATOON_TOKEN", "").strip() or secrets.token_urlsafe(24)
     if not (token and token.isascii() and token.isprintable()):
         raise UsageError("The server's token must be printable ASCII and not empty, since it travels in a header.")
-    worker = ServerWorker(
-        workflows if isinstance(workflows, list | tuple) else [workflows], store, run_threads, schedules, options
-    )
+    roots = workflows if isinstance(workflows, list | tuple) else [workflows]
+    worker = ServerWorker(roots, store, run_threads, schedules, **options)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

@@ -24,6 +24,7 @@ class RequestGuard:
 
     def __init__(self, app: ASGIApp, token: str, origins: Sequence[str], max_bytes: int) -> None:
         self._app, self._token, self._origins, self._max_bytes = app, token.encode(), origins, max_bytes
+        self._too_large = f"The request's body is larger than {max_bytes:,} bytes."
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -47,16 +48,19 @@ class RequestGuard:
                 rest = raw.partition(b"?")[0].decode("latin-1").split("/")[root.count("/") + 1 :]
                 if unquote(escaped := "/".join(["", *rest])) == path:
                     scope = {**scope, "path": root + escaped}
-        is_gone = False
+        is_gone, size = False, 0
 
         async def watched() -> Message:
-            nonlocal is_gone
+            nonlocal is_gone, size
             message = await receive()
             is_gone = is_gone or message["type"] == "http.disconnect"
+            size += len(message.get("body", b""))
+            if size > self._max_bytes:
+                raise HTTPException(413, self._too_large)
             return message
 
         try:
-            await self._app(scope, self._counted(watched), send_with_headers)
+            await self._app(scope, watched, send_with_headers)
         except* BrokenResourceError:
             # FastAPI's event streams raise it if the client leaves while an event is on its way. That is no fault.
             if not is_gone:
@@ -70,26 +74,10 @@ class RequestGuard:
         if (origin := headers.get("origin")) and not self._is_own(origin, headers):
             return problem(403, "Forbidden", "Pages of other sites may not call this API. See `allow_origins`.")
         if (length := headers.get("content-length", "")).isdecimal() and int(length[:20]) > self._max_bytes:
-            return problem(413, "LimitExceeded", self._too_large())
+            return problem(413, "LimitExceeded", self._too_large)
         return None
 
     def _is_own(self, origin: str, headers: Headers) -> bool:
         if origin in self._origins or headers.get("sec-fetch-site") == "same-origin":
             return True
         return origin.partition("://")[2] == headers.get("host")
-
-    def _counted(self, receive: Receive) -> Receive:
-        size = 0
-
-        async def counted() -> Message:
-            nonlocal size
-            message = await receive()
-            size += len(message.get("body", b""))
-            if size > self._max_bytes:
-                raise HTTPException(413, self._too_large())
-            return message
-
-        return counted
-
-    def _too_large(self) -> str:
-        return f"The request's body is larger than {self._max_bytes:,} bytes."

@@ -5,7 +5,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 from typing_extensions import TypedDict
 
-from ratoon.ledger.records import Route, Status
+from ratoon.engine.driver import Retry
+from ratoon.ledger.records import OnDivergence, Route, Status
 from ratoon.ledger.results import Question
 
 
@@ -32,8 +33,8 @@ class Message(_Body):
 
 
 class Resume(_Body):
-    on_divergence: Literal["fail", "reuse", "rerun"] = "fail"
-    retry: Literal["failed"] | None = None
+    on_divergence: OnDivergence = "fail"
+    retry: Retry | None = None
 
 
 class Fork(_Body):

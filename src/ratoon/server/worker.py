@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextvars import Context
 from typing import Any
 
@@ -22,39 +22,29 @@ class ServerWorker:
         self,
         workflows: Iterable[Any],
         store: str | os.PathLike[str] | Store | None,
-        run_threads: bool,
-        schedules: Iterable[Schedule],
-        options: Mapping[str, Any],
+        run_threads: bool = True,
+        schedules: Iterable[Schedule] = (),
+        **options: Any,
     ) -> None:
         self._run_threads, self._schedules, self._options = run_threads, list(schedules), options
         for_runners = {name: value for name, value in options.items() if name not in _WORKERS_OWN}
         roots = [*workflows, *(schedule.workflow for schedule in self._schedules)]
         if not roots:
             raise UsageError("The server needs one or more workflows, each with a name of its own.")
-        self.service = ThreadService(store, roots, self._nudge, **for_runners)
-        self.service.store.expect_workers()
+        self.service = ThreadService(store, roots, lambda: self.current.nudge(), **for_runners)
         self.service.store.subscribers.expected = True
-        if not self.service.store.remote and (self._schedules or "direct" in options or "queues" in options):
-            raise UsageError(f"Schedules, queues and `direct` need a postgresql:// store, not {self.service.store}.")
-        self._worker: Worker | None = None
+        self.current = self._new_worker()  # Now, so that options that cannot work are refused before the server starts.
         self._working: asyncio.Task[None] | None = None
-
-    @property
-    def addresses(self) -> list[str]:
-        """The databases that it connects to, with their passwords."""
-        store: Any = self.service.store
-        return list(filter(None, [store.connections.url, self._options.get("direct")])) if store.remote else []
 
     async def open(self) -> None:
         """Starts the worker. Each request calls it too, because an app that is mounted gets no start of its own."""
         if not self._run_threads or self.service.stopping.is_set() or (self._working and not self._working.done()):
             return
-        workflows, store = [runner.workflow for runner in self.service.runners.values()], self.service.store
-        options = self._options if store.remote else {"concurrency": 200, **self._options}  # No other worker helps.
-        self._worker = Worker(workflows, store=store, schedules=self._schedules, **options)
+        if self._working:  # A worker runs only once.
+            self.current = self._new_worker()
         # A context of its own, or every thread would inherit the variables of the request that came first.
-        self._working = working = asyncio.create_task(self._worker.run(), context=Context())
-        ready = asyncio.create_task(self._worker.ready.wait())
+        self._working = working = asyncio.create_task(self.current.run(), context=Context())
+        ready = asyncio.create_task(self.current.ready.wait())
         await asyncio.wait([working, ready], return_when=asyncio.FIRST_COMPLETED)
         ready.cancel()
         if working.done():
@@ -63,8 +53,8 @@ class ServerWorker:
     async def stop(self) -> None:
         """Lets the calls in flight finish and starts no more."""
         self.service.stop_waiting()
-        if self._worker and self._working and not self._working.done():
-            self._worker.stop()
+        if self._working and not self._working.done():
+            self.current.stop()
             await self._working
 
     async def close(self) -> None:
@@ -72,6 +62,7 @@ class ServerWorker:
         await self.stop()
         await self.service.close()
 
-    def _nudge(self) -> None:
-        if self._worker:
-            self._worker.nudge()
+    def _new_worker(self) -> Worker:
+        workflows, store = [runner.workflow for runner in self.service.runners.values()], self.service.store
+        options = self._options if store.remote else {"concurrency": 200, **self._options}  # No other worker helps.
+        return Worker(workflows, store=store, schedules=self._schedules, **options)

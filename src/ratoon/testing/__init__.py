@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ratoon.testing.calls import ToolCall
 from ratoon.testing.clock import Clock
 from ratoon.testing.crashes import CrashUnsafe, check_crash_safety
 from ratoon.testing.harness import Harness
+from ratoon.testing.script import ToolCall
 
 if TYPE_CHECKING:
     from ratoon.testing.model import ScriptedModel

@@ -19,7 +19,7 @@ class Clock(clock.Clock):
     done = runner.resume_sync("t")
     """
 
-    longest_wait = 0.0
+    _longest_wait = 0.0
 
     def __init__(self, start: dt.datetime | None = None) -> None:
         self._now = float(int(time.time())) if start is None else start.timestamp()
@@ -42,7 +42,7 @@ class Clock(clock.Clock):
                 with suppress(RuntimeError):  # Its loop has closed.
                     loop.call_soon_threadsafe(action)
 
-    def call_at(self, deadline: float, action: Callable[[], object]) -> Callable[[], None]:
+    def _call_at(self, deadline: float, action: Callable[[], object]) -> Callable[[], None]:
         self._timers[key := object()] = deadline, asyncio.get_running_loop(), action
 
         def call_off() -> None:
@@ -50,5 +50,5 @@ class Clock(clock.Clock):
 
         return call_off
 
-    async def back_off(self, until: float) -> None:
+    async def _back_off(self, until: float) -> None:
         await asyncio.sleep(0)

@@ -14,7 +14,7 @@ from ratoon.stores.memory import MemoryStore
 from ratoon.stores.protocol import Batch, Committed, Job
 from ratoon.testing.clock import Clock
 from ratoon.testing.harness import Harness
-from ratoon.testing.replies import given_replies
+from ratoon.testing.script import given_replies
 from ratoon.values.codec import encode
 from ratoon.values.fingerprint import difference, fingerprint
 

@@ -21,8 +21,7 @@ from pydantic_ai.usage import RequestUsage
 from ratoon.agents.prompts import as_text
 from ratoon.agents.requests import current_request
 from ratoon.errors import UsageError
-from ratoon.testing.calls import ToolCall
-from ratoon.testing.replies import given_replies
+from ratoon.testing.script import ToolCall, given_replies
 from ratoon.values.json.outward import revealed
 
 

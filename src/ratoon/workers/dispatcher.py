@@ -5,8 +5,8 @@ Finding those threads is the worker's job.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
 from time import time
 from typing import Any
@@ -146,7 +146,7 @@ async def _wake(program: Program, committer: Committer, thread_id: str, worker: 
             raise CannotReplay(str(error)) from error
         turn = state.loaded.turn
         if turn.restarts >= _SUSPECT:
-            await stack.enter_async_context(_quarantined(worker, journal))
+            stack.enter_context(await _quarantined(worker, journal))
         if worker.is_stopping:
             return None
         journal.append(StatusChanged(turn.id, "running"))
@@ -175,11 +175,9 @@ async def _wake(program: Program, committer: Committer, thread_id: str, worker: 
 def _standing(turn: Turn) -> list[StatusChanged]:
     """Records that put the turn back as it stands now. The pause is there so that the try counts as no crash."""
     pause = StatusChanged(turn.id, "paused", wake_at=turn.wake_at.timestamp() if turn.wake_at else None)
-    return (
-        [pause]
-        if turn.status == "paused"
-        else [pause, StatusChanged(turn.id, "running", on_divergence=turn.on_divergence)]
-    )
+    if turn.status == "paused":
+        return [pause]
+    return [pause, StatusChanged(turn.id, "running", on_divergence=turn.on_divergence)]
 
 
 def _set_aside(journal: Journal, worker: WorkerState, error: Exception) -> None:
@@ -198,20 +196,10 @@ def _set_aside(journal: Journal, worker: WorkerState, error: Exception) -> None:
     )
 
 
-@asynccontextmanager
-async def _quarantined(worker: WorkerState, journal: Journal) -> AsyncIterator[None]:
+async def _quarantined(worker: WorkerState, journal: Journal) -> ExitStack:
     """Only until one of its calls finishes, or a long innocent thread would hold up all the other suspects."""
-    is_inside = True
-
-    def leave() -> None:
-        nonlocal is_inside
-        if is_inside:
-            is_inside = False
-            worker.quarantine.release()
-
     await worker.quarantine.acquire()
-    journal.on_commit(lambda rows: leave() if is_inside and any(type(from_row(r)) is Finished for r in rows) else None)
-    try:
-        yield
-    finally:
-        leave()
+    stay = ExitStack()
+    stay.callback(worker.quarantine.release)
+    journal.on_commit(lambda rows: stay.close() if any(type(from_row(row)) is Finished for row in rows) else None)
+    return stay

@@ -60,9 +60,7 @@ def run(
 ) -> None:
     """Start a thread, or its next turn."""
     text, values = input_text(text, input_file), pairs("--state", "KEY=VALUE", state or ())
-    raise typer.Exit(
-        RunCommand(app, thread, store, model, as_json=as_json, ask=not no_ask).run(text, values, request_id)
-    )
+    RunCommand(app, thread, store, model, as_json=as_json, ask=not no_ask).run(text, values, request_id)
 
 
 def resume(
@@ -88,8 +86,7 @@ def resume(
         if model is not None:
             raise UsageError("With --later a worker runs the thread, so --model would do nothing.")
         return resubmit(app, thread, answers, values, on_divergence, retry, store, as_json)
-    running = RunCommand(app, thread, store, model, as_json=as_json, ask=not no_ask)
-    raise typer.Exit(running.resume(answers, values, on_divergence, retry))
+    RunCommand(app, thread, store, model, as_json=as_json, ask=not no_ask).resume(answers, values, on_divergence, retry)
 
 
 class RunCommand:
@@ -125,7 +122,7 @@ class RunCommand:
 
             self._tree = LiveTree()
 
-    def run(self, text: str | None, state: Mapping[str, str], request_id: str | None) -> int:
+    def run(self, text: str | None, state: Mapping[str, str], request_id: str | None) -> NoReturn:
         root = self._runner.workflow
         node_input = input_value(root, text)
         values = state_values(root, state)
@@ -144,11 +141,11 @@ class RunCommand:
                     f"Use another --thread, cancel it, or go on with:\n  {self._resume_command()}"
                 ) from None
 
-        return self._run_to_exit_code(start)
+        raise typer.Exit(self._run_to_exit_code(start))
 
     def resume(
         self, answers: Mapping[str, str], state: Mapping[str, str], on_divergence: OnDivergence, retry: Retry | None
-    ) -> int:
+    ) -> NoReturn:
         self._on_divergence = on_divergence
         writes = state_values(self._runner.workflow, state)
 
@@ -158,7 +155,7 @@ class RunCommand:
                 self._tree.recall(root)
             return await self._go_on(values, writes, retry)
 
-        return self._run_to_exit_code(start)
+        raise typer.Exit(self._run_to_exit_code(start))
 
     def _run_to_exit_code(self, start: Callable[[], Coroutine[Any, Any, RunResult]]) -> int:
         try:

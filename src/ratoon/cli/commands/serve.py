@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from ratoon.cli import exits
-from ratoon.cli.parsing.apps import load_tops, load_work
+from ratoon.cli.parsing.apps import LoadedApp
 from ratoon.cli.parsing.arguments import App, Direct, Model, Store
 from ratoon.cli.render.output import reserve_stdout, safe, say
 from ratoon.errors import RatoonError, UsageError
@@ -41,7 +41,7 @@ def worker(
     """Run submitted threads, wake sleeping ones, and fire schedules."""
     if not math.isfinite(grace):
         raise UsageError(f"--grace is a number of seconds, not {grace}.")
-    workflows, schedules = load_work(app)
+    workflows, schedules = LoadedApp(app).work()
     one = Worker(
         workflows,
         store=store,
@@ -78,7 +78,7 @@ def serve(
     options = {name: value for name, value in given.items() if value is not None}
     if no_worker and options:
         raise UsageError(f"--{next(iter(options))} is for the worker, so with --no-worker it would do nothing.")
-    workflows, schedules = load_work(app)
+    workflows, schedules = LoadedApp(app).work()
     served = create_app(
         workflows,
         store=store,
@@ -90,7 +90,7 @@ def serve(
         **options,
     )
     hosted = Host(served, host, port)
-    log_as_text(served.state.worker.addresses)
+    log_as_text(served.state.worker.current.addresses)
     # Browsers send no fragment, so the token reaches no proxy's log.
     fragment = "" if os.environ.get("RATOON_TOKEN", "").strip() else f"#token={served.state.token}"
     run_until_signalled(hosted.run(lambda: say(hosted.url + fragment)), hosted.stop, GRACE)
@@ -106,7 +106,7 @@ def mcp(app: App, store: Store = None, model: Model = None) -> None:
 
     with os.fdopen(os.dup(1), "w", encoding="utf-8", newline="\n") as out:
         reserve_stdout()  # Before the app is loaded, since it may print even then.
-        beside = ServerWorker(load_tops(app), store, True, (), {"model": model, "grace": exits.GRACE})
+        beside = ServerWorker(LoadedApp(app).tops(), store, model=model, grace=exits.GRACE)
         try:  # asyncio.run would wait for a node that will not stop.
             asyncio.new_event_loop().run_until_complete(serve_mcp(beside, out))
         except* RatoonError as group:  # The transport's task group wraps it.

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from ratoon.cli import exits
-from ratoon.cli.parsing.apps import load_tops_and_names
+from ratoon.cli.parsing.apps import LoadedApp
 from ratoon.cli.parsing.arguments import App, Json, Model, Store, existing, with_service
 from ratoon.cli.render.output import bold, counted, line, mark, remark, reserve_stdout, safe, say, say_json
 from ratoon.client.checking import Verdict, check_threads
@@ -29,7 +29,8 @@ from ratoon.stores.sqlite import SqliteStore
 def check(app: App, model: Model = None, store: Store = None, as_json: Json = False) -> None:
     """List the unfinished threads that the code no longer fits, and the questions that it would ask anew."""
     reserve_stdout()
-    (tops, defined), service = load_tops_and_names(app), existing(store)
+    loaded = LoadedApp(app)
+    tops, defined, service = loaded.tops(), {each.name for each in loaded.nodes.values()}, existing(store)
 
     async def work(service: ThreadService) -> tuple[list[Verdict], Counter[str]]:
         runners = [Runner(top, store=service.store, model=model) for top in tops]

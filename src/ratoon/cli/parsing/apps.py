@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 import traceback
+from collections.abc import Collection
 from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -23,37 +24,59 @@ _NOT_THE_USERS = (str(Path(ratoon.__file__).parent), str(Path(importlib.__file__
 
 
 def load_app(app: str) -> BaseNode[Any]:
-    module, source, name = _load(app)
-    return _named(module, source, name) if name else _only_top(module, source)
+    return LoadedApp(app).root()
 
 
-def load_tops(app: str) -> list[BaseNode[Any]]:
-    """The node that APP names or, if it names none, all those that are part of no other."""
-    return _named_or_tops(*_load(app))
+class LoadedApp:
+    """The module of an APP argument, and what there is to run in it."""
 
+    def __init__(self, app: str) -> None:
+        source, self._name, is_module = _parts(app)
+        if not is_module and not os.path.isfile(source):
+            raise UsageError(f"There is no file {source!r}. APP is file.py, file.py:name or module:name.")
+        try:
+            self._module = _import(source) if is_module else _run_file(Path(source).resolve())
+        except (Exception, SystemExit) as error:
+            raise UsageError(_why_not(source, error)) from None
+        self._source = source
+        self.nodes = {name: each for name, each in vars(self._module).items() if isinstance(each, BaseNode)}
+        """Those at the module's top level, by their variables' names."""
 
-def load_tops_and_names(app: str) -> tuple[list[BaseNode[Any]], set[str]]:
-    """`load_tops`, and the names of all the nodes at the module's top level."""
-    module, source, name = _load(app)
-    names = {each.name for each in vars(module).values() if isinstance(each, BaseNode)}
-    return _named_or_tops(module, source, name), names
+    def root(self) -> BaseNode[Any]:
+        """The node that APP names, or else `root_agent`, or else the only one that is part of no other."""
+        if self._name or hasattr(self._module, "root_agent"):
+            return self._named(self._name or "root_agent")
+        if len(tops := self._all_tops()) == 1:
+            return tops[0]
+        source = self._source
+        choices = ", ".join(f"{source}:{name}" for name, each in self.nodes.items() if each in tops or not tops)
+        found = f"several {'workflows' if isinstance(tops[0], Workflow) else 'agents'}" if tops else "no workflow"
+        raise UsageError(f"{source} has {found} and no `root_agent`. Name what to run: {choices or f'{source}:NAME'}")
 
+    def tops(self) -> list[BaseNode[Any]]:
+        """The node that APP names or, if it names none, all those that are part of no other."""
+        return [self.root()] if self._name else self._all_tops() or [self.root()]
 
-def _named_or_tops(module: ModuleType, source: str, name: str) -> list[BaseNode[Any]]:
-    if name:
-        return [_named(module, source, name)]
-    return _all_tops(module, source) or [_only_top(module, source)]
-
-
-def load_work(app: str) -> tuple[list[BaseNode[Any]], list[Schedule]]:
-    """`load_tops`, and the schedules at the module's top level. If APP names a node, only its own."""
-    module, source, name = _load(app)
-    schedules = list(dict.fromkeys(each for each in vars(module).values() if isinstance(each, Schedule)))
-    if name:
-        named = _named(module, source, name)
+    def work(self) -> tuple[list[BaseNode[Any]], list[Schedule]]:
+        """`tops`, and the schedules at the module's top level. If APP names a node, only its own."""
+        schedules = list(dict.fromkeys(each for each in vars(self._module).values() if isinstance(each, Schedule)))
+        if not self._name:
+            return self._all_tops() if schedules else self.tops(), schedules
+        named = self.root()
         own = [each for each in schedules if each.workflow.name == named.name]
         return [own[0].workflow if own else named], own
-    return _all_tops(module, source) or ([] if schedules else [_only_top(module, source)]), schedules
+
+    def _named(self, name: str) -> BaseNode[Any]:
+        if not hasattr(self._module, name):
+            raise UsageError(f"{self._source} has no {name!r}. {near_misses(name, self.nodes)}")
+        try:
+            return as_node(getattr(self._module, name))
+        except UsageError as error:
+            raise UsageError(f"{self._source}:{name} cannot be run. {error}") from None
+
+    def _all_tops(self) -> list[BaseNode[Any]]:
+        root = [self._named("root_agent")] if hasattr(self._module, "root_agent") else []
+        return list(dict.fromkeys([*root, *_outermost(self.nodes.values())]))
 
 
 def could_be_app(word: str) -> bool:
@@ -69,17 +92,6 @@ def _parts(app: str) -> tuple[str, str, bool]:
     if not colon or not name.isidentifier():
         source, name = app, ""
     return source, name, not source.endswith(".py") and all(part.isidentifier() for part in source.split("."))
-
-
-def _load(app: str) -> tuple[ModuleType, str, str]:
-    """The module, and what stands before and after the colon."""
-    source, name, is_module = _parts(app)
-    if not is_module and not os.path.isfile(source):
-        raise UsageError(f"There is no file {source!r}. APP is file.py, file.py:name or module:name.")
-    try:
-        return _import(source) if is_module else _run_file(Path(source).resolve()), source, name
-    except (Exception, SystemExit) as error:
-        raise UsageError(_why_not(source, error)) from None
 
 
 def _import(name: str) -> ModuleType:
@@ -120,41 +132,12 @@ def _why_not(source: str, error: BaseException) -> str:
     return f"{source} could not be loaded.\n{''.join(shown.format()).rstrip()}{hint}"
 
 
-def _named(module: ModuleType, source: str, name: str) -> BaseNode[Any]:
-    if not hasattr(module, name):
-        raise UsageError(f"{source} has no {name!r}. {near_misses(name, _nodes_of(module))}")
-    try:
-        return as_node(getattr(module, name))
-    except UsageError as error:
-        raise UsageError(f"{source}:{name} cannot be run. {error}") from None
-
-
-def _all_tops(module: ModuleType, source: str) -> list[BaseNode[Any]]:
-    root = [_named(module, source, "root_agent")] if hasattr(module, "root_agent") else []
-    return list(dict.fromkeys([*root, *_tops(module)]))
-
-
-def _tops(module: ModuleType) -> list[BaseNode[Any]]:
-    nodes = _nodes_of(module)
-    workflows = dict.fromkeys(each for each in nodes.values() if isinstance(each, Workflow))
+def _outermost(nodes: Collection[BaseNode[Any]]) -> list[BaseNode[Any]]:
+    """The workflows that are part of no other or, if there are none, the agents that are nobody's tool."""
+    workflows = [each for each in nodes if isinstance(each, Workflow)]
     # A SubgraphNode is another object than the workflow that it wraps, but has the same graph.
     inner = {plan.graph for workflow in workflows for each in nodes_within(workflow) if (plan := plan_of(each))}
-    tools = {name for each in nodes.values() if isinstance(each, Agent) for name in each.tools}
+    tools = {name for each in nodes if isinstance(each, Agent) for name in each.tools}
     tops: list[BaseNode[Any]] = [each for each in workflows if not ((plan := plan_of(each)) and plan.graph in inner)]
-    agents = [each for each in dict.fromkeys(nodes.values()) if isinstance(each, ModelNode)]
+    agents = [each for each in nodes if isinstance(each, ModelNode)]
     return [each for each in tops if each.name not in tools] or [each for each in agents if each.name not in tools]
-
-
-def _only_top(module: ModuleType, source: str) -> BaseNode[Any]:
-    if hasattr(module, "root_agent"):
-        return _named(module, source, "root_agent")
-    nodes, tops = _nodes_of(module), _tops(module)
-    if len(tops) == 1:
-        return tops[0]
-    choices = ", ".join(f"{source}:{name}" for name, each in nodes.items() if each in tops or not tops)
-    found = f"several {'workflows' if isinstance(tops[0], Workflow) else 'agents'}" if tops else "no workflow"
-    raise UsageError(f"{source} has {found} and no `root_agent`. Name what to run: {choices or f'{source}:NAME'}")
-
-
-def _nodes_of(module: ModuleType) -> dict[str, BaseNode[Any]]:
-    return {name: value for name, value in vars(module).items() if isinstance(value, BaseNode)}

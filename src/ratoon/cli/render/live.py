@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from time import time
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -156,7 +157,7 @@ class LiveTree:
             if siblings.total > _FEW:
                 yield _progress(name, siblings, margin)
                 unfinished = (row for each in (siblings.running, siblings.failed) for row in each.values())
-                rows, inner = [row for _, row in zip(range(_FEW), unfinished, strict=False)], margin + "  "
+                rows, inner = list(islice(unfinished, _FEW)), margin + "  "
             for row in rows:
                 yield self._line(row, inner, self._live is not None and parent.took is None)
                 yield from self._lines(row, inner + "  ")
