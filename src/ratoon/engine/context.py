@@ -3,10 +3,10 @@
 import datetime as dt
 import sys
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, MutableMapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
 from types import FrameType
-from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict, Unpack, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypeAlias, TypedDict, Unpack, overload
 from zlib import crc32
 
 from typing_extensions import TypeVar
@@ -31,14 +31,12 @@ from ratoon.values.conversion import Unfit
 from ratoon.values.packing import pack
 
 T = TypeVar("T")
-U = TypeVar("U", bound=object | Literal[0])
-"""An input. The literal in its bound keeps mypy from widening "a" to str, which a `Literal["a"]` would refuse."""
+P = ParamSpec("P")
+S = TypeVar("S", default=object)
+U = TypeVar("U", default=Any)
+V = TypeVar("V", default=Any)
 Out = TypeVar("Out", covariant=True, default=Any)
 In = TypeVar("In", contravariant=True, default=Any)
-_Wrapped = Event | NodeOutput | RequestInput
-Untyped = Callable[..., _Wrapped | Awaitable[_Wrapped] | Iterator[Any] | AsyncIterator[Any]]
-"""Functions whose annotation does not say what their output is."""
-_Fields: TypeAlias = Mapping[str, Any] | None
 _NO_DEFAULT: Any = object()
 
 
@@ -46,32 +44,50 @@ class Node(Generic[Out, In]):
     """What a type checker knows of a node: its output and its input."""
 
 
-class InputFirst(Protocol[Out, In]):
-    """A type checker finds a parameter by its position, and infers no input from a union, so each has overloads."""
+class _First(Hashable, Protocol[Out, In]):
+    """A type checker finds a parameter by its place, so each usual place of `node_input` has a protocol.
+
+    Where `__call__` is a protocol's only member, mypy takes every function to fit it once one has. Hence `Hashable`.
+    """
 
     def __call__(self, node_input: In, *args: Any, **kwargs: Any) -> Out: ...
 
 
-class InputSecond(Protocol[Out, In]):
-    def __call__(self, ctx: Any, /, node_input: In, *args: Any, **kwargs: Any) -> Out: ...
+class _Second(Hashable, Protocol[Out, In]):
+    def __call__(self, first: Any, /, node_input: In, *args: Any, **kwargs: Any) -> Out: ...
 
 
-class _InputThird(Protocol[Out]):
-    def __call__(self, first: Any, second: Any, /, node_input: Any, *args: Any, **kwargs: Any) -> Out: ...
+class _Third(Hashable, Protocol[Out, In]):
+    def __call__(self, first: Any, second: Any, /, node_input: In, *args: Any, **kwargs: Any) -> Out: ...
 
 
-class _KeywordFirst(Protocol[Out, In]):
-    def __call__(self, *, node_input: In) -> Out: ...
+class _ListOf(Protocol[Out]):
+    """The child gets a copy, so a `list[int]` is safe as a `list[float]`. A `Sequence` would let text pass."""
+
+    def pop(self) -> Out: ...
 
 
-class _KeywordSecond(Protocol[Out, In]):
-    def __call__(self, ctx: Any, /, *, node_input: In) -> Out: ...
+class TheirAgent(Protocol):
+    """An agent of pydantic-ai, which is a node as it is."""
+
+    def run_stream(self, *args: Any, **kwargs: Any) -> Any: ...
 
 
-_NoInput: TypeAlias = Callable[[], T] | Callable[["Context"], T]
-_Keyword: TypeAlias = _KeywordFirst[T, U] | _KeywordSecond[T, U]
-_TakesList: TypeAlias = InputFirst[T, list[Any]] | InputSecond[T, list[Any]]
-"""Its items are not checked, or `[1, 2]` would be refused as a `list[float]`."""
+# mypy infers nothing from a union that an argument fits in two ways. `Sync` and `Unchecked` use that to keep the
+# overloads apart: where two match, an `Any` anywhere in the child's signature makes its output `Any`.
+# An input of type `U | V` uses it too, so that only the child decides what the input must be.
+_Wrapped: TypeAlias = Event | NodeOutput | RequestInput
+Async: TypeAlias = Awaitable[T | _Wrapped]
+Sync: TypeAlias = T | _Wrapped | Awaitable[T | _Wrapped]
+"""What a function that is not async returns."""
+Untyped: TypeAlias = Callable[..., _Wrapped | Awaitable[_Wrapped | None] | Iterator[Any] | AsyncIterator[Any] | None]
+"""Functions whose annotation does not say what their output is."""
+Takes: TypeAlias = _First[T, U] | _Second[T, U] | _Third[T, U]
+"""Functions that return `T` and whose `node_input` is a `U`."""
+Unchecked: TypeAlias = Callable[P, T] | Takes[T, S]
+"""All other functions that return `T`."""
+_Data: TypeAlias = Mapping[Any, Any] | None
+"""It may stand for a model, fill parameters or leave them their defaults, so it fits every child."""
 
 
 class CallOptions(TypedDict, total=False):
@@ -194,47 +210,38 @@ class Context:
         call.execution.on_loop(call.execution.spend, call.id, usage, model)
 
     @overload
-    async def run_node(self, node: str | Untyped, node_input: Any = None, **options: Unpack[CallOptions]) -> Any: ...
-    @overload
-    async def run_node(self, node: Node[T, U], node_input: U, **options: Unpack[CallOptions]) -> T: ...
-    @overload
-    async def run_node(self, node: InputFirst[Awaitable[T], U], node_input: U, **options: Unpack[CallOptions]) -> T: ...
-    @overload
     async def run_node(
-        self, node: InputSecond[Awaitable[T], U], node_input: U, **options: Unpack[CallOptions]
-    ) -> T: ...
-    @overload
-    async def run_node(
-        self, node: Node[T, list[Any]] | _TakesList[Awaitable[T]], node_input: list[Any], **options: Unpack[CallOptions]
-    ) -> T: ...
-    @overload
-    async def run_node(self, node: _NoInput[Awaitable[T]], node_input: Any, **options: Unpack[CallOptions]) -> T: ...
-    @overload
-    async def run_node(self, node: _InputThird[Awaitable[T]], node_input: Any, **options: Unpack[CallOptions]) -> T: ...
-    @overload
-    async def run_node(self, node: _Keyword[Awaitable[T], U], node_input: U, **options: Unpack[CallOptions]) -> T: ...
+        self, node: str | Untyped | TheirAgent | Runnable, node_input: Any = None, **options: Unpack[CallOptions]
+    ) -> Any: ...
     @overload
     async def run_node(
         self,
-        node: Node[T, Any] | Callable[..., Awaitable[T]],
-        node_input: _Fields = None,
+        node: Node[T, U | V] | Takes[Async[T], U | V],
+        node_input: U | V | _Data = None,
         **options: Unpack[CallOptions],
     ) -> T: ...
     @overload
-    async def run_node(self, node: InputFirst[T, U], node_input: U, **options: Unpack[CallOptions]) -> T: ...
-    @overload
-    async def run_node(self, node: InputSecond[T, U], node_input: U, **options: Unpack[CallOptions]) -> T: ...
-    @overload
-    async def run_node(self, node: _TakesList[T], node_input: list[Any], **options: Unpack[CallOptions]) -> T: ...
-    @overload
-    async def run_node(self, node: _NoInput[T], node_input: Any, **options: Unpack[CallOptions]) -> T: ...
-    @overload
-    async def run_node(self, node: _InputThird[T], node_input: Any, **options: Unpack[CallOptions]) -> T: ...
-    @overload
-    async def run_node(self, node: _Keyword[T, U], node_input: U, **options: Unpack[CallOptions]) -> T: ...
+    async def run_node(
+        self,
+        node: Node[T, list[U]] | Takes[Async[T], list[U]],
+        node_input: _ListOf[U | _Data],
+        **options: Unpack[CallOptions],
+    ) -> T: ...
     @overload
     async def run_node(
-        self, node: Callable[..., T], node_input: _Fields = None, **options: Unpack[CallOptions]
+        self, node: Unchecked[P, Async[T], S], node_input: Any = None, **options: Unpack[CallOptions]
+    ) -> T: ...
+    @overload
+    async def run_node(
+        self, node: Takes[Sync[T], U | V], node_input: U | V | _Data = None, **options: Unpack[CallOptions]
+    ) -> T: ...
+    @overload
+    async def run_node(
+        self, node: Takes[Sync[T], list[U]], node_input: _ListOf[U | _Data], **options: Unpack[CallOptions]
+    ) -> T: ...
+    @overload
+    async def run_node(
+        self, node: Unchecked[P, Sync[T], S], node_input: Any = None, **options: Unpack[CallOptions]
     ) -> T: ...
     def run_node(
         self,
