@@ -10,9 +10,9 @@ from ratoon.agents.mcp import MCPServer, is_mcp
 from ratoon.agents.prompts import filled, placeholders
 from ratoon.agents.retries import AgentRetries
 from ratoon.agents.tools import as_tool, tools_by_name
-from ratoon.engine.call import CallSpec, Runnable
 from ratoon.engine.context import Context
 from ratoon.engine.policies.retry import check_count
+from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.errors import UsageError
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.options import NodeOptions

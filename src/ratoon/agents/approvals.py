@@ -13,7 +13,7 @@ from ratoon.agents.confirmation import confirmed, is_confirmation, is_marked_all
 from ratoon.agents.requests import Requests
 from ratoon.engine.call import Call
 from ratoon.engine.context import call_of
-from ratoon.ledger.history import Recorded
+from ratoon.ledger.recorded import Recorded
 from ratoon.values.codec import decode
 
 _unapproved: ContextVar[Call | None] = ContextVar("unapproved", default=None)

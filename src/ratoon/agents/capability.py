@@ -28,10 +28,10 @@ from ratoon.agents.models import model_for
 from ratoon.agents.prompts import as_text
 from ratoon.agents.requests import Requests
 from ratoon.agents.tools import tool_runnable
-from ratoon.engine.call import Runnable
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.dry_run import hold_back_tool
 from ratoon.engine.policies.retry import RetryConfig
+from ratoon.engine.runnable import Runnable
 from ratoon.nodes.base import BaseNode
 from ratoon.values.json.outward import has_fields, jsonable
 

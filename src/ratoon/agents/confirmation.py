@@ -7,11 +7,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ratoon.engine.call import Call, Runnable
+from ratoon.engine.call import Call
 from ratoon.engine.child_calls import run_built_in
 from ratoon.engine.outputs import request
 from ratoon.engine.questions import Ask
-from ratoon.ledger.history import ASK, Recorded
+from ratoon.engine.runnable import Runnable
+from ratoon.ledger.recorded import ASK, Recorded
 from ratoon.values.codec import decode
 
 

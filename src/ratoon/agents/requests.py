@@ -29,10 +29,11 @@ from pydantic_ai.models import Model, ModelRequestParameters
 
 from ratoon.agents.keys import hiding, keys_in
 from ratoon.agents.retries import REQUEST, RequestRetries
-from ratoon.engine.call import Call, Runnable
+from ratoon.engine.call import Call
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.policies.retry import RetryConfig
-from ratoon.ledger.history import Recorded
+from ratoon.engine.runnable import Runnable
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.results import Usage
 from ratoon.values.codec import encode
 

@@ -10,11 +10,11 @@ from typing import Any, Unpack, cast
 
 from ratoon.agents.arguments import Arguments, read_docstring, signature_type
 from ratoon.agents.confirmation import may_run
-from ratoon.engine.call import CallSpec, Runnable
 from ratoon.engine.child_calls import OnlyArguments
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.dry_run import hold_back_tool
 from ratoon.engine.outputs import collect_all
+from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.errors import UsageError
 from ratoon.nodes.base import BaseNode, copy_of_node, input_type_of, policies_of
 from ratoon.nodes.function import FunctionNode, as_node, parameters_of_node

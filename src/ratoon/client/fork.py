@@ -6,7 +6,8 @@ from typing import Any, cast
 
 from ratoon.engine.loading import new_salt
 from ratoon.errors import UsageError, near_misses
-from ratoon.ledger.history import History, Recorded
+from ratoon.ledger.history import History
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import Row, StateGiven, StatusChanged, TurnStarted, from_row, to_row
 from ratoon.ledger.writes import stored
 from ratoon.state.schema import Schema

@@ -20,7 +20,8 @@ from ratoon.engine.driver import Driver, Input, Retry, check_resume_options, che
 from ratoon.engine.listener import Listener
 from ratoon.errors import Damaged, UsageError
 from ratoon.ledger.events import StreamEvent
-from ratoon.ledger.history import History, Recorded
+from ratoon.ledger.history import History
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import OnDivergence
 from ratoon.ledger.results import RunResult
 from ratoon.nodes.base import BaseNode

@@ -28,7 +28,7 @@ from ratoon.errors import (
     near_misses,
 )
 from ratoon.ledger.failures import error_of
-from ratoon.ledger.history import Turn
+from ratoon.ledger.recorded import Turn
 from ratoon.ledger.records import CallStarted, OnDivergence, Status, from_row
 from ratoon.ledger.results import Question, RunResult
 from ratoon.nodes.base import BaseNode

@@ -20,9 +20,9 @@ from ratoon.engine.policies.retry import check_count
 from ratoon.engine.writer import TurnWriter
 from ratoon.errors import Damaged, ThreadBusy, ThreadNotFound, UnsupportedValue, UsageError
 from ratoon.ledger.events import StreamEvent
-from ratoon.ledger.history import Recorded
 from ratoon.ledger.mail import Cancel, Item, Message, mail_row
 from ratoon.ledger.pruning import pruned
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import STATUSES, OnDivergence, Status
 from ratoon.ledger.results import Question
 from ratoon.ledger.tree import CallTree, call_tree

@@ -7,8 +7,9 @@ from typing import Any
 
 from ratoon.engine.loading import LoadedThread
 from ratoon.errors import InvalidAnswer, UnsupportedValue, UsageError
-from ratoon.ledger.history import History, Recorded
+from ratoon.ledger.history import History
 from ratoon.ledger.mail import Answer, answers_in, mail_row
+from ratoon.ledger.recorded import Recorded
 from ratoon.state.schema import Schema
 from ratoon.stores.committer import Committer
 from ratoon.values.answers import checked

@@ -9,6 +9,7 @@ from operator import attrgetter
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar, cast
 
+from ratoon.engine.bytecode import instructions_of
 from ratoon.errors import UsageError
 from ratoon.values.forms import register_type
 
@@ -37,7 +38,7 @@ def _is_never_awaited(code: CodeType, at: int) -> bool:
     if (known := _verdicts.get((id(code), at))) is None:
         if len(_verdicts) > 10_000:
             _verdicts.clear()
-        steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        steps = instructions_of(code)
         now = bisect([each.offset for each in steps], at) - 1
         store = next(iter(steps[now + 1 + (steps[now].opname == "PRECALL") :]), None)
         is_stored = store is not None and store.opname == "STORE_FAST"

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from ratoon.asyncio_internals import Task, ended_with, has_unread_error, waiter_of
 from ratoon.errors import RatoonError
-from ratoon.ledger.history import Recorded
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import Blamed, Handled
 from ratoon.stores.journal import Journal
 

@@ -8,12 +8,13 @@ from typing import Any
 
 from rpds import HashTrieMap
 
-from ratoon.engine.call import Call, CallSpec, Runnable
+from ratoon.engine.call import Call
 from ratoon.engine.divergence import diverge
 from ratoon.engine.holdings import checksum_of_format_1
 from ratoon.engine.lifecycle import run_call
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import RequestPending
+from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.engine.waits import Receiver
 from ratoon.errors import NodeNotFound, UsageError
 from ratoon.ledger.matching import NOTHING_WRITTEN, group, is_given_the_same

@@ -16,9 +16,10 @@ from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 from ratoon.asyncio_internals import Task, ready_callbacks
 from ratoon.engine.caught import ChildFailures
 from ratoon.engine.execution import Execution
+from ratoon.engine.held_calls import GateMode, Replaying
 from ratoon.engine.holdings import Holdings
 from ratoon.engine.lanes import Lanes
-from ratoon.engine.replay import GateMode, Replay, Replaying
+from ratoon.engine.replay import Replay
 from ratoon.ledger.matching import Group, Identity, Matcher, identity
 from ratoon.ledger.past import Bookmark
 from ratoon.ledger.records import HELD_AS_BEFORE, CallStarted, Held, Patched, Steering
@@ -196,7 +197,7 @@ class Children(Generic[C]):
 
     async def patched(self, name: str) -> bool:
         if name not in self.patches:
-            has_passed = bool(self.replay and await self.replay.has_passed(name))
+            has_passed = bool(self.replay and await self.replay.held.has_passed(name))
             if name not in self.patches:  # Another lane may have asked too.
                 self.patches[name] = not has_passed
                 if not has_passed:
@@ -249,7 +250,7 @@ class Children(Generic[C]):
 
     async def _wait_too(self) -> None:
         replay = self.replay if self.graph is None else None
-        until = replay.expected_until() if replay and self.has_lanes else 0.0
+        until = replay.held.expected_until() if replay and self.has_lanes else 0.0
         loop = self._execution.loop
         if ready_callbacks(loop):
             await asyncio.sleep(0)  # It may be only the end of the watcher below this one.

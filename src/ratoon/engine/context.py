@@ -12,17 +12,18 @@ from zlib import crc32
 from typing_extensions import TypeVar
 
 from ratoon.engine.awaiting import Pending, must_be_awaited
-from ratoon.engine.call import BY_NAME, OUTSIDE, THREAD_ID, Call, Runnable
+from ratoon.engine.call import BY_NAME, OUTSIDE, THREAD_ID, Call
 from ratoon.engine.child_calls import check_may_call, child_spec, node_named, run_built_in, run_child
 from ratoon.engine.clock import Span, seconds
 from ratoon.engine.holdings import place_in_code, references_to
 from ratoon.engine.outputs import emit, request, set_route
 from ratoon.engine.questions import Ask, resume_inputs
 from ratoon.engine.results import Event, NodeOutput, RequestInput
+from ratoon.engine.runnable import Runnable
 from ratoon.engine.waits import NEW_UUID, NOW, Receiver, sleep
 from ratoon.errors import UsageError
 from ratoon.graph.targets import Routes
-from ratoon.ledger.history import ASK
+from ratoon.ledger.recorded import ASK
 from ratoon.ledger.records import Held
 from ratoon.ledger.results import Usage
 from ratoon.values.answers import converter

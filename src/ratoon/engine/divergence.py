@@ -5,8 +5,8 @@ from typing import NoReturn
 
 from ratoon.engine.execution import Execution
 from ratoon.errors import ReplayDivergence
-from ratoon.ledger.history import Recorded
 from ratoon.ledger.matching import Written, what_changed
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import CallStarted
 from ratoon.values.codec import decode
 from ratoon.values.fingerprint import brief

@@ -10,12 +10,12 @@ from time import monotonic, time
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from ratoon.engine.answering import Answers
-from ratoon.engine.call import CallSpec
 from ratoon.engine.caught import records_to_retry
 from ratoon.engine.execution import Execution
 from ratoon.engine.listener import Listener
 from ratoon.engine.loading import ThreadState
 from ratoon.engine.repeats import check_same_request
+from ratoon.engine.runnable import CallSpec
 from ratoon.engine.turn import Program, TurnRun
 from ratoon.errors import ThreadBusy, UsageError
 from ratoon.ledger.failures import error_of

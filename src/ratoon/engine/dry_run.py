@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from ratoon.engine.call import Call
 from ratoon.engine.questions import Ask
-from ratoon.ledger.history import Recorded
 from ratoon.ledger.mail import Answer
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.results import Question
 from ratoon.values.answers import checked
 from ratoon.values.codec import decode
@@ -82,7 +82,7 @@ class DryRun:
                 continue
             # A call that was held back may keep another lane from its turn, as under a semaphore.
             if not (parent in above_held and parent.children.has_lanes and parent.children.graph is None):
-                yield from parent.children.replay.passed_over()
+                yield from parent.children.replay.held.passed_over()
 
 
 async def hold_back_tool(call: Call) -> None:

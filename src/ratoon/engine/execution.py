@@ -16,7 +16,7 @@ from ratoon.engine.tracing import tracer
 from ratoon.engine.writer import TurnWriter
 from ratoon.errors import RatoonError
 from ratoon.ledger.events import StreamEvent
-from ratoon.ledger.history import Recorded
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import Claimed, OnDivergence
 from ratoon.ledger.results import Question, Usage
 from ratoon.stores.journal import Journal

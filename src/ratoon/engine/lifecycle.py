@@ -29,8 +29,8 @@ from ratoon.engine.replay import Replay
 from ratoon.engine.tracing import span
 from ratoon.errors import LimitExceeded, UnknownRouteTarget, UnsupportedValue, UsageError
 from ratoon.ledger.failures import error_of, failure_of, is_ratoons, wrapped
-from ratoon.ledger.history import Recorded
 from ratoon.ledger.matching import Leeway
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import Blamed, CallStarted, Cancelled, Failed, Finished, Retried, Wrote, quickly
 from ratoon.ledger.writes import compacted, stored_at
 from ratoon.values.codec import NONE, SCALARS
@@ -122,11 +122,11 @@ async def _replay(call: Call, parent: Call, siblings: Children[Call], replay: Re
     leeway = _IN_BODY if call.task is parent.task else _IN_LANE
     if (record := replay.claim(wanted, call.spec.written, leeway)) is None:
         schema = call.node.start.request.schema if isinstance(call.node.start, Ask) else None
-        found = await replay.resolve(wanted, call.spec.written, schema, call.task)
+        found = await replay.held.resolve(wanted, call.spec.written, schema, call.task)
         if found and found.replaced:
             call.stand_in_for(found.replaced)
         if not found or (record := found.reused) is None:
-            await replay.admit(call)
+            await replay.held.admit(call)
             return None
     call.match(record)
     if not replay.order.passes(record.id):
@@ -139,7 +139,8 @@ async def _replay(call: Call, parent: Call, siblings: Children[Call], replay: Re
         await replay.wait_for_cancel(call, record)
     has_outcome = record.output is not None or record.handled
     if not has_outcome or (record.refused and not _leads_somewhere(record, siblings)):
-        await replay.admit(call)
+        if not replay.lets_all_in:
+            await replay.held.admit(call)
         return None
     if not replay.order.passes(record.end):
         await replay.order.reach(record.end)
@@ -272,7 +273,7 @@ async def _run_body(call: Call) -> Outcome:
         call.open_children().failures.record_handled(call.task, is_end=True)
         return await ask_requests(call, None, run_call)
     if (call.record or call.replaces) and (replay := call.open_children().replay):
-        replay.check_end()
+        replay.held.check_end()
     return result if type(result) is Outcome else outcome_of(call)
 
 
@@ -301,7 +302,7 @@ async def _after_failure(call: Call, parent: Call, siblings: Children[Call], rai
     if call.draft.unawaited:  # Whatever else went wrong followed from that.
         raised = unawaited(call, call.draft.unawaited)
     if call.children and call.children.replay and not is_ratoons(raised):
-        call.children.replay.check_failure()
+        call.children.replay.held.check_failure()
     call.move("failed")
     is_graph, is_final = bool(call.children and call.children.graph), isinstance(raised, FinalError)
     if call.children:

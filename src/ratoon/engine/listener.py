@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Mapping
 
 from ratoon.ledger.events import EventBuilder, StreamEvent
-from ratoon.ledger.history import Recorded
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import Row, from_row
 
 

@@ -10,9 +10,10 @@ from typing import Any, Self
 from ratoon.errors import Damaged
 from ratoon.ledger.checkpoint import Abridged, AbridgedHistory, Checkpoint
 from ratoon.ledger.failures import error_of
-from ratoon.ledger.history import History, Turn
+from ratoon.ledger.history import History
 from ratoon.ledger.mail import Item, Mail, answers_in, read_mail
 from ratoon.ledger.past import Bookmark
+from ratoon.ledger.recorded import Turn
 from ratoon.ledger.records import Row, TurnStarted
 from ratoon.ledger.results import Question, RunResult
 from ratoon.ledger.writes import Write, stored

@@ -10,13 +10,14 @@ from hashlib import sha256
 from typing import Any
 
 from ratoon.asyncio_internals import start_task
-from ratoon.engine.call import OUTSIDE, Call, CallSpec, Runnable
+from ratoon.engine.call import OUTSIDE, Call
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import outcome_of
+from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.engine.waits import deadline_of
 from ratoon.errors import NodeTimeoutError, UsageError
-from ratoon.ledger.history import REQUEST, Recorded, StandingRequest, question_of
 from ratoon.ledger.matching import what_changed
+from ratoon.ledger.recorded import REQUEST, Recorded, StandingRequest, question_of
 from ratoon.ledger.records import Asked, Request, Requested, Steering
 from ratoon.ledger.writes import Repeats, stored
 from ratoon.values.codec import NONE, decode, encode

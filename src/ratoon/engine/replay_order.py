@@ -9,7 +9,7 @@ from itertools import count
 
 from ratoon.asyncio_internals import timed_wait_of
 from ratoon.engine.lanes import Lanes, Parent
-from ratoon.ledger.history import Recorded
+from ratoon.ledger.recorded import Recorded
 
 _LONGEST_GAP = 30.0
 _INSTANT = 0.002

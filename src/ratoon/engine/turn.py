@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ratoon.asyncio_internals import start_task
-from ratoon.engine.call import Call, CallSpec, Runnable
+from ratoon.engine.call import Call
 from ratoon.engine.cancelling import withdraw_calls_of
 from ratoon.engine.caught import ADVICE, records_to_retry
 from ratoon.engine.execution import Execution, Settings
 from ratoon.engine.lifecycle import run_call
 from ratoon.engine.loading import LoadedThread, ThreadState
 from ratoon.engine.outcome import Outcome
+from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.errors import NodeFailed, RatoonError, ReplayDivergence, UnknownRouteTarget
 from ratoon.ledger.checkpoint import Checkpoint
 from ratoon.ledger.failures import failure_of

@@ -4,8 +4,9 @@ import datetime as dt
 from collections.abc import Sequence
 from uuid import UUID
 
-from ratoon.engine.call import OUTSIDE, Call, Runnable
+from ratoon.engine.call import OUTSIDE, Call
 from ratoon.engine.outcome import Outcome
+from ratoon.engine.runnable import Runnable
 from ratoon.errors import NodeTimeoutError
 from ratoon.ledger.mail import Message
 from ratoon.ledger.records import Waiting

@@ -6,8 +6,8 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from enum import IntEnum
 from functools import cached_property
 
-from ratoon.ledger.history import Recorded
 from ratoon.ledger.matching import Group, group
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import CallStarted
 from ratoon.values.codec import NONE, decode
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from ratoon.errors import Damaged
 from ratoon.ledger import records as r
-from ratoon.ledger.history import History, Recorded
+from ratoon.ledger.history import History
 from ratoon.ledger.past import Bookmark, Standing
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import DROPPED, Row, from_row, kind_of, to_row
 from ratoon.ledger.writes import stored
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ratoon.ledger import records as r
-from ratoon.ledger.history import Recorded, question_of
+from ratoon.ledger.recorded import Recorded, question_of
 from ratoon.ledger.records import Record, StoredWrites
 from ratoon.ledger.writes import MESSAGES, Write
 from ratoon.values.json.outward import readable

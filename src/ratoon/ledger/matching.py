@@ -16,7 +16,7 @@ from typing import TypeAlias
 
 from rpds import HashTrieMap
 
-from ratoon.ledger.history import Recorded
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import Bound, CallStarted, Via
 from ratoon.values.codec import NONE
 from ratoon.values.fingerprint import difference, fingerprint

@@ -5,7 +5,8 @@ from typing import Any, Literal, TypeAlias
 
 from typing_extensions import TypedDict
 
-from ratoon.ledger.history import History, Recorded, Turn
+from ratoon.ledger.history import History
+from ratoon.ledger.recorded import Recorded, Turn
 from ratoon.ledger.records import Status
 from ratoon.ledger.results import Question, Usage
 from ratoon.ledger.writes import MESSAGES

@@ -8,11 +8,12 @@ from functools import cached_property
 from typing import Any, Unpack
 from weakref import WeakSet
 
-from ratoon.engine.call import Body, Call, Runnable
+from ratoon.engine.call import Call
 from ratoon.engine.clock import Span
 from ratoon.engine.context import Context, In, Node, Out
 from ratoon.engine.holdings import may_hold
 from ratoon.engine.policies.retry import RetryConfig
+from ratoon.engine.runnable import Body, Runnable
 from ratoon.errors import UsageError
 from ratoon.nodes.options import NodeOptions, Policies
 from ratoon.values.codec import decode

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, Unpack, overload
 
-from ratoon.engine.call import Runnable
 from ratoon.engine.context import Async, In, Out, P, S, Sync, T, Takes, TheirAgent, U, Unchecked, Untyped
+from ratoon.engine.runnable import Runnable
 from ratoon.errors import UsageError
 from ratoon.graph.targets import name_of
 from ratoon.nodes.base import BaseNode, copy_of_node, policies_of, runnable_of

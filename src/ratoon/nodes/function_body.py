@@ -12,10 +12,11 @@ from functools import cache, cached_property, partial
 from time import monotonic
 from typing import Any
 
-from ratoon.engine.call import Body, Call, Runnable
+from ratoon.engine.call import Call
 from ratoon.engine.children import ThreadJob
 from ratoon.engine.holdings import may_hold
 from ratoon.engine.outputs import collect, collect_all
+from ratoon.engine.runnable import Body, Runnable
 from ratoon.nodes.parameters import Binding, Parameter, arguments_for, check_arguments, parameters_of
 
 

@@ -10,11 +10,12 @@ from collections.abc import Callable, Collection, Coroutine, Mapping
 from typing import Any, Unpack
 
 from ratoon.asyncio_internals import Task
-from ratoon.engine.call import Call, Runnable
+from ratoon.engine.call import Call
 from ratoon.engine.child_calls import run_built_in
 from ratoon.engine.clock import Span, seconds
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.policies.retry import check_count
+from ratoon.engine.runnable import Runnable
 from ratoon.engine.waits import sleep
 from ratoon.errors import UsageError
 from ratoon.graph.walk import Step, Walk

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypedDict
 
-from ratoon.engine.call import Call, CallSpec, Runnable
+from ratoon.engine.call import Call
 from ratoon.engine.clock import Span
 from ratoon.engine.context import Node
 from ratoon.engine.execution import Settings
@@ -16,6 +16,7 @@ from ratoon.engine.policies.cache import Cache, CachePolicy
 from ratoon.engine.policies.retry import RetryConfig, check_count
 from ratoon.engine.policies.throttle import Rate, Throttle
 from ratoon.engine.policies.timeout import within_timeout
+from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.errors import UsageError, near_misses
 from ratoon.nodes.function_body import FunctionBody
 from ratoon.nodes.parallel import for_each_item

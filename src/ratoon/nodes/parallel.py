@@ -4,10 +4,11 @@ import asyncio
 from dataclasses import replace
 from typing import Any
 
-from ratoon.engine.call import Call, CallSpec, Runnable, check_first
+from ratoon.engine.call import Call
 from ratoon.engine.child_calls import OnlyArguments
 from ratoon.engine.context import Context
 from ratoon.engine.execution import Settings
+from ratoon.engine.runnable import CallSpec, Runnable, check_first
 from ratoon.errors import UsageError
 from ratoon.state.cells import with_arguments
 from ratoon.values.codec import decode, encode

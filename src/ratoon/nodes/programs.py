@@ -5,12 +5,12 @@ from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
-from ratoon.engine.call import Runnable
 from ratoon.engine.clock import Clock
 from ratoon.engine.policies.retry import check_count
+from ratoon.engine.runnable import Runnable
 from ratoon.engine.turn import Program
 from ratoon.errors import UsageError
-from ratoon.ledger.history import Recorded
+from ratoon.ledger.recorded import Recorded
 from ratoon.nodes.base import BaseNode, runnable_of
 from ratoon.nodes.function import as_node
 from ratoon.nodes.walker import plan_of

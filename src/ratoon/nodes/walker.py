@@ -8,21 +8,22 @@ from hashlib import sha256
 from typing import Any
 
 from ratoon.asyncio_internals import start_task
-from ratoon.engine.call import Call, CallSpec, Runnable
+from ratoon.engine.call import Call
 from ratoon.engine.divergence import CHOICES, end_run
 from ratoon.engine.lifecycle import run_call
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import reads_to_keep
 from ratoon.engine.policies.code_digest import code_digest
 from ratoon.engine.questions import Ask
+from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.engine.turn import follow
 from ratoon.graph.boundary import Boundary
 from ratoon.graph.edges import START
 from ratoon.graph.graph import Graph
 from ratoon.graph.walk import Step, Walk
-from ratoon.ledger.history import Recorded
 from ratoon.ledger.mail import Cancel
 from ratoon.ledger.past import Bookmark
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import Request, Steering, Via
 from ratoon.ledger.writes import Write
 from ratoon.nodes.base import BaseNode, policies_of, runnable_of
@@ -288,7 +289,7 @@ def _check_nodes_exist(plan: Plan, call: Call, record: Recorded) -> None:
                 f'node {name!r} now. Resume with the old code, or keep the name: `node(..., name="{name}")`. {CHOICES}',
             )
         if gone.parent is record and call.children and call.children.replay:
-            call.children.replay.abandon([gone])
+            call.children.replay.held.abandon([gone])
 
 
 def _removed(plan: Plan, parent: Recorded, counts_in_flight: bool) -> Iterator[Recorded]:

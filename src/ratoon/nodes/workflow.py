@@ -4,12 +4,13 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
-from ratoon.engine.call import Call, CallSpec, Runnable, check_first
+from ratoon.engine.call import Call
 from ratoon.engine.context import In, Out
 from ratoon.engine.execution import Settings
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import handed_back
 from ratoon.engine.policies.retry import check_count
+from ratoon.engine.runnable import CallSpec, Runnable, check_first
 from ratoon.errors import GraphError, NodeNotFound, UsageError, near_misses
 from ratoon.graph.boundary import Boundary
 from ratoon.graph.edges import Edges, links_of

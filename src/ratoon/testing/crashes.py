@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 from ratoon.client.blocking import block_on
 from ratoon.errors import RatoonError, UsageError
-from ratoon.ledger.history import History, Recorded
+from ratoon.ledger.history import History
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.results import RunResult
 from ratoon.stores.memory import MemoryStore
 from ratoon.stores.protocol import Batch, Committed, Job

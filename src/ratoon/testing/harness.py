@@ -8,9 +8,9 @@ from typing import Any, TypeAlias, overload
 
 from ratoon.client.blocking import block_on
 from ratoon.client.runner import Runner, T
-from ratoon.engine.call import Runnable
 from ratoon.engine.context import Untyped
 from ratoon.engine.driver import Retry
+from ratoon.engine.runnable import Runnable
 from ratoon.errors import UsageError, near_misses
 from ratoon.ledger.results import Question, RunResult
 from ratoon.nodes.base import BaseNode, runnable_of

@@ -17,7 +17,7 @@ from ratoon.engine.policies.retry import check_count
 from ratoon.engine.turn import CannotReplay, Program, TurnRun
 from ratoon.errors import Damaged, LimitExceeded, RatoonError, StoreError, ThreadBusy, ThreadNotFound, UsageError
 from ratoon.ledger.failures import failure_of
-from ratoon.ledger.history import Turn
+from ratoon.ledger.recorded import Turn
 from ratoon.ledger.records import Finished, Origin, Status, StatusChanged, from_row
 from ratoon.nodes.base import BaseNode, copy_of_node, policies_of, queued_nodes, timeout_of
 from ratoon.nodes.programs import schema_under

@@ -10,10 +10,11 @@ from dataclasses import replace
 from time import time
 from typing import Any
 
-from ratoon.engine.call import OUTSIDE, Call, Runnable
+from ratoon.engine.call import OUTSIDE, Call
 from ratoon.engine.cancelling import withdraw
 from ratoon.engine.lifecycle import FinalError
 from ratoon.engine.outcome import Outcome
+from ratoon.engine.runnable import Runnable
 from ratoon.engine.writer import TurnWriter
 from ratoon.errors import NodeTimeoutError, RatoonError, ThreadBusy, ThreadNotFound
 from ratoon.ledger.failures import error_of, failure_of

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from ratoon.cli.render.output import MARKS, duration, line
 from ratoon.ledger.events import StreamEvent
-from ratoon.ledger.history import Recorded
+from ratoon.ledger.recorded import Recorded
 
 _FEW, _BAR = 4, 20
 _TOKENS = 48

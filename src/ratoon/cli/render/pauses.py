@@ -10,7 +10,7 @@ from ratoon.cli.render.output import bold, counted, dim, line, mark, moment, rem
 from ratoon.cli.render.shell import command
 from ratoon.engine.loading import LoadedThread
 from ratoon.errors import InvalidAnswer
-from ratoon.ledger.history import Recorded
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.results import Question, RunResult
 
 _LISTED, _PAYLOAD_LINES, _PAYLOAD_WIDTH = 20, 40, 500

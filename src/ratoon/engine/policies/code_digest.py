@@ -33,6 +33,7 @@ from types import (
 )
 from typing import Any, NamedTuple, get_args, get_origin
 
+from ratoon.engine.bytecode import instructions_of
 from ratoon.errors import RatoonError
 from ratoon.values.codec import SCALARS, encode
 from ratoon.values.fingerprint import fingerprint
@@ -244,7 +245,7 @@ class _Reading(NamedTuple):
 
 @lru_cache(4096)
 def _reading(code: CodeType) -> _Reading:
-    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    steps = instructions_of(code)
     inner = [_reading(each) for each in code.co_consts if isinstance(each, CodeType)]
     loads = [at for at, step in enumerate(steps) if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME")]
     read = {steps[at].argval for at in loads if not _only_adds(steps[at : at + 4])}

@@ -1,0 +1,192 @@
+"""What the ledger says about one call, and about one turn. `History` builds these from the records."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ratoon.ledger import records as r
+from ratoon.ledger.past import Bookmark
+from ratoon.ledger.records import (
+    Bound,
+    Failure,
+    OnDivergence,
+    Origin,
+    Request,
+    Status,
+    Steering,
+)
+from ratoon.ledger.results import Question, Usage, moment
+from ratoon.ledger.writes import Progress, Write
+from ratoon.values.codec import decode
+from ratoon.values.json.outward import readable
+
+ASK, REQUEST = "$ask", "$request"
+"""The names of the built-in calls for `ctx.ask` and for a RequestInput."""
+
+
+class StandingRequest(NamedTuple):
+    """What a body left when it ended with a RequestInput."""
+
+    seq: int
+    requests: list[Request]
+    writes: list[Write]
+    steering: Steering | None
+
+
+@dataclass(slots=True)
+class Stretch:
+    """The time from a `run` or `resume` to the next pause, end or crash."""
+
+    began_at: float
+    has_paused: bool = False
+
+
+class Recorded:
+    """All that the ledger says about one call. Only `History` changes it."""
+
+    output: bytes | None = None
+    """Set once it is finished."""
+    steering: Steering | None = None
+    writes: Sequence[Write] = ()
+    read: Sequence[str] = ()
+    failure: Failure | None = None
+    end = 0
+    """The seq of its `Finished`, `Failed` or `Cancelled`."""
+    cancelled_at = 0
+    ended_at: float | None = None
+    children: Sequence["Recorded"] = ()
+    events: Sequence[tuple[int, r.Emitted]] = ()
+    retries: Sequence[tuple[float | None, Failure]] = ()
+    """The failed attempts since it last began afresh, each with the time of the next."""
+    retried = 0
+    """How many attempts failed and were followed by another, in all."""
+    asked: r.Asked | None = None
+    wait: r.Waiting | None = None
+    given: Sequence[Write] = ()
+    request: StandingRequest | None = None
+    carried: Sequence[Write] = ()
+    """What it wrote before the RequestInputs that have been answered, and what came with the answers."""
+    _uncarried: Sequence[Write] = ()
+    changes: Sequence[r.Change] = ()
+    """What it added before those to keys without a reducer."""
+    _uncarried_changes: Sequence[r.Change] = ()
+    state_read: Bound = ()
+    patches: Mapping[str, bool] = {}
+    replaces: "Recorded | None" = None
+    started_over = 0
+    """Its children before this seq are those of an attempt that failed, or that ended with a RequestInput."""
+    last_failed: "Recorded | None" = None
+    last_cancelled: Sequence["Recorded"] = ()
+    """The children that it has cancelled since it last went on."""
+    caught: Sequence[int] = ()
+    """See `Blamed`."""
+    usage: Usage | None = None
+    has_work = False
+    """Whether it, or a call below it, did work that must not be done again."""
+    has_waited = False
+    """Whether a call below it is a question, a sleep or a wait for a message."""
+    bookmark: Bookmark | None = None
+    """For a graph whose past steps were not loaded, where it stood. `bookmarked` has what they wrote."""
+    bookmarked: Sequence[Write] = ()
+    withdrawn = False
+    """Whether its parent cancelled it and went on, so that it must not start again."""
+    handled = is_caught = abandoned = refused = cancelled = False
+
+    def __init__(
+        self, seq: int, parent: "Recorded | None", start: r.CallStarted, time: float, stretch: Stretch
+    ) -> None:
+        self.stretch = stretch
+        """The last in which it ran."""
+        self.id, self.parent, self.name, self.start, self.started_at = seq, parent, start.name, start, time
+        self.matched_by = start
+        """Its start, unless somebody chose to reuse it for a call with another input."""
+
+    @cached_property
+    def path(self) -> str:
+        parts, call = [], self
+        while call.parent is not None:
+            parts.append(f"{call.name}@{call.start.run_id}")
+            call = call.parent
+        return "/".join(reversed(parts))
+
+    @property
+    def settled(self) -> bool:
+        """Whether a replay gets its outcome instead of running it."""
+        return not self.withdrawn and (self.output is not None or self.handled)
+
+    @property
+    def was_cut_off(self) -> bool:
+        """Whether it was stopped in its own code, before it had made any call."""
+        return not (self.settled or self.withdrawn or self.failure or self.children or self.built_in)
+
+    @property
+    def time_to_reach(self) -> float:
+        """The seconds that its parent had been running when this call ended or, if it did not, began."""
+        since = max(self.parent.started_at if self.parent else 0.0, self.stretch.began_at)
+        return max(0.0, (self.ended_at or self.started_at) - since)
+
+    @property
+    def built_in(self) -> bool:
+        return self.name[0] == "$"
+
+    @property
+    def asker(self) -> str:
+        """The path that a question is about."""
+        assert self.asked and self.parent
+        return self.asked.path or self.parent.path
+
+    def question(self, *, plain: bool = False) -> Question:
+        assert self.asked and self.start.input
+        return question_of(
+            self.asked, self.asker, readable(self.start.input, plain=plain), self.wait and self.wait.until
+        )
+
+
+def question_of(asked: r.Asked, path: str, shown: Sequence[Any], until: float | None) -> Question:
+    return Question(
+        asked.id, asked.path or path, shown[0], shown[1], decode(asked.schema), asked.changed, moment(until)
+    )
+
+
+class Turn(Recorded):
+    """One input to a thread, as the parent of the root call. Its `writes` are the state that came with it."""
+
+    status: Status = "running"
+    wake_at: datetime | None = None
+    progress = Progress([], {})
+    """The writes up to the last pause."""
+    totals: r.Totals | None = None
+    on_divergence: OnDivergence = "fail"
+    """What whoever resubmitted it chose, until it next stops."""
+    restarts = 0
+    """How often in a row it was taken up while it still stood as running, with nothing finished in between."""
+    total = Usage()
+    pruned = 0
+    """How many of its calls were pruned."""
+    pruned_seqs = range(0)
+    """The part of the ledger that lacks them."""
+
+    def __init__(self, seq: int, record: r.TurnStarted, time: float) -> None:
+        start = r.CallStarted(0, record.workflow, record.number, None, record.input, None, None, 0, 0, 0, ())
+        super().__init__(seq, None, start, time, Stretch(time))
+        self.number, self.salt = record.number, record.salt
+        self.origin = Origin(*record.origin) if record.origin else None
+        self.open: dict[int, Recorded] = {}
+        """The questions that wait for an answer."""
+
+    @property
+    def root(self) -> Recorded | None:
+        return self.children[-1] if self.children else None
+
+    def written(self) -> Sequence[Write]:
+        """What the turn's nodes have written. Before it pauses or ends, that is in the order of finishing."""
+        if (root := self.root) is None:
+            return ()
+        if root.output is not None:
+            return root.writes
+        if self.status == "paused":
+            return self.progress.writes()
+        finished = sorted((call for call in root.children if call.output is not None), key=lambda c: c.end)
+        return [*root.bookmarked, *(write for call in finished for write in call.writes)]
