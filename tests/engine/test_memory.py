@@ -92,8 +92,8 @@ def test_a_paused_thread_holds_no_memory_task_or_file_handle(path):
                 return held(), handles()
 
             # The first round fills the caches that have a limit, such as sqlite3's list of cursors.
-            (before, handles_before), (after, handles_after) = await pause("a"), await pause("b")
-            assert (after - before) / threads < 100
+            (first, handles_before), (second, _), (third, handles_after) = [await pause(name) for name in "abc"]
+            assert min(second - first, third - second) / threads < 100  # A leak shows in both, a table's growth in one.
             assert handles_after == handles_before
             (question,) = (await runner.get("b7")).questions
             assert (await runner.resume("b7", {question.id: True})).output == (SIZE, True)
