@@ -115,13 +115,10 @@ def input_type_of(node: BaseNode[Any]) -> Any:
 
 
 def timeout_of(node: BaseNode[Any]) -> float | None:
-    if node.timeout is None:
-        return None
-    if isinstance(node.timeout, timedelta) and node.timeout > timedelta(0):
-        return node.timeout.total_seconds()
-    if type(node.timeout) not in (int, float) or not node.timeout > 0:  # type: ignore[operator]
+    timeout = node.timeout.total_seconds() if isinstance(node.timeout, timedelta) else node.timeout
+    if timeout is not None and not (type(timeout) in (int, float) and timeout > 0):
         raise UsageError(f"timeout of {node.name!r} is a number of seconds above 0, not {node.timeout!r}.")
-    return node.timeout  # type: ignore[return-value]
+    return timeout
 
 
 def copy_of_node(node: BaseNode[Any], policies: Policies | None = None, **changes: Any) -> BaseNode[Any]:

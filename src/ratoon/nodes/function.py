@@ -9,7 +9,7 @@ from ratoon.engine.context import Async, In, Out, P, S, Sync, T, Takes, TheirAge
 from ratoon.engine.runnable import Runnable
 from ratoon.errors import UsageError
 from ratoon.graph.targets import name_of
-from ratoon.nodes.base import BaseNode, copy_of_node, policies_of, runnable_of
+from ratoon.nodes.base import BaseNode, copy_of_node, runnable_of
 from ratoon.nodes.function_body import FunctionBody
 from ratoon.nodes.options import NodeOptions, check_known
 from ratoon.nodes.parameters import Binding, Parameter
@@ -36,7 +36,7 @@ class FunctionNode(BaseNode[Out, In]):
         if not callable(func) or isinstance(func, type | BaseNode):
             raise UsageError(f"A node is a function or a BaseNode, not {brief(func)}. {_instead_of(func)}")
         description = description or (inspect.getdoc(func) if inspect.isroutine(func) else None)
-        self.func, self.parameter_binding, self._body = func, parameter_binding, _body_of(func, parameter_binding)
+        self.func, self.parameter_binding, self._body = func, parameter_binding, FunctionBody(func, parameter_binding)
         super().__init__(name_of(func) if name is None else name, description=description, **options)
 
     if not TYPE_CHECKING:  # A type checker should go on flagging the call.
@@ -59,14 +59,7 @@ class FunctionNode(BaseNode[Out, In]):
 
 def parameters_of_node(given: BaseNode[Any]) -> list[Parameter] | None:
     """Those of a function node that takes its input whole."""
-    is_plain_function = isinstance(given, FunctionNode) and not policies_of(given).parallel_worker
-    return given._body.parameters if is_plain_function else None  # type: ignore[attr-defined]
-
-
-def _body_of(func: Callable[..., Any], binding: Binding) -> FunctionBody:
-    if binding not in ("state", "node_input"):
-        raise UsageError(f"parameter_binding is 'state' or 'node_input', not {binding!r}.")
-    return FunctionBody(func, binding)
+    return given._body.parameters if isinstance(given, FunctionNode) and not given._policies.parallel_worker else None
 
 
 def _instead_of(given: Any) -> str:
@@ -145,7 +138,7 @@ def node(func: Any = None, **options: Any) -> Any:
     if "parameter_binding" in options:
         if not isinstance(func, FunctionNode):
             raise UsageError(f"parameter_binding is for functions, and {func.name!r} is none.")
-        options["_body"] = _body_of(func.func, options["parameter_binding"])
+        options["_body"] = FunctionBody(func.func, options["parameter_binding"])
     return copy_of_node(func, **options)
 
 

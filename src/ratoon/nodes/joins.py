@@ -12,17 +12,16 @@ from typing import Any, Unpack
 from ratoon.asyncio_internals import Task
 from ratoon.engine.call import Call
 from ratoon.engine.child_calls import run_built_in
-from ratoon.engine.clock import Span, seconds
+from ratoon.engine.clock import seconds
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.policies.retry import check_count
 from ratoon.engine.runnable import Runnable
 from ratoon.engine.waits import sleep
-from ratoon.errors import UsageError
 from ratoon.graph.walk import Step, Walk
 from ratoon.ledger.matching import step_identity
 from ratoon.ledger.records import Abandoned
 from ratoon.nodes.base import BaseNode, timeout_of
-from ratoon.nodes.options import Options
+from ratoon.nodes.options import NodeOptions
 from ratoon.values.packing import pack
 
 _LONGEST_WAIT = 2.0
@@ -37,20 +36,13 @@ class JoinNode(BaseNode[dict[str, Any]]):
     """
 
     def __init__(
-        self,
-        name: str,
-        *,
-        quorum: int | None = None,
-        timeout: Span | None = None,
-        description: str | None = None,
-        max_concurrency: int | None = None,
-        **options: Unpack[Options],
+        self, name: str, *, quorum: int | None = None, description: str | None = None, **options: Unpack[NodeOptions]
     ) -> None:
-        super().__init__(name, description=description, max_concurrency=max_concurrency, **options)
+        super().__init__(name, description=description, **options)
         check_count("quorum", quorum, optional=True)
-        if timeout is not None and seconds(timeout, f"The timeout of {name!r}") <= 0:
-            raise UsageError(f"The timeout of {name!r} is above 0, not {timeout!r}.")
-        self.quorum, self.timeout = quorum, timeout
+        if self.timeout is not None:
+            seconds(self.timeout, f"The timeout of {name!r}")  # Its deadline is recorded, so it cannot be infinite.
+        self.quorum = quorum
 
     def _as_runnable(self) -> Runnable:
         return Runnable(self.name, _pass_on)

@@ -24,10 +24,11 @@ from ratoon.nodes.parameters import Parameter, arguments_for, check_arguments
 
 
 class Options(TypedDict, total=False):
-    """See `node`. A workflow has its own `max_concurrency` and a join its own `timeout`, so those are added below."""
+    """See `node`. A workflow has its own `max_concurrency`, so that is added below."""
 
     rerun_on_resume: bool
     retry_config: RetryConfig | None
+    timeout: Span | None
     on_error: Callable[..., Any] | None
     rate_limit: Rate | None
     cache: CachePolicy | None
@@ -36,11 +37,7 @@ class Options(TypedDict, total=False):
     max_parallel_workers: int | None
 
 
-class TimedOptions(Options, total=False):
-    timeout: Span | None
-
-
-class NodeOptions(TimedOptions, total=False):
+class NodeOptions(Options, total=False):
     max_concurrency: int | None
 
 

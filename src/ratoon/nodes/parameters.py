@@ -43,6 +43,8 @@ class Parameter:
 
 
 def parameters_of(function: Callable[..., Any], binding: Binding) -> list[Parameter]:
+    if binding not in ("state", "node_input"):
+        raise UsageError(f"parameter_binding is 'state' or 'node_input', not {binding!r}.")
     parameters = []
     fixed = function.keywords if isinstance(function, partial) else {}
     try:

@@ -20,7 +20,7 @@ from ratoon.graph.targets import Target, target_names
 from ratoon.nodes.base import BaseNode, input_type_of, runnable_of
 from ratoon.nodes.function import as_node
 from ratoon.nodes.joins import JoinNode
-from ratoon.nodes.options import NodeOptions, TimedOptions
+from ratoon.nodes.options import NodeOptions, Options
 from ratoon.nodes.walker import Plan, Walker, plan_of
 from ratoon.state.schema import applied, schema_of
 
@@ -48,7 +48,7 @@ class Workflow(BaseNode[Out, In]):
         max_steps: int = 10_000,
         interrupt_before: Iterable[Target] = (),
         interrupt_after: Iterable[Target] = (),
-        **options: Unpack[TimedOptions],
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(name, description=description, **options)
         check_count("max_concurrency", max_concurrency, optional=True)
