@@ -201,6 +201,7 @@ async def right(ctx: Context, x: Any, rush: list[Rush], b: bool) -> None:
     assert_type(await ctx.run_node(node(orders), rush), int)
     assert_type(await ctx.run_node(orders, [{"number": 1}]), int)
     assert_type(await ctx.run_node(words, []), int)
+    assert_type(await ctx.run_node(words, ("a", "b")), int)
     assert_type(await ctx.run_node(seq, (1, 2)), int)
     assert_type(await ctx.run_node(row, Row(a=1)), int)
     assert_type(await ctx.run_node(keyed, {1: 1}), int)

@@ -62,10 +62,11 @@ class _Third(Hashable, Protocol[Out, In]):
     def __call__(self, first: Any, second: Any, /, node_input: In, *args: Any, **kwargs: Any) -> Out: ...
 
 
-class _ListOf(Protocol[Out]):
-    """The child gets a copy, so a `list[int]` is safe as a `list[float]`. A `Sequence` would let text pass."""
+class _Items(Protocol[Out]):
+    """Any collection is converted to the list that a child takes. Text is not, and its `__contains__` differs."""
 
-    def pop(self) -> Out: ...
+    def __iter__(self) -> Iterator[Out]: ...
+    def __contains__(self, item: object, /) -> bool: ...
 
 
 class TheirAgent(Protocol):
@@ -225,7 +226,7 @@ class Context:
     async def run_node(
         self,
         node: Node[T, list[U]] | Takes[Async[T], list[U]],
-        node_input: _ListOf[U | _Data],
+        node_input: _Items[U | _Data],
         **options: Unpack[CallOptions],
     ) -> T: ...
     @overload
@@ -238,7 +239,7 @@ class Context:
     ) -> T: ...
     @overload
     async def run_node(
-        self, node: Takes[Sync[T], list[U]], node_input: _ListOf[U | _Data], **options: Unpack[CallOptions]
+        self, node: Takes[Sync[T], list[U]], node_input: _Items[U | _Data], **options: Unpack[CallOptions]
     ) -> T: ...
     @overload
     async def run_node(
