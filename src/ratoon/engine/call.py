@@ -39,7 +39,7 @@ _STOPS: set[State] = {"failed", "cancelled", "halted"}
 TRANSITIONS: dict[State, set[State]] = {
     "matching": {"queued", "running", "waiting", "finished", *_STOPS},  # It finishes here if its record has a result.
     "queued": {"running", *_STOPS},  # Its parent limits how many children run at once.
-    "running": {"waiting", "timed_out", "rewound", "finished", *_STOPS},
+    "running": {"queued", "waiting", "timed_out", "rewound", "finished", *_STOPS},
     "waiting": {"running", "timed_out", "finished", *_STOPS},
     "timed_out": _STOPS,
     "rewound": _STOPS,  # Its replay has to start over. See `GateMode`.
@@ -365,6 +365,8 @@ class Call:
         return writes[self]
 
     def _writes_with(self, below: list[Write]) -> Sequence[Write]:
+        if self.children is None and self.record and self.record.parked:
+            return self.record.parked.writes
         if self.children and self.children.graph:
             return [*self.given, *self.children.graph.writes_so_far(below)]
         return [*self.given, *(self.scope.so_far() if self.scope is not None else ()), *below]

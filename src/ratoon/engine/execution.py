@@ -86,6 +86,8 @@ class Execution:
         """What `halt` was first given."""
         self.has_caught = False
         """Whether a parent has failed after it had caught a failure."""
+        self.keeps_parked = bool(self.mailbox.answers) and on_divergence == "fail" and not settings.dry_run
+        """Whether parked calls stay so. A resume that brings no answer is for trying the code again, all of it."""
         self._history, self._listener, self._queued_for = loaded.history, listener, queued_for
         self._thread, self._owner, self._term = threading.get_ident(), asyncio.current_task(), self.store.term()
         self._questions: dict[int, Callable[[], Question]] = {}
@@ -188,6 +190,13 @@ class Execution:
             self._questions[call] = question
         else:
             del self._questions[call]
+
+    def wake_parked(self) -> None:
+        """A question has changed, so the others may have too, and nobody should answer those in vain."""
+        if self.keeps_parked:
+            self.keeps_parked = False
+            for question in self._questions:
+                self.mailbox.wake(question)
 
     def questions(self) -> dict[int, Question]:
         return {call: question() for call, question in sorted(self._questions.items())}

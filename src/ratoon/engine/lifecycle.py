@@ -24,6 +24,7 @@ from ratoon.engine.children import Children
 from ratoon.engine.lanes import lane_owner
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import RequestPending, collect, collect_all, outcome_of
+from ratoon.engine.parking import parked_at, stay_parked
 from ratoon.engine.questions import Ask, RunAgain, ask_requests, standing_request
 from ratoon.engine.replay import Replay
 from ratoon.engine.tracing import span
@@ -64,6 +65,11 @@ async def run_call(call: Call) -> Outcome:
             await siblings.failures.commit_handled(parent.task)
         if siblings.replay and (recorded := await _replay(call, parent, siblings, siblings.replay, after)):
             return recorded
+        if call.record and (question := parked_at(call)):
+            try:
+                await stay_parked(call, question)
+            except asyncio.CancelledError:
+                await _cancelled(call)
         if siblings.slots and call.node.name[0] != "$":
             call.move("queued")
             await siblings.take_slot(call)
@@ -199,7 +205,7 @@ def _new_start(call: Call, parent: Call, siblings: Children[Call], after: int) -
 def _is_plain(call: Call) -> bool:
     """Whether the body can run with nothing around it, as most do."""
     node = call.node
-    is_first = call.attempt is FIRST_ATTEMPT and call.record is None and call.depth % _LEVELS_PER_TASK != 0
+    is_first = call.attempt is FIRST_ATTEMPT and not (call.record and call.given) and call.depth % _LEVELS_PER_TASK != 0
     return is_first and call.execution.is_plain and not node.outer_policies and not node.inner_policies
 
 

@@ -66,7 +66,7 @@ class Mailbox:
         self._journal.append(Cancelled(call))
         self._journal.put_back([(number, mail_row(message)) for number, message in messages])
         self._messages[topic] = deque(sorted([*messages, *self.messages(topic)]))
-        self._wake_all(topic)
+        self.wake(topic)
 
     def clear_out(self) -> None:
         """The turn has ended. Messages stay for the next."""
@@ -96,22 +96,22 @@ class Mailbox:
             if call_off:
                 call_off()
 
+    def wake(self, key: Hashable) -> None:
+        for woken, call in self._waiters.get(key, {}).items():
+            _wake(woken, call, True)
+
     def _take_in(self, mail: Mail) -> None:
         for number, item in mail:
             self.seen = max(self.seen, number)
             if isinstance(item, Message):
                 self._messages.setdefault(item.topic, deque()).append((number, item))
-                self._wake_all(item.topic)
+                self.wake(item.topic)
             elif isinstance(item, Answer):
                 self.answers[item.call], self._numbers[item.call] = item, number
-                self._wake_all(item.call)
+                self.wake(item.call)
             else:
                 self._numbers[item, number] = number
                 self.cancel = self.cancel or (item if item.turn == self._turn else None)
-
-    def _wake_all(self, key: Hashable) -> None:
-        for woken, call in self._waiters.get(key, {}).items():
-            _wake(woken, call, True)
 
 
 def _wake(woken: "asyncio.Future[bool]", call: Waiter, by_mail: bool) -> None:

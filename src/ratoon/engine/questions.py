@@ -50,6 +50,8 @@ class Ask:
         question_id, changed = (old.id, old.changed) if old else (_new_id(call), self.changed or _changed(call))
         asked = Asked(call.id, question_id, changed, self.request.schema, self.request.type, self.path)
         is_on_record = old and call.id in writer.open_questions and (old.schema, old.type) == (asked.schema, asked.type)
+        if not is_on_record and (old or call.replaces):
+            execution.wake_parked()
         while True:
             if not is_on_record and call.id not in mailbox.answers:
                 writer.ask(asked)

@@ -14,6 +14,7 @@ from ratoon.engine.lifecycle import run_call
 from ratoon.engine.loading import LoadedThread, ThreadState
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.runnable import CallSpec, Runnable
+from ratoon.engine.parking import park_below
 from ratoon.errors import NodeFailed, RatoonError, ReplayDivergence, UnknownRouteTarget
 from ratoon.ledger.checkpoint import Checkpoint
 from ratoon.ledger.failures import failure_of
@@ -201,6 +202,8 @@ class TurnRun:
             try:
                 wake_at = min(execution.mailbox.deadlines.values(), default=None)
                 questions, writes = execution.questions(), list(self._top.writes_so_far())
+                if not self._turn.origin:
+                    park_below(self._top)
                 execution.halt(_Pause(questions, writes, wake_at, self.bookmarks()))
             except RatoonError as error:
                 execution.halt(error)

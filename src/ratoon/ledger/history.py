@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args
 from ratoon.errors import Damaged
 from ratoon.ledger import records as r
 from ratoon.ledger.past import Bookmark, Standing
-from ratoon.ledger.recorded import ASK, REQUEST, Recorded, StandingRequest, Stretch, Turn
+from ratoon.ledger.recorded import ASK, REQUEST, Parking, Recorded, StandingRequest, Stretch, Turn
 from ratoon.ledger.records import (
     Failure,
     Record,
@@ -121,7 +121,7 @@ class History:
 
     def _restarted(self, call: Recorded, record: r.Restarted) -> None:
         call.retried += call.failure is not None
-        call.output = call.steering = call.failure = call.ended_at = None
+        call.output = call.steering = call.failure = call.ended_at = call.parked = None
         call.handled = call.is_caught = call.refused = call.cancelled = call.withdrawn = False
         call.writes, call.read, call.stretch, call.cancelled_at = (), (), self._stretch, 0
 
@@ -174,7 +174,7 @@ class History:
         call.events = [(seq, event) for seq, event in call.events if seq < last]
 
     def _cancelled(self, call: Recorded, record: r.Cancelled) -> None:
-        call.ended_at, call.stretch, call.cancelled_at = self._time, self._stretch, self.seq
+        call.ended_at, call.stretch, call.cancelled_at, call.parked = self._time, self._stretch, self.seq, None
         if call.output is None:
             call.cancelled, call.end = True, self.seq
         self.turns[-1].open.pop(call.id, None)
@@ -205,6 +205,10 @@ class History:
 
     def _waiting(self, call: Recorded, record: r.Waiting) -> None:
         call.wait = record
+
+    def _parked(self, call: Recorded, record: r.Parked) -> None:
+        writes = self._read_writes(record.writes, call.path) if record.writes else ()
+        call.parked = r.quickly(Parking, (self.seq, record.question, writes))
 
     def _state_given(self, call: Recorded, record: r.StateGiven) -> None:
         call.given = self._read_writes(record.writes, call.path)

@@ -35,6 +35,14 @@ class StandingRequest(NamedTuple):
     steering: Steering | None
 
 
+class Parking(NamedTuple):
+    """See `Parked`."""
+
+    seq: int
+    question: int
+    writes: Sequence[Write]
+
+
 @dataclass(slots=True)
 class Stretch:
     """The time from a `run` or `resume` to the next pause, end or crash."""
@@ -66,6 +74,7 @@ class Recorded:
     wait: r.Waiting | None = None
     given: Sequence[Write] = ()
     request: StandingRequest | None = None
+    parked: Parking | None = None
     carried: Sequence[Write] = ()
     """What it wrote before the RequestInputs that have been answered, and what came with the answers."""
     _uncarried: Sequence[Write] = ()

@@ -320,10 +320,18 @@ class Dropped(NamedTuple):
     """It keeps the seq of a record that was pruned."""
 
 
+class Parked(NamedTuple):
+    """Until it is restarted or cancelled, the call waits for nothing but that question, and has written this."""
+
+    call: int
+    question: int
+    writes: StoredWrites
+
+
 Record: TypeAlias = (
     TurnStarted | CallStarted | Restarted | Wrote | Finished | Failed | Retried | Cancelled | Emitted | Asked
     | Requested | Handled | Blamed | Abandoned | Claimed | Refused | Spent | StatusChanged | Waiting | StateGiven
-    | StateRead | Patched | Summed | Bookmarked | Pruned | Dropped
+    | StateRead | Patched | Summed | Bookmarked | Pruned | Dropped | Parked
 )  # fmt: skip
 """In the order of their kinds, from 0."""
 _TYPES: tuple[Any, ...] = get_args(Record)
