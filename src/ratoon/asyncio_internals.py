@@ -6,6 +6,7 @@ asyncio has no public way to ask what a task waits for, whether its exception wa
 import asyncio
 import gc
 import inspect
+import sys
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import suppress
 from contextvars import Context
@@ -34,6 +35,12 @@ _WAITS_FOR: dict[str, tuple[WaitKind, str]] = {
     "Event.wait": ("signal", "self"),
     "Condition.wait": ("signal", "self"),
 }
+
+
+running_task: Callable[[asyncio.AbstractEventLoop], Any] = (
+    asyncio.current_task if sys.version_info >= (3, 12) else asyncio.tasks._current_tasks.get  # type: ignore[attr-defined]
+)
+"""`asyncio.current_task`, which in Python 3.11 is a Python function around this."""
 
 
 def start_task(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
@@ -114,7 +121,10 @@ def awaits_of(task: Task) -> Iterator[tuple[object, FrameType]]:
     """The coroutines and generators that a suspended task is in, from the outermost."""
     inner: Any = task.get_coro()
     while inner is not None:
-        if (kind := next((kind for kind in ("cr", "gi", "ag") if hasattr(inner, f"{kind}_frame")), None)) is None:
+        if type(inner) is CoroutineType and inner.cr_frame:  # As below, for the usual case.
+            yield inner, inner.cr_frame
+            inner = inner.cr_await
+        elif (kind := next((kind for kind in ("cr", "gi", "ag") if hasattr(inner, f"{kind}_frame")), None)) is None:
             # What wraps a coroutine, or steps an async generator, shows it only to the collector.
             inner = next((each for each in gc.get_referents(inner) if isinstance(each, _STEPPED)), None)
         elif (frame := getattr(inner, f"{kind}_frame")) is None:

@@ -26,8 +26,8 @@ def unawaited(where: object, method: str) -> UsageError:
     return UsageError(f"{where} does not await ctx.{method}(...). Write `await ctx.{method}(...)`, in an `async def`.")
 
 
-_verdicts: dict[tuple[int, int], tuple[bool, CodeType]] = {}
-"""By a code object's id and a place in it. It is kept here, so that no other can get that id."""
+_cleared: dict[int, CodeType] = {}
+"""The places whose calls may be awaited, by the code's id plus the place, since hashing a code object is slow."""
 
 
 def _is_never_awaited(code: CodeType, at: int) -> bool:
@@ -35,15 +35,10 @@ def _is_never_awaited(code: CodeType, at: int) -> bool:
 
     A result may rightly be kept and awaited after other calls, so nothing at run time shows this before the end.
     """
-    if (known := _verdicts.get((id(code), at))) is None:
-        if len(_verdicts) > 10_000:
-            _verdicts.clear()
-        steps = instructions_of(code)
-        now = bisect([each.offset for each in steps], at) - 1
-        store = next(iter(steps[now + 1 + (steps[now].opname == "PRECALL") :]), None)
-        is_stored = store is not None and store.opname == "STORE_FAST"
-        known = _verdicts[id(code), at] = is_stored and _is_only_tested(store and store.argval, steps), code
-    return known[0]
+    steps = instructions_of(code)
+    now = bisect([each.offset for each in steps], at) - 1
+    store = next(iter(steps[now + 1 + (steps[now].opname == "PRECALL") :]), None)
+    return store is not None and store.opname == "STORE_FAST" and _is_only_tested(store.argval, steps)
 
 
 def _is_only_tested(variable: Any, steps: list[dis.Instruction]) -> bool:
@@ -63,8 +58,13 @@ class Pending(Coroutine[Any, Any, Any]):
     def __init__(self, inner: Any, caller: Caller, made_in: FrameType) -> None:
         self._inner, self._made_at = inner, caller.activity
         self._caller: Caller | None = caller
-        if _is_never_awaited(made_in.f_code, made_in.f_lasti):
-            self.refuse()
+        code, at = made_in.f_code, made_in.f_lasti
+        if _cleared.get(id(code) + at) is not code:
+            if _is_never_awaited(code, at):
+                self.refuse()
+            if len(_cleared) > 10_000:
+                _cleared.clear()
+            _cleared[id(code) + at] = code
 
     def __await__(self) -> Generator[Any, None, Any]:
         self._caller = None
@@ -112,7 +112,7 @@ class Pending(Coroutine[Any, Any, Any]):
 
     @property
     def _method(self) -> str:
-        return str(self._inner.__name__).lstrip("_")
+        return str(self._inner.__name__)
 
 
 register_type(Pending, Pending.refuse, Pending.refuse)  # So that one inside an input or an output is noticed too.

@@ -181,8 +181,8 @@ class Call:
         self.replaces = record
 
     def begin(self, start: CallStarted) -> None:
-        self.id, self.start = self.execution.journal.append(start), start
-        self.begun_at = self.id
+        self.id = self.begun_at = self.execution.journal.append(start)
+        self.start = start
         if self.replaces:
             self.execution.journal.append(Abandoned(start.parent, (self.replaces.id,), self.id))
         self.move("running")
@@ -227,9 +227,9 @@ class Call:
 
     @property
     def path(self) -> str:
-        if self.parent is None:
+        if (parent := self.parent) is None:
             return ""
-        above = self.parent.children.prefix if self.parent.children else ""
+        above = parent.children.prefix if parent.children else ""
         run_id = self.start.run_id if self.id else self.spec.run_id
         return f"{above}{self.node.name}@{run_id}" if run_id else f"{above}{self.node.name}"
 
@@ -281,14 +281,14 @@ class Call:
     @property
     def given(self) -> list[Write]:
         """Its first writes: state from a fork, and what it wrote and was answered before its RequestInputs."""
-        if self.record is None:
+        if self.record is None or not (self.record.given or self.record.carried):
             return []
         return [*self.record.given, *(self.record.carried if self.node.rerun_on_resume else ())]
 
     @property
     def cells(self) -> Cells:
         """The state that it began with."""
-        return self.spec.cells if self.record is None else applied(self.spec.cells, self.given, self.spec.schema)
+        return applied(self.spec.cells, self.given, self.spec.schema) if self.record else self.spec.cells
 
     def new_scope(self) -> Scope:
         return Scope(self.cells, self.spec.schema, self.execution.encoder, self.path, self.depth, self.enclosure.reads)
@@ -338,7 +338,7 @@ class Call:
 
     def is_untouched(self) -> bool:
         """Whether it is running, and its body has had no way to read state, call children or draft an outcome."""
-        return self.scope is None and not (self.node.has_context or self.stopped or self.replaces or vars(self.draft))
+        return self.scope is None and not (self.node.has_context or self.stopped or self.replaces or self.draft.has_any)
 
     def depends_on(self, *what: str) -> None:
         """Tells the caches around it what its result rests on."""

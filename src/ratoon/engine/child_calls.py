@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from types import FrameType
 from typing import Any
 
 from rpds import HashTrieMap
 
-from ratoon.engine.call import Call
+from ratoon.engine.call import BY_NAME, Call
 from ratoon.engine.divergence import diverge
 from ratoon.engine.holdings import checksum_of_format_1
 from ratoon.engine.lifecycle import run_call
@@ -62,7 +63,7 @@ def node_named(parent: Call, name: str) -> Runnable:
         raise
 
 
-def child_spec(
+def _child_spec(
     parent: Call,
     node: Runnable,
     node_input: Any,
@@ -100,7 +101,7 @@ def child_spec(
         parent.depends_on(*node.binds)
     else:
         cells = without_arguments(parent.spec.cells)
-    if held and parent.record and parent.record.children and parent.record.children[0].start.held is None:
+    if parent.record and held and parent.record.children and parent.record.children[0].start.held is None:
         seen ^= checksum_of_format_1(node.holder, getattr(parent.node.source, "func", None))
     if branch is None:
         branch = parent.start.branch
@@ -122,14 +123,39 @@ def _as_on_record(parent: Call, spec: CallSpec, mapping: Mapping[str, Any]) -> C
     return older if not expects(spec.start(parent.id, 0)) and expects(older.start(parent.id, 0)) else spec
 
 
-async def run_child(parent: Call, spec: CallSpec, as_output: bool, isolated: bool = False) -> bytes:
-    """Returns its encoded output. Its writes become the parent's, unless it is `isolated`."""
-    call, draft = (_IsolatedCall if isolated else Call)(parent.execution, parent, spec), parent.draft
+async def run_node(
+    parent: Call,
+    given: Any,
+    node_input: Any,
+    references: int,
+    called_in: FrameType,
+    run_id: str | None,
+    branch: str | None,
+    has_sub_branch: bool,
+    as_output: bool,
+    isolated: bool,
+) -> Any:
+    """See `Context.run_node`. For `references` and `called_in`, see `Holdings.of`."""
+    settings, draft = parent.execution.settings, parent.draft
+    if not parent.node.rerun_on_resume or draft.requests:
+        check_may_call(parent, "run_node")
+    if isinstance(given, str):
+        parent.depends_on(BY_NAME + given)
+        given = node_named(parent, given)
+    node = settings.resolve(given)
+    held: Held = ()
+    if node.holder is not None:
+        children = parent.children or parent.open_children()
+        holdings = children.holdings or children.open_holdings(getattr(parent.node.source, "func", None))
+        held = holdings.of(node.name, node.holder, given, references, called_in)
+    node = settings.substitute(node) if settings.substitute else node
+    spec = _child_spec(parent, node, node_input, run_id, branch, has_sub_branch, held)
+    call = (_IsolatedCall if isolated else Call)(parent.execution, parent, spec)
     if as_output:
         if draft.delegate is not None:
             raise UsageError(f"Node {parent} already has a use_as_output delegate, {draft.delegate}.")
         draft.delegate_to(call)
-    (scope := parent.open_scope()).open_child(call)
+    (scope := parent.open_scope() if parent.scope is None else parent.scope).open_child(call)
     try:
         outcome = await (_run_named(parent, call) if spec.run_id else run_call(call))
     except BaseException:
@@ -138,7 +164,8 @@ async def run_child(parent: Call, spec: CallSpec, as_output: bool, isolated: boo
             draft.delegate_to(None)
         raise
     is_stray = not as_output and outcome.steering is not None and outcome.steering.jumps
-    scope.read_by_child(outcome.read, spec.cells)
+    if outcome.read:
+        scope.read_by_child(outcome.read, spec.cells)
     scope.close_child(call, () if is_stray or isolated else outcome.writes)
     if is_stray:
         raise UsageError(
@@ -147,7 +174,7 @@ async def run_child(parent: Call, spec: CallSpec, as_output: bool, isolated: boo
         )
     if as_output:
         draft.delegate_to(call, outcome)
-    return outcome.output
+    return decode(outcome.output)
 
 
 async def run_built_in(

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
-from ratoon.asyncio_internals import Task, ready_callbacks
+from ratoon.asyncio_internals import Task, ready_callbacks, running_task
 from ratoon.engine.caught import ChildFailures
 from ratoon.engine.execution import Execution
 from ratoon.engine.held_calls import GateMode, Replaying
@@ -97,8 +97,10 @@ class Children(Generic[C]):
         self.has_lanes = False
         """Whether any call came from a task other than the body's."""
         self._named: dict[Group, tuple[asyncio.Lock, list[int]]] = {}
-        earlier = (each.start for each in record.children) if record else ()
-        self.numbers = {start.name: start.run_id for start in earlier if type(start.run_id) is int}
+        self.numbers: dict[str, int] = {}
+        for each in record.children if record else ():
+            if type(number := each.start.run_id) is int:
+                self.numbers[each.name] = number
         for name, number in record.bookmark.numbers.items() if record and record.bookmark else ():
             self.numbers[name] = max(number, self.numbers.get(name, 0))
         self._occurrences: dict[Identity, int] = {}
@@ -117,7 +119,7 @@ class Children(Generic[C]):
 
     def enter(self, call: C) -> int:
         """Returns the id of the call that its lane made before."""
-        lane: Any = asyncio.current_task(self._execution.loop)
+        lane: Any = running_task(self._execution.loop)
         call.run_in(lane)
         self.open[call] = lane
         self.lanes.note_activity()
@@ -171,7 +173,7 @@ class Children(Generic[C]):
     def leave(self, call: C) -> None:
         if self.open.pop(call) is self._parent.task:
             self._last = call.id
-        elif self.graph is None:
+        elif self.graph is None and not self._parent.stopped:
             _last_in_lane.set((self._parent.id, call.id))
         if self._in_slots:
             self._free_slot(call)

@@ -5,15 +5,14 @@ import sys
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
-from types import FrameType
 from typing import Any, Generic, ParamSpec, Protocol, TypeAlias, TypedDict, Unpack, overload
 from zlib import crc32
 
 from typing_extensions import TypeVar
 
 from ratoon.engine.awaiting import Pending, must_be_awaited
-from ratoon.engine.call import BY_NAME, OUTSIDE, THREAD_ID, Call
-from ratoon.engine.child_calls import check_may_call, child_spec, node_named, run_built_in, run_child
+from ratoon.engine.call import OUTSIDE, THREAD_ID, Call
+from ratoon.engine.child_calls import check_may_call, run_built_in, run_node
 from ratoon.engine.clock import Span, seconds
 from ratoon.engine.holdings import place_in_code, references_to
 from ratoon.engine.outputs import emit, request, set_route
@@ -24,7 +23,6 @@ from ratoon.engine.waits import NEW_UUID, NOW, Receiver, sleep
 from ratoon.errors import UsageError
 from ratoon.graph.targets import Routes
 from ratoon.ledger.recorded import ASK
-from ratoon.ledger.records import Held
 from ratoon.ledger.results import Usage
 from ratoon.values.answers import converter
 from ratoon.values.codec import decode
@@ -265,38 +263,11 @@ class Context:
             notes = await asyncio.gather(*(ctx.run_node(review, clause) for clause in clauses))
         """
         references, parent, called_in = references_to(node), self._call, sys._getframe(1)
-        running = self._run_node(
-            node, node_input, references, called_in, run_id, override_branch, use_sub_branch, use_as_output, isolated
-        )
+        running = run_node(
+            parent, node, node_input, references, called_in, run_id, override_branch, use_sub_branch, use_as_output,
+            isolated,
+        )  # fmt: skip
         return Pending(running, parent, called_in)
-
-    async def _run_node(
-        self,
-        given: Any,
-        node_input: Any,
-        references: int,
-        called_in: FrameType,
-        run_id: str | None,
-        branch: str | None,
-        has_sub_branch: bool,
-        as_output: bool,
-        isolated: bool,
-    ) -> Any:
-        parent, settings = self._call, self._call.execution.settings
-        if not parent.node.rerun_on_resume or parent.draft.requests:
-            check_may_call(parent, "run_node")
-        if isinstance(given, str):
-            parent.depends_on(BY_NAME + given)
-            given = node_named(parent, given)
-        node = settings.resolve(given)
-        held: Held = ()
-        if node.holder is not None:
-            children = parent.children or parent.open_children()
-            holdings = children.holdings or children.open_holdings(getattr(parent.node.source, "func", None))
-            held = holdings.of(node.name, node.holder, given, references, called_in)
-        node = settings.substitute(node) if settings.substitute else node
-        spec = child_spec(parent, node, node_input, run_id, branch, bool(has_sub_branch), held)
-        return decode(await run_child(parent, spec, as_output, isolated))
 
     @overload
     async def ask(

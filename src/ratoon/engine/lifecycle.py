@@ -93,12 +93,15 @@ async def run_call(call: Call) -> Outcome:
             journal.append(Wrote(call.id, stored_at(outcome.writes, journal.seq + 1), outcome.read))
         call.move("finished")
         journal.append(quickly(Finished, (call.id, outcome.output, outcome.steering)))
-        if call.depth > 1 and not outcome.is_derived:  # Nothing runs after the root, which shares the last commit.
+        # What no node follows shares the turn's last commit.
+        if call.depth > 1 and not outcome.is_derived and not (call.spec.ends_turn and outcome.steering is None):
             await journal.commit()
         if parent.enclosure.permits:
             await _take_permits(parent)
         return outcome
-    except asyncio.CancelledError:
+    except asyncio.CancelledError as cancel:
+        if call.state == "halted":  # A pause ends all calls at once, and their tasks would keep every frame alive.
+            cancel.__context__ = cancel.__traceback__ = None
         _record_cancel(call, parent, siblings)
         raise
     finally:
@@ -278,7 +281,7 @@ async def _run_body(call: Call) -> Outcome:
     if call.draft.requests:
         call.open_children().failures.record_handled(call.task, is_end=True)
         return await ask_requests(call, None, run_call)
-    if (call.record or call.replaces) and (replay := call.open_children().replay):
+    if (call.record or call.replaces) and (replay := call.open_children().replay) and replay.matcher.has_any_left:
         replay.held.check_end()
     return result if type(result) is Outcome else outcome_of(call)
 

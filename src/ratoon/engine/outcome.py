@@ -43,6 +43,8 @@ class Draft:
     """A method of `ctx` that the body called without `await`."""
     knows_it_repeats = False
     """Whether the body has read `attempt_count` or `resume_inputs`, and so may mean to do something else this time."""
+    has_any = False
+    """Whether it has an output, updates, a route or a request. All else needs `ctx`."""
 
     def note_unawaited(self, method: str) -> None:
         self.unawaited = self.unawaited or method
@@ -51,21 +53,22 @@ class Draft:
         self.knows_it_repeats = True
 
     def set_output(self, blob: bytes) -> None:
-        self.output = blob
+        self.output, self.has_any = blob, True
 
     def add_updates(self, updates: dict[str, Any]) -> None:
-        self.updates = (self.updates or {}) | updates
+        self.updates, self.has_any = (self.updates or {}) | updates, True
 
     def set_routes(self, routes: tuple[Route, ...] | None) -> None:
+        self.has_any = True
         self.steering = (
             _taking(*routes) if routes and not self.steering else (self.steering or Steering())._replace(routes=routes)
         )
 
     def set_gotos(self, goto: tuple[str, ...] | None, goto_parent: tuple[str, ...] | None) -> None:
-        self.steering = Steering(self.steering and self.steering.routes, goto, goto_parent)
+        self.steering, self.has_any = Steering(self.steering and self.steering.routes, goto, goto_parent), True
 
     def add_request(self, request: Request) -> None:
-        self.requests = [*self.requests, request]
+        self.requests, self.has_any = [*self.requests, request], True
 
     def delegate_to(self, child: object, outcome: Outcome | None = None) -> None:
         self.delegate, self._delegated = child, outcome

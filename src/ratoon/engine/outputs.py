@@ -72,7 +72,7 @@ def reads_to_keep(call: Call, keys: Iterable[str]) -> tuple[str, ...]:
 
 def handed_back(call: Call, writes: Sequence[Write]) -> Sequence[Write]:
     """Nothing runs beside the root, so its record need not repeat a value only to mark it as an update."""
-    is_root = not (call.parent and call.parent.parent) and not call.execution.turn.origin
+    is_root = call.depth <= 1 and not call.execution.turn.origin
     return writes if is_root else with_updates_stored(writes)
 
 

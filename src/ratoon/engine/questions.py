@@ -6,6 +6,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -19,6 +20,7 @@ from ratoon.errors import NodeTimeoutError, UsageError
 from ratoon.ledger.matching import what_changed
 from ratoon.ledger.recorded import REQUEST, Recorded, StandingRequest, question_of
 from ratoon.ledger.records import Asked, Request, Requested, Steering
+from ratoon.ledger.results import Question
 from ratoon.ledger.writes import Repeats, stored
 from ratoon.values.codec import NONE, decode, encode
 from ratoon.values.fingerprint import brief, difference
@@ -72,7 +74,7 @@ class Ask:
 
 async def _answered(call: Call, asked: Asked, until: float | None) -> None:
     execution = call.execution
-    execution.show_question(call.id, lambda: question_of(asked, str(call.parent), decode(call.spec.input), until))
+    execution.show_question(call.id, partial(_shown, call, asked, until))
     try:
         while call.id not in execution.mailbox.answers:
             if not await execution.wait(call, call.id, until, pauses=True):
@@ -80,6 +82,10 @@ async def _answered(call: Call, asked: Asked, until: float | None) -> None:
                 await execution.fetch_mail()
     finally:
         execution.show_question(call.id, None)
+
+
+def _shown(call: Call, asked: Asked, until: float | None) -> Question:
+    return question_of(asked, str(call.parent), decode(call.spec.input), until)
 
 
 def _new_id(call: Call) -> str:

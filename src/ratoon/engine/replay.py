@@ -32,7 +32,7 @@ class Replay:
     ) -> None:
         """`running` counts the parent's open calls that do not wait."""
         self._execution, self._parent, self._lanes, self._running, self._mode = execution, parent, lanes, running, mode
-        self.matcher, self.order = matcher, ReplayOrder(parent, [*matcher.unclaimed.values()], lanes, self._at_gap)
+        self.matcher, self.order = matcher, ReplayOrder(parent, matcher.records, lanes, self._at_gap)
         self._held: HeldCalls | None = None
 
     @property
@@ -56,7 +56,8 @@ class Replay:
 
     def claim(self, call: CallStarted, written: Written, leeway: Leeway) -> Recorded | None:
         if (
-            call.held
+            self.matcher.has_guessed
+            and call.held
             and call.name[0] != "$"
             and (taken := self.matcher.taken_from(call))
             and self._execution.on_divergence == "fail"

@@ -32,8 +32,10 @@ class ReplayOrder:
         """`at_gap` may find a way to let the missing call be made, and says whether it has."""
         self._parent, self._lanes, self._records, self._at_gap = parent, lanes, records, at_gap
         self.began = asyncio.get_running_loop().time()
-        seqs = [record.id for record in records if not record.abandoned]
-        seqs += [record.end for record in records if record.settled and not record.abandoned]
+        seqs: list[int] = []
+        for record in records:
+            if not record.abandoned:
+                seqs += (record.id, record.end) if record.settled else (record.id,)
         self._last = max(seqs, default=0)
         self._seqs: list[float] = [*sorted(seqs), float("inf")]
         self._at = self.gaps = 0

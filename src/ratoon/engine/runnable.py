@@ -79,6 +79,8 @@ class CallSpec:
     held: Held = ()
     written: Written = NOTHING_WRITTEN
     """For a child that can read state, what its caller has itself written."""
+    ends_turn: bool = False
+    """Whether it is the turn's last node, unless its result has a route or a goto."""
 
     def start(self, parent: int, after: int) -> CallStarted:
         """The record that it would have, to look for among those that there are."""

@@ -113,6 +113,10 @@ class Walk:
         is_plain = type(step.via) is int and step.via > 0 and step.branch.parent is None
         return is_plain and len(self.running) == 1 and not (self._joining or self._ended)
 
+    def has_one_step_left(self) -> bool:
+        """Unless that one leads to more."""
+        return len(self.running) == 1 and not self._joining
+
     def count_anew(self) -> None:
         self.counted = 0
 
@@ -149,14 +153,18 @@ class Walk:
                 self.keys_read.update(dict.fromkeys(keys_read))
             if len(targets) > 1:
                 read = frozenset()
-            elif (keys := (*graph.binds.get(step.node, ()), *keys_read)) and not read.issuperset(keys):
-                read = read.union(keys)
+            elif not read.issuperset(binds := graph.binds.get(step.node, ())) or keys_read:
+                read = read.union(binds, keys_read)
             if cells is not version.cells or read is not version.read:
                 version = Version(cells, version.last, read)
         if not targets or self.leaving:
             self.leaving = self.leaving or bool(steering and steering.goto_parent is not None)
             self._ended.append(Arrival(step.order, call, step.node, output, version, step.branch, steering))
             return self._ready_joins() if self._joining and not self.leaving else []
+        if len(targets) == 1 and not graph.joins:  # As below, for the step of a plain chain or cycle.
+            after = Step(targets[0], output, call, version, step.branch, step.order, 0)
+            after.place = hash((step.place, 0))
+            return [self._add(after)]
         steps, branch, order = [], step.branch, step.order
         others = self._met_again(targets) if len(targets) > 1 else None
         for index, target in enumerate(targets):
@@ -171,8 +179,9 @@ class Walk:
                 continue
             # A detour by goto may come back, so joins go on waiting for it.
             reach = graph.reach[target] | (0 if target in graph.declared else step.reach)
-            steps.append(self._add(Step(target, output, call, version, branch, order, reach & ~step.late)))
-            steps[-1].late, steps[-1].place = step.late, hash((step.place, index))
+            after = Step(target, output, call, version, branch, order, reach & ~step.late)
+            after.late, after.place = step.late, hash((step.place, index))
+            steps.append(self._add(after))
         return steps + self._ready_joins() if self._joining else steps
 
     def write_into(self, step: Step, writes: Sequence[Write]) -> None:

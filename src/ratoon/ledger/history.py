@@ -138,7 +138,7 @@ class History:
         call.ended_at, call.output, call.end = self._time, record.output, self.seq
         if record.steering:
             call.steering = Steering(*record.steering)
-        if call.built_in:
+        if call.name[0] == "$":
             self.turns[-1].open.pop(call.id, None)
             if call.name == REQUEST and (asker := call.parent):
                 fresh = Repeats(asker.carried).new_among(asker._uncarried)

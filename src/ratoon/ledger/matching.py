@@ -71,12 +71,17 @@ class Matcher:
         self.unclaimed = {record.id: record for record in records}
         self._unmatchable = {record.id: record for record in unmatchable}
         self._abandoned = {record.id for record in (*records, *unmatchable) if record.abandoned}
-        self._alike: dict[Identity, list[Recorded]] = {}
+        self.records, self._next = records, 0
+        """All before the next are claimed."""
         self._queues: dict[Identity, dict[object, deque[Recorded]]] = {}
         self._taken_loosely: dict[tuple[Identity, object], tuple[Recorded, CallStarted]] = {}
+        self.has_guessed = False
+        """Whether a call has been given a record though their callables hold other values."""
         self._likenesses: dict[Group, dict[bytes, list[tuple[Likeness, Recorded]]]] = {}
-        for record in records:
-            self._alike.setdefault(identity(record.matched_by), []).append(record)
+
+    @property
+    def has_any_left(self) -> bool:
+        return bool(self.unclaimed or self._unmatchable)
 
     def count(self, key: Identity) -> int:
         return len(self._alike.get(key, ()))
@@ -84,6 +89,15 @@ class Matcher:
     def claim(
         self, call: CallStarted, written: Written = NOTHING_WRITTEN, leeway: Leeway = Leeway.OTHER_CODE
     ) -> Recorded | None:
+        records, unclaimed = self.records, self.unclaimed
+        while self._next < len(records):
+            if (first := records[self._next]).id not in unclaimed:
+                self._next += 1
+            elif _is_repeated_by(first, call) and first.id not in self._abandoned:
+                self._next += 1
+                return unclaimed.pop(first.id)  # No other can fit better. Most replays need no more than this.
+            else:
+                break
         record = self._claim(identity(call), call, written, leeway)
         if record is None and (earlier := self._recorded_as(call)):
             return self._claim(earlier, call, written, leeway)
@@ -91,7 +105,7 @@ class Matcher:
 
     def taken_from(self, call: CallStarted) -> tuple[Recorded, CallStarted] | None:
         """If another call has been given a record that turns out to be this one's, the two of them."""
-        return self._taken_loosely.get((identity(call), _marks(call))) if self._taken_loosely else None
+        return self._taken_loosely.get((identity(call), _marks(call)))
 
     def expects(self, call: CallStarted) -> Recorded | None:
         """A record that the call could claim."""
@@ -144,6 +158,7 @@ class Matcher:
                         return None
                     if holds_other:
                         self._taken_loosely[key, _marks(found.matched_by)] = found, call
+                        self.has_guessed = True
                     return self.take(found)
         return None
 
@@ -182,10 +197,17 @@ class Matcher:
         return tuple((key, self._outputs_by_mark.get(mark, mark)) for key, mark in record.matched_by.bound or ())
 
     @cached_property
+    def _alike(self) -> dict[Identity, list[Recorded]]:
+        alike: dict[Identity, list[Recorded]] = {}
+        for record in self.records:
+            alike.setdefault(identity(record.matched_by), []).append(record)
+        return alike
+
+    @cached_property
     def _telling(self) -> dict[str, set[str]]:
         """By name, the labels of the held values that tell calls apart."""
         telling: dict[str, set[str]] = {}
-        for name, held in {(each.name, each.matched_by.held) for alike in self._alike.values() for each in alike}:
+        for name, held in {(each.name, each.matched_by.held) for each in self.records}:
             telling.setdefault(name, set()).update(label for label, _, tells in held or () if tells)
         return telling
 
@@ -199,8 +221,20 @@ class Matcher:
 
     @cached_property
     def _outputs_by_mark(self) -> dict[bytes, bytes]:
-        outputs = (record.output for alike in self._alike.values() for record in alike)
+        outputs = (record.output for record in self.records)
         return {recorded_mark(output): output for output in outputs if output}
+
+
+def _is_repeated_by(record: Recorded, call: CallStarted) -> bool:
+    """Whether the call is the same to the byte, and made in the same circumstances."""
+    _, name, run_id, _, blob, via, bound, _, after, seen, held = old = record.start
+    return (
+        (blob, name, after, via, bound, seen, held)
+        == (call.input, call.name, call.after, call.via, call.bound, call.seen, call.held)
+        and (run_id == call.run_id or type(run_id) is type(call.run_id) is int)
+        and record.matched_by is old
+        and not record.state_read
+    )
 
 
 def _circumstances(call: CallStarted) -> tuple[object, ...]:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from ratoon.ledger import records as r
@@ -99,6 +98,7 @@ class Recorded:
     bookmark: Bookmark | None = None
     """For a graph whose past steps were not loaded, where it stood. `bookmarked` has what they wrote."""
     bookmarked: Sequence[Write] = ()
+    _path = ""
     withdrawn = False
     """Whether its parent cancelled it and went on, so that it must not start again."""
     handled = is_caught = abandoned = refused = cancelled = False
@@ -112,13 +112,14 @@ class Recorded:
         self.matched_by = start
         """Its start, unless somebody chose to reuse it for a call with another input."""
 
-    @cached_property
+    @property
     def path(self) -> str:
-        parts, call = [], self
-        while call.parent is not None:
-            parts.append(f"{call.name}@{call.start.run_id}")
-            call = call.parent
-        return "/".join(reversed(parts))
+        if not self._path and (above := self.parent):
+            path = f"{self.name}@{self.start.run_id}"
+            while above.parent and not above._path:
+                path, above = f"{above.name}@{above.start.run_id}/{path}", above.parent
+            self._path = f"{above._path}/{path}" if above._path else path
+        return self._path
 
     @property
     def settled(self) -> bool:

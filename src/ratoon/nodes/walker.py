@@ -22,6 +22,7 @@ from ratoon.graph.edges import START
 from ratoon.graph.graph import Graph
 from ratoon.graph.walk import Step, Walk
 from ratoon.ledger.mail import Cancel
+from ratoon.ledger.matching import NOTHING_WRITTEN
 from ratoon.ledger.past import Bookmark
 from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import Request, Steering, Via
@@ -56,6 +57,11 @@ class Plan:
     @property
     def first_nodes(self) -> list[BaseNode[Any]]:
         return [self.nodes[name] for name in self.graph.successors(START, None)]
+
+    @cached_property
+    def last_nodes(self) -> frozenset[str]:
+        """Those that nothing follows, unless by a route or a goto."""
+        return frozenset(name for name in self.nodes if not self.graph.successors(name, None))
 
     @cached_property
     def early_joins(self) -> dict[str, JoinNode]:
@@ -106,6 +112,8 @@ class Walker:
             asked = [each.name.partition(" ") for each in call.record.children if each.asked]
             self._before |= {name for kind, _, name in asked if kind == "$before"}
             self._after |= {name for kind, _, name in asked if kind == "$after"}
+        is_bare_root = call.depth == 1 and not (call.node.outer_policies or call.node.inner_policies)
+        self._last_nodes = plan.last_nodes - self._after if is_bare_root and not self._stragglers else frozenset()
         if plan.is_renamed:
             call.depends_on(EVERY_KEY)  # What is read inside has other names, which a cache outside cannot follow.
 
@@ -193,6 +201,7 @@ class Walker:
             spec = CallSpec(
                 self._substitute(node) if self._substitute else node, step.input, step.version.cells, self._schema,
                 branch.within() if is_new_branch else branch.label, is_new_branch, 0, step.via, None, 0, step.place,
+                (), NOTHING_WRITTEN, step.node in self._last_nodes and walk.has_one_step_left(),
             )  # fmt: skip
             outcome = await run_call(call := Call(parent.execution, parent, spec))
             self._bookmarker.note_finished(call.id)
