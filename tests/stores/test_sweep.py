@@ -38,6 +38,7 @@ def test_due_threads_are_found_without_reading_those_that_wait(opened, postgres_
             "seen, posted, epoch) SELECT int8send(n), 'w', 0, 0, 'paused', 1, 0, 0, 1e9 + n, 0, 0, 1 "
             "FROM generate_series(1, 20000) n; ANALYZE threads"
         )
-        plan = str(connection.execute("EXPLAIN " + opened.queries["due"].replace("?", "5.0::float8")).fetchall())
+        test = opened.queries["counts_as_running"].replace("?", "5.0::float8")
+        plan = str(connection.execute(f"EXPLAIN SELECT name FROM threads WHERE {test}").fetchall())
         connection.rollback()
     assert "Seq Scan" not in plan and "threads_sleeping" in plan, plan

@@ -10,10 +10,13 @@ from ratoon.engine.dry_run import DryRun
 from ratoon.engine.loading import LoadedThread
 from ratoon.errors import NodeFailed, RatoonError, UnsupportedValue
 from ratoon.ledger.mail import Answer, Mail, Message, answers_in, mail_row
+from ratoon.ledger.records import Status
 from ratoon.ledger.results import Question
 from ratoon.stores.journal import owning
 from ratoon.stores.protocol import ThreadInfo
 from ratoon.values.codec import NONE, decode
+
+UNFINISHED: tuple[Status, ...] = ("paused", "failed", "running")
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Verdict:
 
 async def check_threads(runner: Runner) -> AsyncIterator[Verdict]:
     """Replays each unfinished thread of the runner's workflow on a copy in memory. No new call starts."""
-    for status in ("paused", "failed", "running"):
+    for status in UNFINISHED:
         async for thread in every_thread(runner, status, runner.workflow.name):
             yield await _verdict(runner, thread)
 

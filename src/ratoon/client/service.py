@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from time import time
 from typing import Any, NamedTuple, cast
 
@@ -138,34 +137,9 @@ class ThreadService(Threads):
         state = await _sent_state(runner, thread_id, state)
         return (await runner.fork(thread_id, at=at, new_thread_id=new_thread_id, state=state)).thread_id
 
-    async def page(
-        self,
-        limit: int,
-        before: str | None,
-        *,
-        status: Status | None = None,
-        workflow: str | None = None,
-        search: str | None = None,
-        asking: bool = False,
-    ) -> Page:
-        """Newest first. It filters by `status_of`, which for a due thread is not the stored status."""
-        last = None if before is None else await self.info(before)
-        read = partial(self.threads, status=status, workflow=workflow, search=search, asking=asking, limit=limit + 1)
-        found = more = await read(before=last)
-        if status == "running":
-            due = await self._committer.read(self.store.due, time())
-            fitting = [each for each in due if workflow in (None, each.workflow) and (search or "") in each.thread_id]
-            by_key = {each.key: each for each in [*fitting, *found] if last is None or each.key < last.key}
-            found = []
-            for key in sorted(by_key, reverse=True):
-                if len(found) <= limit and (
-                    (each := await self._less_answered(by_key[key])).head.questions or not asking
-                ):
-                    found.append(each)
-        found = [each for each in found if status in (None, status_of(each))]
-        while len(found) <= limit < len(more):
-            more = await read(before=more[-1])
-            found += [each for each in more if status in (None, status_of(each))]
+    async def page(self, limit: int, before: str | None, **only: Any) -> Page:
+        """It takes the filters of `threads`, and goes by `status_of`, which for a due thread is not the stored one."""
+        found = await self._newest(limit + 1, before, at=time(), **only)
         return Page(found[:limit], found[limit - 1].thread_id if len(found) > limit else None)
 
     async def inbox(self, threads: Sequence[ThreadInfo]) -> Inbox:
@@ -237,8 +211,8 @@ class ThreadService(Threads):
 
 
 def status_of(thread: ThreadInfo) -> Status:
-    """A paused thread that a worker is about to take up counts as running, so that a client knows to wait."""
-    return "running" if thread.status == "paused" and thread.is_due(time()) else thread.status
+    """The status that front ends show, so that a client knows to wait for a thread that is about to go on."""
+    return thread.status_at(time())
 
 
 def summary(thread: ThreadInfo, **questions: int) -> dict[str, Any]:

@@ -83,19 +83,7 @@ class Threads:
         check_count("limit", limit)
         if status is not None and status not in STATUSES:
             raise UsageError(f"status is one of {', '.join(STATUSES)}, not {status!r}.")
-        if workflow is not None and not workflow.isprintable():  # No name is so, and a database may refuse the text.
-            return []
-        last = await self.info(before) if isinstance(before, str) else before
-        filters: dict[str, Any] = {"status": status, "workflow": workflow, "asking": asking, "search": search}
-        found: list[ThreadInfo] = []
-        while len(found) < limit:
-            page = await self._committer.read(self.store.threads, before=last and last.key, limit=limit, **filters)
-            current = [await self._less_answered(thread) for thread in page]
-            found += [thread for thread in current if thread.head.questions or not asking]
-            if len(page) < limit:
-                break
-            last = page[-1]
-        return found[:limit]
+        return await self._newest(limit, before, status=status, workflow=workflow, asking=asking, search=search)
 
     async def questions(self, thread_id: str) -> list[Question]:
         """The open questions. One is listed as soon as it is asked, even while other branches still run."""
@@ -249,6 +237,21 @@ class Threads:
     async def _last_event(self, thread_id: str, seq: int) -> StreamEvent | None:
         return None
 
+    async def _newest(self, limit: int, before: ThreadInfo | str | None, **only: Any) -> list[ThreadInfo]:
+        """`only` is a `ThreadFilter`."""
+        if not (only.get("workflow") or "").isprintable():  # No name is so, and a database may refuse the text.
+            return []
+        last = await self.info(before) if isinstance(before, str) else before
+        found: list[ThreadInfo] = []
+        while len(found) < limit:
+            page = await self._committer.read(self.store.threads, before=last and last.key, limit=limit, **only)
+            current = [await self._less_answered(thread) for thread in page]
+            found += [thread for thread in current if thread.head.questions or not only.get("asking")]
+            if len(page) < limit:
+                break
+            last = page[-1]
+        return found[:limit]
+
     async def _less_answered(self, thread: ThreadInfo) -> ThreadInfo:
         """The stored count includes the questions whose answers no executor has seen yet."""
         if not (thread.head.questions and thread.has_news):
@@ -279,12 +282,10 @@ async def every_thread(
     threads: Threads, status: Status | None = None, workflow: str | None = None
 ) -> AsyncIterator[ThreadInfo]:
     """Newest first, a page at a time."""
-    page: list[ThreadInfo] = []
-    while page := await threads.threads(
-        status=status, workflow=workflow, limit=1000, before=page[-1] if page else None
-    ):
-        for thread in page:
-            yield thread
+    last = None
+    while page := await threads.threads(status=status, workflow=workflow, limit=1000, before=last):
+        for last in page:
+            yield last
 
 
 def checked_id(what: str, given: Any) -> str:

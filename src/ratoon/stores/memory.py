@@ -10,6 +10,7 @@ from typing import Unpack
 from ratoon.errors import RatoonError
 from ratoon.ledger.records import Row
 from ratoon.stores.protocol import (
+    DUE_AT_ONCE,
     Batch,
     Committed,
     Head,
@@ -107,7 +108,7 @@ class MemoryStore(Store):
         def wanted(info: ThreadInfo) -> bool:
             return (
                 info.head.turn > 0
-                and only.get("status") in (None, info.status)
+                and only.get("status") in (None, info.status_at(only["at"]) if "at" in only else info.status)
                 and only.get("workflow") in (None, info.workflow)
                 and (not only.get("asking") or info.head.questions > 0)
                 and (only.get("search") or "") in info.thread_id
@@ -132,12 +133,10 @@ class MemoryStore(Store):
     def posted(self, keys: Sequence[int]) -> dict[int, int]:
         return {key: had for key in keys if (thread := self._by_key.get(key)) and (had := thread.info.posted)}
 
-    def due(self, now: float) -> list[ThreadInfo]:
-        def is_due(info: ThreadInfo) -> bool:
-            return info.head.turn > 0 and (info.status == "running" or (info.status == "paused" and info.is_due(now)))
-
+    def due(self, now: float, after: int = 0, limit: int = DUE_AT_ONCE) -> list[ThreadInfo]:
         with self._lock:
-            return [thread.info for thread in self._by_key.values() if not thread.owned and is_due(thread.info)]
+            free = (thread.info for key, thread in self._by_key.items() if key > after and not thread.owned)
+            return list(islice((info for info in free if info.head.turn and info.status_at(now) == "running"), limit))
 
     def calls_of(self, key: int) -> list[ThreadInfo]:
         return []  # Calls are queued only in a fleet, which cannot share a store in memory.

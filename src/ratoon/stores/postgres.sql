@@ -90,12 +90,10 @@ SELECT set_config('lock_timeout', '2s', true)
 -- name: claim
 UPDATE ratoon.threads SET owner = ?, epoch = ?, workflow = ?, job = NULL WHERE id = ?
 
--- name: due
+-- name: counts_as_running
 -- The tests of `job` exclude nothing, but let the planner use the partial indexes. The concatenation keeps it from
 -- reading every paused thread through the index on status.
-SELECT name, id, workflow, created_at, updated_at, status, turn, questions, tokens, wake_at, seen,
-    caller, misfit, tried_by, posted, owner, epoch
-FROM ratoon.threads WHERE turn > 0 AND id = ANY(ARRAY(
+id = ANY(ARRAY(
     SELECT id FROM ratoon.threads WHERE (job IS NULL OR job IS NOT NULL) AND wake_at <= ? AND status || '' = 'paused'
     UNION ALL
     SELECT id FROM ratoon.threads WHERE job IS NULL AND (status = 'running' OR (status = 'paused' AND posted > seen))

@@ -15,6 +15,7 @@ Durability: TypeAlias = Literal["power", "process"]
 Job: TypeAlias = Callable[[], Any]
 Committed: TypeAlias = tuple[dict["Lease", RatoonError], list[Any]]
 """The leases whose batches were left out, each with the reason, and the results of the jobs."""
+DUE_AT_ONCE = 1000
 
 
 class Locked(Exception):
@@ -90,9 +91,15 @@ class ThreadInfo:
         """Whether mail, or a timer up to that time, gives it something to do."""
         return self.has_news or (self.head.wake_at is not None and self.head.wake_at <= by)
 
+    def status_at(self, now: float) -> Status:
+        """A paused thread that is due counts as running, since a worker is about to take it up."""
+        return "running" if self.status == "paused" and self.is_due(now) else self.status
+
 
 class ThreadFilter(TypedDict, total=False):
     status: Status | None
+    at: float
+    """With a time, `status` is compared with each thread's `status_at` that time."""
     workflow: str | None
     asking: bool
     search: str | None
@@ -244,8 +251,8 @@ class Store(ABC):
         """How many items each of these threads has had, for those that have had any."""
 
     @abstractmethod
-    def due(self, now: float) -> list[ThreadInfo]:
-        """The threads without a living owner that stand as running, or are paused with new mail or past a deadline."""
+    def due(self, now: float, after: int = 0, limit: int = DUE_AT_ONCE) -> list[ThreadInfo]:
+        """The oldest threads with a key above `after` that count as running `now`, and have no living owner."""
 
     @abstractmethod
     def calls_of(self, key: int) -> list[ThreadInfo]:

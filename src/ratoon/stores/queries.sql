@@ -68,13 +68,27 @@ DELETE FROM $schema.mail WHERE id = ?
 -- name: posted
 SELECT id, posted FROM $schema.threads WHERE id IN ({keys}) AND posted > 0
 
--- name: due
+-- name: counts_as_running
 -- The concatenation keeps SQLite from reading every paused thread through the index on status.
-SELECT $info, owner, epoch FROM $schema.threads WHERE turn > 0 AND id IN (
+id IN (
     SELECT id FROM $schema.threads WHERE status = 'running'
     UNION ALL SELECT id FROM $schema.threads WHERE wake_at <= ? AND status || '' = 'paused'
     UNION ALL SELECT id FROM $schema.threads WHERE posted > seen AND status || '' = 'paused'
 )
+
+-- name: due
+-- One page of those. Each part has the limit too, so that none is read whole. Timers are the exception, since their
+-- index is not in the order of ids: `id + 0` makes SQLite sort what is due in it, and not walk the table instead.
+SELECT $info, owner, epoch FROM $schema.threads WHERE id IN (
+    SELECT id FROM (
+        SELECT id FROM $schema.threads WHERE status = 'running' AND id > {after} ORDER BY id LIMIT {limit}
+    ) AS running UNION ALL SELECT id FROM (
+        SELECT id FROM $schema.threads WHERE wake_at <= ? AND id + 0 > {after} ORDER BY id + 0 LIMIT {limit}
+    ) AS woken UNION ALL SELECT id FROM (
+        SELECT id FROM $schema.threads WHERE posted > seen AND status || '' = 'paused' AND id > {after}
+        ORDER BY id LIMIT {limit}
+    ) AS with_mail
+) ORDER BY id LIMIT {limit}
 
 -- name: calls_of
 WITH RECURSIVE calls (id) AS (

@@ -1,6 +1,5 @@
 """All that SQL stores share: the rows, and what is done with them. A subclass brings the connection."""
 
-import os
 import re
 import time
 from abc import abstractmethod
@@ -11,13 +10,14 @@ from itertools import chain
 from pathlib import Path
 from string import Template
 from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar, Unpack
-from weakref import WeakSet
 from zlib import crc32
 
 from ratoon.errors import Damaged, RatoonError, StoreError
 from ratoon.ledger.records import Row
+from ratoon.stores.forking import ForkAware
 from ratoon.stores.large_values import Needed, Unreadable, pack_row, pack_without_large, unpack_rows
 from ratoon.stores.protocol import (
+    DUE_AT_ONCE,
     Batch,
     Committed,
     Head,
@@ -60,7 +60,7 @@ class Cursor(Protocol):
     def fetchall(self) -> list[Any]: ...
 
 
-class SqlStore(Store):
+class SqlStore(Store, ForkAware):
     """Owns the set of leases that this object holds. A subclass owns the connection."""
 
     queries: ClassVar[dict[str, str]]
@@ -73,10 +73,7 @@ class SqlStore(Store):
         self.name: str | None = None
         """What `owner` last gave. Reading it does not make this object an owner."""
         self._held: set[tuple[int, int]] = set()
-        _stores.add(self)
-
-    def before_fork(self) -> None:
-        """A connection must not be used, or even closed, on both sides of a fork."""
+        self.watch_forks()
 
     def after_fork(self, *, in_child: bool) -> None:
         """The child starts afresh, and owns none of the parent's threads."""
@@ -290,8 +287,11 @@ class SqlStore(Store):
         return None
 
     def threads(self, *, limit: int = 50, **only: Unpack[ThreadFilter]) -> list[ThreadInfo]:
+        status, at = only.get("status"), only.get("at")
         given = {
-            "status = ?": only.get("status"),
+            "status = ?": status if at is None or status != "running" else None,
+            self.queries["counts_as_running"]: at if status == "running" else None,
+            "posted <= seen AND (wake_at IS NULL OR wake_at > ?)": at if status == "paused" else None,
             "workflow = ?": only.get("workflow"),
             "id < ?": only.get("before"),
             self.contains: _name(search) if (search := only.get("search")) else None,
@@ -317,10 +317,18 @@ class SqlStore(Store):
     def posted(self, keys: Sequence[int]) -> dict[int, int]:
         return dict(self._select(self.queries["posted"].format(keys=",".join(f"{key:d}" for key in keys))))
 
-    def due(self, now: float) -> list[ThreadInfo]:
+    def due(self, now: float, after: int = 0, limit: int = DUE_AT_ONCE) -> list[ThreadInfo]:
         def work() -> list[ThreadInfo]:
-            rows, is_present = self.execute(self.queries["due"], (now,)).fetchall(), cache(self.is_present)
-            return [_info(row) for row in rows if not self._is_owned(row, is_present)]
+            found: list[ThreadInfo] = []
+            last, is_present = after, cache(self.is_present)
+            while len(found) < limit:
+                rows = self.execute(self.queries["due"].format(after=last, limit=limit), (now,)).fetchall()
+                free = [_info(row) for row in rows if not self._is_owned(row, is_present)]
+                found += [thread for thread in free if thread.head.turn and thread.status_at(now) == "running"]
+                if len(rows) < limit:
+                    break
+                last = rows[-1][1]
+            return found[:limit]
 
         return self.reading(work, [])
 
@@ -374,10 +382,8 @@ class SqlStore(Store):
         """With the threads of its queued calls. Returns how many threads that makes."""
         keys = [key, *(row[1] for row in self.execute(self.queries["calls_of"], (key,)).fetchall())]
         # The threads' own rows first: that waits for an owner's commit, and refuses its next.
-        for table, column in (
-            ("threads", "id"),
-            *((name, "thread") for name in ("snapshots", "requests", "large_values")),
-        ):
+        columns = {"threads": "id", "snapshots": "thread", "requests": "thread", "large_values": "thread"}
+        for table, column in columns.items():
             self.execute_many(self.queries["delete_by_thread"].format(table=table, column=column), [(k,) for k in keys])
         for table in ("ledger", "mail"):
             self.execute_many(self.queries["delete_rows"].format(table=table), [(k << 32, k + 1 << 32) for k in keys])
@@ -390,25 +396,6 @@ class SqlStore(Store):
         if type(sealed) is not bytes or crc32(data := sealed[4:]).to_bytes(4) != sealed[:4]:
             raise self.damaged("a row of a thread does not match its checksum")
         return data
-
-
-def _before_fork() -> None:
-    _forking[:] = _stores
-    for store in _forking:
-        store.before_fork()
-
-
-def _after_fork(in_child: bool) -> None:
-    while _forking:
-        _forking.pop().after_fork(in_child=in_child)
-
-
-_stores: WeakSet[SqlStore] = WeakSet()
-_forking: list[SqlStore] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=lambda: _after_fork(False), after_in_child=lambda: _after_fork(True)
-    )
 
 
 def _follows(batch: Batch, last: int, posted: int) -> bool:

@@ -174,9 +174,7 @@ class SqliteStore(SqlStore):
 
     def _sync_commits(self, db: sqlite3.Connection, syncs: bool) -> None:
         """A commit that is synced makes those before it durable too, since they are in the same log."""
-        self._syncs = (
-            self._syncs and syncs
-        )  # If this is interrupted, the next commit must not take syncing for granted.
+        self._syncs &= syncs  # If this is interrupted, the next commit must not take syncing for granted.
         db.execute(f"PRAGMA synchronous = {'FULL' if syncs else 'NORMAL'}")
         self._syncs = syncs
 

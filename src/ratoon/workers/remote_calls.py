@@ -165,17 +165,13 @@ async def _keep_time(call: Call, timeout: float) -> float | None:
         return None
     if thread.is_handed_on and (left := timeout - waited(thread)) > 0:
         return left
-    if not _needs_worker(thread):
+    if thread.status_at(time()) != "running":
         return None
     with suppress(ThreadBusy, ThreadNotFound):  # The worker that has it keeps the time.
         async with owning(committer, _remote_thread_id(call)) as journal:
-            if not await end_if_overdue(journal, timeout) and _needs_worker(journal.thread):
+            if not await end_if_overdue(journal, timeout) and journal.thread.status_at(time()) == "running":
                 journal.summarise(journal.head._replace(wake_at=0.0))  # It lost its worker, or woke: count from now.
     return max(timeout, _SHORTEST_WATCH)
-
-
-def _needs_worker(thread: ThreadInfo) -> bool:
-    return thread.status == "running" or (thread.status == "paused" and thread.is_due(time()))
 
 
 def _origin(call: Call) -> Origin:

@@ -23,7 +23,7 @@ from ratoon.client.threads import Threads
 from ratoon.engine.clock import Span, seconds
 from ratoon.errors import StoreError, UsageError
 from ratoon.stores.memory import MemoryStore
-from ratoon.stores.protocol import Store
+from ratoon.stores.protocol import DUE_AT_ONCE, Store
 from ratoon.workers.dispatcher import DEFAULT_QUEUE, Dispatcher, log
 from ratoon.workers.schedule import Schedule
 
@@ -82,6 +82,8 @@ class Worker:
         self._picked: set[str] = set()
         """The running threads that it found by itself, and not through a job."""
         self._was_full = False
+        self._round_is_at = self._round_ends_at = 0
+        """The keys of threads."""
         self.ready = asyncio.Event()
         """Set once it has reached the store."""
         store.expect_workers()
@@ -138,12 +140,27 @@ class Worker:
                 log.warning("%s", error)
 
     async def _pick_due(self) -> None:
-        self._was_full = len(self._picked) >= self._concurrency
-        if self._was_full or self._stopping.is_set():  # A long backlog is not read again and again.
-            return
-        for thread in await self._threads._committer.read(self._threads.store.due, time()):
-            if thread.workflow in self._dispatcher.served and self._dispatcher.state.name not in thread.head.tried_by:
-                self._pick(thread.workflow, thread.thread_id)
+        """It goes round the due threads a page at a time, for as long as it has room, and goes on from there later.
+
+        A round ends at the thread that was newest when it began. So neither threads that are always due, nor those
+        that it cannot run, nor a flood of new ones can keep another from its turn.
+        """
+        store, read, dispatcher = self._threads.store, self._threads._committer.read, self._dispatcher
+        while not self._stopping.is_set():
+            self._was_full = len(self._picked) >= self._concurrency
+            if self._was_full:
+                return
+            page = await read(store.due, time(), self._round_is_at)
+            for thread in page:
+                if thread.workflow in dispatcher.served and dispatcher.state.name not in thread.head.tried_by:
+                    self._pick(thread.workflow, thread.thread_id)
+            if len(page) == DUE_AT_ONCE and not self._round_is_at:
+                self._round_ends_at = max((newest.key for newest in await read(store.threads, limit=1)), default=0)
+            if len(page) < DUE_AT_ONCE or page[-1].key >= self._round_ends_at:
+                self._round_is_at = 0
+                return
+            self._round_is_at = page[-1].key
+            await asyncio.sleep(0)
 
     @property
     def _postgres(self) -> "PostgresStore":

@@ -15,13 +15,12 @@ from ratoon.cli import exits
 from ratoon.cli.parsing.apps import LoadedApp
 from ratoon.cli.parsing.arguments import App, Json, Model, Store, existing, with_service
 from ratoon.cli.render.output import bold, counted, line, mark, remark, reserve_stdout, safe, say, say_json
-from ratoon.client.checking import Verdict, check_threads
+from ratoon.client.checking import UNFINISHED, Verdict, check_threads
 from ratoon.client.copying import copy_thread, threads_to_copy
 from ratoon.client.runner import Runner
 from ratoon.client.service import ThreadService
 from ratoon.client.threads import Threads, every_thread
 from ratoon.errors import Damaged, StoreError, ThreadBusy, ThreadNotFound, UsageError
-from ratoon.ledger.records import Status
 from ratoon.stores.memory import MemoryStore
 from ratoon.stores.sqlite import SqliteStore
 
@@ -34,8 +33,7 @@ def check(app: App, model: Model = None, store: Store = None, as_json: Json = Fa
 
     async def work(service: ThreadService) -> tuple[list[Verdict], Counter[str]]:
         runners = [Runner(top, store=service.store, model=model) for top in tops]
-        statuses: list[Status] = ["paused", "failed", "running"]
-        unfinished = [each.workflow for status in statuses async for each in every_thread(service, status)]
+        unfinished = [each.workflow for status in UNFINISHED async for each in every_thread(service, status)]
         return [verdict for runner in runners async for verdict in check_threads(runner)], Counter(unfinished)
 
     verdicts, unfinished = with_service(service, work)
