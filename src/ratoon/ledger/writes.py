@@ -29,7 +29,7 @@ class _Unflagged(tuple[int, int]):
 class Write:
     """One write to one key: its new value or, if `adds`, an increment for its reducer."""
 
-    __slots__ = ("_value", "adds", "blob", "by", "is_update", "key", "mark", "never_updates", "ref", "rule")
+    __slots__ = ("_value", "adds", "blob", "by", "is_update", "key", "mark", "never_updates", "ref", "rule", "spares")
 
     def __init__(
         self, key: str, blob: bytes, adds: bool = False, by: str = "", value: Any = UNSET, rule: Rule | None = None
@@ -45,6 +45,8 @@ class Write:
         """Where the ledger holds it, so that a parent's record points there instead of repeating it."""
         self.mark = next(_marks)
         """Stands for this write where its value need not be kept."""
+        self.spares: list[Any] | None = None
+        """Copies of its value that can be lent again."""
         self._value = value
 
     @classmethod
@@ -58,7 +60,7 @@ class Write:
         if self.is_update:
             return self
         made = Write(self.key, self.blob, self.adds, self.by, self._value, self.rule)
-        made.is_update, made.ref = True, self.ref and _Unflagged(self.ref)
+        made.is_update, made.ref, made.spares = True, self.ref and _Unflagged(self.ref), self.spares
         return made
 
     @property

@@ -16,22 +16,25 @@ from ratoon.values.codec import decode, encode
 from ratoon.values.copies import copy_of, unchanged
 from ratoon.values.json.outward import brief_outward
 
+Reducer: TypeAlias = Callable[[Any, Any], Any]
+
 
 class Reducing(Protocol):
     """A key with a reducer."""
 
     @property
-    def reducer(self) -> Callable[[Any, Any], Any] | None: ...
+    def reducer(self) -> Reducer | None: ...
     def empty(self) -> Any: ...
 
 
 class Given:
     """A value that is seen as state, though nobody wrote it there: a default, or a parent's under another key."""
 
-    __slots__ = ("hides", "input_at", "value")
+    __slots__ = ("hides", "input_at", "spares", "value")
 
     def __init__(self, value: Any, input_at: int | None = None, hides: "Cell | None" = None) -> None:
         self.hides = hides
+        self.spares: list[Any] | None = None
         self.value, self.input_at = value, input_at
         """If it is an entry of a child's mapping input, that child's depth. To the child it is no state to change."""
 
@@ -39,12 +42,29 @@ class Given:
 class Sum:
     """A cell plus an increment."""
 
-    __slots__ = ("_field", "_known")
+    __slots__ = ("_field", "_known", "root", "stamp")
 
     def __init__(self, before: "Cell | None", write: Write, field: Reducing) -> None:
         self._field = field
         # One attribute, because sync nodes read cells from their own threads.
         self._known: Given | tuple[Cell | None, Write] = before, write
+        self.root: Write | Given = write if before is None else root_of(before)
+        self.stamp: int = hash((stamp_of(before), write.mark, id(field.reducer)))
+
+    @property
+    def reducer(self) -> Reducer | None:
+        return self._field.reducer
+
+    def increments_since(self, stamp: int) -> list[Write] | None:
+        """Those that lead here from the cell with that stamp, if it is known to be on the way."""
+        increments = []
+        cell: Cell | None = self
+        while type(cell) is Sum and not isinstance(known := cell._known, Given):
+            cell, write = known
+            increments.append(write)
+            if cell is not None and stamp_of(cell) == stamp:
+                return increments[::-1]
+        return None
 
     @property
     def value(self) -> Any:
@@ -55,22 +75,29 @@ class Sum:
         while type(cell) is Sum and not isinstance(known := cell._known, Given):
             cell, write = known
             increments.append(write)
-        # A reducer may change its arguments, so it gets copies.
-        total = self._field.empty() if cell is None else copy_of(cell.value)
-        for write in reversed(increments):
-            total = reduced(self._field.reducer, total, decode(write.blob), write.key, write.by)
+        total, reducer = self._field.empty() if cell is None else cell.value, self.reducer
+        added = [(write, decode(write.blob)) for write in reversed(increments)]
+        if cell is not None:  # A reducer may change its arguments, so it gets copies.
+            total = total.copy() if all(only_adds(reducer, total, each) for _, each in added) else copy_of(total)
+        for write, increment in added:
+            total = reduced(reducer, total, increment, write.key, write.by)
         self._known = Given(total)
         return total
 
 
-def reduced(reducer: Callable[[Any, Any], Any] | None, total: Any, increment: Any, key: str, by: str) -> Any:
+def only_adds(reducer: Reducer | None, total: Any, increment: Any) -> bool:
+    """Whether the reducer is known to put the increment's items with the total's, and to look into none."""
+    if (kind := type(total)) is not type(increment):
+        return False
+    return (reducer is operator.add and kind is list) or (reducer is operator.or_ and kind in (dict, set))
+
+
+def reduced(reducer: Reducer | None, total: Any, increment: Any, key: str, by: str) -> Any:
     """`total`, which this may change, with an increment added."""
     if total is UNSET or reducer is None:
         return increment
-    if reducer is operator.add and type(total) is type(increment) is list:
-        reducer = operator.iadd
-    elif reducer is operator.or_ and type(total) is type(increment) and type(total) in (dict, set):
-        reducer = operator.ior
+    if only_adds(reducer, total, increment):
+        reducer = operator.iadd if reducer is operator.add else operator.ior
     try:
         return reducer(total, increment)
     except Exception as error:
@@ -85,6 +112,16 @@ def reduced(reducer: Callable[[Any, Any], Any] | None, total: Any, increment: An
 Cell: TypeAlias = Write | Given | Sum
 Cells: TypeAlias = "HashTrieMap[str, Cell]"
 EMPTY: Cells = HashTrieMap()
+
+
+def root_of(cell: Cell) -> Write | Given:
+    """What a total began with. It keeps the spare copies for all the totals that follow."""
+    return cell.root if isinstance(cell, Sum) else cell
+
+
+def stamp_of(cell: Cell | None) -> int:
+    """Equal for cells with one root and the same increments, though each scope that they pass makes its own."""
+    return cell.stamp if type(cell) is Sum else 0
 
 
 def encoded(cell: Cell) -> bytes:

@@ -6,13 +6,14 @@ import sys
 from collections import abc
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, TypeAlias, Union, get_args, get_origin, get_type_hints
 
 from typing_extensions import is_typeddict
 
 from ratoon.errors import GraphError, UsageError, near_misses
 from ratoon.ledger.writes import MESSAGES, UNSET, Write
-from ratoon.state.cells import Cell, Cells, Sum, is_input, reduced
+from ratoon.state.cells import Cell, Cells, Sum, is_input, only_adds, reduced
+from ratoon.state.loans import Loan
 from ratoon.state.narrowing import with_all_keys
 from ratoon.state.validators import key_validators, whole_validator
 from ratoon.values.classes.annotations import without_required
@@ -20,7 +21,11 @@ from ratoon.values.classes.shapes import Rule, shape_of
 from ratoon.values.conversion import Converter, Unfit
 from ratoon.values.copies import copy_of, unchanged
 from ratoon.values.misfit import misfit
+from ratoon.values.pieces import WORTH_SHARING, sharing
 
+Encode: TypeAlias = Callable[..., bytes]
+THE_KEY = "The state key {key!r}"
+"""How an error about a value that cannot be stored begins."""
 _EMPTY: dict[Any, Callable[[], Any]] = {
     **{kind: kind for kind in (list, dict, set, frozenset, tuple)},
     abc.Sequence: list,
@@ -51,20 +56,32 @@ class Field:
     def checked(self, value: Any, key: str, by: str, current: Callable[[str], Cell | None]) -> Any:
         """The value to store for a write. A reducer is tried now, so that a bad write is never committed."""
         if self.reducer is None:
-            return with_all_keys(self.convert(value), value)
+            return self._converted(value)
         try:
-            value = with_all_keys(self.convert(value), value)
-            if self.reducer is operator.add and type(value) is list:
+            value = self._converted(value)
+            if only_adds(self.reducer, value, value) and (type(value) is list or self.convert.takes_items_singly):
                 return value
         except Unfit:
             pass  # An increment need not be of the key's type, as long as the sum is.
-        cell = current(key)
-        total = self.empty() if cell is None else copy_of(cell.value)
+        loan = None if (cell := current(key)) is None else Loan.of(cell, None)
         try:
-            self.convert(reduced(self.reducer, total, copy_of(value), key, by))
+            self._check_total(
+                reduced(self.reducer, loan.value if loan else self.empty(), copy_of(value), key, by), loan
+            )
         except Unfit as error:
             raise Unfit(f"its reducer must return the key's new value, and {error}") from None
+        if loan:
+            loan.end()
         return value
+
+    def _converted(self, value: Any) -> Any:
+        """The value itself if the annotation leaves it as it is."""
+        made = self.convert(value)
+        return value if made is value or unchanged(made, value) else with_all_keys(made, value)
+
+    def _check_total(self, total: Any, before: Loan | None) -> None:
+        added = before.added_in(total) if before and self.convert.takes_items_singly else None
+        self.convert(total if added is None else copy_of(added))
 
 
 _SMALL = frozenset({int, bool, float})
@@ -122,16 +139,25 @@ class Schema:
             )
         return field
 
-    def write(
-        self, key: str, value: Any, by: str, encode: Callable[..., bytes], current: Callable[[str], Cell | None]
+    def write(self, key: str, value: Any, by: str, encode: Encode, current: Callable[[str], Cell | None]) -> Write:
+        key = self.aliases.get(key, key)
+        return self.write_checked(key, self.checked(key, value, by, current), by, encode, current)
+
+    def checked(self, key: str, value: Any, by: str, current: Callable[[str], Cell | None]) -> Any:
+        """What to store. It is the value itself if that needs no converting."""
+        if (field := self.field(key, by)) is ANYTHING:
+            return value
+        try:
+            return field.checked(value, key, by, current)
+        except Unfit as error:
+            raise UsageError(f"{by} wrote an unfit value to the state key {key!r}: {error}.") from None
+
+    def write_checked(
+        self, key: str, value: Any, by: str, encode: Encode, current: Callable[[str], Cell | None]
     ) -> Write:
-        field = self.field(key := self.aliases.get(key, key), by)
-        if field is not ANYTHING:
-            try:
-                value = field.checked(value, key, by, current)
-            except Unfit as error:
-                raise UsageError(f"{by} wrote an unfit value to the state key {key!r}: {error}.") from None
-        blob = encode(value, "The state key {key!r}", by, key)
+        field, blob = self.field(key, by), encode(value, THE_KEY, by, key)
+        if len(blob) >= WORTH_SHARING and field.reducer is None and type(before := current(key)) is Write:
+            blob = sharing(before.blob, blob)
         return Write(key, blob, field.reducer is not None, by, value if type(value) in _SMALL else UNSET, field.rule)
 
     def defaults(self, cells: Cells) -> dict[str, Any]:

@@ -10,27 +10,28 @@ from bisect import bisect
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from datetime import timedelta
 from decimal import Decimal
+from types import FrameType
 from typing import Any
 from zlib import crc32
 
 from rpds import HashTrieMap
 
-from ratoon.errors import UnsupportedValue, UsageError
+from ratoon.errors import UsageError
 from ratoon.ledger.records import Bound, Change
 from ratoon.ledger.writes import MESSAGES, UNSET, Repeats, Write
-from ratoon.state.cells import EVERY_KEY, Cell, Cells, Given, encoded, is_input, is_only_input, public_keys
+from ratoon.state.cells import EMPTY, EVERY_KEY, Cell, Cells, Given, encoded, is_input, is_only_input, public_keys
 from ratoon.state.changes import Changes
-from ratoon.state.narrowing import lost_fields, widened, with_all_keys
-from ratoon.state.schema import Schema, applied
+from ratoon.state.loans import Loan
+from ratoon.state.narrowing import widened
+from ratoon.state.schema import THE_KEY, Schema, applied
 from ratoon.state.totals import check_is_increment, increment_like, is_augmented_assignment, marked, with_own_item
 from ratoon.values.codec import SCALARS, Encoder, decode, encode
 from ratoon.values.conversion import Converter
-from ratoon.values.copies import copy_of, looks_unchanged, unchanged
+from ratoon.values.copies import copy_of
 from ratoon.values.fingerprint import fingerprint
 from ratoon.values.packing import pack
+from ratoon.values.pieces import appended
 from ratoon.values.sameness import bound_mark
-
-_NO_MARKS: "HashTrieMap[str, bytes]" = HashTrieMap()
 
 
 class Scope(MutableMapping[str, Any]):
@@ -74,13 +75,13 @@ class Scope(MutableMapping[str, Any]):
         self._cells = [cells]  # Before the recent writes, and then after each, as far as it was needed.
         self._settled: dict[object, Write] = {}
         self._latest: dict[str, tuple[int, Write]] = {}
-        self._lent: dict[str, tuple[Any, Any, Cell]] = {}  # The copy, what it was at first, and its cell.
-        self._outdated: dict[str, tuple[Any, Any, Cell]] = {}  # The same, for a key that a child has written since.
+        self._lent: dict[str, Loan] = {}
+        self._outdated: dict[str, Loan] = {}  # For keys that a child has written since.
         self._observed: dict[str, Cell | None] = {}  # What it found under each key that it read before writing it.
         self._updated: dict[str, int] = {}  # When each key was last changed by somebody who had read it.
         self._totals: dict[str, list[Any]] = {}  # What it first and last read from each key that has a reducer.
         self._narrowed: dict[str, tuple[Any, Any]] = {}  # What an annotation that dropped fields made, and of what.
-        self.written: HashTrieMap[str, bytes] = _NO_MARKS  # What it has itself written, as `shown_to` last saw it.
+        self.written: HashTrieMap[str, Any] = EMPTY  # A mark for each of its own writes, as `shown_to` last saw it.
         self._repeats: Repeats | None = None
         self._changes: Changes | None = None
         self._unsigned: list[Write] = []
@@ -91,47 +92,76 @@ class Scope(MutableMapping[str, Any]):
         return value
 
     def __setitem__(self, key: str, value: Any) -> None:
-        schema, whole = self._schema, value
+        schema = self._schema
         key = schema.aliases.get(key, key) if schema.aliases else key
-        lent = self._lent.pop(key, self._outdated.pop(key, None)) if self._lent or self._outdated else None
-        if key in self._narrowed:
-            whole = widened(value, *self._narrowed[key])
-        write = schema.write(key, whole, self._path, self._encoder.encode, self.cell)
-        self._clock += 1
-        if self._changes is not None and not write.adds:
-            kept, first = self._without_repeats(self._changes, write, whole)
-            if kept is not whole or first is not None:
-                cell, is_held = self.cell(key), type(value) is list and value is whole
-                if is_held:  # The code may go on appending to it.
-                    length = len(cell.value or ()) if cell else 0
-                    value[length:] = copy_of(kept[length:])
-                if first is not None:
-                    self._unsigned.append(Write(key, encode(first)))  # So that its children keep their identities.
-                    if is_held and cell:
-                        self._lent[key] = value, cell.value, cell
-                    return
-                write = schema.write(key, kept, self._path, self._encoder.encode, self.cell)
-        if write.adds:
-            if lent and (value is lent[0] or not unchanged(lent[0], lent[1])):
-                raise self._changed_in_place(key, value)
-            if key in self._totals and (reducer := schema.fields[key].reducer):
-                is_augmented = is_augmented_assignment(sys._getframe(1))
-                for total in self._totals[key]:
-                    check_is_increment(value, total, reducer, key, self._path, is_augmented=is_augmented)
-            if self._repeats and not self._repeats.new_among([write]):
-                self._unsigned.append(write)  # So that its children keep their identities.
-                return
+        loan = self._lent.pop(key, self._outdated.pop(key, None)) if self._lent or self._outdated else None
+        if loan and self._changes is None and (write := self._appended(key, value, loan)):
+            self._lent[key] = loan
         else:
-            if type(value) not in SCALARS:
-                if whole is value and (not schema.fields or unchanged(value, write.value)):
-                    self._lent[key] = value, write.value, write
-                elif lent and value is lent[0]:  # The code still holds it, and may change it again.
-                    self._lent[key] = value, copy_of(value), write
-            if key in self._observed and self._changes_what_was_read(write):
-                write.is_update, self._updated[key] = True, self._clock
+            whole = widened(value, *self._narrowed[key]) if key in self._narrowed else value
+            stored = schema.checked(key, whole, self._path, self.cell)
+            write = schema.write_checked(key, stored, self._path, self._encoder.encode, self.cell)
+            if write.adds:
+                self._check_increment(key, value, loan, sys._getframe(1))
+                if self._repeats and not self._repeats.new_among([write]):
+                    return self._note_repeat(write)
+            else:
+                if self._changes is not None:
+                    if (once := self._once(self._changes, write, value, whole)) is None:
+                        return None
+                    write, stored = once, stored if once is write else UNSET
+                if type(value) not in SCALARS and (stored is value or (loan and value is loan.value)):
+                    self._lent[key] = Loan.of_written(value, write, UNSET if stored is value else copy_of(value))
+        self._clock += 1
+        if not write.adds and key in self._observed and self._changes_what_was_read(write):
+            write.is_update, self._updated[key] = True, self._clock
         self._unsigned.append(write)
         self._latest[key] = self._clock, write
         self._recent.append((self._clock, (write,)))
+        return None
+
+    def _appended(self, key: str, value: Any, loan: Loan) -> Write | None:
+        """For a list that has only grown, a write that checks and encodes no more than the new items."""
+        field, base = self._schema.field(key, self._path), loan.base
+        if field.reducer or type(base) is not Write or not (added := loan.items_appended(value, field.convert)):
+            return None
+        more = self._encoder.encode(added, THE_KEY, self._path, key)
+        if len(base.blob) + len(more) > self._encoder.max_bytes:
+            return None
+        write = Write(key, appended(base.blob, more), False, self._path, UNSET, field.rule)
+        loan.grow(value, write, decode(more))
+        return write
+
+    def _check_increment(self, key: str, value: Any, loan: Loan | None, writer: FrameType) -> None:
+        if loan and (value is loan.value or loan.is_changed()):
+            raise self._changed_in_place(key, value)
+        if key in self._totals and (reducer := self._schema.fields[key].reducer):
+            is_augmented = is_augmented_assignment(writer)
+            for total in self._totals[key]:
+                check_is_increment(value, total, reducer, key, self._path, is_augmented=is_augmented)
+        if loan:
+            loan.end()
+
+    def _note_repeat(self, write: Write) -> None:
+        """It is not made again, but the node's children must keep the identities that they had."""
+        self._clock += 1
+        self._unsigned.append(write)
+
+    def _once(self, changes: Changes, write: Write, value: Any, whole: Any) -> Write | None:
+        """The write without what the node did before its RequestInput. None if that is all of it."""
+        kept, first = self._without_repeats(changes, write, whole)
+        if kept is whole and first is None:
+            return write
+        key, cell, is_held = write.key, self.cell(write.key), type(value) is list and value is whole
+        if is_held:  # The code may go on appending to it.
+            length = len(cell.value or ()) if cell else 0
+            value[length:] = copy_of(kept[length:])
+        if first is None:
+            return self._schema.write(key, kept, self._path, self._encoder.encode, self.cell)
+        self._note_repeat(Write(key, encode(first)))
+        if is_held and cell:
+            self._lent[key] = Loan(value, cell)
+        return None
 
     def _without_repeats(self, changes: Changes, write: Write, value: Any) -> tuple[Any, Any]:
         if write.key not in self._observed or is_only_input(cell := self.cell(write.key)):
@@ -204,36 +234,23 @@ class Scope(MutableMapping[str, Any]):
             self._observed[key] = cell
         if cell is None:
             return UNSET
-        if (lent := self._lent.get(key)) is not None:
-            if lent[2] is cell:
-                return lent[0]
-            self._keep_change(key)
-        original = cell.value
-        value = original if type(original) in SCALARS else copy_of(original)
-        is_converted = False
-        if convert is not None:
-            value = convert(value)
-            is_converted = type(original) not in SCALARS and not unchanged(value, original)
-            if is_converted and lost_fields(value, original):
-                value = with_all_keys(value, original)
-                if lost_fields(value, original):
-                    self._narrowed[key] = copy_of(value), original
+        if (loan := self._lent.get(key)) is not None:
+            if loan.cell is cell:
+                return loan.value
+            self._end_loan(key)
+        value, loan = cell.value if type(cell) is Write and not cell.spares else UNSET, None
+        if type(value) not in SCALARS or not (convert is None or convert.takes_as_it_is(value)):
+            value = (loan := Loan.of(cell, convert)).value
+            if loan.converted and loan.converted.has_lost_fields:
+                self._narrowed[key] = loan.converted.value, cell.value
         if (field := self._schema.fields.get(key)) and field.reducer and not is_input(cell):
-            value = with_own_item(value)
-            total = marked(value, frozenset([key]))
-            self._totals[key] = [*self._totals.get(key, ())[:1], total]
-            if total is not value:
-                return total
-        elif self._changes is not None and (traced := self._changes.traced(key, value)) is not value:
-            return traced
-        if type(value) in SCALARS:
-            return value
-        try:
-            if is_converted or type(original) in SCALARS:
-                original = copy_of(value)
-        except UnsupportedValue:
-            return value  # The annotation made something of it that is no state any more.
-        self._lent[key] = value, original, cell
+            total = marked(with_own_item(value), frozenset([key]))
+            self._totals[key] = [*self._totals.get(key, ())[:1], loan.as_read if loan and total is value else total]
+            value = total
+        elif self._changes is not None:
+            value = self._changes.traced(key, value)
+        if loan is not None and loan.hand_out(value):
+            self._lent[key] = loan
         return value
 
     def _observe(self, key: str, cell: Cell | None) -> None:
@@ -298,9 +315,7 @@ class Scope(MutableMapping[str, Any]):
         writes = self._repeats.new_among(writes) if self._repeats else writes
         for write in writes:
             if write.key in self._lent:
-                lent = self._lent[write.key]
-                self._keep_change(write.key)
-                self._outdated[write.key] = self._lent.pop(write.key, lent)
+                self._outdate(write.key)
             if not write.adds:
                 if (latest := self._latest.get(write.key)) and latest[0] > began:
                     latest[1].check_agrees(write, write.is_update or self._updated.get(write.key, 0) > began)
@@ -316,16 +331,25 @@ class Scope(MutableMapping[str, Any]):
         self._recent.insert(at, (began, writes))
         del self._cells[at + 1 :]
 
+    def _outdate(self, key: str) -> None:
+        loan, older = self._lent[key], self._outdated.pop(key, None)
+        self._keep_change(key)
+        self._outdated[key] = self._lent.pop(key, loan)
+        if older:
+            older.end(has_just_looked=False)
+
     def writes(self) -> list[Write]:
         """Ends the scope. All that was written, in order, without values that were overwritten."""
         for key in list(self._lent) if self._lent else ():
-            self._keep_change(key)
-        for key, (value, original, cell) in self._outdated.items() if self._outdated else ():
-            if not self._is_input(cell) and not unchanged(value, original):
+            self._end_loan(key)
+        while self._outdated:
+            key, loan = self._outdated.popitem()
+            if not self._is_input(loan.cell) and loan.is_changed():
                 raise UsageError(
                     f"{self._path} changed its copy of the state key {key!r} after a child wrote to that key, so "
                     f"the change would be lost. Read `ctx.state[{key!r}]` again after the call, or assign to it."
                 )
+            loan.end()
         if len(self._recent) == 1 and not self._settled and len(only := self._recent[0][1]) == 1:
             writes = [*only]
         else:
@@ -339,7 +363,7 @@ class Scope(MutableMapping[str, Any]):
     def obey_validators(self) -> None:
         """Checks the state as a whole, if it was written to. What a validator changes is this call's write."""
         for key in list(self._lent):
-            self._keep_change(key)
+            self._end_loan(key)
         if self._latest:
             self.update(self._schema.validated(self.cells(), self._path))
 
@@ -366,7 +390,7 @@ class Scope(MutableMapping[str, Any]):
         if not self._latest and not self._lent and not self._unsigned:
             return None, 0
         for key in list(self._lent) if reads_more else binds:
-            if (lent := self._lent.get(key)) and not (looks_unchanged(*lent[:2]) or unchanged(*lent[:2])):
+            if key in self._lent:
                 self._keep_change(key)
         for write in self._unsigned:
             self._sign(write)
@@ -389,13 +413,16 @@ class Scope(MutableMapping[str, Any]):
         self._recent.clear()
 
     def _keep_change(self, key: str) -> None:
-        value, original, cell = self._lent[key]
-        if self._is_input(cell) or unchanged(value, original):
-            del self._lent[key]
-            return
-        if self._schema.field(key, self._path).reducer:
-            raise self._changed_in_place(key, value)
-        self[key] = value
+        loan = self._lent[key]
+        if not self._is_input(loan.cell) and loan.is_changed():
+            if self._schema.field(key, self._path).reducer:
+                raise self._changed_in_place(key, loan.value)
+            self[key] = loan.value
+
+    def _end_loan(self, key: str) -> None:
+        self._keep_change(key)
+        if loan := self._lent.pop(key, None):
+            loan.end()
 
     def _is_input(self, cell: Cell) -> bool:
         return type(cell) is Given and cell.input_at == self._depth

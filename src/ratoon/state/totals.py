@@ -84,7 +84,7 @@ def unmarked(value: Any) -> Any:
 
 def with_own_item(total: Any) -> Any:
     """A container is known by its items. If any literal could hold the same objects, it gets one that none can."""
-    if type(total) not in (list, tuple, dict) or not all(map(_is_everywhere, items := _items(total))):
+    if type(total) not in (list, tuple, dict) or not all(map(_is_everywhere, reversed(items := _items(total)))):
         return total
     if (at := next((at for at, item in enumerate(items) if type(item) in _MARKED), None)) is None:
         return total

@@ -1,11 +1,14 @@
 """Checking a value against an annotation. pydantic does it, and is imported only once it is needed."""
 
 import typing
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, get_origin
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
 
 from ratoon.errors import UsageError
 from ratoon.values.classes.annotations import _portable, adapter_for
+from ratoon.values.copies import copy_of, unchanged
 from ratoon.values.json.incoming import Incoming
 from ratoon.values.json.outward import brief_outward
 
@@ -25,9 +28,32 @@ class Converter:
         self.annotation, self.config = annotation, config or None
 
     def __call__(self, value: Any) -> Any:
-        if (type(value) is self.annotation and not self.config) or self.annotation is Any:
-            return value
-        return self.returned(value, None)
+        return value if self.takes_as_it_is(value) else self.returned(value, None)
+
+    def takes_as_it_is(self, value: Any) -> bool:
+        """Whether its type alone says that it fits."""
+        return (type(value) is self.annotation and not self.config) or self.annotation is Any
+
+    def keeps(self, value: Any) -> bool:
+        """Whether the value fits, and needs no converting."""
+        try:
+            return self.takes_as_it_is(value) or unchanged(self(copy_of(value)), value)
+        except Unfit:
+            return False
+
+    def is_like(self, other: "Converter") -> bool:
+        return bool(self.annotation == other.annotation and self.config == other.config)
+
+    @cached_property
+    def takes_items_singly(self) -> bool:
+        """Whether a list or dict fits if each item does, so that to add one need not check them all again."""
+        hint = self.annotation
+        if (
+            get_origin(hint) in (Union, UnionType)
+            and len(kinds := [k for k in get_args(hint) if k is not NoneType]) == 1
+        ):
+            hint = kinds[0]
+        return hint is Any or (get_origin(hint) or hint) in (list, dict, Sequence, Mapping)
 
     def returned(self, value: Any, original: Any) -> Any:
         """For a value that may be `original` as `jsonable` showed it, edited or not. What that hid is put back."""

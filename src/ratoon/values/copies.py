@@ -14,6 +14,7 @@ from ratoon.values.fingerprint import fingerprint
 from ratoon.values.forms import IMMUTABLE, as_scalar, has_plain_fields
 
 _SHARED = SCALARS | IMMUTABLE
+_FIELDS_SET = "__pydantic_fields_set__"
 
 
 def copy_of(value: Any) -> Any:
@@ -34,7 +35,7 @@ def copy_of(value: Any) -> Any:
 
 
 def looks_unchanged(copy: Any, original: Any) -> bool:
-    """Quick enough for every call of a child. What it misses, `unchanged` finds when the node ends."""
+    """`==`, for values on which that may fail."""
     try:
         return bool(copy == original)
     except Exception:  # An array compares item by item.
@@ -56,8 +57,10 @@ def unchanged(copy: Any, original: Any) -> bool:
         same = list(mine) == list(theirs) and (
             all(map(is_, mine.values(), theirs.values())) or all(map(unchanged, mine.values(), theirs.values()))
         )
-        if same or kind is dict:  # An object may only have gained a cached property, which its encoding leaves out.
+        if kind is dict:
             return same
+        if same:  # If not, it may only have gained a cached property, which its encoding leaves out.
+            return getattr(copy, _FIELDS_SET, None) == getattr(original, _FIELDS_SET, None)
     if kind is str:
         return bool(copy == original)
     try:

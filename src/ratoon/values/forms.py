@@ -261,6 +261,31 @@ def _kind_of(cls: type) -> Form | None:
     return next((form for fits, form in _BY_KIND if fits(cls)), None)
 
 
+class Contents(Enum):
+    """What can become of a value once it is made."""
+
+    FIXED = "nothing"
+    REFERENTS = "It can refer to other objects, which the garbage collector can list."
+    HIDDEN = "It can change in ways that only its encoding shows."
+
+
+_FIXED = frozenset({type(None), bool, int, float, str, bytes}) | IMMUTABLE
+
+
+def contents_of(cls: Any) -> Contents:
+    if cls in _FIXED:
+        return Contents.FIXED
+    return Contents.HIDDEN if cls in _registered else _contents_of(cls)
+
+
+@lru_cache(1024)
+def _contents_of(cls: Any) -> Contents:
+    form = _kind_of(cls)
+    if cls is list or cls in BUILT_IN or cls in _COLLECTIONS or (form and form.code in WITH_FIELDS):
+        return Contents.REFERENTS
+    return Contents.FIXED if form or issubclass(cls, type) or _as_scalar(cls) else Contents.HIDDEN
+
+
 def has_plain_fields(value: Any) -> bool:
     """Whether it is a model or a dataclass that holds nothing outside its `__dict__`."""
     cls: Any = type(value)

@@ -7,7 +7,7 @@ The trap: code that needs a real buffer, such as a checksum, must ask for `bytes
 
 from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
-from typing import Any, cast
+from typing import Any, Self, cast
 from weakref import WeakValueDictionary
 
 from msgpack import ExtType
@@ -18,6 +18,9 @@ LARGE = 2**14
 """From this many bytes on, a text or a collection is kept apart from the value around it."""
 PART = 16
 """The code of the extension that stands for the next of a value's parts."""
+_PIECED = 19
+"""The code of the extension that is all of a `Pieced`'s own msgpack."""
+_EXTENSION_HEADERS = b"\xc7\xc8\xc9"
 _HOLE = ExtType(PART, b"")
 _HOLE_SIZE = len(pack(_HOLE))
 _TEXT_HEADERS = b"\xc5\xc6\xda\xdb"  # msgpack's first bytes of long bytes and strings
@@ -41,6 +44,15 @@ class Large:
         return self._packed if self.text is None else pack(self.text)
 
     @property
+    def own(self) -> bytes:
+        """Its msgpack, with a hole for each of its `inner_parts`."""
+        return self.packed
+
+    @property
+    def inner_parts(self) -> tuple["Large", ...]:
+        return self.parts
+
+    @property
     def is_wrapper(self) -> bool:
         """Whether it is large only because of its parts."""
         return bool(self.parts) and len(self._packed) < LARGE
@@ -61,10 +73,10 @@ class Large:
         if self.text is not None:
             return self.text
         # The parts first: each unpacker inside another would take a good deal of the C stack.
-        return fill(self._packed, [part.read(fill) for part in self.parts])
+        return fill(self.own, [part.read(fill) for part in self.inner_parts])
 
     def __bytes__(self) -> bytes:
-        return pack(self.read(unpack_with)) if self.parts else self.packed
+        return pack(self.read(unpack_with)) if self.inner_parts else self.own
 
     def __len__(self) -> int:
         return self._size
@@ -85,8 +97,8 @@ class Large:
         if isinstance(other, Large):
             if self is other or (self.text is not None and other.text is not None):
                 return type(self.text) is type(other.text) and self.text == other.text
-            if self._packed == other._packed:
-                return self.parts == other.parts
+            if self._packed == other._packed and self.parts == other.parts:
+                return True
         return bytes(self) == bytes(other)
 
     def __hash__(self) -> int:
@@ -94,6 +106,39 @@ class Large:
 
     def __repr__(self) -> str:
         return f"<a value of {self._size:,} bytes>"
+
+
+class Pieced(Large):
+    """One whose msgpack is in pieces, which other values share. Its first parts are those, as `bytes`."""
+
+    __slots__ = ("_between",)
+
+    def __init__(self, packed: bytes, between: Sequence[bytes], parts: tuple[Large, ...]) -> None:
+        """`between` has the bytes before each piece, and after the last."""
+        self._between, count = between, len(between) - 1
+        size = sum(map(len, between)) + sum(len(cast(bytes, piece.text)) for piece in parts[:count])
+        super().__init__(None, packed, parts, size + sum(len(part) - _HOLE_SIZE for part in parts[count:]))
+
+    @classmethod
+    def of(cls, between: Sequence[bytes], pieces: Sequence[Large], parts: Sequence[Large]) -> Self:
+        return cls(pack(ExtType(_PIECED, pack(between))), between, (*pieces, *parts))
+
+    @property
+    def pieces(self) -> tuple[Large, ...]:
+        return self.parts[: len(self._between) - 1]
+
+    @property
+    def own(self) -> bytes:
+        runs: list[Any] = [None] * (2 * len(self._between) - 1)
+        runs[::2], runs[1::2] = self._between, [piece.text for piece in self.pieces]
+        return b"".join(runs)
+
+    @property
+    def inner_parts(self) -> tuple[Large, ...]:
+        return self.parts[len(self._between) - 1 :]
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._between[0][0] if at == 0 else bytes(self)[at]
 
 
 def digest_of(packed: bytes, parts: bytes) -> bytes:
@@ -135,6 +180,8 @@ def large_from(packed: bytes, parts: Sequence[Large] = ()) -> Large:
     """The one with that `packed` and those `parts`."""
     if packed[0] in _TEXT_HEADERS:
         return large_text(unpack(packed))
+    if parts and packed[0] in _EXTENSION_HEADERS and (extension := unpack(packed)).code == _PIECED:
+        return Pieced(packed, unpack(extension.data), tuple(parts))
     key = packed, *map(id, parts)  # It keeps its parts alive, and so their ids.
     if (known := _alive.get(key)) is None:
         size = len(packed) + sum(len(part) - _HOLE_SIZE for part in parts)
