@@ -237,6 +237,9 @@ async def right(ctx: Context, x: Any, rush: list[Rush], b: bool) -> None:
     assert_type(node(timeout=1)(parse), FunctionNode[Order, dict[str, Any]])
     assert_type(node(arecord), FunctionNode[dict[str, Any], Any])
     assert_type(node(third), FunctionNode[str, int])
+    assert_type(Runner(record), Runner[dict[str, Any]])
+    assert_type(Runner(asks), Runner[str])
+    assert_type(Agent("a", "i", output_schema=int | None), Agent[Any])
 
 async def wrong(ctx: Context) -> int:
     await ctx.run_node(third, "a")  # type: ignore

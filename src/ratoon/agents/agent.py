@@ -61,7 +61,11 @@ class Agent(ModelNode[T]):
     ) -> None: ...
     @overload
     def __init__(
-        self, name: str, instruction: str, *, output_schema: Any = None, **options: Unpack[_AgentOptions]
+        self, name: str, instruction: str, *, output_schema: None = None, **options: Unpack[_AgentOptions]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Agent[Any]", name: str, instruction: str, *, output_schema: Any, **options: Unpack[_AgentOptions]
     ) -> None: ...
     def __init__(
         self,

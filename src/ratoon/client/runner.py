@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from ratoon.client.blocking import block_on
 from ratoon.client.fork import forked
 from ratoon.client.threads import Threads, checked_id, checked_mapping
 from ratoon.engine.clock import Clock
-from ratoon.engine.context import Untyped
+from ratoon.engine.context import Async, Sync, TheirAgent, Untyped
 from ratoon.engine.driver import Driver, Input, Retry, check_resume_options, check_workflow
 from ratoon.engine.listener import Listener
 from ratoon.errors import Damaged, UsageError
@@ -32,6 +32,8 @@ from ratoon.stores.protocol import Durability, Head, Store
 from ratoon.values.packing import pack
 
 T = TypeVar("T", default=Any)
+R = TypeVar("R")
+"""Without a default, so that no async function fits `Sync[R]`."""
 State = Mapping[str, Any] | None
 
 
@@ -61,16 +63,14 @@ class Runner(Threads, Generic[T]):
     _plain = False
 
     @overload
-    def __init__(self: "Runner[Any]", workflow: Untyped, **options: Unpack[RunnerOptions]) -> None: ...
+    def __init__(self: "Runner[Any]", workflow: Untyped | TheirAgent, **options: Unpack[RunnerOptions]) -> None: ...
     @overload
-    def __init__(
-        self, workflow: BaseNode[T] | Callable[..., Awaitable[T]], **options: Unpack[RunnerOptions]
-    ) -> None: ...
+    def __init__(self, workflow: BaseNode[T] | Callable[..., Async[T]], **options: Unpack[RunnerOptions]) -> None: ...
     @overload
-    def __init__(self, workflow: Callable[..., T], **options: Unpack[RunnerOptions]) -> None: ...
+    def __init__(self: "Runner[R]", workflow: Callable[..., Sync[R]], **options: Unpack[RunnerOptions]) -> None: ...
     def __init__(
         self,
-        workflow: BaseNode[Any] | Callable[..., Any],
+        workflow: Any,
         *,
         store: str | os.PathLike[str] | Store | None = None,
         model: Any = None,

@@ -9,7 +9,8 @@ from ratoon.ledger.records import Route
 
 
 class Named(Protocol):
-    name: str
+    @property
+    def name(self) -> str | None: ...
 
 
 Target: TypeAlias = str | Named | Callable[..., Any]

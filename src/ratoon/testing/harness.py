@@ -1,14 +1,14 @@
 """Runs a workflow to its end with nobody there."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from string import digits
 from typing import Any, TypeAlias, overload
 
 from ratoon.client.blocking import block_on
-from ratoon.client.runner import Runner, T
-from ratoon.engine.context import Untyped
+from ratoon.client.runner import R, Runner, T
+from ratoon.engine.context import Async, Sync, TheirAgent, Untyped
 from ratoon.engine.driver import Retry
 from ratoon.engine.runnable import Runnable
 from ratoon.errors import UsageError, near_misses
@@ -34,11 +34,11 @@ class Harness(Runner[T]):
     """
 
     @overload
-    def __init__(self: "Harness[Any]", workflow: Untyped, **options: Any) -> None: ...
+    def __init__(self: "Harness[Any]", workflow: Untyped | TheirAgent, **options: Any) -> None: ...
     @overload
-    def __init__(self, workflow: BaseNode[T] | Callable[..., Awaitable[T]], **options: Any) -> None: ...
+    def __init__(self, workflow: BaseNode[T] | Callable[..., Async[T]], **options: Any) -> None: ...
     @overload
-    def __init__(self, workflow: Callable[..., T], **options: Any) -> None: ...
+    def __init__(self: "Harness[R]", workflow: Callable[..., Sync[R]], **options: Any) -> None: ...
     def __init__(
         self,
         workflow: Any,
