@@ -9,10 +9,19 @@ from decimal import Decimal
 from typing import Annotated, Any, TypedDict
 
 import pytest
+from pydantic import BaseModel
 
 from ratoon import Context, Event, Runner, UsageError, Workflow
 
 CENT, HOUR = Decimal("0.01"), timedelta(hours=1)
+WORDS = [f"word {n}" for n in range(9)]
+
+
+class Spent(BaseModel):
+    cost: Decimal
+
+    def __add__(self, other):
+        return Spent(cost=self.cost + other.cost)
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,12 @@ def test_plus_equals_is_refused_for_every_type(amount):
         (["a"], lambda total: [*total, "b"]),
         ([True], lambda total: [*total, False]),
         ([2, 1], sorted),
+        (WORDS, lambda total: total[-2:]),
+        (WORDS, lambda total: ["summary", *total[-3:]]),
+        (WORDS, lambda total: [word for word in total if word != "word 8"]),
+        (Tokens(3), lambda total: total + Tokens(1)),
+        (Spent(cost=CENT), lambda total: Spent(cost=CENT) + total),
+        (Counter(a=1), lambda total: total + Counter(b=1)),
     ],
 )
 def test_something_made_from_the_total_is_refused(total, make):
@@ -73,6 +88,12 @@ def test_something_made_from_the_total_is_refused(total, make):
         ([1], lambda total: [1, 2], [1, 1, 2]),
         ([1, 2], lambda total: [0, 1, 2] if sum(total) else [], [1, 2, 0, 1, 2]),
         (("a",), lambda total: ("a", "b"), ("a", "a", "b")),
+        (WORDS, lambda total: [total[0], total[-1]], [*WORDS, "word 0", "word 8"]),
+        (WORDS, lambda total: ["word 7", "word 8"], [*WORDS, "word 7", "word 8"]),
+        (Tokens(3), lambda total: Tokens(3 if total.used + 3 < 9 else 0), Tokens(6)),
+        (Spent(cost=CENT), lambda total: Spent(cost=min(total.cost + CENT, CENT)), Spent(cost=2 * CENT)),
+        (Counter(a=1), lambda total: Counter(a=2), Counter(a=3)),
+        (Counter(a=1, b=1), lambda total: Counter(a=1, b=sum(total.values())), Counter(a=2, b=3)),
         (["word"], lambda total: [total[-1]], ["word", "word"]),
         (CENT, lambda total: 1 - total, Decimal(1)),
         (CENT, lambda total: Decimal(total * 2), 3 * CENT),
@@ -103,7 +124,7 @@ def test_plus_equals_is_right_where_the_reducer_keeps_the_larger():
     assert run(add, CENT, max).state["total"] == 2 * CENT
 
 
-@pytest.mark.parametrize("total", [CENT, HOUR, [1, 2], {"a": 1}])
+@pytest.mark.parametrize("total", [CENT, HOUR, [1, 2], {"a": 1}, Tokens(3), Spent(cost=CENT), Counter(a=1)])
 def test_a_total_is_an_ordinary_value_elsewhere(total):
     def report(ctx: Context):
         ctx.state["other"] = {"seen": (seen := ctx.state["total"])}

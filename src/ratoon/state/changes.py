@@ -5,18 +5,16 @@ Such a key is written whole. A change is the difference: an amount for a number,
 
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import timedelta
-from decimal import Decimal
 from math import ulp
 from typing import Any
 
 from ratoon.ledger.records import Change
-from ratoon.state.totals import is_marked, marked, unmarked
+from ratoon.state.totals import AMOUNTS, is_marked, marked, unmarked
 from ratoon.values.codec import decode, encode
 from ratoon.values.copies import unchanged
 from ratoon.values.sameness import same_value
 
-_AMOUNTS, _SEQUENCES = (int, float, Decimal, timedelta), (str, list, tuple)
+_SEQUENCES = (str, list, tuple)
 
 
 class Changes:
@@ -37,7 +35,7 @@ class Changes:
 
     def traced(self, key: str, value: Any) -> Any:
         """A number as the node reads it. The mark tells `n + 1` from a literal that happens to be equal."""
-        return marked(value, frozenset([key])) if type(value) in _AMOUNTS and self._left.get(key) else value
+        return marked(value, frozenset([key])) if type(value) in AMOUNTS and self._left.get(key) else value
 
     def overwrite(self, key: str) -> None:
         """The key's value does not hold the earlier changes any more, so to make them again is right."""
@@ -46,7 +44,7 @@ class Changes:
     def without_repeats(self, key: str, before: Any, value: Any) -> tuple[Any, Any]:
         """The value to write, and if all of the change is a repeat, what it gave the first time. Otherwise None."""
         is_traced, value = is_marked(value, key), unmarked(value)
-        if type(value) in _AMOUNTS:
+        if type(value) in AMOUNTS:
             try:
                 added = value - (type(value)() if before is None else before)
             except (TypeError, ArithmeticError):

@@ -8,8 +8,6 @@ that was changed in place counts as a write.
 import sys
 from bisect import bisect
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
-from datetime import timedelta
-from decimal import Decimal
 from types import FrameType
 from typing import Any
 from zlib import crc32
@@ -24,7 +22,14 @@ from ratoon.state.changes import Changes
 from ratoon.state.loans import Loan
 from ratoon.state.narrowing import widened
 from ratoon.state.schema import THE_KEY, Schema, applied
-from ratoon.state.totals import check_is_increment, increment_like, is_augmented_assignment, marked, with_own_item
+from ratoon.state.totals import (
+    AMOUNTS,
+    check_is_increment,
+    increment_like,
+    is_augmented_assignment,
+    marked,
+    with_own_item,
+)
 from ratoon.values.codec import SCALARS, Encoder, decode, encode
 from ratoon.values.conversion import Converter
 from ratoon.values.copies import copy_of
@@ -167,7 +172,7 @@ class Scope(MutableMapping[str, Any]):
         if write.key not in self._observed or is_only_input(cell := self.cell(write.key)):
             changes.overwrite(write.key)
             return value, None
-        now = value if isinstance(value, int | float | Decimal | timedelta) else write.value
+        now = value if isinstance(value, AMOUNTS) else write.value
         kept, first = changes.without_repeats(write.key, cell and cell.value, now)
         return value if first is None and (kept is now or type(kept) not in (str, list, tuple)) else kept, first
 

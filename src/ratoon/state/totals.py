@@ -1,7 +1,9 @@
 """Tells a reducer's increment from a new total, such as `n + 1`, which the reducer would add to the old one."""
 
 import operator
+from collections import Counter
 from collections.abc import Callable
+from copy import copy
 from datetime import timedelta
 from decimal import Decimal
 from enum import Enum
@@ -12,7 +14,9 @@ from typing import Any
 from ratoon.errors import UsageError
 from ratoon.values.copies import copy_of, looks_unchanged
 from ratoon.values.forms import BUILT_IN
+from ratoon.values.json.outward import fields_of, has_fields
 
+AMOUNTS = (int, float, Decimal, timedelta)
 _SWAPS = bytes([opmap["SWAP"], 3, opmap["SWAP"], 2])
 
 
@@ -21,6 +25,8 @@ class _Marked:
 
     _keys: frozenset[str]
     _was_formatted = False
+    _sums: list[Any] | None = None
+    """For a field of a total, what adding to it gave. The class may well have turned those into plain numbers."""
 
     def _plain(self) -> Any:
         return type(self).__bases__[1].__getnewargs__(self)[0]  # type: ignore[attr-defined]
@@ -84,13 +90,35 @@ def unmarked(value: Any) -> Any:
 
 def with_own_item(total: Any) -> Any:
     """A container is known by its items. If any literal could hold the same objects, it gets one that none can."""
-    if type(total) not in (list, tuple, dict) or not all(map(_is_everywhere, reversed(items := _items(total)))):
+    if type(total) not in (list, tuple, dict):
+        return _with_marked_amounts(total)
+    if not all(map(_is_everywhere, reversed(items := _items(total)))):
         return total
     if (at := next((at for at, item in enumerate(items) if type(item) in _MARKED), None)) is None:
         return total
     items = list(items)
     items[at] = marked(items[at], frozenset())
     return dict(zip(total, items, strict=True)) if type(total) is dict else type(total)(items)
+
+
+def _with_marked_amounts(total: Any) -> Any:
+    """A Counter, or an object that adds up its fields, is known by what is added to the amounts in it."""
+    if not (amounts := _amounts(total)):
+        return total
+    for name, amount in amounts.items():
+        amounts[name] = marked(amount, frozenset())
+        amounts[name]._sums = []
+    if type(total := copy(total)) is Counter:
+        dict.update(total, amounts)
+    else:
+        for name, amount in amounts.items():
+            object.__setattr__(total, name, amount)
+    return total
+
+
+def _amounts(value: Any) -> dict[Any, Any]:
+    entries = value if type(value) is Counter else fields_of(value) if has_fields(value) else {}
+    return {name: each for name, each in entries.items() if type(unmarked(each)) in AMOUNTS and each}
 
 
 def _items(container: Any) -> Any:
@@ -109,7 +137,11 @@ def _keeping_mark(operation: Callable[..., Any], *, reflected: bool = False) -> 
     def method(*operands: Any) -> Any:
         keys = frozenset().union(*(each._keys for each in operands if isinstance(each, _Marked)))
         plain = [each._plain() if isinstance(each, _Marked) else each for each in operands]
-        return marked(operation(*(plain[::-1] if reflected else plain)), keys)
+        result = operation(*(plain[::-1] if reflected else plain))
+        # `sum` over the fields of a total adds only zero and each other to them.
+        if operation is operator.add and operands[0]._sums is not None and plain[1] is operands[1] and plain[1]:
+            operands[0]._sums.append(result)
+        return marked(result, keys)
 
     return method
 
@@ -178,14 +210,29 @@ def _is_made_from(value: Any, total: Any, key: str) -> bool:
             return False
         kept = [item for name, item in total.items() if value[name] is item]
         return len(kept) == len(total) < len(value) or (len(total) > 1 and not all(map(_is_everywhere, kept)))
-    if type(total) not in (list, tuple) or type(value) not in (list, tuple):
+    if type(total) not in (list, tuple):
+        return type(value) is type(total) and _holds_a_sum(_amounts(value), _amounts(total))
+    if type(value) not in (list, tuple) or not total or len(value) < 2:  # One item may well be added again.
         return False
-    if not 0 < len(total) <= len(value) or len(value) == 1:  # One item may well be added again.
-        return False
-    if all(map(_is_everywhere, total)):
+    if all(map(_is_everywhere, reversed(total))):
         ends = zip(total, value, strict=False), zip(reversed(total), reversed(value), strict=False)
         return len(total) < len(value) and any(all(old is new for old, new in pairs) for pairs in ends)
-    return {*map(id, total)} <= {*map(id, value)}
+    ids = {*map(id, value)}
+    if len(total) <= len(value) and ids.issuperset(map(id, total)):
+        return True
+    # Its end, as in `notes[-9:]`, or most of it, as a filter leaves.
+    parts = [total[-2:]] if len(total) >= 2 * len(value) else [total[-2:], total]
+    return any(_count_among(part, ids) > max(1, len(part) // 2) for part in parts)
+
+
+def _count_among(items: Any, ids: set[int]) -> int:
+    return len({id(item) for item in items if id(item) in ids and not _is_everywhere(item)})
+
+
+def _holds_a_sum(amounts: dict[Any, Any], of_total: dict[Any, Any]) -> bool:
+    if of_total and all(isinstance(amounts.get(name), _Marked) for name in of_total):
+        return True
+    return any(unmarked(amounts.get(name)) in (getattr(each, "_sums", None) or ()) for name, each in of_total.items())
 
 
 def _is_everywhere(item: Any) -> bool:
