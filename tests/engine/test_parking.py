@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+from contextlib import suppress
 from typing import Annotated, TypedDict
 
 import pytest
@@ -170,6 +171,32 @@ def test_the_losers_of_a_race_withdraw_their_questions_and_clean_up(cleans_up):
     assert asyncio.run(runner.info("t")).head.questions == 1
     assert sorted(cleaned) == (reviews.items[1:] if cleans_up else [])
     assert runner.resume_sync("t", answers(second)).output == "yes"
+
+
+def test_a_child_runs_again_only_if_it_waits_inside_a_try_or_a_with():
+    ran = set()
+
+    @node(rerun_on_resume=True)
+    async def review(ctx, node_input):
+        with suppress(KeyError):
+            ran.add(node_input)
+        if node_input == 1:
+            async with asyncio.timeout(3600):
+                return await ctx.ask("Right?")
+        if node_input == 2:
+            try:
+                raise KeyError
+            except KeyError:
+                return await ctx.ask("Right?")
+            finally:
+                ran.add("finally")
+        return await ctx.ask("Right?")
+
+    runner = Runner(node(review, parallel_worker=True), store="memory")
+    first = runner.run_sync(list(range(WIDE)), thread_id="t")
+    ran.clear()
+    runner.resume_sync("t", answers(first, 0))
+    assert ran == {0, 1, 2, "finally"}
 
 
 def test_questions_outlive_a_failure_of_their_parent():

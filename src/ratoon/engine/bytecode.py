@@ -11,6 +11,12 @@ def instructions_of(code: CodeType) -> list[dis.Instruction]:
 
 
 @lru_cache(1024)
-def handles_errors(code: CodeType) -> bool:
-    """Whether it has a `try` or a `with`."""
-    return any(each.opname == "PUSH_EXC_INFO" for each in instructions_of(code))
+def is_in_try_or_with(code: CodeType, at: int) -> bool:
+    """Whether an exception at that place would come to any code of the function's own."""
+    left = list(dis.Bytecode(code).exception_entries)  # type: ignore[attr-defined]
+    while entry := next((each for each in left if each.start <= at < each.end), None):
+        if dis.opname[code.co_code[entry.target]] == "PUSH_EXC_INFO":
+            return True
+        left.remove(entry)  # That handler is the compiler's, and raises the exception again.
+        at = entry.target
+    return False

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from hashlib import sha256
 from typing import Literal, NamedTuple, TypeAlias
 
-from ratoon.asyncio_internals import Task
+from ratoon.asyncio_internals import Task, running_task
 from ratoon.engine.caller_reads import CallerReads
 from ratoon.engine.children import Children, Stop, ThreadJob
 from ratoon.engine.deduplication import EventDeduplicator
@@ -91,13 +91,13 @@ class Call:
     """Its first record, with its run id and branch."""
     begun_at: int
     """The seq of the record by which it started, or started again."""
-    task: Task
-    """The one that runs its body. That is nearly always its caller's."""
 
     def __init__(self, execution: Execution, parent: "Call | None", spec: CallSpec) -> None:
         self.execution, self.parent, self.spec, self.node = execution, parent, spec, spec.node
         self.depth: int = parent.depth + 1 if parent else 0
         self.enclosure: Enclosure = parent.enclosure if parent else _UNENCLOSED
+        self.task: Task = running_task(execution.loop)
+        """The one that runs its body. That is nearly always its caller's."""
         self.state: State = "matching"
         self.stopped = False
         self.id, self._key, self.attempt, self.draft = 0, "", FIRST_ATTEMPT, Draft()
@@ -291,7 +291,8 @@ class Call:
         return applied(self.spec.cells, self.given, self.spec.schema) if self.record else self.spec.cells
 
     def new_scope(self) -> Scope:
-        return Scope(self.cells, self.spec.schema, self.execution.encoder, self.path, self.depth, self.enclosure.reads)
+        cells = self.cells if self.record else self.spec.cells
+        return Scope(cells, self.spec.schema, self.execution.encoder, self.path, self.depth, self.enclosure.reads)
 
     def open_scope(self) -> Scope:
         if self.scope is None:

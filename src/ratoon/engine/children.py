@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
-from ratoon.asyncio_internals import Task, ready_callbacks, running_task
+from ratoon.asyncio_internals import Task, ready_callbacks
 from ratoon.engine.caught import ChildFailures
 from ratoon.engine.execution import Execution
 from ratoon.engine.held_calls import GateMode, Replaying
@@ -119,9 +119,7 @@ class Children(Generic[C]):
 
     def enter(self, call: C) -> int:
         """Returns the id of the call that its lane made before."""
-        lane: Any = running_task(self._execution.loop)
-        call.run_in(lane)
-        self.open[call] = lane
+        self.open[call] = lane = call.task
         self.lanes.note_activity()
         if self._parent.state == "waiting":
             self._parent.set_waiting(False)

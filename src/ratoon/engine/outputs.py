@@ -60,7 +60,8 @@ def outcome_of(call: Call) -> Outcome:
         return draft.outcome(())
     if call.spec.schema.whole:
         call.scope.obey_validators()
-    return draft.outcome(handed_back(call, call.scope.writes()), reads_to_keep(call, call.scope.keys_read()))
+    writes = handed_back(call, call.scope.writes()) if call.children else call.scope.writes()
+    return draft.outcome(writes, reads_to_keep(call, call.scope.keys_read()))
 
 
 def reads_to_keep(call: Call, keys: Iterable[str]) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from itertools import dropwhile, pairwise
 from types import FrameType
 
 from ratoon.asyncio_internals import Task, awaits_of
-from ratoon.engine.bytecode import handles_errors
+from ratoon.engine.bytecode import is_in_try_or_with
 from ratoon.engine.call import OUTSIDE, Call
 from ratoon.engine.questions import Ask
 from ratoon.ledger.recorded import REQUEST, Recorded
@@ -44,7 +44,7 @@ def _only_question(call: Call) -> Call | None:
         return None
     # A `try` may act on a cancel, and a `with` may hold a lock or a timeout.
     frames = (frame for task in {each.task for each in chain} for frame in _bodies_in(task))
-    return None if any(handles_errors(frame.f_code) for frame in frames) else chain[-1]
+    return None if any(is_in_try_or_with(frame.f_code, frame.f_lasti) for frame in frames) else chain[-1]
 
 
 def _awaits_directly(parent: Call, child: Call) -> bool:

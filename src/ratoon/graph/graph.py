@@ -32,6 +32,11 @@ class Graph:
         for node, out in self._out.items():
             for route in dict.fromkeys(link.route for link in out if link.route is not None):
                 self._routed.setdefault(node, {})[route] = _distinct(k for k in out if k.route in (None, route))
+        self.usual: dict[tuple[str, Steering | None], Sequence[str]] = {}
+        """`successors` for a result with no route or one known route, worked out beforehand."""
+        for node in nodes:
+            for steering in (None, *(Steering((route,)) for route in self.routes(node))):
+                self.usual[node, steering] = self.successors(node, steering)
         self.joins = {join: 1 << index for index, join in enumerate(joins)}
         """A bit for each join."""
         self.rank, self.reach = self._survey()

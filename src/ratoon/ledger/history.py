@@ -40,11 +40,12 @@ class History:
     def extend(self, rows: Iterable[Row]) -> None:
         try:
             for row in rows:
-                if (method := _BY_KIND[row[0]]) is None:
+                cls, size, method = _BY_KIND[row[0]]
+                if method is None or len(row) != size:
                     self.apply(from_row(row), row[1])
-                else:  # As `apply` does it, without a call for each record.
+                else:  # As those two do it, without calling them for each record.
                     self.seq, self._time = self.seq + 1, row[1]
-                    method(self, self.calls[row[2]], from_row(row))
+                    method(self, self.calls[row[2]], r.quickly(cls, row[2:]))
         except Exception as error:
             raise Damaged(
                 f"Record {self.seq} of the thread is damaged: {type(error).__name__}: {error!s:.200}"
@@ -297,4 +298,4 @@ _APPLY: dict[type, Callable[[History, Any, Any], None]] = {
     if name != "apply" and "record" in getattr(method, "__annotations__", ())
 }
 """For each kind of record, the method above that takes it."""
-_BY_KIND = [_APPLY.get(cls) for cls in get_args(Record)]
+_BY_KIND = [(cls, len(cls._fields) + 2, _APPLY.get(cls)) for cls in get_args(Record)]

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from functools import cached_property
 from itertools import chain
+from operator import attrgetter
 from typing import TypeAlias
 
 from rpds import HashTrieMap
@@ -28,6 +29,7 @@ Group: TypeAlias = tuple[str, str | None]
 Written: TypeAlias = Mapping[str, bytes]
 """What a caller has itself written to state, as `Bound` has it."""
 NOTHING_WRITTEN: Written = HashTrieMap()
+_AS_MADE = attrgetter("input", "name", "after", "via", "bound", "seen", "held")
 
 
 def identity(call: CallStarted) -> Identity:
@@ -227,11 +229,10 @@ class Matcher:
 
 def _is_repeated_by(record: Recorded, call: CallStarted) -> bool:
     """Whether the call is the same to the byte, and made in the same circumstances."""
-    _, name, run_id, _, blob, via, bound, _, after, seen, held = old = record.start
+    old = record.start
     return (
-        (blob, name, after, via, bound, seen, held)
-        == (call.input, call.name, call.after, call.via, call.bound, call.seen, call.held)
-        and (run_id == call.run_id or type(run_id) is type(call.run_id) is int)
+        _AS_MADE(old) == _AS_MADE(call)
+        and (type(old.run_id) is type(call.run_id) is int or old.run_id == call.run_id)
         and record.matched_by is old
         and not record.state_read
     )

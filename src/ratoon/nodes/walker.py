@@ -61,7 +61,7 @@ class Plan:
     @cached_property
     def last_nodes(self) -> frozenset[str]:
         """Those that nothing follows, unless by a route or a goto."""
-        return frozenset(name for name in self.nodes if not self.graph.successors(name, None))
+        return frozenset(name for name in self.nodes if not (self.graph.usual[name, None] or self.graph.routes(name)))
 
     @cached_property
     def early_joins(self) -> dict[str, JoinNode]:
@@ -210,7 +210,8 @@ class Walker:
                 walk.count_anew()
             if is_new_branch or call.record:
                 branch.name(call.start.branch)
-            targets, writes = follow(call, outcome), outcome.writes
+            targets = plan.graph.usual.get((step.node, outcome.steering)) or follow(call, outcome)
+            writes = outcome.writes
             if step.node in self._after and not walk.leaving:
                 walk.write_into(step, writes)
                 writes = await self._interrupt(step, "after", call.path, outcome.output, call.id)
