@@ -199,6 +199,23 @@ def test_a_child_runs_again_only_if_it_waits_inside_a_try_or_a_with():
     assert ran == {0, 1, 2, "finally"}
 
 
+def test_a_child_that_asks_in_a_loop_does_not_store_its_writes_again_in_each_round():
+    @node(rerun_on_resume=True)
+    async def chat(ctx, node_input):
+        while True:
+            ctx.state["log"] = list(range(1000, 1300 if node_input == 0 else 1000))
+            await ctx.ask("More?")
+
+    runner = Runner(Workflow("w", [("START", node(chat, parallel_worker=True))], state_schema=Log), store="memory")
+    result, sizes = runner.run_sync(list(range(WIDE)), thread_id="t"), []
+    key = runner.store.find("t").key
+    for _ in range(20):
+        (own,) = (each for each in result.questions if each.path.endswith("/chat@1/chat@1"))
+        result = runner.resume_sync("t", {own.id: "yes"})
+        sizes.append(len(repr(runner.store.read(key, 0))))
+    assert sizes[19] - sizes[18] < 1.5 * (sizes[9] - sizes[8])
+
+
 def test_questions_outlive_a_failure_of_their_parent():
     reviews, is_broken = Reviews(), [True]
 

@@ -20,6 +20,7 @@ from ratoon.ledger.writes import stored
 
 _WIDE = 100
 """Fewer children than this replay in a few milliseconds, and then show a changed question at once."""
+_MOST_BYTES, _POINTER_BYTES = 4096, 16
 _ENGINE = ("ratoon.engine.", "ratoon.nodes.", "ratoon.asyncio_internals", "asyncio.tasks")
 
 
@@ -30,9 +31,16 @@ def park_below(top: Call) -> None:
         children = parent.children.open if parent.children else {}
         for child in children:
             if child.children and len(children) >= _WIDE and (question := _only_question(child)):
-                top.execution.journal.append(Parked(child.id, question.id, stored(child.writes_so_far())))
+                _park(child, question)
             elif child.children:
                 parents.append(child)
+
+
+def _park(call: Call, question: Call) -> None:
+    """Unless it has written much: one that asks in a loop would store all of that again in every round."""
+    writes = call.writes_so_far()
+    if sum(_POINTER_BYTES if write.ref else _POINTER_BYTES + len(write.blob) for write in writes) <= _MOST_BYTES:
+        call.execution.journal.append(Parked(call.id, question.id, stored(writes)))
 
 
 def _only_question(call: Call) -> Call | None:
