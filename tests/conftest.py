@@ -5,10 +5,13 @@ import os
 import sys
 import tempfile
 import uuid
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import pytest
-from postgres import Postgres, what_is_missing
+from postgres import Postgres, pgbouncer, program, what_is_missing
+from preloading import preloaded
+from steady_time import SteadyTime
 
 from ratoon import Runner, Workflow
 from ratoon.stores.memory import MemoryStore
@@ -19,10 +22,10 @@ def pytest_addoption(parser):
 
 
 def pytest_xdist_auto_num_workers(config):
-    """Tests wait more than they compute, so each core gets three workers. Named files are quicker with none."""
+    """Tests wait about as long as they compute, so each core gets two workers. Named files are quicker with none."""
     if all(".py" in argument for argument in config.args):
         return 0
-    return min(3 * (os.cpu_count() or 1), 8)
+    return min(2 * (os.cpu_count() or 1), 8)
 
 
 def pytest_configure(config):
@@ -80,16 +83,29 @@ def no_bytecode_of_temporary_files(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def event_loop_kind(request, monkeypatch):
     """Every `asyncio.run` in the test's process gets the loop that `--loop` names."""
-    usual = asyncio.new_event_loop
+    kind, usual = request.config.getoption("--loop"), asyncio.new_event_loop
+    if request.node.get_closest_marker("steady"):
+        # uvloop's clock cannot be replaced, so it gets the test only where no commit takes time.
+        store = request.node.callspec.params.get("store") if hasattr(request.node, "callspec") else None
+        if kind != "uvloop" or store in ("sqlite", "postgres"):
+            usual = SteadyTime(monkeypatch).new_event_loop
+            kind = "asyncio" if kind == "uvloop" else kind
 
     def eager():
         loop = usual()
         loop.set_task_factory(asyncio.eager_task_factory)
         return loop
 
-    if (kind := request.config.getoption("--loop")) != "asyncio":
-        new = eager if kind == "eager" else importlib.import_module("uvloop").new_event_loop
-        monkeypatch.setattr(asyncio.events, "new_event_loop", new)
+    if kind == "uvloop":
+        usual = importlib.import_module("uvloop").new_event_loop
+    monkeypatch.setattr(asyncio.events, "new_event_loop", eager if kind == "eager" else usual)
+
+
+@pytest.fixture(autouse=True)
+def preloaded_modules(request):
+    marker = request.node.get_closest_marker("preloaded")
+    with preloaded(*marker.args) if marker else nullcontext():
+        yield
 
 
 class Thread:
@@ -152,11 +168,23 @@ def postgres_url(postgres):
     return postgres.url()
 
 
+@pytest.fixture
+def behind_pgbouncer(postgres, lacking):
+    """behind_pgbouncer(**settings): the address of a new database, behind a pooler that shares out transactions."""
+    if not program("pgbouncer"):
+        lacking("PgBouncer is not installed.")
+    with ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(
+            pgbouncer(postgres, postgres.new_database(), pool_mode="transaction", **settings)
+        )
+
+
 @pytest.fixture(params=["memory", "sqlite", "postgres"])
 def store(request, tmp_path):
     """A `store=` argument for each kind of store."""
     if request.param == "postgres":
-        return request.getfixturevalue("postgres_url")
+        request.getfixturevalue("postgres_url")
+        return request.getfixturevalue("postgres").quick_url()
     return MemoryStore() if request.param == "memory" else str(tmp_path / "ledger.db")
 
 

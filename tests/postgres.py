@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import uuid
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -48,7 +49,8 @@ class Postgres:
     """It runs inside a `with` block. The user `postgres` needs no password; every other user does."""
 
     def __init__(self, replica_of=None):
-        self._primary, self._cleaner = replica_of, None
+        self._primary, self._cleaner, self._quick_url = replica_of, None, None
+        self._until_stop = ExitStack()
 
     def __enter__(self):
         self.folder, self.port = server_folder(), free_port()
@@ -81,9 +83,8 @@ class Postgres:
 
     def stop(self, mode="fast"):
         """The mode "immediate" is a crash: the next start recovers from the write-ahead log."""
-        if self._cleaner:
-            self._cleaner.close()
-            self._cleaner = None
+        self._until_stop.close()
+        self._cleaner = self._quick_url = None
         self._call("pg_ctl", "stop", "--wait", "--mode", mode)
 
     def restart(self, mode="fast"):
@@ -104,6 +105,16 @@ class Postgres:
     def url(self, database="postgres"):
         return f"postgresql://postgres@127.0.0.1:{self.port}/{database}"
 
+    def quick_url(self):
+        """Like `url`, but a connection gets a session that was used before and then reset.
+
+        To start a session costs the server several times as much as all the statements of a usual test.
+        """
+        if not self._quick_url and program("pgbouncer"):
+            pooler = pgbouncer(self, "postgres", pool_mode="session", default_pool_size=100, max_client_conn=300)
+            self._quick_url = self._until_stop.enter_context(pooler)
+        return self._quick_url or self.url()
+
     def new_database(self):
         """The name of a new database with nothing in it. `url` gives its address."""
         name = f"test_{uuid.uuid4().hex}"
@@ -116,6 +127,7 @@ class Postgres:
 
         if not self._cleaner:  # A replica's session fires no trigger and checks no foreign key.
             self._cleaner = psycopg.connect(self.url(), autocommit=True, options="-c session_replication_role=replica")
+            self._until_stop.callback(self._cleaner.close)
         tables = self._cleaner.execute(
             "SELECT tablename FROM pg_tables WHERE schemaname = 'ratoon' AND tablename <> 'format'"
         )
@@ -130,6 +142,27 @@ class Postgres:
     def _call(self, name, *arguments):
         command = [program(name), "--pgdata", self._data, *arguments]
         subprocess.run(command, cwd=self.folder, check=True, stdout=subprocess.DEVNULL, **UNPRIVILEGED)
+
+
+@contextmanager
+def pgbouncer(server, database, **settings):
+    """Gives the address of that database behind a new PgBouncer."""
+    folder, port = server_folder(), free_port()
+    settings |= {"listen_addr": "127.0.0.1", "listen_port": port, "unix_socket_dir": "", "auth_type": "any"}
+    (folder / "pool.ini").write_text(
+        f"[databases]\n{database} = host=127.0.0.1 port={server.port} user=postgres\n[pgbouncer]\n"
+        + "".join(f"{name} = {value}\n" for name, value in settings.items())
+    )
+    with subprocess.Popen([program("pgbouncer"), "--quiet", "pool.ini"], cwd=folder, **UNPRIVILEGED) as pooler:
+        try:
+            while pooler.poll() is None:
+                with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.01)
+            yield f"postgresql://postgres@127.0.0.1:{port}/{database}"
+        finally:
+            pooler.kill()
+            shutil.rmtree(folder)
 
 
 def sql(url, statement, *arguments):

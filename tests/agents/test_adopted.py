@@ -18,6 +18,7 @@ class Ticket(BaseModel):
     title: str
 
 
+@pytest.mark.steady
 def test_pauses_and_failures_repeat_no_request_and_no_tool(chain):
     ran = []
     calls = [ToolCall("file", {"title": "x"}), ToolCall("ask"), ToolCall("pay", {"amount": 5}), ToolCall("picky")]

@@ -152,6 +152,7 @@ def test_a_chat_sees_its_ancestors_and_never_a_sibling(chain):
     ]
 
 
+@pytest.mark.steady
 def test_an_agent_that_was_cut_off_leaves_no_call_without_its_result(chain):
     async def slow():
         await asyncio.sleep(30)

@@ -12,6 +12,8 @@ from provider import Call
 
 from ratoon import Agent, MCPServer, NodeFailed, UsageError, node
 
+pytestmark = pytest.mark.preloaded("mcp.server.mcpserver", "uvicorn")
+
 SERVER = Path(__file__).with_name("mcp_server.py")
 
 

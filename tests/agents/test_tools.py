@@ -122,6 +122,7 @@ def test_the_model_is_told_of_its_mistakes(chain, call, told):
     assert told in model.requests[1].prompt
 
 
+@pytest.mark.steady
 def test_parallel_tools_finish_around_a_pause_and_each_answer_reaches_its_call(chain):
     ran = []
 
@@ -156,6 +157,7 @@ def test_the_answer_to_a_tools_request_is_its_result(chain):
 
 
 @pytest.mark.parametrize("retry", [None, RetryConfig(initial_delay=0)])
+@pytest.mark.steady
 def test_a_tool_that_fails_runs_again_and_nothing_else_does(chain, retry):
     ran = []
 

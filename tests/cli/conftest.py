@@ -5,6 +5,7 @@ import sys
 from textwrap import dedent
 
 import pytest
+from preloading import COMMAND, preloaded
 
 HEADER = "import asyncio, os, sys, time\nfrom dataclasses import dataclass\nfrom ratoon import *\n"
 
@@ -49,9 +50,10 @@ class Shell:
 
 
 @pytest.fixture
-def ratoon(tmp_path):
+def ratoon(tmp_path, request):
     shell = Shell(tmp_path)
-    yield shell
+    with preloaded(*request.node.get_closest_marker("preloaded", pytest.mark.preloaded(*COMMAND)).args):
+        yield shell
     for process in shell.started:
         with process:
             process.kill()

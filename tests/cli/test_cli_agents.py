@@ -3,6 +3,9 @@ import pty
 import select
 
 import pytest
+from preloading import AGENTS
+
+pytestmark = pytest.mark.preloaded(*AGENTS)
 
 ASKS = """
 @node(rerun_on_resume=True)

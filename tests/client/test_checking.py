@@ -4,6 +4,9 @@ import subprocess
 import sys
 
 import pytest
+from preloading import COMMAND
+
+pytestmark = pytest.mark.preloaded(*COMMAND)
 
 APP = """
 import asyncio, operator, sys

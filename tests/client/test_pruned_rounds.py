@@ -90,7 +90,7 @@ def test_other_edges_go_on_from_where_it_was_pruned_if_that_node_is_still_there(
     assert thread.with_runner(lambda runner: answer(runner, *[1] * 10, 0)).output == "40 in all"
 
 
-def test_rounds_that_are_not_old_enough_stay():
+def test_rounds_that_are_not_old_enough_stay(monkeypatch):
     async def main():
         runner = Runner(cycle(), store="memory")
         await runner.run(0, thread_id="t")
@@ -99,7 +99,8 @@ def test_rounds_that_are_not_old_enough_stay():
         assert len((await runner.history("t")).children) == 61
         cutoff = time.time()
         await answer(runner, *[1] * 60)
-        await runner.prune(time.time() - cutoff)
+        monkeypatch.setattr("ratoon.client.threads.time", lambda: cutoff + 3600)
+        await runner.prune(3600)
         assert 61 <= len((await runner.history("t")).children) < 100
         assert (await answer(runner, 1, 0)).state["total"] == 121
 

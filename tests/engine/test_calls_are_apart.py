@@ -54,17 +54,17 @@ def test_an_exit_is_the_nodes_failure(chain, is_async):
 def test_waiting_for_a_thread_does_not_count_towards_a_timeout(chain, monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         monkeypatch.setattr(function_body, "_pool", lambda: pool)
-        fetch = node(lambda node_input: time.sleep(0.03), name="fetch", timeout=0.4, parallel_worker=True)
+        fetch = node(lambda node_input: time.sleep(0.08), name="fetch", timeout=1.2, parallel_worker=True)
         assert chain(fetch).run(list(range(20))).status == "completed"
 
 
 def test_a_retry_waits_for_the_thread_that_timed_out(chain):
     log = []
 
-    @node(timeout=0.2, retry_config=RetryConfig(initial_delay=0))
+    @node(timeout=1, retry_config=RetryConfig(initial_delay=0))
     def upload(ctx: Context):
         log.append("begin")
-        time.sleep(0.5 if ctx.attempt_count == 1 else 0)
+        time.sleep(1.5 if ctx.attempt_count == 1 else 0)
         log.append("end")
 
     assert (chain(upload).run().status, log) == ("completed", ["begin", "end", "begin", "end"])

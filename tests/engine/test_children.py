@@ -199,16 +199,18 @@ def test_a_failure_cancels_the_siblings_and_is_wrapped_once(chain, style):
 
 
 def test_a_sync_sibling_cannot_be_cancelled_so_its_result_is_kept(chain):
-    calls, began = [], threading.Event()
+    calls, began, failing = [], threading.Event(), threading.Event()
 
     def slow():
         began.set()
+        failing.wait()
         time.sleep(0.1)
         calls.append("slow")
 
     def flaky():
         began.wait()
         calls.append("flaky")
+        failing.set()
         assert calls.count("flaky") > 1
 
     @parent
@@ -222,6 +224,7 @@ def test_a_sync_sibling_cannot_be_cancelled_so_its_result_is_kept(chain):
     assert calls == ["flaky", "slow", "flaky"]
 
 
+@pytest.mark.steady
 def test_a_sibling_in_its_backoff_is_cancelled_too(chain):
     async def later():
         await asyncio.sleep(0.02)
@@ -232,6 +235,7 @@ def test_a_sibling_in_its_backoff_is_cancelled_too(chain):
         chain((patient, later)).run()
 
 
+@pytest.mark.steady
 def test_a_parent_can_give_up_on_a_child(chain):
     async def stuck():
         await asyncio.sleep(30)
@@ -246,6 +250,7 @@ def test_a_parent_can_give_up_on_a_child(chain):
     assert chain(p).run().output[0] == "w@1/p@1/where@1"
 
 
+@pytest.mark.steady
 def test_a_childs_timeout_can_be_caught_and_replays(chain):
     calls = []
 
@@ -340,6 +345,7 @@ def test_a_workflow_is_a_child_like_any_other(chain):
     assert (result.output, result.state) == (["A", "BC"], {"found": [1, 2]})
 
 
+@pytest.mark.steady
 def test_a_lane_that_outlives_its_parent_cannot_call(chain):
     refusals = []
 

@@ -172,6 +172,7 @@ def test_false_to_an_interrupt_cancels_the_turn(graph, step, log, is_still_in_th
 
 @pytest.mark.parametrize("make_gate", [asyncio.Lock, lambda: asyncio.BoundedSemaphore(3)])
 @pytest.mark.parametrize("drifts", [False, True])
+@pytest.mark.steady
 def test_lanes_behind_a_gate_may_start_in_another_order(chain, make_gate, drifts):
     done, running, most, version, shuffler = [], set(), [0], [0], random.Random(1)
 
@@ -249,6 +250,7 @@ async def by_race(slow):
 
 
 @pytest.mark.parametrize("limited", [by_wait_for, by_timeout, by_race])
+@pytest.mark.steady
 def test_a_child_that_its_parent_cancelled_does_not_start_again(chain, step, log, limited):
     async def air():
         log.append("air")
@@ -266,6 +268,7 @@ def test_a_child_that_its_parent_cancelled_does_not_start_again(chain, step, log
     assert (thread.answer(True).status, log) == ("completed", ["air", "road"])
 
 
+@pytest.mark.steady
 def test_a_cancelled_child_that_is_not_cancelled_again_is_a_divergence(chain, log):
     limit = [0.02]
 
@@ -288,6 +291,7 @@ def test_a_cancelled_child_that_is_not_cancelled_again_is_a_divergence(chain, lo
 
 
 @pytest.mark.parametrize("cause", ["a timeout that goes up", "a failure in a task group"])
+@pytest.mark.steady
 def test_a_child_runs_again_if_its_parent_did_not_go_on_without_it(chain, cause):
     is_mended = []
 
@@ -372,6 +376,7 @@ def test_a_drifting_input_is_not_paid_twice_by_a_node_that_logs_its_attempt(chai
     assert len(log) == 1
 
 
+@pytest.mark.steady
 def test_a_soft_deadline_replays_as_it_went(chain, step, log):
     async def slow():
         await asyncio.sleep(0.4)
@@ -420,6 +425,7 @@ def test_a_seat_that_was_released_for_a_siblings_failure_is_not_charged_for(chai
     assert (thread.resume(retry="failed").status, log) == ("completed", ["release", "charge"])
 
 
+@pytest.mark.steady
 def test_a_timeout_does_not_run_out_while_its_call_is_held(chain, step):
     async def slow():
         await asyncio.sleep(60)

@@ -10,6 +10,7 @@ import time
 from typing import Annotated, TypedDict
 
 import pytest
+from preloading import COMMAND
 
 from ratoon import Context, Runner, StoreError, Workflow, node
 from ratoon.stores.memory import MemoryStore
@@ -44,7 +45,10 @@ except RatoonError as error:
     print(type(error).__name__)
 """
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses signals and resource limits")
+pytestmark = [
+    pytest.mark.skipif(os.name != "posix", reason="uses signals and resource limits"),
+    pytest.mark.preloaded(*COMMAND),
+]
 
 
 @pytest.fixture

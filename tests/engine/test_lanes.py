@@ -50,6 +50,7 @@ async def through_a_queue(*lanes):
 
 
 @pytest.mark.parametrize("together", [gathered, as_completed, shielded, in_anyio, through_a_queue])
+@pytest.mark.steady
 def test_a_pause_waits_for_a_busy_lane_and_the_log_names_it(chain, caplog, together):
     fetched = []
 
@@ -69,6 +70,7 @@ def test_a_pause_waits_for_a_busy_lane_and_the_log_names_it(chain, caplog, toget
     assert "download" in caplog.text
 
 
+@pytest.mark.steady
 def test_a_lane_that_waits_for_something_outside_is_waited_for(chain):
     outside = []
 
@@ -83,6 +85,7 @@ def test_a_lane_that_waits_for_something_outside_is_waited_for(chain):
     assert chain(stoppable).run().status == "completed"
 
 
+@pytest.mark.steady
 def test_a_heartbeat_and_a_lane_that_waits_for_the_answer_do_not_hold_up_a_pause(chain):
     @parent
     async def both(ctx: Context):

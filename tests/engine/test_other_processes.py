@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from preloading import POSTGRES
 
 from ratoon import ThreadNotFound
 from ratoon.client.threads import Threads
@@ -35,7 +36,7 @@ result = Runner(app, store=store).run_sync(int(how) if how.isdigit() else how, t
 print(result.status, result.output)
 """
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses signals")
+pytestmark = [pytest.mark.skipif(os.name != "posix", reason="uses signals"), pytest.mark.preloaded(*POSTGRES)]
 
 
 @pytest.fixture

@@ -108,6 +108,7 @@ def test_each_visit_of_a_cycle_has_a_new_question(graph):
 
 
 @pytest.mark.parametrize("style", ["gather", "group", "wait", "generator"])
+@pytest.mark.steady
 def test_lanes_that_are_busy_between_calls_are_waited_for(chain, style):
     async def p(ctx: Context):
         async def lane(n):
@@ -244,6 +245,7 @@ def test_a_pause_cannot_be_swallowed(chain, guard):
     assert (thread.answer("yes").status, paid) == ("completed", [1])
 
 
+@pytest.mark.steady
 def test_waiting_for_a_person_does_not_count_against_a_timeout(graph):
     async def slow():
         await asyncio.sleep(0.3)
@@ -251,6 +253,7 @@ def test_waiting_for_a_person_does_not_count_against_a_timeout(graph):
     assert graph(("START", (node(asker(int), timeout=0.1), slow))).run().status == "paused"
 
 
+@pytest.mark.steady
 def test_a_question_can_be_answered_while_its_thread_has_failed(graph):
     broken = [True]
 

@@ -3,8 +3,11 @@ import subprocess
 import sys
 
 import pytest
+from preloading import COMMAND
 
 from ratoon import Event, JoinNode, NodeFailed, NodeOutput, RetryConfig, Workflow, node
+
+pytestmark = pytest.mark.preloaded(*COMMAND)
 
 
 def broken(ctx):
@@ -24,6 +27,7 @@ def test_the_handler_runs_once_the_retries_are_spent_and_may_go_elsewhere(chain)
     assert (done.output, done.state) == ("escalated attempt 3", {})
 
 
+@pytest.mark.steady
 def test_a_generator_handles_a_timeout(chain):
     async def slow():
         yield "partial"
@@ -74,8 +78,9 @@ def test_a_graph_whose_handler_failed_too_resumes_with_all_its_branches(chain):
 
 
 APP = """
-import os, sys, threading, time
+import os, sys, time
 from ratoon import RetryConfig, Runner, node
+from ratoon.engine.clock import Clock
 
 first = sys.argv[1] == "first"
 def handle(error):
@@ -87,7 +92,7 @@ def handle(error):
 def work(ctx):
     print(ctx.attempt_count, time.time(), flush=True)
     if first:
-        threading.Timer(0.5, os.kill, (os.getpid(), 9)).start()
+        Clock._back_off = lambda *_: os.kill(os.getpid(), 9)
     raise ValueError(f"attempt {ctx.attempt_count}")
 
 runner = Runner(work, store="ledger.db")

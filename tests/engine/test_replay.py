@@ -129,6 +129,7 @@ def test_the_order_of_a_dict_or_set_is_no_part_of_an_input(chain, price, calls):
     assert (thread.answer("yes").status, len(calls)) == ("completed", 1)
 
 
+@pytest.mark.steady
 def test_lanes_at_other_speeds_leave_the_same_state(chain):
     delays = {"a": 0.0, "b": 0.03}
 
@@ -150,6 +151,7 @@ def test_lanes_at_other_speeds_leave_the_same_state(chain):
     assert thread.answer("yes").state == first == {"log": ["a", "b"], "last": "b"}
 
 
+@pytest.mark.steady
 def test_lanes_of_several_calls_finish_in_their_first_order(chain):
     async def wait(node_input):
         await asyncio.sleep(node_input[0])
@@ -172,6 +174,7 @@ def test_lanes_of_several_calls_finish_in_their_first_order(chain):
     assert thread.answer("yes").output == first
 
 
+@pytest.mark.steady
 def test_a_new_call_waits_for_a_slower_lane_to_claim_its_record(chain, price, calls):
     items = {"a": 0.05}
 
@@ -436,6 +439,7 @@ def test_reordered_calls_that_hide_their_input_keep_their_results(chain, hidden_
     assert thread.answer("yes").output == {"a": "a", "b": "b"}
 
 
+@pytest.mark.steady
 def test_a_failure_that_one_lane_handled_stays_when_another_lane_brings_the_parent_down(chain, calls):
     async def fails_once(node_input):
         calls.append(node_input)

@@ -15,6 +15,7 @@ from zlib import crc32
 
 import msgpack
 import pytest
+from preloading import POSTGRES
 
 from ratoon import Runner, Threads
 from ratoon.ledger import records
@@ -23,6 +24,8 @@ from ratoon.values.codec import encode
 from ratoon.values.fingerprint import fingerprint
 from ratoon.values.forms import BY_CODE
 from ratoon.values.packing import BIG_INT
+
+pytestmark = pytest.mark.preloaded(*POSTGRES)
 
 FOLDER = Path(__file__).parent / "v1"
 STATUSES = {

@@ -98,6 +98,7 @@ def test_a_branch_does_not_wait_for_its_sibling(graph):
     assert graph(("START", wait), ("START", a, b, release)).run().output == 1
 
 
+@pytest.mark.steady
 def test_max_concurrency_limits_running_nodes_and_not_paused_ones(chain):
     running, peaks = [], []
 

@@ -220,6 +220,7 @@ def test_only_the_listed_exceptions_are_retried(chain, exceptions, attempts):
     assert len(tried) == attempts
 
 
+@pytest.mark.steady
 def test_a_timeout_names_the_node_and_is_retried(chain):
     tried = []
 
@@ -244,6 +245,7 @@ def test_a_pause_is_not_retried(chain):
     assert (chain(ask).run().status, tried) == ("paused", [1])
 
 
+@pytest.mark.steady
 def test_a_parallel_worker_keeps_the_order_and_its_limit(chain):
     running, peaks = set(), []
 

@@ -34,6 +34,7 @@ def person():
 
 @pytest.mark.parametrize("join", [{"quorum": 2}, {"timeout": 0.2}])
 @pytest.mark.parametrize("before", [[], ["j"]])
+@pytest.mark.steady
 def test_a_straggler_is_cancelled_and_never_starts_again(graph, join, before):
     starts = Counter()
     branches = (taking("slow", 30, starts), person, taking("a", 0, starts), taking("b", 0.01, starts))
@@ -45,6 +46,7 @@ def test_a_straggler_is_cancelled_and_never_starts_again(graph, join, before):
     assert starts == {"slow": 1, "a": 1, "b": 1}
 
 
+@pytest.mark.steady
 def test_a_straggler_that_had_not_begun_does_not_begin_in_a_replay(graph):
     starts = Counter()
     late = taking("late", 0, starts)
@@ -56,6 +58,7 @@ def test_a_straggler_that_had_not_begun_does_not_begin_in_a_replay(graph):
     assert (events[-1].data.output, starts) == (["a"], {"a": 1})
 
 
+@pytest.mark.steady
 def test_a_timeout_needs_no_slot_of_the_workflow(graph):
     starts = Counter()
     branches = taking("a", 0, starts), taking("slow", 30, starts), taking("queued", 0, starts)
@@ -100,6 +103,7 @@ def test_a_quorum_in_a_cycle_survives_a_crash_at_any_commit():
     assert check_crash_safety(rounds(Counter(), quorum=1), answers={"Go on?": True}) > 10
 
 
+@pytest.mark.steady
 def test_a_late_branch_that_is_needed_elsewhere_finishes(graph):
     starts = Counter()
     slow, join = taking("slow", 0.1, starts), JoinNode("j", quorum=1)

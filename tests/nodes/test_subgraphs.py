@@ -47,6 +47,7 @@ def ask():
     return RequestInput("Go?")
 
 
+@pytest.mark.steady
 def test_goto_parent_lets_running_siblings_finish_and_withdraws_questions(chain):
     async def leave():
         await asyncio.sleep(0.03)

@@ -5,11 +5,12 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from urllib.parse import quote
 
 import httpx2
 import pytest
+from preloading import SERVER, preloaded
 
 APP = '''
 import asyncio
@@ -181,7 +182,7 @@ class Site:
         self._count += 1
         log = self.folder / f"{self._count}.log"
         environment = {key: value for key, value in os.environ.items() if not key.startswith("RATOON_")} | variables
-        with log.open("w") as errors:
+        with log.open("w") as errors, preloaded(*SERVER) if arguments[:2] == ("-m", "ratoon") else nullcontext():
             options = {"cwd": self.folder, "env": environment, "text": True, "stdin": subprocess.DEVNULL}
             process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=errors, **options)
         self._stack.enter_context(process)

@@ -7,6 +7,8 @@ import sys
 import pytest
 from mcp import Client, StdioServerParameters, types
 
+pytestmark = pytest.mark.preloaded("mcp.server.mcpserver", "typer", "ratoon")
+
 APP = """
 import os, subprocess, sys
 from typing import Literal

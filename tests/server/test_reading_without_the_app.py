@@ -9,6 +9,7 @@ from typing import Annotated
 
 import pytest
 from fastapi.testclient import TestClient
+from preloading import POSTGRES
 from pydantic import BaseModel, Field, PlainSerializer, RootModel, SerializeAsAny, model_serializer
 from pydantic_core import core_schema
 from typing_extensions import TypedDict
@@ -16,6 +17,8 @@ from typing_extensions import TypedDict
 from ratoon import Runner, StateConflict, Threads, Workflow
 from ratoon.server import create_app
 from ratoon.values.json.outward import jsonable
+
+pytestmark = pytest.mark.preloaded(*POSTGRES)
 
 MASK = "**********"
 Card = Annotated[str, PlainSerializer(lambda card: "*" + card[-4:])]

@@ -93,10 +93,10 @@ def test_a_killed_servers_threads_go_on_at_the_next_start(site, lasting_store):
 
 def test_a_thread_whose_other_owner_dies_later_is_picked_up(site, lasting_store):
     command = "-m", "ratoon", "run", "shop.py:held", "t", "--thread", "t", "--store", lasting_store
-    other, _ = site.python(*command, RATOON_LEASE="1")
+    other, _ = site.python(*command, RATOON_LEASE="3")
     server = site.serve(lasting_store)
     server.until((site.folder / "t.began").exists)
-    assert server.call("GET", "/threads/t", wait=1.2)["status"] == "running"
+    assert server.call("GET", "/threads/t", wait=3.2)["status"] == "running"
     other.kill()
     other.wait()
     (site.folder / "t").touch()

@@ -6,12 +6,15 @@ import sys
 from functools import partial
 
 import pytest
+from preloading import POSTGRES
 
 from ratoon import ThreadBusy, ThreadNotFound
 from ratoon.stores import store_at
 from ratoon.stores.committer import Committer
 from ratoon.stores.journal import owning
 from ratoon.stores.protocol import Batch, Head, Lease, Snapshot, Store
+
+pytestmark = pytest.mark.preloaded(*POSTGRES)
 
 CLAIMS = """
 import sys

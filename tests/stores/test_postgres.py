@@ -2,23 +2,24 @@
 
 import asyncio
 import logging
-import socket
 import subprocess
 import sys
 import time
 import traceback
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
-from shutil import rmtree
 
 import psycopg
 import pytest
-from postgres import UNPRIVILEGED, free_port, program, server_folder, sql
+from postgres import sql
+from preloading import POSTGRES
 from proxy import Proxy
 
 from ratoon import Context, Runner, StoreError, UsageError, Workflow, node
 from ratoon.stores import store_at
 from ratoon.stores.protocol import Batch, Head
+
+pytestmark = pytest.mark.preloaded(*POSTGRES)
 
 
 def job(store, method, *arguments):
@@ -81,27 +82,11 @@ def test_somebody_elses_tables_are_refused_untouched(postgres, table):
 
 
 @pytest.fixture
-def pooled_url(postgres, lacking):
-    """A new database behind PgBouncer, which hands each transaction to the next server connection."""
-    if not program("pgbouncer"):
-        lacking("PgBouncer is not installed.")
-    folder, port = server_folder(), free_port()
-    (folder / "pool.ini").write_text(
-        f"[databases]\npooled = host=127.0.0.1 port={postgres.port} dbname={postgres.new_database()} user=postgres\n"
-        f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
-        "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
-        "server_reset_query = DISCARD ALL\nserver_reset_query_always = 1\n"
+def pooled_url(behind_pgbouncer):
+    """Each transaction gets the next server connection, which is then reset."""
+    return behind_pgbouncer(
+        default_pool_size=3, server_round_robin=1, server_reset_query="DISCARD ALL", server_reset_query_always=1
     )
-    with subprocess.Popen([program("pgbouncer"), "--quiet", "pool.ini"], cwd=folder, **UNPRIVILEGED) as pooler:
-        try:
-            while pooler.poll() is None:
-                with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
-                    break
-                time.sleep(0.01)
-            yield f"postgresql://postgres@127.0.0.1:{port}/pooled"
-        finally:
-            pooler.kill()
-    rmtree(folder)
 
 
 def test_the_ledger_works_behind_a_transaction_pooler(pooled_url):

@@ -113,8 +113,8 @@ def everything(url):
 
 @pytest.mark.parametrize("skew", [0, -86400])
 def test_a_node_that_blocks_the_loop_keeps_the_lease_whatever_its_clock_says(owner, postgres_url, skew):
-    process = owner("blocks", lease=1.5, skew=skew)
-    time.sleep(2)
+    process = owner("blocks", lease=3, skew=skew)
+    time.sleep(3.5)
     with pytest.raises(ThreadBusy):
         resume(postgres_url)
     assert process.communicate("\n", timeout=60)[0] == "2\ncompleted\n"

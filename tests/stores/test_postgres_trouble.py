@@ -75,14 +75,14 @@ def test_connections_that_turned_read_only_are_replaced(postgres_url):
 
 
 def test_a_lease_is_renewed_without_the_right_to_end_other_sessions(postgres, monkeypatch, caplog):
-    monkeypatch.setenv("RATOON_LEASE", "1")
+    monkeypatch.setenv("RATOON_LEASE", "3")
     name = postgres.new_database()
     admin, url = postgres.url(name), f"postgresql://{name}:word@127.0.0.1:{postgres.port}/{name}"
     sql(admin, f"CREATE ROLE {name} LOGIN PASSWORD 'word'; GRANT ALL ON DATABASE {name} TO {name}")
     sql(admin, "REVOKE ALL ON FUNCTION pg_terminate_backend FROM PUBLIC")
 
     async def work():
-        await asyncio.sleep(1.5)
+        await asyncio.sleep(3.5)
         async with Threads(url) as other:
             with pytest.raises(ThreadBusy):
                 await other.resubmit("t")

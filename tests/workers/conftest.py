@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from fleet_app import first
+from preloading import POSTGRES, preloaded
 
 from ratoon import Runner, Workflow
 
@@ -44,7 +45,7 @@ class Fleet:
 
     def do(self, workflow, step):
         async def main():
-            async with Runner(workflow, store=self.url) as runner, asyncio.timeout(60):
+            async with Runner(workflow, store=self.url) as runner, asyncio.timeout(240):
                 return await step(runner)
 
         return asyncio.run(main())
@@ -86,7 +87,8 @@ def fleet(postgres_url, tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("FLEET_FOLDER", str(tmp_path))
     monkeypatch.setenv("RATOON_LEASE", "2")
-    yield (fleet := Fleet(postgres_url, tmp_path))
+    with preloaded(*POSTGRES):
+        yield (fleet := Fleet(postgres_url, tmp_path))
     for worker in fleet.started:
         worker.kill()
         worker.wait()

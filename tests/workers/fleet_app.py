@@ -156,6 +156,8 @@ async def impatient(ctx):
 async def work(ctx, node_input: int):
     """Every run gives another token, so the ledger shows which one was recorded."""
     note("work", ctx.thread_id, node_input, token := os.urandom(6).hex())
+    if ctx.thread_id == "t0":  # So that at least one blow meets a call in flight.
+        await passed("struck")
     await asyncio.sleep(0.05)
     return token
 

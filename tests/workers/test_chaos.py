@@ -1,4 +1,4 @@
-"""Hundreds of threads, while workers are killed and frozen and the database goes down."""
+"""Waves of threads, while workers are killed and frozen and the database goes down."""
 
 import asyncio
 import random
@@ -8,7 +8,7 @@ import time
 import fleet_app as app
 import pytest
 
-THREADS = 300
+THREADS = 150
 OPTIONS = ("--queue", "default", "--queue", "gpu", "--concurrency", "8")
 
 
@@ -22,13 +22,20 @@ def test_every_thread_ends_right_and_no_recorded_call_runs_again(fleet, postgres
         workers.append(fleet.launch(*OPTIONS))
         return victim
 
+    def kill_in_a_call():
+        fleet.until(lambda: "t0" in [words[0] for words in fleet.notes("work")])
+        owners = [int(words[-1]) for words in fleet.notes("work") if words[0] == "t0"]
+        workers.sort(key=lambda worker: worker.pid != owners[-1])
+        replace(signal.SIGKILL)
+        fleet.open("struck")
+
     def freeze():
         (victim := workers[0]).send_signal(signal.SIGSTOP)
         time.sleep(3)  # Longer than its lease.
         victim.send_signal(signal.SIGCONT)
 
     blows = [
-        lambda: replace(signal.SIGKILL),
+        kill_in_a_call,
         freeze,
         lambda: postgres.restart("immediate"),
         lambda: replace(signal.SIGTERM),

@@ -1,15 +1,10 @@
 """A worker behind PgBouncer, whose connections other programs share."""
 
 import asyncio
-import socket
-import subprocess
-import time
-from contextlib import suppress
-from shutil import rmtree
 
 import fleet_app as app
 import pytest
-from postgres import UNPRIVILEGED, free_port, program, server_folder, sql
+from postgres import sql
 
 from ratoon import Runner, Schedule, Worker
 
@@ -21,26 +16,9 @@ SELECT (SELECT jsonb_object_agg(name, setting) FROM pg_settings WHERE name NOT L
 
 
 @pytest.fixture
-def shared_url(postgres, lacking):
+def shared_url(behind_pgbouncer):
     """Every client gets the same server connection, which nothing resets."""
-    if not program("pgbouncer"):
-        lacking("PgBouncer is not installed.")
-    folder, port = server_folder(), free_port()
-    (folder / "pool.ini").write_text(
-        f"[databases]\nshared = host=127.0.0.1 port={postgres.port} dbname={postgres.new_database()} user=postgres\n"
-        f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
-        "pool_mode = transaction\ndefault_pool_size = 1\n"
-    )
-    with subprocess.Popen([program("pgbouncer"), "--quiet", "pool.ini"], cwd=folder, **UNPRIVILEGED) as pooler:
-        try:
-            while pooler.poll() is None:
-                with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
-                    break
-                time.sleep(0.01)
-            yield f"postgresql://postgres@127.0.0.1:{port}/shared"
-        finally:
-            pooler.kill()
-    rmtree(folder)
+    return behind_pgbouncer(default_pool_size=1)
 
 
 def test_a_worker_without_direct_works_and_leaves_nothing_on_shared_connections(shared_url):

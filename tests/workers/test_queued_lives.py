@@ -120,7 +120,7 @@ def test_the_calls_that_format_1_stored_go_with_their_callers(postgres, queue):
 def test_a_call_that_timed_out_in_its_queue_runs_only_if_its_caller_is_resumed(postgres_url, queue):
     ran = []
 
-    @node(queue=queue, timeout=1.5)
+    @node(queue=queue, timeout=4)
     def scan():
         ran.append(1)
 
@@ -141,7 +141,7 @@ def test_a_call_that_timed_out_in_its_queue_runs_only_if_its_caller_is_resumed(p
 def test_a_worker_that_comes_too_late_runs_nothing_even_if_nobody_runs_the_caller(postgres_url, queue):
     ran = []
 
-    @node(queue=queue, timeout=2)
+    @node(queue=queue, timeout=4)
     def scan():
         ran.append(1)
 
@@ -151,7 +151,7 @@ def test_a_worker_that_comes_too_late_runs_nothing_even_if_nobody_runs_the_calle
                 await runner.submit()
                 await become(runner, "paused", "running")
             assert (await runner.threads())[0].waits_for == f"a worker that has 'scan@{queue}'."
-            await asyncio.sleep(2)
+            await asyncio.sleep(4)
             async with working(workflow, postgres_url, queue):
                 await become(runner, "paused", "failed")
 
@@ -179,7 +179,7 @@ def test_a_call_that_gets_no_worker_is_retried_and_then_recovers(postgres_url, q
 
 
 def test_the_time_that_a_person_takes_does_not_count(postgres_url, queue):
-    @node(queue=queue, timeout=1.5, rerun_on_resume=True)
+    @node(queue=queue, timeout=4, rerun_on_resume=True)
     async def approve(ctx):
         return await ctx.ask("OK?")
 
@@ -188,7 +188,7 @@ def test_the_time_that_a_person_takes_does_not_count(postgres_url, queue):
         async with working(workflow, postgres_url, "default", queue), Runner(workflow, store=postgres_url) as runner:
             await runner.submit(thread_id="t")
             (call,) = await until(lambda: runner.threads(asking=True))
-            await asyncio.sleep(2.5)
+            await asyncio.sleep(5)
             await Threads(runner.store).answer(call.thread_id, {(await runner.questions(call.thread_id))[0].id: 7})
             return (await runner.wait("t")).output
 
@@ -196,9 +196,9 @@ def test_the_time_that_a_person_takes_does_not_count(postgres_url, queue):
 
 
 def test_a_call_has_only_what_the_queue_left_of_its_timeout(postgres_url, queue):
-    @node(queue=queue, timeout=3)
+    @node(queue=queue, timeout=5)
     async def scan():
-        await asyncio.sleep(2.5)
+        await asyncio.sleep(4.5)
 
     async def main():
         workflow = Workflow("w", [("START", scan)])
@@ -209,4 +209,4 @@ def test_a_call_has_only_what_the_queue_left_of_its_timeout(postgres_url, queue)
             async with working(workflow, postgres_url, queue):
                 return (await runner.wait("t")).error
 
-    assert "timeout of 3 seconds" in asyncio.run(main())
+    assert "timeout of 5 seconds" in asyncio.run(main())

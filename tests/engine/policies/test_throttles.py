@@ -53,6 +53,7 @@ def test_cancelled_calls_hold_nobody_up(limit):
     assert Runner(parent, store="memory").run_sync().output == "done"
 
 
+@pytest.mark.steady
 def test_a_call_gives_its_slot_up_for_a_question_and_takes_it_again():
     gauge = Gauge()
 
