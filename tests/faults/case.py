@@ -1,6 +1,7 @@
 """One thread that meets a fault: the processes that run it, and what must hold whatever happened to them."""
 
 import asyncio
+import gc
 import json
 import multiprocessing
 import os
@@ -33,6 +34,7 @@ class Process:
         sender.close()
 
     def _main(self, work, notes, sender):
+        gc.freeze()  # The parent's garbage has finalizers, and Python drops a Ctrl-C that lands in one.
         os.environ["FAULT_NOTES"] = str(notes)
         for stream in (1, 2):
             os.dup2(self._output.fileno(), stream)
