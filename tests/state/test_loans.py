@@ -243,7 +243,7 @@ def deep_merge(total, more):
         (dict, None),
     ],
 )
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("store", "seed"), [("memory", 0), ("memory", 1), ("sqlite", 2)], indirect=["store"])
 def test_every_step_of_a_long_run_sees_what_a_plain_model_says(thread_of, kind, reducer, seed):
     """Steps read or not, call children, keep pieces and spoil them later, and pause."""
     chance, steps, kept = random.Random(seed), 60, []

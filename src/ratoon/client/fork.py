@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from time import time
 from typing import Any, cast
 
-from ratoon.engine.loading import new_salt
+from ratoon.engine.thread_state import new_salt
 from ratoon.errors import UsageError, near_misses
 from ratoon.ledger.history import History
 from ratoon.ledger.recorded import Recorded

@@ -13,9 +13,9 @@ from ratoon.engine.answering import Answers
 from ratoon.engine.caught import records_to_retry
 from ratoon.engine.execution import Execution
 from ratoon.engine.listener import Listener
-from ratoon.engine.loading import ThreadState
 from ratoon.engine.repeats import check_same_request
 from ratoon.engine.runnable import CallSpec
+from ratoon.engine.thread_state import ThreadState
 from ratoon.engine.turn import Program, TurnRun
 from ratoon.errors import ThreadBusy, UsageError
 from ratoon.ledger.failures import error_of

@@ -1,32 +1,21 @@
-"""A thread as a store has it at one moment, and the workflow's state that its records add up to."""
+"""A thread as a store has it at one moment."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from time import time
-from typing import Any, Self
+from typing import Self
 
 from ratoon.errors import Damaged
 from ratoon.ledger.checkpoint import Abridged, AbridgedHistory, Checkpoint
-from ratoon.ledger.failures import error_of
 from ratoon.ledger.history import History
 from ratoon.ledger.mail import Item, Mail, answers_in, read_mail
-from ratoon.ledger.past import Bookmark
 from ratoon.ledger.recorded import Turn
-from ratoon.ledger.records import Row, TurnStarted
-from ratoon.ledger.results import Question, RunResult
-from ratoon.ledger.writes import Write, stored
-from ratoon.state.cells import EMPTY, Cells, laid_over, values_of
-from ratoon.state.schema import Schema, applied
+from ratoon.ledger.records import Row
+from ratoon.ledger.results import Question
 from ratoon.stores.committer import Committer
 from ratoon.stores.protocol import Snapshot, ThreadInfo
-from ratoon.values.codec import NONE, Encoder, decode, encode, encode_apart, put_together
 from ratoon.values.packing import pack
 
-_GIVEN = "The run's state="
-_RECORDS_PER_SNAPSHOT, _BYTES_PER_RECORD = 32, 4096
-_RECORDS_PER_CHECKPOINT = 16
 _IS_CHECKPOINT = pack([None] * len(Checkpoint._fields))[:1]
 """A thread has one snapshot. A checkpoint takes its place, as an array where that is a map."""
 
@@ -118,100 +107,3 @@ async def _read(committer: Committer, thread: ThreadInfo, after: int) -> tuple[M
     # The mail first. An item that is used in between is then seen twice, and never missed.
     mail = await committer.read(committer.store.mail, thread.key, 0) if thread.posted else []
     return read_mail(mail), await committer.read(committer.store.read, thread.key, after)
-
-
-class ThreadState:
-    """Owns the state with which a thread's latest turn began: the sum of the writes before it."""
-
-    def __init__(self, loaded: LoadedThread, schema: Schema, shares_state: bool, cells: Cells = EMPTY) -> None:
-        """`shares_state` says that the root's children write the thread's own keys. `cells` precede the history."""
-        self.loaded, self.schema, self._shares_state, self._recorded = loaded, schema, shares_state, cells
-        turns = loaded.history.turns
-        if turns and loaded.turn.origin:  # A remote call brings all of its state along.
-            turns = turns[-1:]
-        elif loaded.snapshot:
-            blobs = {key: put_together(each) for key, each in loaded.snapshot.content().items()}
-            self._recorded = EMPTY.update({key: Write(key, blob, by="An earlier turn") for key, blob in blobs.items()})
-        for turn in turns:
-            self._before = self._recorded
-            self._recorded = applied(self._recorded, turn.writes, schema)
-            if turn is not turns[-1]:
-                self._recorded = self._recorded_after(turn)
-
-    @property
-    def cells(self) -> Cells:
-        """With the defaults of keys that the schema has gained since."""
-        return self._with_defaults(self.schema.fields)
-
-    def result(self) -> RunResult[Any]:
-        loaded, turn = self.loaded, self.loaded.turn
-        output = decode(turn.root.output or NONE) if turn.root and turn.status == "completed" else None
-        error = str(error_of(turn.failure)) if turn.failure else None
-        state, questions = values_of(applied(self.cells, self._kept_writes(turn), self.schema)), loaded.questions()
-        return RunResult(
-            loaded.thread.thread_id, turn.status, output, state, questions, turn.total, error, turn.wake_at
-        )
-
-    def next_turn(
-        self, workflow: str, blob: bytes, state: Mapping[str, Any], request_id: str | None, encoder: Encoder
-    ) -> tuple[TurnStarted, "ThreadState", Snapshot | None]:
-        """Its record, its state and, if the ledger has grown enough to be worth it, a snapshot."""
-        loaded, history, schema = self.loaded, self.loaded.history, self.schema
-        cells = self._recorded_after(loaded.turn) if history.turns else EMPTY
-        state = {schema.aliases.get(key, key): value for key, value in state.items()}
-        defaults = schema.defaults(cells).items()
-        writes = [Write(k, encoder.encode(v, f"The default of {k!r}")) for k, v in defaults if k not in state]
-        writes += [schema.write(key, value, _GIVEN, encoder.encode, cells.get) for key, value in state.items()]
-        if schema.whole and writes:
-            changed = schema.validated(applied(cells, writes, schema), _GIVEN)
-            writes += [schema.write(key, value, _GIVEN, encoder.encode, cells.get) for key, value in changed.items()]
-        number = loaded.turn.number + 1 if history.turns else 1
-        record = TurnStarted(0, number, new_salt(), workflow, blob, stored(writes), request_id, None)
-        record = record if request_id is None else record._replace(given=list(state))
-        seq, size = (loaded.snapshot.seq, len(loaded.snapshot.state)) if loaded.snapshot else (0, 0)
-        snapshot = None
-        if history.seq - seq >= max(_RECORDS_PER_SNAPSHOT, size // _BYTES_PER_RECORD):
-            snapshot = Snapshot.of(history.seq, _encoded(cells))
-        (history := History(history.seq)).apply(record, time())
-        begun = ThreadState(LoadedThread(loaded.thread, history, loaded.mail), schema, self._shares_state, cells)
-        return record, begun, snapshot
-
-    def is_checkpoint_due(self, seq: int) -> bool:
-        """Whether the ledger, which ends there, has grown enough to be worth another."""
-        if (last := self.loaded.checkpoint) and (before := self.loaded.snapshot):
-            # It holds the rounds since the one before, so to wait longer for its size alone would make it larger still.
-            for_size = min(len(last.state) // _BYTES_PER_RECORD, 3 * _RECORDS_PER_CHECKPOINT)
-            return seq - last.seq >= max(_RECORDS_PER_CHECKPOINT, for_size, len(before.state) // _BYTES_PER_RECORD)
-        return seq - self.loaded.turn.id >= _RECORDS_PER_SNAPSHOT
-
-    def checkpoint(self, shape: bytes, bookmarks: Mapping[int, Bookmark]) -> Checkpoint:
-        loaded, turn, history = self.loaded, self.loaded.turn.id, self.loaded.history
-        if isinstance(history, AbridgedHistory) and loaded.snapshot and len(history.turns) == 1:
-            # A graph that was not replayed this time, or has finished, still lacks the steps before its bookmark.
-            return Checkpoint(
-                turn, loaded.snapshot.content(), shape, {**history.bookmarks, **bookmarks}, history.abridged()
-            )
-        return Checkpoint(turn, _encoded(self._before), shape, bookmarks, Abridged(turn - 1))
-
-    def _with_defaults(self, keys: Iterable[str]) -> Cells:
-        fields, cells = self.schema.fields, self._recorded
-        makers = {key: fields[key].default for key in keys if key in fields and key not in cells}
-        defaults = {key: decode(encode(make())) for key, make in makers.items() if make}
-        return laid_over(cells, defaults) if defaults else cells
-
-    def _recorded_after(self, turn: Turn) -> Cells:
-        """Without new keys, whose defaults the next turn records, unless this one has added to them."""
-        writes = self._kept_writes(turn)
-        return applied(self._with_defaults(write.key for write in writes if write.adds), writes, self.schema)
-
-    def _kept_writes(self, turn: Turn) -> Sequence[Write]:
-        return turn.written() if self._shares_state or turn.status in ("completed", "paused") else ()
-
-
-def _encoded(cells: Cells) -> dict[str, Any]:
-    """A reducer's total is not in the ledger, but the long texts in it are."""
-    return {key: cell.blob if isinstance(cell, Write) else encode_apart(cell.value) for key, cell in cells.items()}
-
-
-def new_salt() -> str:
-    return os.urandom(16).hex()

@@ -11,10 +11,11 @@ from ratoon.engine.cancelling import withdraw_calls_of
 from ratoon.engine.caught import ADVICE, records_to_retry
 from ratoon.engine.execution import Execution, Settings
 from ratoon.engine.lifecycle import run_call
-from ratoon.engine.loading import LoadedThread, ThreadState
+from ratoon.engine.loading import LoadedThread
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.parking import park_below
 from ratoon.engine.runnable import CallSpec, Runnable
+from ratoon.engine.thread_state import ThreadState
 from ratoon.errors import NodeFailed, RatoonError, ReplayDivergence, UnknownRouteTarget
 from ratoon.ledger.checkpoint import Checkpoint
 from ratoon.ledger.failures import failure_of

@@ -92,12 +92,12 @@ class Outline(TypedDict):
     """In the order in which they started, so a parent comes before its children."""
 
 
-def call_tree(history: History, turn: Turn, *, plain: bool = True, is_foreign: bool = False) -> CallTree | None:
+def call_tree(history: History, turn: Turn, *, plain: bool = True) -> CallTree | None:
     """The root call of a turn. None if that has not started."""
     statuses = _statuses(turn)
 
     def tree(call: Recorded) -> CallTree:
-        return _call(history, call, statuses[call], [tree(each) for each in call.children], plain, is_foreign)
+        return _call(history, call, statuses[call], [tree(each) for each in call.children], plain, False)
 
     return tree(turn.root) if turn.root else None
 
