@@ -58,3 +58,20 @@ def test_a_second_ctrl_c_ends_the_process(ratoon, kind, command):
     time.sleep(0.5)
     process.send_signal(signal.SIGINT)
     assert process.wait(20) in (130, -signal.SIGINT)
+
+
+def test_a_ctrl_c_that_lands_in_a_finalizer_is_not_lost(ratoon):
+    ratoon.app("""
+        import signal
+
+        class Garbage:
+            def __del__(self):
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                signal.raise_signal(signal.SIGINT)
+                time.sleep(1)
+
+        Garbage()
+        flow = Workflow("flow", [("START", lambda: open("ran", "w").close())])
+    """)
+    ratoon("run", "app.py", code=130)
+    assert not (ratoon.folder / "ran").exists()

@@ -2,7 +2,9 @@
 
 
 def main() -> None:
+    from ratoon.cli.exits import guarded, lose_no_interrupt
+
+    lose_no_interrupt()
     from ratoon.cli.commands import cli
-    from ratoon.cli.exits import guarded
 
     guarded(lambda: cli(prog_name="ratoon"))

@@ -32,6 +32,18 @@ def guarded(command: Callable[[], object]) -> None:
         raise
 
 
+def lose_no_interrupt() -> None:
+    """Python prints and drops an exception in a finalizer, and an import runs many. Ctrl-C may land in one."""
+    usual = sys.unraisablehook
+
+    def hook(lost: "sys.UnraisableHookArgs") -> None:
+        if lost.exc_type is KeyboardInterrupt:
+            exit_now(SIGNALLED + signal.SIGINT)
+        usual(lost)
+
+    sys.unraisablehook = hook
+
+
 def code_of(status: str) -> int:
     return {"completed": COMPLETED, "paused": PAUSED}.get(status, FAILED)
 
