@@ -48,6 +48,11 @@ def test_values_that_differ_only_in_type_or_order_have_other_fingerprints():
     assert len({fingerprint(encode(value)) for value in alike}) == len(alike)
 
 
+def test_a_fingerprint_does_not_depend_on_those_taken_before():
+    alike = [{one: "a", 2: "b"} for one in (1, True, 1.0)]
+    assert len({fingerprint(encode(value)) for value in alike}) == len(alike)
+
+
 def test_a_difference_points_at_the_place():
     assert difference("input", encode({"a": [1, 2]}), encode({"a": [1, 3]})) == "input['a'][1] was 2 and is now 3"
 

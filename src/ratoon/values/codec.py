@@ -5,29 +5,32 @@ a form (see `forms`). Nothing is packed inside an extension, so decoding never r
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain
+from functools import lru_cache, partial
 from typing import Any, cast
 
 from msgpack import ExtType, unpackb
 
 from ratoon.errors import Damaged, LimitExceeded, RatoonError, StoreError, UnsupportedValue
 from ratoon.values.classes.labels import Label, ShownDict
-from ratoon.values.forms import BY_CODE, PAIRS, REGISTERED, Form, as_scalar, form_of
+from ratoon.values.forms import BY_CODE, REGISTERED, Form, as_scalar, form_of
 from ratoon.values.large import LARGE, PART, Large, large_around, large_from, large_text, shared
 from ratoon.values.misfit import misfit
-from ratoon.values.packing import BIG_INT
+from ratoon.values.packing import BIG_INT, Tagged, joined, stop_at_tag
 from ratoon.values.packing import pack as pack
 from ratoon.values.packing import unpack as unpack
 
 NONE = b"\xc0"
-_NUMBERS = frozenset({type(None), bool, int, float})
+NUMBERS = frozenset({type(None), bool, int, float})
 _TEXTS = frozenset({str, bytes})
-SCALARS = _NUMBERS | _TEXTS
+SCALARS = NUMBERS | _TEXTS
 _PLAIN = SCALARS | {list, dict}
 _MOST_AT_ONCE = 2**22
+MANY = 16
+"""More items than this are quicker to look at all at once, in C, than one by one."""
+_WORTH_REMEMBERING = 64
+"""A few scalars of fewer bytes than this are counted again sooner than they are remembered."""
 _WORTH_A_LOOK = 1024
 """Items of this average size are walked one by one, since one of them may be a large part."""
 
@@ -48,7 +51,7 @@ class Encoder:
         if value is None:
             return NONE
         try:
-            if type(value) in _NUMBERS or (type(value) in _TEXTS and len(value) < LARGE):  # type: ignore[arg-type]
+            if type(value) in NUMBERS or (type(value) in _TEXTS and len(value) < LARGE):  # type: ignore[arg-type]
                 blob = pack(value)
             else:
                 blob = _Encoder(self).encode(value)
@@ -95,6 +98,15 @@ def put_together(apart: bytes | tuple[bytes, tuple[Large, ...]]) -> bytes:
     return cast(bytes, large_from(*apart)) if isinstance(apart, tuple) else apart
 
 
+_Way = tuple[ExtType, Callable[[Any], Any], bool]
+"""A class's tag, what splits its values, and whether the first part may be their fields."""
+
+
+@lru_cache(1024)
+def _way(form: Form, label: str) -> _Way:
+    return ExtType(form.code, label.encode()), form.split, form.code > REGISTERED.code
+
+
 class _Encoder:
     """Turns one value into what `pack` takes. It counts bytes as it goes, to refuse before it allocates."""
 
@@ -103,66 +115,90 @@ class _Encoder:
     def __init__(self, limits: Encoder) -> None:
         self._limits, self._bytes_left = limits, limits.max_bytes
         self._bytes_in_parts = 0
-        self._tags: dict[type, tuple[ExtType, Callable[[Any], Any]]] = {}
+        self._tags: dict[type, _Way] = {}
         # A list that holds another twice, sixty levels deep, is small in memory and endless to walk.
         self._done: dict[int, tuple[Any, int, int, int, object]] = {}
 
     def encode(self, value: Any) -> bytes:
         if type(value) in _TEXTS:
             self._count_bytes(len(value))
-        packable = self.packable(value, self._limits.max_depth)
+            packable: Any = self._text(value)
+        else:
+            packable = self.packable(value, self._limits.max_depth)
         if self._bytes_in_parts:
             return cast(bytes, packable if type(packable) is Large else large_around(packable))
         blob = pack(packable)
         return shared(blob) if len(blob) >= LARGE and self._limits.shares else blob  # Numbers count as one byte.
 
     def packable(self, value: Any, levels: int) -> Any:
-        """The value itself if nothing in it needs a tag. Only this recurses, so a level costs one frame."""
-        kind = type(value)
-        if kind in _TEXTS:
-            return self._text(value)
+        """The value itself if nothing in it needs a tag.
+
+        This runs for each object in each value, so it makes few calls. Only this recurses, so a level costs one frame.
+        """
         if (done := self._done.get(id(value))) and done[2] <= levels:
             self._count_bytes(done[1])
             self._bytes_in_parts += done[3]
             return done[0]
-        bytes_left, in_parts, tag, inside = self._bytes_left, self._bytes_in_parts, None, levels - 1
+        kind: Any = type(value)
+        bytes_left, in_parts, inside = self._bytes_left, self._bytes_in_parts, levels - 1
+        packable: Any = value
+        entries: Iterable[tuple[Any, Any]]
         if kind is list:
-            items = value
-        elif kind is dict and SCALARS.issuperset(map(type, value)):
-            self._count_scalars(list(value), 0)
-            items = list(value.values())
+            items, entries, size = value, enumerate(value), 0
+        elif kind is dict and (size := _size_of_keys(value)) >= 0:
+            items, entries = value.values(), value.items()
         else:
-            if kind not in self._tags:
+            if (way := self._tags.get(kind)) is None:
                 if convert := as_scalar(kind):
-                    self._count_scalars([scalar := convert(value)], 0)
-                    return self._text(scalar) if type(scalar) in _TEXTS else scalar
-                form, name = form_of(kind)
-                self._tags[kind] = ExtType(form.code, name.encode()), form.split
-            tag, split = self._tags[kind]
-            items = list(split(value))
-            if tag.code > REGISTERED.code and type(items[0]) is dict:
+                    return self._scalar(convert(value))
+                way = self._tags[kind] = _way(*form_of(kind))
+            tag, split, has_fields = way
+            items = tuple(split(value))
+            packable, entries, size = [tag, *items], enumerate(items, 1), 0
+            if has_fields and type(items[0]) is dict:
                 inside = levels  # The dict of an object's fields is not a level of its own.
         # A date is no level, though it has parts, and so has its zone.
         if levels <= 0 and (levels < -2 or isinstance(value, list | dict | tuple | set | frozenset | deque)):
             raise self._limits.too_deep()
-        packable: Any = items
-        for index in self._count_scalars(items, inside):
-            if (made := self.packable(items[index], inside)) is not items[index]:
-                if packable is items:
-                    packable = items.copy()
-                packable[index] = made
-        if tag is not None and tag.code == PAIRS.code and SCALARS.issuperset(map(type, map(_key, packable[::2]))):
+
+        count, others = len(items), []
+        if count > MANY and (at_once := self._size_at_once(items, inside)):
+            size += at_once
+        else:
+            size += count
+            for place, item in entries:
+                if type(item) in _TEXTS:
+                    size += (length := len(item))
+                    if length >= LARGE:
+                        others.append(place)
+                elif type(item) not in NUMBERS:
+                    others.append(place)
+        self._bytes_left = bytes_left - size
+        if size > bytes_left:
+            raise self._limits.too_large()
+        if not others and size < _WORTH_REMEMBERING:
+            return packable
+
+        is_pairs = kind is dict and packable is not value
+        for place in others:
+            item = packable[place]
+            if (made := self._text(item) if type(item) in _TEXTS else self.packable(item, inside)) is not item:
+                if packable is value:
+                    packable = value.copy()
+                packable[place] = made
+        if is_pairs and SCALARS.issuperset(map(type, keys := list(map(_key, packable[1::2])))):
             # Its keys were of subclasses, and it is stored as it will come back.
-            packable = dict(zip(map(_key, packable[::2]), packable[1::2], strict=True))
-        elif tag is not None:
-            packable = [tag, *packable]
-        elif kind is dict:
-            packable = value if packable is items else dict(zip(value, packable, strict=True))
+            packable = dict(zip(keys, packable[2::2], strict=True))
         size = bytes_left - self._bytes_left
         if size >= LARGE and size - (self._bytes_in_parts - in_parts) >= LARGE and self._may_be_a_part(levels):
             packable, self._bytes_in_parts = large_around(packable), in_parts + size
         self._done[id(value)] = packable, size, levels, self._bytes_in_parts - in_parts, value
         return packable
+
+    def _scalar(self, scalar: Any) -> object:
+        is_text = type(scalar) in _TEXTS
+        self._count_bytes(1 + len(scalar) if is_text else 1)
+        return self._text(scalar) if is_text else scalar
 
     def _text(self, text: str | bytes) -> object:
         if len(text) < LARGE or not self._limits.shares:
@@ -173,26 +209,12 @@ class _Encoder:
     def _may_be_a_part(self, levels: int) -> bool:
         return self._limits.shares and self._limits.max_depth - levels <= self._limits.deepest_part
 
-    def _count_scalars(self, items: list[Any], levels: int) -> list[int]:
-        """Counts the bytes of the scalars, and returns the places of long texts and of the other items."""
-        size, places = len(items), []
-        if size > self._bytes_left:
-            pass
-        elif size > 16 and (plain := _plain_size(items, levels)) and plain < size * _WORTH_A_LOOK:
-            size = plain
-        else:
-            for index, item in enumerate(items):
-                kind = type(item)
-                if kind in _TEXTS:
-                    size += (length := len(item))
-                    if length >= LARGE:
-                        places.append(index)
-                        if size > self._bytes_left:
-                            break
-                elif kind not in _NUMBERS:
-                    places.append(index)
-        self._count_bytes(size)
-        return places
+    def _size_at_once(self, items: Collection[Any], levels: int) -> int:
+        """The size of many items that need no closer look, or else 0."""
+        if len(items) > self._bytes_left:
+            raise self._limits.too_large()
+        size = _plain_size(items, levels)
+        return size if size < len(items) * _WORTH_A_LOOK else 0
 
     def _count_bytes(self, size: int) -> None:
         self._bytes_left -= size
@@ -204,42 +226,50 @@ def _key(packable: object) -> object:
     return packable.text if isinstance(packable, Large) and packable.text is not None else packable
 
 
-def _plain_size(items: list[Any], levels: int) -> int:
+def _size_of_keys(mapping: dict[Any, Any]) -> int:
+    """The least that they take, or -1 if any is no scalar."""
+    size = len(mapping)
+    for key in mapping:
+        if type(key) in _TEXTS:
+            size += len(key)
+        elif type(key) not in NUMBERS:
+            return -1
+    return size
+
+
+def _plain_size(items: Collection[Any], levels: int) -> int:
     """The least that the items take, if they are short scalars, lists and dicts all the way down. Otherwise 0.
 
     It looks at a whole level at a time, which leaves the loops to C.
     """
-    size = seen = 0
+    size, seen = len(items), 0
+    keys: list[Any] = []
     while items:
-        if not (kinds := set(map(type, items))) <= _PLAIN:
+        kinds, key_kinds = set(map(type, items)), set(map(type, keys))
+        if not (kinds <= _PLAIN and key_kinds <= SCALARS):
             return 0
-        by_kind: dict[type, Any]
-        by_kind = {k: items if len(kinds) == 1 else [x for x in items if type(x) is k] for k in kinds - _NUMBERS}
-        lengths = {kind: sum(map(len, some)) for kind, some in by_kind.items()}
-        if any(lengths.get(kind, 0) >= LARGE and max(map(len, by_kind[kind])) >= LARGE for kind in _TEXTS):
-            return 0
-        size += len(items) + lengths.get(str, 0) + lengths.get(bytes, 0)
-        seen += lengths.get(list, 0) + 2 * lengths.get(dict, 0)
-        lists, dicts = by_kind.get(list, ()), by_kind.get(dict, ())
+        lists, dicts = _only(list, items, kinds), _only(dict, items, kinds)
+        in_lists, in_dicts = sum(map(len, lists)), sum(map(len, dicts))
+        seen += in_lists + 2 * in_dicts
         if (lists or dicts) and (levels <= 0 or seen > _MOST_AT_ONCE):
             return 0
-        items, levels = (
-            [*chain.from_iterable(lists), *chain.from_iterable(dicts), *chain.from_iterable(map(dict.values, dicts))],
-            levels - 1,
-        )
-    return size
+        for kind in _TEXTS:
+            for texts in _only(kind, items, kinds), _only(kind, keys, key_kinds):
+                size += (length := sum(map(len, texts)))
+                if length >= LARGE and max(map(len, texts)) >= LARGE:
+                    return 0
+        keys, items, levels = joined(dicts), joined([*lists, *map(dict.values, dicts)]), levels - 1
+    return size + seen
+
+
+def _only(kind: type, items: Collection[Any], kinds: set[type]) -> Collection[Any]:
+    if kind not in kinds:
+        return ()
+    return items if len(kinds) == 1 else [item for item in items if type(item) is kind]
 
 
 def damaged(error: Exception) -> StoreError:
     return Damaged(f"A stored value is damaged: {type(error).__name__}: {error!s:.200}")
-
-
-class _Tagged(Exception):
-    """The value is more than plain msgpack."""
-
-
-def _stop_at_tag(code: int, data: bytes) -> Any:
-    raise _Tagged
 
 
 def decode(blob: bytes, *, plain: bool = False) -> Any:
@@ -251,10 +281,10 @@ def decode(blob: bytes, *, plain: bool = False) -> Any:
         if isinstance(blob, Large):
             return blob.read(partial(_read_part, plain))
         try:
-            return unpackb(blob, ext_hook=_stop_at_tag, strict_map_key=False, unicode_errors="surrogatepass")
-        except _Tagged:
+            return unpackb(blob, ext_hook=stop_at_tag, strict_map_key=False, unicode_errors="surrogatepass")
+        except Tagged:
             pass
-        return _Decoder(plain).read(blob)
+        return _read_tagged(blob, plain)
     except RatoonError as error:
         misfit(error)
         raise
@@ -265,41 +295,53 @@ def decode(blob: bytes, *, plain: bool = False) -> Any:
 def _read_part(plain: bool, packed: bytes, parts: list[Any]) -> Any:
     rest = iter(parts)
     try:
-        return unpack(packed, ext_hook=lambda code, data: next(rest) if code == PART else _stop_at_tag(code, data))
-    except _Tagged:
-        return _Decoder(plain, parts).read(packed)
+        return unpack(packed, ext_hook=lambda code, data: next(rest) if code == PART else stop_at_tag(code, data))
+    except Tagged:
+        return _read_tagged(packed, plain, parts)
 
 
-class _Decoder:
-    """Rebuilds one value from its bytes. It owns the labels that it has read so far."""
+class _Tag:
+    """A tag that was read, until the array that starts with it is whole."""
 
-    def __init__(self, plain: bool, parts: Iterable[Any] = ()) -> None:
-        self._plain, self._parts, self._unused = plain, iter(parts), 0
-        self._tags: dict[tuple[int, bytes], tuple[Form, Label]] = {}
+    __slots__ = ("build",)
 
-    def read(self, blob: bytes) -> Any:
-        value = unpack(blob, ext_hook=self._tag, list_hook=self._build)
-        if self._unused:
-            raise ValueError("a type's tag stands where a value should")
-        return value
+    def __init__(self, form: Form, data: bytes, plain: bool) -> None:
+        self.build = form.build
+        if form.plain is not None:
+            self.build = partial(_shown, form.plain, Label(data)) if plain else partial(form.build, Label(data))
 
-    def _tag(self, code: int, data: bytes) -> Any:
-        if code == BIG_INT:
-            return int.from_bytes(data, signed=True)
-        if code == PART:
-            return next(self._parts)
-        self._unused += 1
-        return self._tags.get((code, data)) or self._tags.setdefault((code, data), (BY_CODE[code], Label(data)))
 
-    def _build(self, items: list[Any]) -> Any:
-        head = items[0] if items else None
-        if type(head) is not tuple or len(head) != 2 or type(head[0]) is not Form:
+def _shown(show: Callable[..., Any], *parts: Any) -> Any:
+    shown = show(*parts)
+    return ShownDict(shown) if type(shown) is dict else shown
+
+
+_UNLABELLED = {code: _Tag(form, b"", False) for code, form in BY_CODE.items() if form.plain is None}
+
+
+def _read_tagged(blob: bytes, plain: bool, parts: Iterable[Any] = ()) -> Any:
+    labelled: dict[tuple[int, bytes], _Tag] = {}
+    rest, unused = iter(parts), 0
+
+    def read_tag(code: int, data: bytes) -> Any:
+        nonlocal unused
+        if (tag := _UNLABELLED.get(code) or labelled.get((code, data))) is None:
+            if code == BIG_INT:
+                return int.from_bytes(data, signed=True)
+            if code == PART:
+                return next(rest)
+            tag = labelled[code, data] = _Tag(BY_CODE[code], data, plain)
+        unused += 1
+        return tag
+
+    def build(items: list[Any]) -> Any:
+        nonlocal unused
+        if not items or type(items[0]) is not _Tag:
             return items
-        self._unused -= 1
-        form, label = head
-        if form.plain is None:
-            return form.build(*items[1:])
-        if not self._plain:
-            return form.build(label, *items[1:])
-        shown = form.plain(label, *items[1:])
-        return ShownDict(shown) if type(shown) is dict else shown
+        unused -= 1
+        return items.pop(0).build(*items)
+
+    value = unpack(blob, ext_hook=read_tag, list_hook=build)
+    if unused:
+        raise ValueError("a type's tag stands where a value should")
+    return value

@@ -4,7 +4,8 @@ Fingerprints are never stored as a call's identity. They are worked out from rec
 """
 
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from hashlib import sha256
 from itertools import islice
 from typing import Any
@@ -15,26 +16,47 @@ from ratoon.values.classes.labels import MASK
 from ratoon.values.classes.shapes import is_dataclass, is_model, is_named_tuple, shape_of
 from ratoon.values.codec import damaged, decode
 from ratoon.values.forms import COUNTER, DATACLASS, DEFAULTDICT, FROZENSET, PAIRS, REGISTERED, SET
-from ratoon.values.large import Large
-from ratoon.values.packing import pack, unpack
+from ratoon.values.large import PART, Large
+from ratoon.values.packing import Tagged, pack, stop_at_tag, unpack
 
 CONTAINERS = frozenset({*range(0x80, 0xA0), *range(0xDC, 0xE0)})  # msgpack's first bytes of maps and arrays
 _SHORT = 32
+_REARRANGED = frozenset(form.code for form in (DATACLASS, SET, FROZENSET, PAIRS, COUNTER, DEFAULTDICT))
+_MOST_ORDERS, _LONGEST_ORDER = 512, 512
+_orders: dict[tuple[str, ...], dict[str, None]] = {}
+"""The keys of recent dicts, and the same keys sorted. Rows and objects have the same ones again and again."""
 
 
 def fingerprint(blob: bytes) -> bytes:
     """Equal for equal values of equal types, whatever the order of their sets and dicts, in any process."""
-    if isinstance(blob, Large):
-        blob.fingerprint = blob.fingerprint or (fingerprint(bytes(blob)) if blob.text is None else blob.digest)
-        return blob.fingerprint
+    if not isinstance(blob, Large):
+        return _fingerprint(blob)
+    blob.fingerprint = blob.fingerprint or (_fingerprint(blob) if blob.text is None else blob.digest)
+    return blob.fingerprint
+
+
+def _fingerprint(blob: bytes) -> bytes:
     try:
         if blob[0] in CONTAINERS:
-            blob = pack(unpack(blob, ext_hook=_tag, list_hook=_sort_array, object_hook=_sort_map))
+            blob = pack(blob.read(_in_order) if isinstance(blob, Large) else _in_order(blob))
     except Exception as error:
         raise damaged(error) from error
-    return blob if len(blob) < _SHORT else sha256(blob).digest()
+    return bytes(blob) if len(blob) < _SHORT else sha256(bytes(blob)).digest()
 
 
+def _in_order(packed: bytes, parts: Sequence[Any] = ()) -> Any:
+    """What the msgpack holds, with each set and dict sorted. `parts` are for its holes."""
+    if not parts:
+        try:
+            return unpack(packed, ext_hook=stop_at_tag, object_hook=_sort_map)
+        except Tagged:
+            pass
+    rest = iter(parts)
+    read_tag = (lambda code, data: next(rest) if code == PART else _tag(code, data)) if parts else _tag
+    return unpack(packed, ext_hook=read_tag, list_hook=_sort_array, object_hook=_sort_map)
+
+
+@lru_cache(256)
 def _tag(code: int, data: bytes) -> ExtType:
     # A class's module depends on how the program was started, and format 1 has nothing after the name.
     name = data.partition(b"\0")[0] if code > REGISTERED.code else data
@@ -44,19 +66,25 @@ def _tag(code: int, data: bytes) -> ExtType:
 def _sort_map(mapping: dict[Any, Any]) -> dict[Any, Any]:
     if len(mapping) < 2:
         return mapping
-    return {key: mapping[key] for key in sorted(mapping, key=repr)}
+    if (order := _orders.get(keys := tuple(mapping))) is None:
+        order = dict.fromkeys(sorted(keys, key=repr))
+        # Only for names: the keys 1 and True are equal, and pack differently.
+        if set(map(type, keys)) == {str} and sum(map(len, keys)) < _LONGEST_ORDER:
+            if len(_orders) >= _MOST_ORDERS:
+                _orders.clear()
+            _orders[keys] = order
+    return order | mapping
 
 
 def _sort_array(items: list[Any]) -> list[Any]:
-    if items and type(tag := items[0]) is ExtType:
-        if tag.code in (SET.code, FROZENSET.code):
-            return [tag, *sorted(map(pack, items[1:]))]
-        if tag.code in (PAIRS.code, COUNTER.code, DEFAULTDICT.code):
-            at = 2 if tag.code == DEFAULTDICT.code else 1
-            return [*items[:at], *sorted(map(pack, zip(items[at::2], items[at + 1 :: 2], strict=True)))]
-        if tag.code == DATACLASS.code:
-            return items[:2]  # Format 1 does not say which attributes are no fields.
-    return items
+    if not items or type(tag := items[0]) is not ExtType or (code := tag.code) not in _REARRANGED:
+        return items
+    if code == DATACLASS.code:
+        return items[:2]  # Format 1 does not say which attributes are no fields.
+    if code in (SET.code, FROZENSET.code):
+        return [tag, *sorted(map(pack, items[1:]))]
+    at = 2 if code == DEFAULTDICT.code else 1
+    return [*items[:at], *sorted(map(pack, zip(items[at::2], items[at + 1 :: 2], strict=True)))]
 
 
 class _Brief(reprlib.Repr):

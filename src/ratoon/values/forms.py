@@ -16,7 +16,7 @@ from functools import lru_cache
 from itertools import chain
 from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
 from typing import Any, NamedTuple, TypeVar
-from uuid import UUID
+from uuid import UUID, SafeUUID
 from zoneinfo import ZoneInfo
 
 from ratoon.errors import UnsupportedValue, UsageError, class_name, same_class
@@ -26,6 +26,8 @@ from ratoon.values.classes.labels import MASK, Label, label_of, remember
 from ratoon.values.classes.shapes import extends, is_dataclass, is_model, is_named_tuple
 
 T = TypeVar("T")
+_combine = dt.datetime.combine  # It changes the zone several times as quickly as `replace`.
+_UNKNOWN_SAFETY = SafeUUID.unknown
 
 
 class Form(NamedTuple):
@@ -49,16 +51,20 @@ def _build_secret(label: Label, value: Any) -> Any:
     return label.cls(_is_secret, "secret")(value)
 
 
+def _is_enum(cls: type) -> bool:
+    return issubclass(cls, Enum)
+
+
 def _split_enum(member: Enum) -> tuple[Any, ...]:
-    return member.name, member.value if type(member.value) in (str, int, float, bool) else None
+    return member.name, value if type(value := member.value) in (str, int, float, bool) else None
 
 
 def _build_enum(label: Label, member: str, value: Any) -> Any:
-    cls = label.cls(lambda cls: issubclass(cls, Enum), "Enum")
+    cls = label.cls(_is_enum, "Enum")
     if issubclass(cls, Flag):
         return cls(value)
-    if member in cls.__members__:
-        return cls[member]
+    if (found := cls.__members__.get(member)) is not None:
+        return found
     if renamed := [each for each in cls if value is not None and each.value == value]:
         return renamed[0]
     raise UnsupportedValue(f"A stored value is {label.name}.{member}, and the Enum has no such member now.")
@@ -78,7 +84,8 @@ def _split_time(value: dt.datetime | dt.time) -> tuple[Any, ...]:
     zone = value.tzinfo
     if zone is not None and type(zone) is not dt.timezone and not (type(zone) is ZoneInfo and zone.key):
         zone = zone if type(zone) in _registered else _standard_zone(value)
-    return value.replace(tzinfo=None).isoformat(), zone, value.fold
+    naive = _combine(value, value.time()) if type(value) is dt.datetime else value.replace(tzinfo=None)
+    return naive.isoformat(), zone, value.fold
 
 
 def _standard_zone(value: dt.datetime | dt.time) -> dt.tzinfo | None:
@@ -100,8 +107,23 @@ def _standard_zone(value: dt.datetime | dt.time) -> dt.tzinfo | None:
     return dt.timezone(offset, name) if name else dt.timezone(offset)
 
 
-def _time_builder(cls: Any) -> Callable[..., Any]:
-    return lambda text, zone, fold: cls.fromisoformat(text).replace(tzinfo=zone, fold=fold)
+def _build_time(text: str, zone: dt.tzinfo | None, fold: int) -> dt.time:
+    return dt.time.fromisoformat(text).replace(tzinfo=zone, fold=fold)
+
+
+def _build_datetime(text: str, zone: dt.tzinfo | None, fold: int) -> dt.datetime:
+    naive = dt.datetime.fromisoformat(text)
+    return _combine(naive, naive.time().replace(fold=fold) if fold else naive.time(), zone)
+
+
+def _build_uuid(data: bytes) -> UUID:
+    """`UUID(bytes=data)`, in a third of the time."""
+    if type(data) is not bytes or len(data) != 16:
+        raise ValueError("bytes is not a 16-char string")
+    value = object.__new__(UUID)
+    object.__setattr__(value, "int", int.from_bytes(data))
+    object.__setattr__(value, "is_safe", _UNKNOWN_SAFETY)
+    return value
 
 
 def _as_text(value: object) -> tuple[str]:
@@ -155,6 +177,8 @@ def register_type(
         raise UsageError(f"register_type takes a class that ratoon does not store by itself, not {cls!r}.")
     name = name or class_name(cls)
     _registered[cls], _decoders[name] = (name, encode), decode
+    as_scalar.cache_clear()
+    open_form.cache_clear()
 
 
 def _build_registered(label: Label, data: Any) -> Any:
@@ -184,14 +208,14 @@ BUILT_IN: dict[type, Form] = {
     set: SET,
     frozenset: FROZENSET,
     dict: PAIRS,
-    dt.datetime: Form(5, _split_time, _time_builder(dt.datetime)),
-    dt.time: Form(6, _split_time, _time_builder(dt.time)),
+    dt.datetime: Form(5, _split_time, _build_datetime),
+    dt.time: Form(6, _split_time, _build_time),
     dt.date: Form(7, _as_text, dt.date.fromisoformat),
     dt.timedelta: Form(8, lambda d: (d.days, d.seconds, d.microseconds), dt.timedelta),
     dt.timezone: _OFFSET,
     ZoneInfo: Form(10, _split_zone, ZoneInfo),
     Decimal: Form(11, _as_text, lambda text: Decimal(str(text))),  # Given a huge int, Decimal takes minutes.
-    UUID: Form(12, lambda value: (value.bytes,), lambda data: UUID(bytes=data)),
+    UUID: Form(12, lambda value: (value.bytes,), _build_uuid),
     PosixPath: _PATH,
     WindowsPath: _PATH,
     PurePosixPath: Form(14, _as_text, PurePosixPath),
@@ -217,13 +241,11 @@ REGISTERED = Form(32, lambda value: (_registered[type(value)][1](value),), _buil
 MODEL = Form(33, objects.split_model, objects.build_model, objects.show_model)
 DATACLASS = Form(35, objects.split_dataclass, objects.build_dataclass, objects.show_dataclass)
 _NAMED_TUPLE = Form(36, lambda value: (value._asdict(),), objects.build_named_tuple, Label.shown)
+ENUM = Form(34, _split_enum, _build_enum, lambda _, member, value: member if value is None else value)
 WITH_FIELDS = frozenset({MODEL.code, DATACLASS.code, _NAMED_TUPLE.code})
 _BY_KIND: list[tuple[Callable[[type], bool], Form]] = [
     (is_model, MODEL),
-    (
-        lambda cls: issubclass(cls, Enum),
-        Form(34, _split_enum, _build_enum, lambda _, member, value: member if value is None else value),
-    ),
+    (_is_enum, ENUM),
     (is_dataclass, DATACLASS),
     (is_named_tuple, _NAMED_TUPLE),
     (_is_url, Form(37, _as_text, lambda label, text: label.cls(_is_url, "URL")(text), _itself)),
@@ -242,14 +264,10 @@ _BASES: dict[type, Callable[[Any], Any]] = {
 }
 
 
-def as_scalar(cls: type) -> Callable[[Any], Any] | None:
-    """For a class that is stored as a plain str, bytes or number, what turns its values into one."""
-    return None if cls in _registered else _as_scalar(cls)
-
-
 @lru_cache(1024)
-def _as_scalar(cls: Any) -> Callable[[Any], Any] | None:
-    if _kind_of(cls) or dataclasses.is_dataclass(cls):
+def as_scalar(cls: Any) -> Callable[[Any], Any] | None:
+    """For a class that is stored as a plain str, bytes or number, what turns its values into one."""
+    if cls in _registered or _kind_of(cls) or dataclasses.is_dataclass(cls):
         return None
     if arrays.is_number(cls):
         return cls.item  # type: ignore[no-any-return]
@@ -283,17 +301,17 @@ def _contents_of(cls: Any) -> Contents:
     form = _kind_of(cls)
     if cls is list or cls in BUILT_IN or cls in _COLLECTIONS or (form and form.code in WITH_FIELDS):
         return Contents.REFERENTS
-    return Contents.FIXED if form or issubclass(cls, type) or _as_scalar(cls) else Contents.HIDDEN
+    return Contents.FIXED if form or issubclass(cls, type) or as_scalar(cls) else Contents.HIDDEN
 
 
-def has_plain_fields(value: Any) -> bool:
-    """Whether it is a model or a dataclass that holds nothing outside its `__dict__`."""
-    cls: Any = type(value)
-    if (form := _kind_of(cls)) is None or cls in _registered:
-        return False
-    if form is MODEL:
-        return not (value.__pydantic_extra__ is not None or getattr(value, "__pydantic_private__", None))
-    return form is DATACLASS and not hasattr(cls, "__slots__") and not hasattr(cls, "__copy__")
+@lru_cache(1024)
+def open_form(cls: Any) -> Form | None:
+    """The form of an Enum, a collection or an object with fields: one whose parts are all there is to a value."""
+    if cls in _registered:
+        return None
+    if form := _kind_of(cls):
+        return form if form is ENUM or form.code in WITH_FIELDS else None
+    return BUILT_IN[cls] if cls in (tuple, set, frozenset) else _COLLECTIONS.get(cls)
 
 
 def form_of(cls: type) -> tuple[Form, str]:

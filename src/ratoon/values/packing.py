@@ -1,6 +1,8 @@
 """msgpack, as all of ratoon uses it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import reduce
+from operator import iadd
 from typing import Any
 
 from msgpack import ExtType, Packer, unpackb
@@ -39,3 +41,17 @@ pack = packer(packable)
 def unpack(blob: bytes, **options: Any) -> Any:
     data = blob if isinstance(blob, bytes) else bytes(blob)
     return unpackb(data, strict_map_key=False, unicode_errors="surrogatepass", **options)
+
+
+class Tagged(Exception):
+    """The value is more than plain msgpack."""
+
+
+def stop_at_tag(code: int, data: bytes) -> Any:
+    """An `ext_hook` for a first try, which reads plain data with no call into Python for its lists."""
+    raise Tagged
+
+
+def joined(collections: Iterable[Iterable[Any]]) -> list[Any]:
+    """The items of them all. It is quicker than `chain`."""
+    return reduce(iadd, collections, [])

@@ -24,11 +24,12 @@ MASK = "**********"
 
 # Classes that their module does not hold under their name: made in a function, generic, or found by search.
 _unlisted: WeakValueDictionary[str, type] = WeakValueDictionary()
+_name_of = lru_cache(1024)(class_name)
 
 
 def remember(cls: type) -> str:
     """A name by which `find_class` leads back to this very class."""
-    name = class_name(cls)
+    name = _name_of(cls)
     if not _is_listed(cls):
         name = f"{name}\0{traits_of(cls)}"
     elif name.startswith(cls.__module__ + ":"):
@@ -139,11 +140,14 @@ def _parsed(data: bytes) -> tuple[str, str, str, dict[str, Rule]]:
 class Label:
     """A label that was read. It lasts for one value, because classes come and go."""
 
-    __slots__ = ("_full_name", "_shapes", "_shown", "digest", "name")
+    __slots__ = ("_full_name", "_shapes", "_shown", "checked", "digest", "name")
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, cls: type | None = None) -> None:
+        """`cls` is the class, if the reader knows it."""
         self.name, self._full_name, self.digest, self._shown = _parsed(data)
-        self._shapes: list[Shape] = []
+        self._shapes: list[Shape] = [shape_of(cls)] if cls else []
+        self.checked: Shape | None = None
+        """What `check` has found, if that holds for every object with this label."""
 
     def shape(self, fields: Collection[str] = ()) -> Shape:
         """That of today's class. Among several of one name, the object's fields may tell which it is."""
@@ -156,10 +160,16 @@ class Label:
         likely = [each for each in likely if len(each.fields) == len(fields)] or likely
         return shape_of(_only_class(self.name, [each.cls for each in likely]))
 
-    def cls(self, is_kind: Callable[[type], bool], kind: str, fields: Collection[str] = ()) -> Any:
-        if not is_kind(cls := self.shape(fields).cls):
+    def check(self, is_kind: Callable[[type], bool], kind: str, fields: Collection[str] = ()) -> Shape:
+        """`shape`, of a class that must still be of the kind that was stored."""
+        if not is_kind((shape := self.shape(fields)).cls):
             raise UnsupportedValue(f"A stored value is the {kind} {self.name}, but that class is no {kind} now.")
-        return cls
+        if len(self._shapes) == 1:
+            self.checked = shape
+        return shape
+
+    def cls(self, is_kind: Callable[[type], bool], kind: str) -> Any:
+        return (self.checked or self.check(is_kind, kind)).cls
 
     def shown(self, fields: dict[str, Any]) -> Any:
         """The fields as they may be shown. What the class hid then, or hides today, stays hidden."""

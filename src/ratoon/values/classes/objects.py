@@ -14,6 +14,7 @@ from contextlib import suppress
 from copy import copy, deepcopy
 from enum import Enum
 from functools import cached_property, lru_cache
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from ratoon.errors import UnsupportedValue
@@ -26,31 +27,36 @@ _RESHAPING = ("AfterValidator", "PlainValidator", "WrapValidator")
 _MOST_NOTED = 100_000
 made_up: dict[tuple[str, str], None] = {}
 """The latest values that such factories gave to old objects: the field's name, and the value's repr."""
+_new, _set = object.__new__, object.__setattr__
 
 
 def split_model(value: Any) -> tuple[Any, ...]:
-    held = value.__dict__
-    fields = {name: held[name] for name in value.__pydantic_fields__ if name in held}
-    unset = [name for name in fields if name not in value.__pydantic_fields_set__]
-    return fields, unset or None, value.__pydantic_extra__, value.__pydantic_private__
+    """Like `split_dataclass`, it may return the object's own `__dict__`, which the caller must leave as it is."""
+    fields, declared, given = value.__dict__, value.__pydantic_fields__, value.__pydantic_fields_set__
+    if [*fields] != [*declared]:
+        fields = {name: fields[name] for name in declared if name in fields}
+    unset = None if given.issuperset(fields) else list(filterfalse(given.__contains__, fields))
+    return fields, unset, value.__pydantic_extra__, value.__pydantic_private__
 
 
 def build_model(label: Label, fields: dict[str, Any], unset: list[str] | None, extra: Any, private: Any) -> Any:
-    shape = label.shape(fields)
-    cls = shape.cls
-    if label.digest != shape.digest or len(fields) != len(shape.fields) or not hasattr(cls, "model_config"):
-        label.cls(is_model, "pydantic model", fields)
+    shape = label.checked or label.check(is_model, "pydantic model", fields)
+    if label.digest != shape.digest or len(fields) != len(shape.fields):
         fields, unset, extra, private = _upgraded(shape, label.digest, _Contents(fields, unset, extra, private))
     if shape.private or private:
         private = _with_private_defaults(shape, fields, private)
-    value = object.__new__(cls)
-    object.__setattr__(value, "__dict__", fields)
-    given = set(fields).difference(unset or ()).union(extra or ()) if unset or extra else set(fields)
-    object.__setattr__(value, "__pydantic_fields_set__", given)
-    if not cls.__pydantic_root_model__:
-        object.__setattr__(value, "__pydantic_extra__", extra)
-    if private is not None or not cls.__pydantic_root_model__:
-        object.__setattr__(value, "__pydantic_private__", private)
+    given = set(fields)
+    if unset:
+        given.difference_update(unset)
+    if extra:
+        given.update(extra)
+    value, is_root = _new(shape.cls), shape.cls.__pydantic_root_model__
+    _set(value, "__dict__", fields)
+    _set(value, "__pydantic_fields_set__", given)
+    if not is_root:
+        _set(value, "__pydantic_extra__", extra)
+    if private is not None or not is_root:
+        _set(value, "__pydantic_private__", private)
     return value
 
 
@@ -58,9 +64,26 @@ def show_model(label: Label, fields: dict[str, Any], unset: Any, extra: Any, pri
     return label.shown(fields | extra if extra else fields)
 
 
+@lru_cache(1024)
+def _field_names(cls: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls)]
+
+
+@lru_cache(1024)
+def fields_in_dict(cls: Any) -> list[str] | None:
+    """The names of a dataclass's fields, if its objects simply keep them in their `__dict__`."""
+    names = _field_names(cls)
+    is_indirect = any(hasattr(type(vars(base).get(name)), "__set__") for base in cls.__mro__ for name in names)
+    return (
+        None if is_indirect or not cls.__dictoffset__ or cls.__getattribute__ is not object.__getattribute__ else names
+    )
+
+
 def split_dataclass(value: Any) -> tuple[Any, ...]:
-    cls = type(value)
-    fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
+    cls: Any = type(value)
+    if (names := fields_in_dict(cls)) and [*(held := value.__dict__)] == names:
+        return (held,)
+    fields = {name: getattr(value, name) for name in _field_names(cls) if hasattr(value, name)}
     others = {
         name: item
         for name, item in getattr(value, "__dict__", {}).items()
@@ -71,19 +94,22 @@ def split_dataclass(value: Any) -> tuple[Any, ...]:
 
 
 def build_dataclass(label: Label, fields: dict[str, Any], others: list[str] | None = None) -> Any:
-    extra = {name: fields.pop(name) for name in others or ()}
-    cls, shape = label.cls(is_dataclass, "dataclass", fields), label.shape(fields)
+    extra = {name: fields.pop(name) for name in others} if others else None
+    shape = label.checked or label.check(is_dataclass, "dataclass", fields)
     if label.digest != shape.digest:
         if not label.digest:
             extra = {name: fields.pop(name) for name in _unmarked_attributes(shape, fields)}
-        fields, _, extra, _ = _upgraded(shape, label.digest, _Contents(fields, extra=extra))
-    return _without_init(cls, fields, extra)
+        fields, _, extra, _ = _upgraded(shape, label.digest, _Contents(fields, extra=extra or {}))
+    return _without_init(shape.cls, fields, extra)
 
 
 def _without_init(cls: Any, fields: dict[str, Any], extra: dict[str, Any] | None = None) -> Any:
-    value = object.__new__(cls)
-    for name, item in fields.items():
-        object.__setattr__(value, name, item)
+    value = _new(cls)
+    if fields_in_dict(cls):
+        _set(value, "__dict__", fields)
+    else:
+        for name, item in fields.items():
+            _set(value, name, item)
     if extra:
         vars(value).update(extra)
     return value
@@ -106,10 +132,10 @@ def show_dataclass(label: Label, fields: dict[str, Any], others: list[str] | Non
 
 
 def build_named_tuple(label: Label, fields: dict[str, Any]) -> Any:
-    cls, shape = label.cls(is_named_tuple, "NamedTuple", fields), label.shape(fields)
+    shape = label.checked or label.check(is_named_tuple, "NamedTuple", fields)
     if label.digest != shape.digest:
         fields = _upgraded(shape, label.digest, _Contents(fields)).fields
-    return tuple.__new__(cls, [fields[name] for name in cls._fields])
+    return tuple.__new__(shape.cls, map(fields.__getitem__, shape.cls._fields))
 
 
 class _Contents(NamedTuple):
