@@ -73,8 +73,9 @@ class _Copier:
     def _copy_many(self, items: list[Any]) -> list[Any]:
         if _SHARED.issuperset(map(type, items)):
             return items.copy()
-        kind = type(items[0])
-        if kind in (dict, list) and _are_flat(items[:1]) and set(map(type, items)) == {kind} and _are_flat(items):
+        kind = type(first := items[0])
+        starts_with_a_row = kind in (dict, list) and len(first) <= MANY and _are_flat([first])
+        if starts_with_a_row and set(map(type, items)) == {kind} and _are_flat(items):
             return list(map(kind.copy, items))
         return self._copy_each(items)
 
