@@ -217,6 +217,16 @@ def test_an_appended_item_is_the_writers_own_afterwards():
     assert result.output == result.state["rows"][-1] == {"n": 0}
 
 
+def test_an_item_that_a_child_has_seen_can_be_taken_away_again():
+    @node(rerun_on_resume=True)
+    async def relents(ctx: Context, rows):
+        rows.append("for the child")
+        await ctx.run_node(glance)
+        rows.pop()
+
+    assert run(relents, state={"rows": table()}).state == {"rows": table()}
+
+
 def by_id(total, more):
     return list(({row["id"]: row for row in total} | {row["id"]: row for row in more}).values())
 
@@ -291,3 +301,54 @@ def test_every_step_of_a_long_run_sees_what_a_plain_model_says(thread_of, kind, 
     while result.status == "paused":
         result = thread.answer("yes")
     assert encode(result.state["total"]) == encode(thread.get().state["total"]) == encode(totals[-1])
+
+
+@pytest.mark.parametrize("kind", [list, dict])
+@pytest.mark.parametrize("seed", range(6))
+def test_edits_here_and_there_in_a_large_table_add_up_as_in_plain_python(kind, seed):
+    """A step may edit twice with a child in between, undo its edit, keep a row, or give one a long text."""
+
+    def edit(rows, chance):
+        keys = range(len(rows)) if kind is list else list(rows)
+        at, other, what = chance.choice(keys), chance.choice(keys), chance.randrange(40)
+        if what < 15:
+            rows[at]["tags"].append(what)
+        elif what < 20:
+            rows[at]["flag"] = chance.choice([1, True])
+        elif what < 25:
+            rows[at], rows[other] = rows[other], rows[at]
+        elif what < 28:
+            rows[at] = deepcopy(rows[at])
+        elif what < 33:
+            rows.append(row()) if kind is list else rows.setdefault(f"new {chance.random()}", row())
+        elif what == 33:
+            del rows[at]
+        elif what == 34 and seed % 2:
+            rows[at]["text"] = "x" * chance.choice([1, 20_000])
+        elif what == 35 and kind is dict and seed == 4:
+            rows[1, 2] = row()
+        return rows[other] if other in (range(len(rows)) if kind is list else rows) else row()
+
+    def row():
+        return {"flag": 1, "tags": []}
+
+    async def look(rows):
+        return encode(rows)
+
+    async def step(ctx: Context, rows, at: int):
+        for each in kept:
+            each["tags"].append("spoilt")
+        for turn in range(at % 3):
+            assert encode(rows) == encode(expected)
+            piece = edit(rows, random.Random(f"{seed} {at} {turn}"))
+            edit(expected, random.Random(f"{seed} {at} {turn}"))
+            if at % 4 == 0:
+                assert await ctx.run_node(look) == encode(expected)
+        if at % 3 and at % 7 == 0:
+            kept.append(piece)
+        return Event(state={"at": at + 1}, route="again" if at < 90 else "done")
+
+    kept, step = [], node(step, rerun_on_resume=True)
+    expected = [row() for _ in range(300)] if kind is list else {n: row() for n in range(300)}
+    runner = Runner(Workflow("w", [("START", step, {"again": step, "done": END})]), store="memory")
+    assert encode(runner.run_sync(state={"at": 0, "rows": expected}).state["rows"]) == encode(expected)

@@ -9,7 +9,8 @@ import pytest
 from ratoon import END, Context, Event, Runner, Workflow
 from ratoon.values.codec import Encoder, decode, encode
 from ratoon.values.fingerprint import fingerprint
-from ratoon.values.pieces import appended, sharing
+from ratoon.values.pieces import sharing
+from ratoon.values.splices import spliced
 
 
 def line(n):
@@ -76,7 +77,7 @@ def test_a_value_in_pieces_is_the_same_value(seed):
     for _ in range(80):
         at, more = chance.randrange(len(value) + 1), [item() for _ in range(chance.choice([0, 1, 20]))]
         if chance.random() < 0.5:
-            value, blob = value + more, appended(blob, encoded(more))
+            value, blob = value + more, spliced(blob, {len(value): encoded(more)})
         else:
             value[at : at + chance.choice([0, 1, 30])] = more
             blob = sharing(blob, encoded(value))

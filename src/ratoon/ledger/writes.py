@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Any, NamedTuple
+from zlib import adler32
 
 from ratoon.errors import StateConflict
 from ratoon.ledger.records import StoredWrites
@@ -92,7 +93,7 @@ class Write:
         or a dict keeps the number of bytes and their sum, so most changes show without decoding."""
         if self.blob == blob:
             return True
-        return len(self.blob) == len(blob) and sum(bytes(self.blob)) == sum(bytes(blob)) and self.has_value(blob)
+        return len(self.blob) == len(blob) and _byte_sum(self.blob) == _byte_sum(blob) and self.has_value(blob)
 
     def check_agrees(self, other: "Write", is_update: bool) -> None:
         """Two parallel writes to one key may stand only if they are the same, and neither side made an update."""
@@ -110,6 +111,10 @@ class Write:
                 "it was changed, so an update would be lost though the values are equal. Give the key a reducer in "
                 f"the state_schema, `{self.key}: Annotated[{kind}, operator.add]`, and write only the increment."
             )
+
+
+def _byte_sum(blob: bytes) -> int:
+    return adler32(bytes(blob)) & 0xFFFF
 
 
 def with_updates_stored(writes: Sequence[Write]) -> Sequence[Write]:

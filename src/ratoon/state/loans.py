@@ -5,18 +5,19 @@ and of which nobody has kept a piece, is put by as a *spare* and lent again. A s
 taking the increments that came since.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, cast
 
-from ratoon.errors import UnsupportedValue
+from ratoon.errors import LimitExceeded, UnsupportedValue
 from ratoon.ledger.writes import UNSET, Write
 from ratoon.state.cells import Cell, Reducer, Sum, is_input, only_adds, reduced, root_of, stamp_of
 from ratoon.state.narrowing import lost_fields, with_all_keys
-from ratoon.values.codec import SCALARS, decode
+from ratoon.values.codec import SCALARS, Encoder, decode
 from ratoon.values.conversion import Converter
 from ratoon.values.copies import copy_of, unchanged
 from ratoon.values.forms import Contents, contents_of
-from ratoon.values.watched import Watched
+from ratoon.values.splices import is_plain_dict, slices, spliced
+from ratoon.values.watched import Edits, Watched
 
 _WORTH_WATCHING = 256
 """In bytes. A smaller value is copied and compared sooner than it is watched."""
@@ -50,10 +51,12 @@ class Spare:
             self._fitting.append(convert)
         return is_kept
 
-    def add(self, added: Any) -> bool:
-        """Takes over more items. Returns whether it is still of use."""
-        self._fitting = [each for each in self._fitting if each.takes_items_singly and each.keeps(added)]
-        return self.watched.extend(added)
+    def apply(self, edits: Edits) -> bool:
+        """Takes over their items. Returns whether it is still of use."""
+        self._fitting = [
+            each for each in self._fitting if each.takes_items_singly and all(map(each.keeps, edits.values()))
+        ]
+        return self.watched.apply(edits)
 
     def catch_up(self, reducer: Reducer | None, increments: Sequence[Write]) -> bool:
         """Returns whether it is still of use."""
@@ -62,25 +65,26 @@ class Spare:
             increment = decode(write.blob)
             is_trusted = is_trusted and only_adds(reducer, total, increment)
             total = reduced(reducer, total, increment, write.key, write.by)
-        if (added := self.watched.added_in(total)) is None:
+        if (edits := self.watched.edits_in(total, looks_inside=not is_trusted)) is None:
             return False
-        return self.add(added) if is_trusted else self.watched.is_untouched() and self.add(copy_of(added))
+        return self.apply(edits if is_trusted else copy_of(edits))
 
 
 class Loan:
     """A value in the hands of a call's code, and the cell whose value it was."""
 
-    __slots__ = ("_added", "_is_untouched", "_original", "_spare", "_watched", "base", "cell", "converted", "value")
+    __slots__ = ("_base", "_edits", "_last_seen", "_original", "_spare", "_watched", "cell", "converted", "value")
 
     def __init__(self, value: Any, cell: Cell, original: Any = UNSET, watched: Watched | None = None) -> None:
         """`original` is a copy of `value`, for when that is not the cell's."""
         self.value, self.cell, self._original, self._watched = value, cell, original, watched
         self.converted: Converted | None = None
         self._spare: Spare | None = None
-        self.base = cell
-        """The cell that the spare is a copy of. This one's value is that and `_added`."""
-        self._added: list[Any] = []
-        self._is_untouched = False
+        self._base = cell
+        """The cell whose value is watched. With `_edits`, which are private copies, that is the value of `cell`."""
+        self._edits: Edits = {}
+        self._last_seen: set[int] | None = None
+        """Where the value had been touched when this last looked."""
 
     @classmethod
     def of(cls, cell: Cell, convert: Converter | None) -> Self:
@@ -114,42 +118,70 @@ class Loan:
         return contents_of(kind) is not Contents.FIXED
 
     def is_changed(self) -> bool:
-        added = self.added_in(self.value)
-        if added is not None and (type(added) is list or not added):
-            return not unchanged(added, self._added) if self._added else bool(added)
+        if (edits := self.edits_in(self.value)) is not None:
+            if not edits and not self._edits:
+                return False
+            if (were := self._items_before(edits)) is not None:
+                return not unchanged(edits, were)
         return not unchanged(self.value, self.cell.value if self._original is UNSET else self._original)
 
-    def added_in(self, value: Any) -> Any:
-        """If `value` is what `base` has, untouched, and perhaps more: the rest. None if that cannot be told quickly."""
+    def edits_in(self, value: Any) -> Edits | None:
+        """Where `value` may differ from what was first lent. None if that cannot be told quickly."""
         if self._watched is None:
             return None
-        added = self._watched.added_in(value)
-        self._is_untouched = added is not None and self._watched.is_untouched()
-        return added if self._is_untouched else None
+        edits = self._watched.edits_in(value)
+        self._last_seen = None if edits is None else edits.keys() - {len(self._watched.top)}
+        return edits
 
-    def items_appended(self, value: Any, convert: Converter) -> list[Any] | None:
-        """If `value` is the list in `base` with these after it, and `convert` would leave it all as it is."""
-        if type(value) is not list or self._spare is None or self.converted or not convert.takes_items_singly:
+    def write_edits(
+        self, value: Any, convert: Converter, encoder: Encoder, write: Callable[[bytes], Write]
+    ) -> Write | None:
+        """Stores `value` with no more work than its edits take, unless it needs converting or more work."""
+        if not (self._can_splice and self._spare and convert.takes_items_singly and (edits := self.edits_in(value))):
             return None
-        added = self.added_in(value)
-        return added if added and convert.keeps(added) and self._spare.fits(convert) else None
-
-    def grow(self, value: list[Any], write: Write, added: list[Any]) -> None:
-        """`write` has stored `value`, and `added` is a private copy of what `items_appended` gave."""
-        self.value, self.cell, self._added = value, write, added
+        if not (all(map(convert.keeps, edits.values())) and self._spare.fits(convert)):
+            return None
+        try:
+            blobs = {start: encoder.encode(items) for start, items in edits.items()}
+        except (UnsupportedValue, LimitExceeded):
+            return None  # Encoding all of it will say whose value it is.
+        if (blob := spliced(cast(Write, self._base).blob, blobs)) is None or len(blob) > encoder.max_bytes:
+            return None
+        self.value, self.cell = value, (made := write(blob))
+        self._edits = {start: decode(blob) for start, blob in blobs.items()}
+        return made
 
     def end(self, *, has_just_looked: bool = True) -> None:
         """Puts the spare by. `has_just_looked` says that no code has run since this last looked at the value."""
         self.value = None
         if (spare := self._spare) is None:
             return
+        is_known = has_just_looked and self._last_seen is not None and self._last_seen <= self._edits.keys()
         self._spare = self._watched = None
-        spare.is_in_doubt = not (has_just_looked and self._is_untouched) or spare.watched.is_held_elsewhere()
-        if added := self._added:
-            self._added = []
-            if not spare.add(added):
-                return
-        _put_by(spare, self.cell)
+        if not self._edits or spare.apply(self._edits):
+            self._edits = {}
+            spare.is_in_doubt = not is_known or spare.watched.is_held_elsewhere()
+            _put_by(spare, self.cell)
+
+    @property
+    def _can_splice(self) -> bool:
+        """Whether the watched items are those of a stored list or dict, one for one."""
+        if self._watched is None or type(self._base) is not Write or self._original is not UNSET:
+            return False
+        return type(self._watched.top) is list or is_plain_dict(self._base.blob)
+
+    def _items_before(self, edits: Edits) -> Edits | None:
+        """What `cell` has where these stand, or nothing if they make it longer. None if that takes longer."""
+        if not (self._watched and self._edits.keys() <= edits.keys()):
+            return None
+        if (size := len(self._watched.top)) in edits and size not in self._edits:
+            return {}
+        counts = {start: len(items) for start, items in edits.items() if start not in self._edits}
+        if not counts:
+            return self._edits
+        if not self._can_splice or (blobs := slices(cast(Write, self._base).blob, counts)) is None:
+            return None
+        return dict(sorted((self._edits | dict(zip(counts, map(decode, blobs), strict=True))).items()))
 
 
 def _put_by(spare: Spare, cell: Cell) -> None:

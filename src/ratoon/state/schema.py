@@ -24,8 +24,6 @@ from ratoon.values.misfit import misfit
 from ratoon.values.pieces import WORTH_SHARING, sharing
 
 Encode: TypeAlias = Callable[..., bytes]
-THE_KEY = "The state key {key!r}"
-"""How an error about a value that cannot be stored begins."""
 _EMPTY: dict[Any, Callable[[], Any]] = {
     **{kind: kind for kind in (list, dict, set, frozenset, tuple)},
     abc.Sequence: list,
@@ -80,8 +78,9 @@ class Field:
         return value if made is value or unchanged(made, value) else with_all_keys(made, value)
 
     def _check_total(self, total: Any, before: Loan | None) -> None:
-        added = before.added_in(total) if before and self.convert.takes_items_singly else None
-        self.convert(total if added is None else copy_of(added))
+        edits = before.edits_in(total) if before and self.convert.takes_items_singly else None
+        for items in [total] if edits is None else copy_of(edits).values():
+            self.convert(items)
 
 
 _SMALL = frozenset({int, bool, float})
@@ -155,7 +154,7 @@ class Schema:
     def write_checked(
         self, key: str, value: Any, by: str, encode: Encode, current: Callable[[str], Cell | None]
     ) -> Write:
-        field, blob = self.field(key, by), encode(value, THE_KEY, by, key)
+        field, blob = self.field(key, by), encode(value, "The state key {key!r}", by, key)
         if len(blob) >= WORTH_SHARING and field.reducer is None and type(before := current(key)) is Write:
             blob = sharing(before.blob, blob)
         return Write(key, blob, field.reducer is not None, by, value if type(value) in _SMALL else UNSET, field.rule)

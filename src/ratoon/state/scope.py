@@ -8,6 +8,7 @@ that was changed in place counts as a write.
 import sys
 from bisect import bisect
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any
 from zlib import crc32
@@ -21,7 +22,7 @@ from ratoon.state.cells import EMPTY, EVERY_KEY, Cell, Cells, Given, encoded, is
 from ratoon.state.changes import Changes
 from ratoon.state.loans import Loan
 from ratoon.state.narrowing import widened
-from ratoon.state.schema import THE_KEY, Schema, applied
+from ratoon.state.schema import Schema, applied
 from ratoon.state.totals import (
     AMOUNTS,
     check_is_increment,
@@ -35,7 +36,6 @@ from ratoon.values.conversion import Converter
 from ratoon.values.copies import copy_of
 from ratoon.values.fingerprint import fingerprint
 from ratoon.values.packing import pack
-from ratoon.values.pieces import appended
 from ratoon.values.sameness import bound_mark
 
 
@@ -100,7 +100,7 @@ class Scope(MutableMapping[str, Any]):
         schema = self._schema
         key = schema.aliases.get(key, key) if schema.aliases else key
         loan = self._lent.pop(key, self._outdated.pop(key, None)) if self._lent or self._outdated else None
-        if loan and self._changes is None and (write := self._appended(key, value, loan)):
+        if loan and self._changes is None and (write := self._write_edits(key, value, loan)):
             self._lent[key] = loan
         else:
             whole = widened(value, *self._narrowed[key]) if key in self._narrowed else value
@@ -125,17 +125,12 @@ class Scope(MutableMapping[str, Any]):
         self._recent.append((self._clock, (write,)))
         return None
 
-    def _appended(self, key: str, value: Any, loan: Loan) -> Write | None:
-        """For a list that has only grown, a write that checks and encodes no more than the new items."""
-        field, base = self._schema.field(key, self._path), loan.base
-        if field.reducer or type(base) is not Write or not (added := loan.items_appended(value, field.convert)):
+    def _write_edits(self, key: str, value: Any, loan: Loan) -> Write | None:
+        if (field := self._schema.field(key, self._path)).reducer:
             return None
-        more = self._encoder.encode(added, THE_KEY, self._path, key)
-        if len(base.blob) + len(more) > self._encoder.max_bytes:
-            return None
-        write = Write(key, appended(base.blob, more), False, self._path, UNSET, field.rule)
-        loan.grow(value, write, decode(more))
-        return write
+        return loan.write_edits(
+            value, field.convert, self._encoder, partial(Write, key, by=self._path, rule=field.rule)
+        )
 
     def _check_increment(self, key: str, value: Any, loan: Loan | None, writer: FrameType) -> None:
         if loan and (value is loan.value or loan.is_changed()):

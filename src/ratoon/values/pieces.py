@@ -8,9 +8,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, cast
 
-from msgpack import Packer, Unpacker
-
-from ratoon.values.large import LARGE, Large, Pieced, large_from, large_text
+from ratoon.values.large import Large, Pieced, large_from, large_text
 
 WORTH_SHARING = 2**12
 _SMALLEST_PIECE = 2**9
@@ -24,41 +22,26 @@ def sharing(before: bytes, after: bytes) -> bytes:
     """`after`, in a form that shares with `before` what it can."""
     if len(after) < WORTH_SHARING or len(before) < WORTH_SHARING // 2 or after is before:
         return after
-    own, parts = _apart(after)
+    own, parts = apart(after)
     if parts and isinstance(before, Large):
         old = before.inner_parts
         known = set(map(id, old))
         pairs: Any = zip_longest(old[: len(parts)], parts)
         parts = [new if was is None or id(new) in known else cast(Large, sharing(was, new)) for was, new in pairs]
-    return _pieced(before, own, parts) or (cast(bytes, large_from(own, parts)) if parts else after)
+    return pieced(before, own, parts) or (cast(bytes, large_from(own, parts)) if parts else after)
 
 
-def appended(before: bytes, more: bytes) -> bytes:
-    """The encoding of two lists' items together."""
-    (first, parts), (second, more_parts) = _apart(before), _apart(more)
-    (size, at), (more_size, more_at) = _header(first), _header(second)
-    own = b"".join([Packer().pack_array_header(size + more_size), memoryview(first)[at:], second[more_at:]])
-    parts = [*parts, *more_parts]
-    return _pieced(before, own, parts) or (cast(bytes, large_from(own, parts)) if parts or len(own) >= LARGE else own)
-
-
-def _header(packed: bytes) -> tuple[int, int]:
-    """How many items an array has, and where the first begins."""
-    (reader := Unpacker(read_size=8)).feed(packed[:5])
-    return reader.read_array_header(), reader.tell()
-
-
-def _apart(blob: bytes) -> tuple[bytes, Sequence[Large]]:
+def apart(blob: bytes) -> tuple[bytes, Sequence[Large]]:
     return (blob.own, blob.inner_parts) if isinstance(blob, Large) else (blob, ())
 
 
-def _pieced(before: bytes, own: bytes, parts: Sequence[Large]) -> bytes | None:
-    """None if less than half is shared."""
+def pieced(before: bytes, own: bytes, parts: Sequence[Large]) -> bytes | None:
+    """The value with that msgpack and those parts. None if it shares less than half with `before`."""
     if len(own) < WORTH_SHARING:
         return None
     if isinstance(before, Pieced):
         old = [cast(bytes, piece.text) for piece in before.pieces]
-    elif (whole := _apart(before)[0]) == own:
+    elif (whole := apart(before)[0]) == own:
         return None
     else:
         old = _cut(whole[_HEAD:], _FIRST_PIECES)

@@ -5,86 +5,133 @@ and object inside the value it has what that refers to, and how many others refe
 the second shows that somebody has kept a piece and could change it later.
 """
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
 from ctypes import string_at
 from gc import get_referents
 from itertools import compress, islice
-from operator import is_not
 from sys import getrefcount
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from ratoon.values.copies import looks_unchanged
 from ratoon.values.forms import Contents, contents_of
 
+Edits: TypeAlias = dict[int, Any]
+"""By position, a list or dict of the items that stand there in place of as many others, or that follow the last."""
+_SMALLEST_BLOCK, _SPLIT_INTO = 32, 8
+
 
 class Watched:
-    """Owns the outermost list or dict of a value, and the record of everything below it."""
+    """Owns the outermost list or dict of a value, and the record of everything below it.
+
+    The record is in blocks of items, so that an edit costs a block and not the whole. There is one at first, which is
+    the quickest to check, and a block that is edited is split.
+    """
+
+    __slots__ = ("_blocks", "_is_wrapped", "top")
 
     def __init__(self, value: Any) -> None:
         self._is_wrapped = type(value) not in (list, dict)
         self.top: Any = [value] if self._is_wrapped else value.copy()
-        self._replaced = 0
-        self._things: list[Any] = []
-        self._counts: list[int] = []
-        self._referents: list[Any] = []  # They are kept alive, so that nothing else can get their addresses.
-        self._addresses = b""
-        # Keys are not among a dict's referents, and referents do not say where one collection ends.
-        self._collections: list[Any] = []
-        self._were: list[Any] = []
+        self._blocks = [_Block(0)]
 
     @classmethod
     def of(cls, value: Any) -> Self | None:
         """None if it holds something that can change unseen, such as an array."""
         watched = cls(value)
-        return watched if watched._record(_items(watched.top)) else None
+        return watched if watched._blocks[0].add(_items(watched.top)) else None
 
     @property
     def has_pieces(self) -> bool:
         """Whether it is a list or dict with anything in it that can change."""
-        return bool(self._things) and not self._is_wrapped
+        return not self._is_wrapped and any(block.things for block in self._blocks)
 
     def lend(self) -> Any:
         """The value, in an outermost list or dict of the borrower's own. Whatever is new must have no other holder."""
-        if (counted := len(self._counts)) < len(self._things):
-            self._counts += map(getrefcount, islice(self._things, counted, None))
+        for block in self._blocks:
+            block.count_holders()
         return self.top[0] if self._is_wrapped else self.top.copy()
 
     def is_held_elsewhere(self) -> bool:
         """Whether anything that was lent is still in somebody's hands."""
-        return list(map(getrefcount, self._things))[: len(self._counts)] != self._counts
+        return any(map(_Block.is_held_elsewhere, self._blocks))
 
     def is_untouched(self) -> bool:
         """Whether all below the outermost list or dict is as it was."""
-        if _addresses(get_referents(*self._things)) != self._addresses:
+        return all(map(_Block.is_untouched, self._blocks))
+
+    def edits_in(self, value: Any, *, looks_inside: bool = True) -> Edits | None:
+        """Where `value` may differ from this. None if it is shorter, of another type, or has other keys."""
+        top = self.top
+        if self._is_wrapped:
+            return {} if value is top[0] and self.is_untouched() else None
+        if type(value) is not type(top) or len(value) < len(top):
+            return None
+        if type(top) is dict and not _addresses(value).startswith(_addresses(top)):
+            return None
+        now, edits = memoryview(_addresses(_items(value))), {}
+        for block in self._blocks:
+            if not block.has_items(now) or (looks_inside and not block.is_untouched()):
+                edits[block.start] = _slice(value, block.start, block.stop)
+        if len(value) > len(top):
+            edits[len(top)] = _slice(value, len(top), None)
+        return edits
+
+    def apply(self, edits: Edits) -> bool:
+        """Takes over the items, which nobody else may hold. If it returns False, this is of no more use."""
+        for start, items in edits.items():
+            is_tail = start == len(self.top)
+            if type(items) is list:
+                self.top[start : start + len(items)] = items
+            else:
+                self.top.update(items)
+            if not (self._blocks[-1].add(_items(items)) if is_tail else self._replace_block(start, _items(items))):
+                return False
+        return True
+
+    def _replace_block(self, start: int, items: list[Any]) -> bool:
+        at = bisect_left(self._blocks, start, key=lambda block: block.start)
+        size = max(_SMALLEST_BLOCK, -(-len(items) // _SPLIT_INTO))
+        self._blocks[at : at + 1] = made = [_Block(start + each) for each in range(0, len(items), size)]
+        return all(block.add(items[block.start - start :][:size]) for block in made)
+
+
+class _Block:
+    """Owns the record of some items in a row."""
+
+    __slots__ = ("_addresses", "_collections", "_counts", "_items", "_referents", "_were", "start", "stop", "things")
+
+    def __init__(self, start: int) -> None:
+        self.start = self.stop = start
+        self.things: list[Any] = []
+        self._counts: list[int] = []
+        self._items = self._addresses = b""
+        self._referents: list[Any] = []  # They are kept alive, so that nothing else can get their addresses.
+        # Keys are not among a dict's referents, and referents do not say where one collection ends.
+        self._collections: list[Any] = []
+        self._were: list[Any] = []
+
+    def count_holders(self) -> None:
+        if (counted := len(self._counts)) < len(self.things):
+            self._counts += map(getrefcount, map(self.things.__getitem__, range(counted, len(self.things))))
+
+    def is_held_elsewhere(self) -> bool:
+        return list(map(getrefcount, self.things))[: len(self._counts)] != self._counts
+
+    def has_items(self, addresses: memoryview) -> bool:
+        """Given those of a whole list's items."""
+        return self._items.startswith(addresses[self.start * tuple.__itemsize__ : self.stop * tuple.__itemsize__])
+
+    def is_untouched(self) -> bool:
+        if _addresses(get_referents(*self.things)) != self._addresses:
             return False
         return looks_unchanged(self._collections, self._were)
 
-    def added_in(self, value: Any) -> Any:
-        """What `extend` needs to make this into `value`, judging by the outermost list or dict. None if it cannot."""
-        top = self.top
-        if self._is_wrapped:
-            return [] if value is top[0] else None
-        if type(value) is not type(top) or not _addresses(value).startswith(_addresses(top)):
-            return None
-        if type(top) is list:
-            return value[len(top) :]
-        added = dict(islice(value.items(), len(top), None))
-        if _addresses(value.values()).startswith(_addresses(top.values())):
-            return added
-        return dict(compress(value.items(), map(is_not, value.values(), top.values()))) | added
-
-    def extend(self, added: Any) -> bool:
-        """Takes over items that nobody else holds. If it returns False, this is of no more use."""
-        if type(added) is list:
-            self.top += added
-        else:
-            if replaced := len(added.keys() & self.top.keys()):  # What they held stays on record.
-                self._replaced, self._counts = self._replaced + replaced, []
-            self.top.update(added)
-        return self._replaced <= len(self.top) and self._record(_items(added))
-
-    def _record(self, level: list[Any]) -> bool:
+    def add(self, level: list[Any]) -> bool:
+        """Returns whether these items can be watched."""
+        self.stop += len(level)
+        self._items += _addresses(level)
         referents: list[Any] = []
         while level:
             kinds = list(map(type, level))
@@ -104,7 +151,7 @@ class Watched:
                 elif kind.__dictoffset__:
                     attributes += map(vars, some)
                 things += some
-            self._things += things
+            self.things += things
             referents += (level := get_referents(*things))
             if attributes:  # Whether an object counts its `__dict__` among its referents depends on the Python.
                 found = set(map(id, level))
@@ -116,6 +163,10 @@ class Watched:
 
 def _items(collection: Any) -> list[Any]:
     return list(collection.values()) if type(collection) is dict else collection
+
+
+def _slice(collection: Any, start: int, stop: int | None) -> Any:
+    return collection[start:stop] if type(collection) is list else dict(islice(collection.items(), start, stop))
 
 
 def _is_fixed(items: Iterable[Any]) -> bool:
