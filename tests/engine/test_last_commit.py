@@ -1,8 +1,10 @@
 """A turn's last node shares the commit that ends the turn. Any other is committed before what follows it runs."""
 
+import asyncio
+
 import pytest
 
-from ratoon import CachePolicy, NodeOutput, Runner, Workflow, node
+from ratoon import CachePolicy, InvalidAnswer, NodeOutput, Runner, Workflow, node
 from ratoon.ledger.records import Finished, from_row
 from ratoon.stores.memory import MemoryStore
 
@@ -59,3 +61,24 @@ def test_a_last_node_has_its_own_commit_if_anything_follows(workflow):
 
     Runner(workflow, store=(store := Strict())).run_sync()
     assert store.finished[0] == 1
+
+
+@pytest.mark.parametrize("in_a_lane", [False, True])
+def test_a_crash_right_after_an_answer_is_taken_goes_on_with_that_answer(in_a_lane):
+    """Its record has a commit of its own only where it could have lost a race."""
+    store, crashes = Watched(), []
+
+    @node(rerun_on_resume=True)
+    async def review(ctx):
+        answer = await (asyncio.create_task(ctx.ask("Which?")) if in_a_lane else ctx.ask("Which?"))
+        crashes.append((store.crashed(), sum(store.finished)))
+        return answer
+
+    workflow = Workflow("w", [("START", review)])
+    (question,) = Runner(workflow, store=store).run_sync(thread_id="t").questions
+    Runner(workflow, store=store).resume_sync("t", {question.id: "red"})
+    ((left, recorded),) = crashes
+    assert recorded == in_a_lane
+    with pytest.raises(InvalidAnswer, match="an answer is final"):
+        Runner(workflow, store=left).resume_sync("t", {question.id: "blue"})
+    assert Runner(workflow, store=left).resume_sync("t").output == "red"

@@ -42,7 +42,7 @@ class Answers:
         if not items:
             return True
         thread = loaded.thread
-        if first := await committer.submit(
+        if first := await committer.carry_out(
             partial(committer.store.post, thread.key, list(map(mail_row, items)), loaded.posted)
         ):
             loaded.note_posted(first, items)

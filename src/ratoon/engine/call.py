@@ -49,6 +49,8 @@ TRANSITIONS: dict[State, set[State]] = {
     "halted": set(),  # The whole run paused or ended.
 }
 _LIVE = frozenset({"matching", "queued", "running", "waiting"})
+_WAITING_AT_ONCE = 16
+"""Through this many levels a wait may rise in one go. Each takes some of Python's stack."""
 
 OUTSIDE, THREAD_ID, BY_NAME = "$outside", "$thread", "$node "
 """Among the state keys that a cached call has read: something that no cache can hold, its thread's id, and a node."""
@@ -147,6 +149,11 @@ class Call:
     def set_waiting(self, waiting: bool) -> None:
         if waiting or self.state == "waiting":
             self.move("waiting" if waiting else "running")
+
+    def wait_with(self, step: "Call") -> None:
+        """For a graph with no other step. A step with children waits only once all below it has come to rest."""
+        if step.children and step.children.open and step.state == "waiting" and step.depth < _WAITING_AT_ONCE:
+            self.move("waiting")
 
     def watch(self, watcher: Callable[[bool], None]) -> None:
         """It is told when the call begins to wait, and when it ceases to."""

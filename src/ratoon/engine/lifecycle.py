@@ -94,7 +94,8 @@ async def run_call(call: Call) -> Outcome:
         call.move("finished")
         journal.append(quickly(Finished, (call.id, outcome.output, outcome.steering)))
         # What no node follows shares the turn's last commit.
-        if call.depth > 1 and not outcome.is_derived and not (call.spec.ends_turn and outcome.steering is None):
+        is_last = call.depth <= 1 or outcome.is_derived or (call.spec.ends_turn and outcome.steering is None)
+        if not is_last and not (call.record and _is_safe_in_mail(call)):
             await journal.commit()
         if parent.enclosure.permits:
             await _take_permits(parent)
@@ -108,6 +109,17 @@ async def run_call(call: Call) -> Outcome:
         if call.state != "finished":
             call.move("cancelled")
         siblings.leave(call)
+
+
+def _is_safe_in_mail(call: Call) -> bool:
+    """Whether it is an answer that a crash would bring back as it is: the mail keeps it until its record is committed.
+
+    With other calls under way the order of results matters too, and where a lease can run out the commit checks it.
+    """
+    if not (isinstance(call.node.start, Ask) and call.execution.is_plain):
+        return False
+    above = [each.children for each in call.ancestors()]
+    return all(each and len(each.open) == 1 and not each.has_lanes for each in above)
 
 
 async def _refuse(call: Call, parent: Call) -> NoReturn:

@@ -106,19 +106,21 @@ class TurnRun:
         if journal.committed < self._turn.id or self._program.worker or execution.store.remote:
             await journal.commit()
         top.run_in(start_task(self._run_root()))
+        self._stopped: asyncio.Future[None] = execution.loop.create_future()
         top.watch(self._pause)
         execution.on_halt(self._stop_calls)
         if execution.mailbox.cancel:
             execution.halt(execution.mailbox.cancel)
         execution.committer.watch(journal.thread.key, execution.notice_mail)
         try:
-            ending = await asyncio.shield(execution.ended)
+            if not execution.halted:
+                await self._stopped
         finally:
             execution.committer.unwatch(journal.thread.key)
             execution.halt(asyncio.CancelledError())
             if not top.task.done():
                 await asyncio.wait([top.task], timeout=_CLEAN_UP)
-        return await self._end(ending)
+        return await self._end(execution.ended.result())
 
     async def _end(self, ending: Outcome | _Pause | Cancel | BaseException) -> RunResult[Any]:
         execution, writer = self._execution, self._execution.writer
@@ -193,6 +195,8 @@ class TurnRun:
         if self._was_cut_short:
             self._top.stop("halted")
         self._top.move("halted")
+        if not self._stopped.done():  # After the calls' tasks, so that those have mostly ended when `run` wakes.
+            self._stopped.set_result(None)
 
     def _cannot_replay(self, error: RatoonError) -> None:
         self._execution.on_loop(self._execution.halt, CannotReplay(str(error)))
@@ -223,6 +227,7 @@ class TurnRun:
 
     def step_waits(self, step: Call) -> None:
         """Nothing else is left to run, so the turn pauses."""
+        self._top.wait_with(step)
 
     def note_wait_in(self, step: int) -> None:
         """It has no steps to count."""

@@ -5,7 +5,6 @@ loads it reads the ledger on from there. Its bookmarks are newer than that: they
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from ratoon.errors import Damaged
@@ -13,7 +12,7 @@ from ratoon.ledger import records as r
 from ratoon.ledger.history import History
 from ratoon.ledger.past import Bookmark, Standing
 from ratoon.ledger.recorded import Recorded
-from ratoon.ledger.records import DROPPED, Row, from_row, kind_of, to_row
+from ratoon.ledger.records import DROPPED, Row, kind_of, to_row
 from ratoon.ledger.writes import stored
 
 _STARTS = kind_of(r.TurnStarted), kind_of(r.CallStarted)
@@ -55,9 +54,7 @@ class AbridgedHistory(History):
         self._rows = list(base.rows)
         super().__init__()
         self._keep_writes(base.writes)
-        for seq, row in base.rows:
-            self.seq = seq - 1
-            self.apply(from_row(row), row[1])
+        super().extend(self._at_their_seqs(base.rows))
         self.seq, self.left_out = base.seq, 0
         if base.standing:
             self._stand_as(Standing(*base.standing))
@@ -91,11 +88,17 @@ class AbridgedHistory(History):
         places.update((seq, index) for call in calls if call.bookmark for seq, index, _ in call.bookmark.writes)
         kept = {seq for seq, _ in rows}
         writes = [(seq, i, (w := self._writes[seq][i]).by, w.entry()) for seq, i in places if seq not in kept]
+        usage = turn.total.requests, turn.total.input_tokens, turn.total.output_tokens
         standing = Standing(
-            progress, list(turn.open), astuple(turn.total), turn.restarts, turn.on_divergence,
+            progress, list(turn.open), usage, turn.restarts, turn.on_divergence,
             [call.id for call in calls if call.has_work], [call.id for call in calls if call.has_waited],
         )  # fmt: skip
         return Abridged(self.seq, rows, writes, standing)
+
+    def _at_their_seqs(self, rows: Iterable[tuple[int, Row]]) -> Iterator[Row]:
+        for seq, row in rows:
+            self.seq = seq - 1
+            yield row
 
     def _leave_out_past(self, graph: Recorded, bookmark: Bookmark) -> None:
         past = [each for each in graph.children if each.id <= bookmark.passed and each.id not in bookmark.unclaimed]

@@ -163,6 +163,8 @@ class Walker:
     def step_waits(self, step: Call) -> None:
         if self._has_withdrawn:
             step.stop("cancelled")
+        elif not self._children.has_lanes:
+            self._call.wait_with(step)
 
     def note_wait_in(self, step: int) -> None:
         self._have_waited.add(step)

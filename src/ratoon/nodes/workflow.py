@@ -88,7 +88,8 @@ class Workflow(BaseNode[Out, In]):
             cells, schema = plan.boundary.enter(spec.cells, spec.schema)
             for first in plan.first_nodes:
                 if first.name not in plan.interrupt_before:  # There an answer may still bring the state that it lacks.
-                    inside = replace(spec, cells=cells, schema=schema)
+                    is_same = cells is spec.cells and schema is spec.schema
+                    inside = spec if is_same else replace(spec, cells=cells, schema=schema)
                     check_first(runnable_of(first), inside, f"{path}/{first.name}@1", settings)
 
         async def walk(call: Call) -> Outcome:

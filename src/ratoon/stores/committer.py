@@ -92,12 +92,14 @@ class Committer:
 
     async def read(self, look: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Calls one of the store's reading methods."""
-        began, call = time.monotonic(), partial(look, *arguments, **options)
+        began = 0.0
         while True:
             try:
-                return await self.loop.run_in_executor(self.store.executor, call) if self.store.remote else call()
+                if not self.store.remote:
+                    return look(*arguments, **options)
+                return await self.loop.run_in_executor(self.store.executor, partial(look, *arguments, **options))
             except Locked:
-                await asyncio.sleep(self._pause(began))
+                await asyncio.sleep(self._pause(began := began or time.monotonic()))
 
     def watch(self, key: int, notice: Callable[[int], None]) -> None:
         self.mailboxes[key] = notice
@@ -131,6 +133,19 @@ class Committer:
             self.loop.call_soon(self.flush)
         self._jobs.append(submitted := _Submitted(job, self.store))
         return submitted
+
+    async def carry_out(self, job: Callable[[], T]) -> T:
+        """The same, but at once if nothing else is ready that could share the commit."""
+        if self._jobs or not self.store.quick or self.should_yield():
+            return await self.submit(job)
+        self._jobs.append(submitted := _Submitted(job, self.store))
+        try:
+            self.flush()
+        except BaseException:
+            submitted.cancel()
+            raise
+        result: T = await submitted
+        return result
 
     def enlist(self, writer: Writer) -> None:
         """The writer has something for the next commit."""

@@ -100,12 +100,16 @@ class Journal:
     async def release(self) -> None:
         """Commits what is left and lets the thread go."""
         self._attach(release=True)
-        self.committer.loop.call_soon(self.committer.flush)
+        committer = self.committer
         try:
+            if committer.store.quick and not committer.should_yield():
+                committer.flush()
+            else:
+                committer.loop.call_soon(committer.flush)
             while not self._released:
                 await self._next_commit()
         except BaseException:  # Cancelled too: the loop may close before it gets to the commit.
-            self.committer.store.abandon(self.lease)
+            committer.store.abandon(self.lease)
             raise
 
     def batch(self) -> Batch:
@@ -157,7 +161,7 @@ class Journal:
 @asynccontextmanager
 async def owning(committer: Committer, thread_id: str, create_as: str | None = None) -> AsyncIterator[Journal]:
     """Raises `ThreadBusy` if another executor has it. With `create_as`, a workflow's name, it may be a new thread."""
-    journal = Journal(committer, await committer.submit(Claim(committer.store, thread_id, create_as)))
+    journal = Journal(committer, await committer.carry_out(Claim(committer.store, thread_id, create_as)))
     try:
         yield journal
     except BaseException as error:

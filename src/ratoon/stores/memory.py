@@ -37,6 +37,10 @@ class _Thread:
     mail: dict[int, Row] = field(default_factory=dict)
     requests: dict[str, int] = field(default_factory=dict)
 
+    def update(self, head: Head, posted: int, updated_at: float) -> None:
+        old = self.info  # `replace` would take three times as long.
+        self.info = ThreadInfo(old.thread_id, old.key, old.workflow, old.created_at, updated_at, head, posted)
+
 
 class MemoryStore(Store):
     """Owns its threads' records, mail and snapshots, and the cache."""
@@ -62,7 +66,7 @@ class MemoryStore(Store):
                     continue
                 thread.records += records
                 if head:
-                    thread.info = replace(thread.info, head=head, updated_at=time.time())
+                    thread.update(head, thread.info.posted, time.time())
                 if snapshot:
                     thread.snapshot = snapshot
                 if release:
@@ -122,7 +126,7 @@ class MemoryStore(Store):
         if (thread := self._by_key.get(key)) is None or expected not in (None, first := thread.info.posted):
             return 0
         thread.mail.update(enumerate(items, first + 1))
-        thread.info = replace(thread.info, posted=first + len(items))
+        thread.update(thread.info.head, first + len(items), thread.info.updated_at)
         return first + 1
 
     def mail(self, key: int, after: int) -> list[tuple[int, Row]]:
