@@ -8,7 +8,7 @@ from uuid import uuid4
 
 import pytest
 
-from ratoon import Context, JoinNode, NodeOutput, RequestInput, StateConflict, Workflow, node
+from ratoon import Context, Event, JoinNode, NodeOutput, RequestInput, Runner, StateConflict, Workflow, node
 
 parent = node(rerun_on_resume=True)
 
@@ -213,3 +213,99 @@ def test_another_amount_and_a_number_that_is_set_are_no_repeats(chain):
     thread = chain(wizard)
     thread.run(state={"balance": 100, "stage": 0, "n": 0})
     assert thread.answer("yes").state == {"balance": 85, "stage": 2, "n": 1}
+
+
+def count(ctx):
+    ctx.state["n"] = 1
+    ctx.state["balance"] -= 10
+
+
+@parent
+def assigns(ctx: Context):
+    if not ctx.resume_inputs:
+        ctx.state["n"] = 1
+        ctx.state["balance"] -= 10
+        return RequestInput("Go on?")
+    ctx.state["n"] = 1
+    ctx.state["balance"] -= 10
+
+
+@parent
+async def calls_a_function(ctx: Context):
+    if not ctx.resume_inputs:
+        count(ctx)
+        return RequestInput("Go on?")
+    count(ctx)
+
+
+@parent
+def returns(ctx: Context, balance: int):
+    if not ctx.resume_inputs:
+        return NodeOutput(interrupt=RequestInput("Go on?")).with_update("n", 1).with_updates({"balance": balance - 10})
+    return NodeOutput(updates={"n": 1, "balance": balance - 10})
+
+
+@parent
+def yields(ctx: Context, balance: int):
+    if not ctx.resume_inputs:
+        yield Event(state={"n": 1, "balance": balance - 10})
+        yield RequestInput("Go on?")
+    else:
+        yield Event(state={"n": 1, "balance": balance - 10})
+
+
+@parent
+async def calls_another_child(ctx: Context):
+    await ctx.run_node(node(count, name="first"))
+    if not ctx.resume_inputs:
+        return RequestInput("Go on?")
+    await ctx.run_node(node(count, name="second"))
+
+
+@pytest.mark.parametrize("body", [assigns, calls_a_function, returns, yields, calls_another_child])
+def test_equal_increments_at_two_places_both_count(chain, body):
+    thread = chain(body, state_schema=State)
+    assert thread.run(state={"balance": 100}).state == {"n": 1, "balance": 90}
+    assert thread.answer("yes").state == thread.get().state == {"n": 2, "balance": 80}
+
+
+def test_a_result_that_is_built_at_one_place_counts_once(chain):
+    @parent
+    def review(ctx: Context, balance: int):
+        result = NodeOutput().with_update("n", 1).with_update("balance", balance - 10)
+        return result if ctx.resume_inputs else result.with_interrupt(RequestInput("Go on?"))
+
+    thread = chain(review, state_schema=State)
+    thread.run(state={"balance": 100})
+    assert thread.answer("yes").state == {"n": 1, "balance": 90}
+
+
+REVIEW = """
+def review(ctx):
+    ctx.state["n"] = 1
+    if not ctx.resume_inputs:
+        ctx.state["n"] = 1
+        return RequestInput("Go on?")
+    ctx.state["n"] = 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "n"),
+    [
+        ("(ctx):\n", "(ctx):\n\n    # A comment.\n", 3),
+        ("(ctx):\n", "(ctx):\n    ctx.emit('began', len('a new statement'))\n", 3),
+        ("def review", "def renamed", 3),
+        ("ctx.state[", "(state := ctx.state)[", 3),
+        ('ctx.state["n"] = 1', "ctx.state.update(n=1)", 2),
+    ],
+)
+def test_an_edit_does_not_make_a_repeated_increment_count_again(old, new, n):
+    def runner(source, store):
+        exec(source, {"__name__": "app", "RequestInput": RequestInput}, made := {})
+        body = node(*made.values(), name="review", rerun_on_resume=True)
+        return Runner(Workflow("w", [("START", body)], state_schema=State), store=store)
+
+    paused = (before := runner(REVIEW, "memory")).run_sync(thread_id="t")
+    after = runner(REVIEW.replace(old, new), before.store)
+    assert after.resume_sync("t", {paused.questions[0].id: "yes"}).state == {"n": n}

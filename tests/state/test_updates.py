@@ -342,3 +342,81 @@ def test_a_large_value_is_updated_as_a_small_one_is(chain):
         ctx.state["text"] = text + "!"
 
     assert chain(lengthen).run(state={"text": "x" * 20_000}).state == {"text": "x" * 20_000 + "!"}
+
+
+def idle():
+    return None
+
+
+def read_and_ask(ctx: Context):
+    return RequestInput(f"Take 10 of {ctx.state['n']}?")
+
+
+@parent
+def read_only_before_asking(ctx: Context):
+    return None if ctx.resume_inputs else read_and_ask(ctx)
+
+
+@parent
+def read_then_ask_then_put(ctx: Context):
+    return put(ctx) if ctx.resume_inputs else read_and_ask(ctx)
+
+
+@parent
+async def put_after_a_workflow_read(ctx: Context):
+    await ctx.run_node(Workflow("lookup", [("START", idle, look)]))
+    put(ctx)
+
+
+def branch_of(steps, name):
+    """Its own copy of each step. A tuple is a fan-out, and None a join."""
+
+    def copy(step, at):
+        if isinstance(step, tuple):
+            return tuple(copy(each, f"{at}_{n}") for n, each in enumerate(step))
+        return JoinNode(f"{name}{at}") if step is None else node(step, name=f"{name}{at}")
+
+    return [copy(step, at) for at, step in enumerate(steps)]
+
+
+def to_the_end(edges):
+    runner = Runner(Workflow("w", edges), store="memory")
+    result = runner.run_sync(state={"n": 100})
+    while result.questions:
+        result = runner.resume_sync(result.thread_id, {result.questions[0].id: "yes"})
+    return result.state
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("rival", ["before", "after", "alike"])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        (read_and_ask, put),
+        (read_only_before_asking, put),
+        (read_then_ask_then_put,),
+        (put_after_a_workflow_read,),
+        (look, (idle, idle), None, put),
+        (look_through_ctx, (put, put), None),
+        (idle, (idle, look), None, put),
+        (idle, (look, look), None, (idle, put), None),
+    ],
+)
+def test_a_read_counts_past_a_question_a_fan_out_and_a_join(steps, rival, is_nested):
+    def branch(steps, name):
+        own = branch_of(steps, name)
+        return ("START", *([Workflow(name, [("START", *own)])] if is_nested else own), join)
+
+    join, late = JoinNode("join"), (lambda: RequestInput("Go on?"), put)
+    assert to_the_end([branch(steps, "a")]) == {"n": 90}
+    edges = [branch(steps, "a"), branch(steps if rival == "alike" else late, "b")]
+    with pytest.raises(StateConflict):
+        to_the_end(edges[::-1] if rival == "before" else edges)
+
+
+def test_a_read_that_both_branches_follow_from_makes_no_update():
+    first, join = node(look, name="first"), JoinNode("join")
+    edges = [("START", first, *branch_of((idle, (idle, put), None, put), name), join) for name in "ab"]
+    edges = [edges[0], edges[1][1:], ("START", idle, join)]
+    assert to_the_end(edges) == {"n": 90}
+    assert to_the_end([("START", *branch_of(((look, look), None, (put, put, put), None), "a"))]) == {"n": 90}

@@ -7,7 +7,7 @@ import pytest
 from postgres import sql
 from working import until, working
 
-from ratoon import NodeTimeoutError, RetryConfig, Runner, Threads, Workflow, node
+from ratoon import JoinNode, NodeTimeoutError, RetryConfig, Runner, Threads, Workflow, node
 from ratoon.stores.sql import named_statements
 
 
@@ -210,3 +210,22 @@ def test_a_call_has_only_what_the_queue_left_of_its_timeout(postgres_url, queue)
                 return (await runner.wait("t")).error
 
     assert "timeout of 5 seconds" in asyncio.run(main())
+
+
+def test_what_a_queued_call_read_makes_a_later_write_of_its_branch_an_update(postgres_url, queue):
+    def look(ctx):
+        return ctx.state["balance"]
+
+    def spend(ctx, node_input):
+        ctx.state["balance"] = node_input - 10
+
+    async def main():
+        join = JoinNode("join")
+        edges = [("START", node(look, name=f"look_{x}", queue=queue), node(spend, name=x), join) for x in "ab"]
+        workflow = Workflow("w", edges)
+        async with working(workflow, postgres_url, "default", queue), Runner(workflow, store=postgres_url) as runner:
+            await runner.submit(state={"balance": 100}, thread_id="t")
+            await become(runner, "failed", "completed", "completed")
+            assert "an update would be lost" in (await runner.get("t")).error
+
+    asyncio.run(main())

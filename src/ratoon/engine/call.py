@@ -307,7 +307,8 @@ class Call:
             if self.node.rerun_on_resume:
                 self.scope.note_changes(self.record.changes if self.record else ())
                 if self.record and self.record.started_over:
-                    self.scope.expect_again(self.record.carried)
+                    self.scope.expect_again(self.record.carried, self.record.places)
+                    self.scope.read_by_child(self.record.read_before, self.scope.cells())
         return self.scope
 
     def restart_scope(self, writes: Sequence[Write]) -> Scope:

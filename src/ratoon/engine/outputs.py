@@ -12,6 +12,7 @@ from ratoon.graph.targets import routes_of, target_names
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.records import Emitted, Request
 from ratoon.ledger.writes import Write, with_updates_stored
+from ratoon.state.places import Stack
 from ratoon.values.answers import expectation
 
 _RESULTS = (Event, NodeOutput, RequestInput, StreamEvent)
@@ -27,7 +28,7 @@ def collect(call: Call, item: Any) -> None:
             _output(call, item)
     elif isinstance(item, Event):
         if item.state is not None:
-            _write(call, item.state)
+            _write(call, item.state, item._made_at)
         if item.route is not None:
             set_route(call, item.route)
         if item.message is not None:
@@ -57,7 +58,7 @@ def outcome_of(call: Call) -> Outcome:
     if draft.updates is not None and draft.output is None and call.spec.via is None:
         draft.set_output(call.execution.encoder.encode(draft.updates, "The updates", call))
     if call.scope is None:
-        return draft.outcome(())
+        return draft.outcome((), call.record.read_before if call.record else ())
     if call.spec.schema.whole:
         call.scope.obey_validators()
     writes = handed_back(call, call.scope.writes()) if call.children else call.scope.writes()
@@ -108,17 +109,17 @@ def _output(call: Call, value: Any) -> None:
     draft.set_output(call.execution.encoder.encode(value, "The output", call))
 
 
-def _write(call: Call, updates: Mapping[str, Any]) -> None:
+def _write(call: Call, updates: Mapping[str, Any], made_at: Stack | dict[str, Stack]) -> None:
     if type(updates) is not dict and not isinstance(updates, Mapping):
         raise UsageError(f"{call} gave {updates!r} as its writes to state. Write a dict of keys and values.")
     write = call.open_scope().__setitem__
     for key, value in updates.items():
-        write(key, value)
+        write(key, value, made_at.get(key, ()) if isinstance(made_at, dict) else made_at)
 
 
 def _node_output(call: Call, result: NodeOutput) -> None:
     if result.updates:
-        _write(call, result.updates)
+        _write(call, result.updates, result._made_at)
     for event in result.events:
         if not isinstance(event, StreamEvent):
             raise UsageError(f"{call} gave {event!r} as an event. Write `StreamEvent.custom(name, data)`.")

@@ -21,7 +21,7 @@ from ratoon.ledger.matching import what_changed
 from ratoon.ledger.recorded import REQUEST, Recorded, StandingRequest, question_of
 from ratoon.ledger.records import Asked, Request, Requested, Steering
 from ratoon.ledger.results import Question
-from ratoon.ledger.writes import Repeats, stored
+from ratoon.ledger.writes import stored
 from ratoon.values.codec import NONE, decode, encode
 from ratoon.values.fingerprint import brief, difference
 from ratoon.values.packing import pack, unpack
@@ -141,12 +141,14 @@ async def ask_requests(
     execution, spec, reruns = call.execution, call.spec, call.node.rerun_on_resume
     if standing is None:
         ended, requests = outcome_of(call), call.draft.requests
-        writes = stored([*(call.scope.repeated if call.scope is not None else ()), *ended.writes])
         changes = call.scope.changes if call.scope is not None else call.record.changes if call.record else ()
-        execution.journal.append(Requested(call.id, tuple(requests), writes, ended.steering, changes))
+        places = call.scope.places_of(ended.writes) if call.scope is not None else ()
+        execution.journal.append(
+            Requested(call.id, tuple(requests), stored(ended.writes), ended.steering, changes, ended.read, places)
+        )
     else:
-        fresh = Repeats(call.given).new_among(standing.writes) if reruns else standing.writes
-        ended, requests = Outcome(NONE, standing.steering, fresh), standing.requests
+        fresh = call.record.uncarried if reruns and call.record else standing.writes
+        ended, requests = Outcome(NONE, standing.steering, fresh, read=standing.read), standing.requests
     scope, cells = call.restart_scope(ended.writes), call.cells
 
     async def ask(request: Request) -> bytes:
@@ -164,4 +166,4 @@ async def ask_requests(
     if reruns:
         raise RunAgain
     output = lanes[0].result() if len(lanes) == 1 else encode(resume_inputs(await execution.recorded(call.id)))
-    return Outcome(output, ended.steering, scope.writes())
+    return Outcome(output, ended.steering, scope.writes(), read=ended.read)

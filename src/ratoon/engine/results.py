@@ -1,11 +1,14 @@
 """What a node can return or yield, besides a plain value."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from ratoon.engine.lanes import lane_owner
 from ratoon.graph.targets import Routes, Target, target_names
 from ratoon.ledger.events import StreamEvent
+from ratoon.state.places import Stack, stack_at
 
 
 @dataclass(slots=True, kw_only=True)
@@ -16,6 +19,12 @@ class Event:
     state: Mapping[str, Any] | None = None
     route: Routes | None = None
     message: Any = None
+    _made_at: Stack = field(default=(), init=False, repr=False, compare=False)
+    """In a node that may run again, this tells an increment that it repeats from an equal one."""
+
+    def __post_init__(self) -> None:
+        if self.state and lane_owner.get():
+            self._made_at = stack_at(sys._getframe(2))
 
 
 @dataclass(slots=True)
@@ -47,10 +56,14 @@ class NodeOutput:
     goto_parent: Target | Iterable[Target] | None = None
     _outputs_none: bool = field(default=False, init=False, repr=False)
     """Tells `with_output(None)` from no output."""
+    _made_at: dict[str, Stack] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """As in `Event`, for each update."""
 
     def __post_init__(self) -> None:
         self.updates, self.events = dict(self.updates), list(self.events)
         self.goto, self.goto_parent = target_names(self.goto), target_names(self.goto_parent)
+        if self.updates and lane_owner.get():
+            self._made_at = dict.fromkeys(self.updates, stack_at(sys._getframe(2)))
 
     @classmethod
     def interrupted(cls, message: str, data: Any = None) -> Self:
@@ -63,10 +76,14 @@ class NodeOutput:
 
     def with_update(self, key: str, value: Any) -> Self:
         self.updates[key] = value
+        if lane_owner.get():
+            self._made_at[key] = stack_at(sys._getframe(1))
         return self
 
     def with_updates(self, updates: Mapping[str, Any]) -> Self:
-        self.updates.update(updates)
+        self.updates.update(updates := dict(updates))
+        if lane_owner.get():
+            self._made_at |= dict.fromkeys(updates, stack_at(sys._getframe(1)))
         return self
 
     def with_interrupt(self, request: RequestInput) -> Self:

@@ -72,7 +72,8 @@ class TurnWriter:
         self._stop(StatusChanged(self.turn.id, "completed", ()))
         if self.turn.origin:
             writes = [write.entry() for write in outcome.writes]
-            self._reply(pack(Reply(astuple(self.usage), None, outcome.output, outcome.steering, writes)))
+            reply = Reply(astuple(self.usage), None, outcome.output, outcome.steering, writes, read=outcome.read)
+            self._reply(pack(reply))
 
     def fail(self, failure: Failure, *, overdue: bool = False) -> None:
         """Its questions stay open, and its mail stays, for the resume that tries again."""

@@ -6,39 +6,46 @@ value keeps only its mark, so a long loop does not keep what it wrote.
 
 import heapq
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from ratoon.graph.reads import Read, Reads, includes, joined
 from ratoon.ledger.writes import Write
 from ratoon.state.cells import Cells, Sum, encoded, is_only_input
 from ratoon.state.schema import Schema, applied
 
-Link: TypeAlias = "tuple[Link | None, int, str, object, object, Write | None, bool]"
-"""The link before, the chain's length, the key, the write's mark, the mark it overwrote, any increment, and whether
-the write is an update. An increment overwrites nothing, and has in that place any plain write that it was added to."""
+Link: TypeAlias = "tuple[Link | None, int, str, object, object, Write | None, bool | Read, Read | None]"
+"""The link before, the chain's length, the key, the write's mark, the mark it overwrote, any increment, whether the
+write is an update, and the key's latest read. An increment overwrites nothing, and has in that place any plain write
+that it was added to. A write that changes what an earlier step read has that read in place of True."""
 
 
 @dataclass(slots=True)
 class Version:
     cells: Cells
     last: "Link | None" = None
-    read: frozenset[str] = frozenset()
-    """The keys that earlier steps of this branch have read."""
+    reads: Reads = field(default_factory=dict)
+    read_alone: frozenset[str] = frozenset()
+    """The keys that were read since the last fan-out, so that no other branch has their latest reads."""
+
+    def having_read(self, keys: Iterable[str]) -> "Version":
+        new = {key: Read([self.reads.get(key)]) for key in keys if key not in self.read_alone}
+        return Version(self.cells, self.last, {**self.reads, **new}, self.read_alone.union(new))
 
     def after(self, writes: Iterable[Write], schema: Schema) -> "Version":
-        cells, last, read = self.cells, self.last, self.read
+        cells, last, reads = self.cells, self.last, self.reads
         for write in writes:
             before, length = cells.get(key := write.key), last[1] + 1 if last else 1
             if write.adds:
-                last = last, length, key, write.mark, before if type(before) is Write else None, write, False
+                last = last, length, key, write.mark, before if type(before) is Write else None, write, False, None
                 cells = cells.insert(key, Sum(before, write, schema.adder(write)))
             else:
-                is_update, overwritten = write.is_update, before.mark if type(before) is Write else None
-                if key in read and not (is_update or write.never_updates or is_only_input(before)):
-                    is_update = before is None or not write.has_value(encoded(before))
-                last = last, length, key, write.mark, overwritten, None, is_update
+                update: bool | Read = write.is_update
+                if (read := reads.get(key)) and not (update or write.never_updates or is_only_input(before)):
+                    update = (before is None or not write.has_value(encoded(before))) and read
+                last = last, length, key, write.mark, before.mark if type(before) is Write else None, None, update, read
                 cells = cells.insert(key, write)
-        return Version(cells, last, read)
+        return Version(cells, last, reads, self.read_alone)
 
     def writes(self) -> list[Write]:
         """All that led here, in order, without values that were overwritten."""
@@ -73,19 +80,24 @@ def merged(versions: Sequence[Version], schema: Schema, *, strict: bool = True) 
     links = _unvisited(last, shared, visited)
     included = {link[3] for link in links}
     updates: dict[str, set[object]] = {}  # By key, the marks of the updates that are merged so far.
+    rest_on: dict[str, set[Read]] = {}  # The reads that the other changes among those writes rest on.
+    last_read: dict[str, Read | None] = {}  # What led to the last of them.
     for other in versions[1:]:
         for link in links:
-            if link[6]:
+            if link[6] is True:
                 updates.setdefault(link[2], set()).add(link[3])
+            elif link[6]:
+                rest_on.setdefault(link[2], set()).add(link[6])
+            last_read[link[2]] = link[7]
         taken: set[str] = set()
         covered: list[Write] = []
         links = [link for link in _unvisited(other.last, shared, visited) if link[3] not in included]
-        updated = {link[2] for link in links if link[6]}
-        for _, _, key, mark, overwritten, increment, is_update in links:
+        updated = _updated(links, rest_on, last_read)
+        for _, _, key, mark, overwritten, increment, update, read in links:
             included.add(mark)
             if increment is not None:
                 overwritten = before if type(before := cells.get(key)) is Write else None
-            last = last, last[1] + 1 if last else 1, key, mark, overwritten, increment, is_update
+            last = last, last[1] + 1 if last else 1, key, mark, overwritten, increment, update, read
             if increment is not None:
                 cells = applied(cells, (increment,), schema)
             elif key not in taken:
@@ -104,7 +116,18 @@ def merged(versions: Sequence[Version], schema: Schema, *, strict: bool = True) 
     if strict and schema.whole and last is not versions[0].last:
         writers = dict.fromkeys(write.by for write in Version(cells, last).writes())
         schema.validated(cells, f"Merging the writes of {', '.join(list(writers)[-5:])}")
-    return Version(cells, last)
+    return Version(cells, last, joined([version.reads for version in versions]))
+
+
+def _updated(links: list["Link"], rest_on: dict[str, set[Read]], last_read: dict[str, Read | None]) -> set[str]:
+    """The keys that these links update, or that the merged ones changed after a read which these lack."""
+    keys, theirs = set(), {}
+    for _, _, key, _, _, _, update, read in links:
+        if key in last_read:
+            theirs[key] = read
+        if update is True or (update and key in last_read and not includes(last_read[key], [update])):
+            keys.add(key)
+    return keys.union(key for key, read in theirs.items() if key in rest_on and not includes(read, rest_on[key]))
 
 
 def _beside(version: Version, other: Version, key: str, shared: int) -> tuple[Write | None, list[Write]]:

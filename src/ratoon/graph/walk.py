@@ -87,7 +87,7 @@ class Walk:
         self._ended: list[Arrival] = []
         self._stopped: list[Step] = []
         self.keys_read: dict[str, None] = {}
-        """What its steps have read, beside their parameters."""
+        """What any of its steps has read."""
         self.leaving = False
         """Whether a goto_parent has ended the graph."""
 
@@ -101,7 +101,7 @@ class Walk:
         """As if the steps that made these writes had been walked."""
         (branch := Branch(None)).name(label)
         past = Version(without_arguments(cells)).after(writes, self._schema)
-        version = Version(past.cells, past.last, frozenset(bookmark.read))
+        version = past.having_read(bookmark.read)
         reach = self._graph.reach[bookmark.node] | (0 if bookmark.node in self._graph.declared else bookmark.reach)
         step = Step(bookmark.node, bookmark.input, bookmark.via, version, branch, "", reach)
         step.place, self.counted = bookmark.place, bookmark.counted
@@ -147,16 +147,16 @@ class Walk:
         self._remove(step)
         version = step.version.after(writes, self._schema) if writes else step.version
         if step.node != START:
-            # What was read before a fan-out was not read in parallel, and only first nodes take arguments.
-            cells, read = without_arguments(version.cells), version.read
-            if keys_read:
-                self.keys_read.update(dict.fromkeys(keys_read))
-            if len(targets) > 1:
-                read = frozenset()
-            elif not read.issuperset(binds := graph.binds.get(step.node, ())) or keys_read:
-                read = read.union(binds, keys_read)
-            if cells is not version.cells or read is not version.read:
-                version = Version(cells, version.last, read)
+            if not version.read_alone.issuperset(binds := graph.binds.get(step.node, ())) or (
+                keys_read and not version.read_alone.issuperset(keys_read)
+            ):
+                version = version.having_read(keys := (*binds, *keys_read))
+                self.keys_read.update(dict.fromkeys(keys))
+            cells = without_arguments(version.cells)  # Only first nodes take them.
+            if cells is not version.cells or len(targets) > 1:
+                version = Version(
+                    cells, version.last, version.reads, frozenset() if targets[1:] else version.read_alone
+                )
         if not targets or self.leaving:
             self.leaving = self.leaving or bool(steering and steering.goto_parent is not None)
             self._ended.append(Arrival(step.order, call, step.node, output, version, step.branch, steering))

@@ -18,7 +18,7 @@ from ratoon.ledger.records import (
     from_row,
 )
 from ratoon.ledger.results import Usage, moment
-from ratoon.ledger.writes import Progress, Repeats, Write, compacted, stored_at
+from ratoon.ledger.writes import Progress, Write, compacted, stored_at, without_repeats
 from ratoon.values.codec import NONE
 
 T = TypeVar("T")
@@ -142,10 +142,8 @@ class History:
         if call.name[0] == "$":
             self.turns[-1].open.pop(call.id, None)
             if call.name == REQUEST and (asker := call.parent):
-                fresh = Repeats(asker.carried).new_among(asker._uncarried)
-                asker.started_over, asker._uncarried = self.seq, ()
-                asker.changes = asker._uncarried_changes
-                asker.carried = compacted([*asker.carried, *fresh, *call.writes])
+                asker.carried = compacted([*asker.carried, *asker.uncarried, *call.writes])
+                asker.started_over, asker.uncarried, asker.changes = self.seq, (), asker._uncarried_changes
             if call.name not in ("$receive", "$poll") or call.output == _NO_MESSAGES:
                 return
         self.turns[-1].restarts = 0
@@ -201,8 +199,12 @@ class History:
 
     def _requested(self, call: Recorded, record: r.Requested) -> None:
         requests, writes = [Request(*each) for each in record.requests], self._read_writes(record.writes, call.path)
-        call.request = StandingRequest(self.seq, requests, writes, record.steering and Steering(*record.steering))
-        call._uncarried, call._uncarried_changes = writes, record.changes
+        steering = record.steering and Steering(*record.steering)
+        call.request = StandingRequest(self.seq, requests, writes, steering, record.read)
+        call.uncarried = without_repeats(writes, call.carried) if record.places is None else writes
+        call._uncarried_changes, call.read_before = record.changes, record.read
+        if places := {write.mark: place for write, place in zip(writes, record.places or (), strict=False) if place}:
+            call.places = {**call.places, **places}
 
     def _waiting(self, call: Recorded, record: r.Waiting) -> None:
         call.wait = record

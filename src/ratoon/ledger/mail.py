@@ -41,6 +41,7 @@ class Reply(NamedTuple):
     writes: Sequence[tuple[Any, ...]] = ()
     overdue: bool = False
     """Whether it failed for want of a worker, and so without its retries and its `on_error`."""
+    read: Sequence[str] = ()
 
 
 WITHDRAWN = b""

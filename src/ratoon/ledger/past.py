@@ -22,7 +22,7 @@ class Bookmark(NamedTuple):
     writes: Sequence[tuple[int, int, bool]]
     """Those of the past steps: the seq and index at which each is stored, and whether it is an update."""
     read: Sequence[str]
-    """The keys that they have read since the last fan-out and, in `keys_read`, at any time."""
+    """The keys that they have read and, in `keys_read`, with those of the branches that were dropped."""
     keys_read: Sequence[str]
     numbers: Mapping[str, int]
     """The last automatic run id of each name."""

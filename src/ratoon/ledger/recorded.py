@@ -32,6 +32,7 @@ class StandingRequest(NamedTuple):
     requests: list[Request]
     writes: list[Write]
     steering: Steering | None
+    read: Sequence[str]
 
 
 class Parking(NamedTuple):
@@ -76,7 +77,12 @@ class Recorded:
     parked: Parking | None = None
     carried: Sequence[Write] = ()
     """What it wrote before the RequestInputs that have been answered, and what came with the answers."""
-    _uncarried: Sequence[Write] = ()
+    uncarried: Sequence[Write] = ()
+    """What it has written since, before a RequestInput that is still open."""
+    places: Mapping[int, r.Place] = {}
+    """By their marks, where it made the increments among those."""
+    read_before: Sequence[str] = ()
+    """The keys that it read before its RequestInputs."""
     changes: Sequence[r.Change] = ()
     """What it added before those to keys without a reducer."""
     _uncarried_changes: Sequence[r.Change] = ()

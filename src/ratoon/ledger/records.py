@@ -20,8 +20,10 @@ Held: TypeAlias = tuple[tuple[str, int, bool], ...]
 """What a callable holds: for each value a label, a checksum, and whether it tells this call from others."""
 HELD_AS_BEFORE: Any = True
 Route: TypeAlias = str | int | bool
-Change: TypeAlias = tuple[str, bytes, bytes]
-"""A key without a reducer, what a node added to it, and the amount or the length that this led to."""
+Place: TypeAlias = tuple[tuple[str, bool, int, int], ...]
+"""Where in a node's code a write was made, or empty if that is not known. See `state.places`."""
+Change: TypeAlias = tuple[str, bytes, bytes, Place]
+"""A key without a reducer, what a node added to it, the amount or the length that this led to, and where."""
 StoredWrites: TypeAlias = tuple[Any, ...]
 """See `writes.stored`."""
 
@@ -188,6 +190,9 @@ class Requested(NamedTuple):
     writes: StoredWrites
     steering: StoredSteering | None
     changes: Sequence[Change] = ()
+    read: Sequence[str] = ()
+    places: Sequence[Place] | None = None
+    """One for each write. None in format 1, whose `writes` also have the increments that the body only repeated."""
 
 
 class Handled(NamedTuple):

@@ -148,22 +148,15 @@ def compacted(writes: Iterable[Write]) -> list[Write]:
     return list(kept.values())
 
 
-class Repeats:
-    """Owns the increments that a node made before its RequestInput. Each counts once, though the node runs again."""
-
-    def __init__(self, earlier: Iterable[Write]) -> None:
-        self._left = Counter((write.key, fingerprint(write.blob)) for write in earlier if write.adds)
-        self.repeated: list[Write] = []
-
-    def new_among(self, writes: Iterable[Write]) -> list[Write]:
-        new = []
-        for write in writes:
-            if write.adds and self._left.get(key := (write.key, fingerprint(write.blob))):
-                self._left[key] -= 1
-                self.repeated.append(write)
-            else:
-                new.append(write)
-        return new
+def without_repeats(writes: Iterable[Write], earlier: Iterable[Write]) -> list[Write]:
+    """Leaves out an equal increment for each earlier one."""
+    left, new = Counter((write.key, fingerprint(write.blob)) for write in earlier if write.adds), []
+    for write in writes:
+        if write.adds and left.get(key := (write.key, fingerprint(write.blob))):
+            left[key] -= 1
+        else:
+            new.append(write)
+    return new
 
 
 class Progress(NamedTuple):

@@ -55,7 +55,7 @@ class Bookmarker:
         assert isinstance(step.via, int)
         return Bookmark(
             passed, unclaimed, step.node, step.input, step.via, step.place, step.reach, counted, places,
-            sorted(version.read), list(keys_read), children.numbers,
+            sorted(version.reads), list(keys_read), children.numbers,
         )  # fmt: skip
 
     def _added_up(self, writes: list[Write], cells: Cells, schemas: Sequence[Schema]) -> list[Write]:

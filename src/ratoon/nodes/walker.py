@@ -12,7 +12,7 @@ from ratoon.engine.call import Call
 from ratoon.engine.divergence import CHOICES, end_run
 from ratoon.engine.lifecycle import run_call
 from ratoon.engine.outcome import Outcome
-from ratoon.engine.outputs import reads_to_keep
+from ratoon.engine.outputs import handed_back, reads_to_keep
 from ratoon.engine.policies.code_digest import code_digest
 from ratoon.engine.questions import Ask
 from ratoon.engine.runnable import CallSpec, Runnable
@@ -143,7 +143,8 @@ class Walker:
         (output, steering), version = walk.result(), walk.version(strict=True)
         is_derived = call.spec.via is not None and not walk.leaving and not self._stragglers
         read = reads_to_keep(call, self._plan.boundary.outer_keys(walk.keys_read))
-        return Outcome(output, steering, self._hand_back(version.writes(), version.cells), is_derived, read)
+        writes = handed_back(call, self._hand_back(version.writes(), version.cells))
+        return Outcome(output, steering, writes, is_derived, read)
 
     def targets(self, node: str, output: bytes, steering: Steering | None) -> Sequence[str]:
         """If a result leads out of this graph, the parent is asked now, while the node is to blame."""

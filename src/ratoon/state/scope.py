@@ -7,7 +7,7 @@ that was changed in place counts as a write.
 
 import sys
 from bisect import bisect
-from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -16,12 +16,13 @@ from zlib import crc32
 from rpds import HashTrieMap
 
 from ratoon.errors import UsageError
-from ratoon.ledger.records import Bound, Change
-from ratoon.ledger.writes import MESSAGES, UNSET, Repeats, Write
+from ratoon.ledger.records import Bound, Change, Place
+from ratoon.ledger.writes import MESSAGES, UNSET, Write
 from ratoon.state.cells import EMPTY, EVERY_KEY, Cell, Cells, Given, encoded, is_input, is_only_input, public_keys
-from ratoon.state.changes import Changes
+from ratoon.state.changes import Changes, Repeats
 from ratoon.state.loans import Loan
 from ratoon.state.narrowing import widened
+from ratoon.state.places import Stack, place_of, stack_at
 from ratoon.state.schema import Schema, applied
 from ratoon.state.totals import (
     AMOUNTS,
@@ -96,7 +97,7 @@ class Scope(MutableMapping[str, Any]):
             raise KeyError(key)
         return value
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: Any, made_at: Stack | None = None) -> None:
         schema = self._schema
         key = schema.aliases.get(key, key) if schema.aliases else key
         loan = self._lent.pop(key, self._outdated.pop(key, None)) if self._lent or self._outdated else None
@@ -108,11 +109,20 @@ class Scope(MutableMapping[str, Any]):
             write = schema.write_checked(key, stored, self._path, self._encoder.encode, self.cell)
             if write.adds:
                 self._check_increment(key, value, loan, sys._getframe(1))
-                if self._repeats and not self._repeats.new_among([write]):
-                    return self._note_repeat(write)
+                if self._changes is not None:
+                    stack = stack_at(sys._getframe(1)) if made_at is None else made_at
+                    if self._repeats and self._repeats.takes(write, stack):
+                        return self._note_repeat(write)
+                    self._changes.stacks[write.mark] = stack
             else:
                 if self._changes is not None:
-                    if (once := self._once(self._changes, write, value, whole)) is None:
+                    writer = sys._getframe(1)
+                    if key not in self._observed or (
+                        loan and value is loan.value and not is_augmented_assignment(writer)
+                    ):
+                        made_at = ()  # It is simply set, or was changed in place somewhere else.
+                    stack = stack_at(writer) if made_at is None else made_at
+                    if (once := self._once(self._changes, write, value, whole, stack)) is None:
                         return None
                     write, stored = once, stored if once is write else UNSET
                 if type(value) not in SCALARS and (stored is value or (loan and value is loan.value)):
@@ -147,9 +157,9 @@ class Scope(MutableMapping[str, Any]):
         self._clock += 1
         self._unsigned.append(write)
 
-    def _once(self, changes: Changes, write: Write, value: Any, whole: Any) -> Write | None:
+    def _once(self, changes: Changes, write: Write, value: Any, whole: Any, stack: Stack) -> Write | None:
         """The write without what the node did before its RequestInput. None if that is all of it."""
-        kept, first = self._without_repeats(changes, write, whole)
+        kept, first = self._without_repeats(changes, write, whole, stack)
         if kept is whole and first is None:
             return write
         key, cell, is_held = write.key, self.cell(write.key), type(value) is list and value is whole
@@ -163,12 +173,12 @@ class Scope(MutableMapping[str, Any]):
             self._lent[key] = Loan(value, cell)
         return None
 
-    def _without_repeats(self, changes: Changes, write: Write, value: Any) -> tuple[Any, Any]:
+    def _without_repeats(self, changes: Changes, write: Write, value: Any, stack: Stack) -> tuple[Any, Any]:
         if write.key not in self._observed or is_only_input(cell := self.cell(write.key)):
             changes.overwrite(write.key)
             return value, None
         now = value if isinstance(value, AMOUNTS) else write.value
-        kept, first = changes.without_repeats(write.key, cell and cell.value, now)
+        kept, first = changes.without_repeats(write.key, cell and cell.value, now, stack)
         return value if first is None and (kept is now or type(kept) not in (str, list, tuple)) else kept, first
 
     def __delitem__(self, key: str) -> None:
@@ -289,22 +299,21 @@ class Scope(MutableMapping[str, Any]):
         if writes:
             self._receive(began, writes)
 
-    def expect_again(self, earlier: Sequence[Write]) -> None:
+    def expect_again(self, earlier: Sequence[Write], places: Mapping[int, Place]) -> None:
         """These writes are in its state already, from before a RequestInput."""
-        self._repeats = Repeats(earlier)
+        self._repeats = Repeats(earlier, places)
 
-    def note_changes(self, earlier: Iterable[Change]) -> None:
+    def note_changes(self, earlier: Sequence[Change]) -> None:
         """For a node that may run again after a RequestInput. It made the `earlier` changes before one."""
         self._changes = Changes(earlier)
 
     @property
     def changes(self) -> tuple[Change, ...]:
-        return tuple(self._changes.made) if self._changes else ()
+        return self._changes.made if self._changes else ()
 
-    @property
-    def repeated(self) -> list[Write]:
-        """The increments among those that it has made again."""
-        return self._repeats.repeated if self._repeats else []
+    def places_of(self, writes: Sequence[Write]) -> list[Place]:
+        stacks = self._changes.stacks if self._changes else {}
+        return [place_of(stacks.get(write.mark, ())) for write in writes]
 
     def add(self, writes: Sequence[Write]) -> None:
         """Writes that count as made now."""

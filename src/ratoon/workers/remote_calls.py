@@ -14,6 +14,7 @@ from ratoon.engine.call import OUTSIDE, Call
 from ratoon.engine.cancelling import withdraw
 from ratoon.engine.lifecycle import FinalError
 from ratoon.engine.outcome import Outcome
+from ratoon.engine.outputs import reads_to_keep
 from ratoon.engine.runnable import Runnable
 from ratoon.engine.writer import TurnWriter
 from ratoon.errors import NodeTimeoutError, RatoonError, ThreadBusy, ThreadNotFound
@@ -23,7 +24,7 @@ from ratoon.ledger.records import Failure, Origin, Steering, TurnStarted, Waitin
 from ratoon.ledger.results import Usage
 from ratoon.ledger.writes import ARGUMENTS, Write, stored
 from ratoon.nodes.base import BaseNode, policies_of, timeout_of
-from ratoon.state.cells import encoded
+from ratoon.state.cells import encoded, is_only_input
 from ratoon.stores.journal import Journal, owning
 from ratoon.stores.protocol import Head, ThreadInfo
 from ratoon.values.codec import NONE, decode
@@ -85,7 +86,9 @@ class RemoteCall:
                 raise failed
             raise FinalError from failed
         steering = reply.steering and Steering(*reply.steering)
-        return Outcome(reply.output or NONE, steering, call.new_scope().rewritten(reply.writes))
+        # There a mapping input looked like state.
+        read = reads_to_keep(call, (key for key in reply.read if not is_only_input(call.cells.get(key))))
+        return Outcome(reply.output or NONE, steering, call.new_scope().rewritten(reply.writes), read=read)
 
     async def _begin(self) -> float:
         """Returns when to look after the call again."""
