@@ -51,7 +51,7 @@ def start_task(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
 def ready_callbacks(loop: asyncio.AbstractEventLoop) -> object:
     """Something that is true whenever the loop may have other work to do at once."""
     # uvloop does not show its queue, and a task factory may start tasks without queueing them.
-    return bool(loop.get_task_factory()) or getattr(loop, "_ready", True)
+    return loop.get_task_factory() not in (None, _guarded_task) or getattr(loop, "_ready", True)
 
 
 def has_unread_error(task: Task) -> bool:
@@ -120,6 +120,7 @@ def _behind(future: Any) -> tuple[WaitKind, Any]:
 def awaits_of(task: Task) -> Iterator[tuple[object, FrameType]]:
     """The coroutines and generators that a suspended task is in, from the outermost."""
     inner: Any = task.get_coro()
+    inner = inner._inner if type(inner) is _GuardedCoroutine else inner
     while inner is not None:
         if type(inner) is CoroutineType and inner.cr_frame:  # As below, for the usual case.
             yield inner, inner.cr_frame
@@ -213,10 +214,20 @@ def _expire(waiter: "ref[asyncio.Future[Any]]") -> None:
 @coroutine
 def in_context(context: Context, body: Any) -> Generator[Any, Any, Any]:
     """Awaits a coroutine with context variables of its own, as a task would, at a tenth of a task's cost."""
+    loop: Any = asyncio.get_running_loop()
     step, value = body.send, None
     try:
         while True:
-            waiter = context.run(step, value)
+            if (factory := getattr(loop, "_task_factory", False)) is None:  # `_step_guarded`, for the usual case.
+                loop._task_factory = _guarded_task
+                try:
+                    waiter = context.run(step, value)
+                finally:
+                    loop._task_factory = None if loop._task_factory is _guarded_task else loop._task_factory
+            elif factory is _guarded_task:  # It is inside another body.
+                waiter = context.run(step, value)
+            else:
+                waiter = context.run(_step_guarded, loop, step, value)
             try:
                 step, value = body.send, (yield waiter)
             except GeneratorExit:
@@ -226,5 +237,68 @@ def in_context(context: Context, body: Any) -> Generator[Any, Any, Any]:
                 step, value = body.throw, error
     except StopIteration as end:
         return end.value
+    except TaskExit as carrier:
+        raise carrier.__cause__ or carrier from None
     finally:
         value = None  # An error that is thrown in would keep itself alive through this frame.
+
+
+class TaskExit(Exception):
+    """Stands for the `SystemExit` of a task that a node started, which asyncio would raise out of the event loop."""
+
+
+def _step_guarded(loop: Any, step: Callable[[Any], Any], value: Any) -> Any:
+    """The loop has ratoon's task factory only while a node's code runs, so nobody else's tasks are touched."""
+    if getattr(theirs := loop.get_task_factory(), "func", theirs) is _guarded_task:
+        return step(value)
+    loop.set_task_factory(ours := partial(_guarded_task, factory=theirs) if theirs else _guarded_task)
+    try:
+        return step(value)
+    finally:
+        value = None  # As in `in_context`.
+        if loop.get_task_factory() is ours:
+            loop.set_task_factory(theirs)
+
+
+def _guarded_task(loop: asyncio.AbstractEventLoop, work: Any, factory: Any = None, **options: Any) -> Any:
+    if type(work) is CoroutineType:  # What a method of `ctx` returns needs no guard.
+        work = _GuardedCoroutine(loop, work)
+    return factory(loop, work, **options) if factory else asyncio.Task(work, loop=loop, **options)
+
+
+class _GuardedCoroutine(Coroutine[Any, Any, Any]):
+    """Not an `async def` around it, which would never start it if the task were cancelled at once."""
+
+    __slots__ = ("_inner", "_loop")
+
+    def __init__(self, loop: Any, inner: Any) -> None:
+        self._loop, self._inner = loop, inner
+
+    def send(self, value: Any) -> Any:
+        loop = self._loop
+        if is_usual := getattr(loop, "_task_factory", False) is None:  # As in `in_context`.
+            loop._task_factory = _guarded_task
+        try:
+            return self._inner.send(value) if is_usual else _step_guarded(loop, self._inner.send, value)
+        except SystemExit as error:
+            raise TaskExit(f"A task called sys.exit({error.code!r}).") from error
+        finally:
+            if is_usual and loop._task_factory is _guarded_task:
+                loop._task_factory = None
+
+    def throw(self, thrown: Any, *_: Any) -> Any:
+        try:
+            return _step_guarded(self._loop, self._inner.throw, thrown)
+        except SystemExit as error:
+            raise TaskExit(f"A task called sys.exit({error.code!r}).") from error
+        finally:
+            thrown = None  # As in `in_context`.
+
+    def close(self) -> None:
+        self._inner.close()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._inner.__await__()  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)  # asyncio and anyio look into a task's coroutine.

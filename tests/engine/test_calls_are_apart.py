@@ -1,5 +1,6 @@
 """One call's context variables, key, exit and thread are not another's."""
 
+import asyncio
 import sqlite3
 import sys
 import time
@@ -49,6 +50,59 @@ def test_an_exit_is_the_nodes_failure(chain, is_async):
 
     with pytest.raises(NodeFailed, match="SystemExit"):
         chain(script if is_async else node(lambda: sys.exit(0), name="script")).run()
+
+
+@pytest.mark.parametrize("way", ["gather", "wait_for", "task group", "nested", "when cancelled"])
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+def test_an_exit_in_a_nodes_task_is_the_nodes_failure(way, loop):
+    async def leave():
+        await asyncio.sleep(0)
+        sys.exit(3)
+
+    async def leave_when_cancelled():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            sys.exit(3)
+
+    async def start_another():
+        await asyncio.create_task(leave())
+
+    async def script():
+        if way == "task group":
+            async with asyncio.TaskGroup() as group:
+                group.create_task(leave())
+        elif way == "when cancelled":
+            task = asyncio.create_task(leave_when_cancelled())
+            await asyncio.sleep(0)
+            task.cancel()
+            await task
+        elif way == "wait_for":
+            await asyncio.wait_for(leave(), 60)
+        else:
+            await asyncio.gather(start_another() if way == "nested" else leave())
+
+    with pytest.raises(NodeFailed) as failure:
+        pytest.importorskip(loop).run(Runner(script, store="memory").run())
+    assert "SystemExit" in failure.value.traceback
+
+
+def test_the_loops_own_task_factory_makes_a_nodes_tasks_and_stays():
+    made = []
+
+    def factory(loop, work, **options):
+        made.append(task := asyncio.Task(work, loop=loop, **options))
+        return task
+
+    async def script():
+        await (task := asyncio.create_task(asyncio.sleep(0)))
+        return task in made
+
+    async def host():
+        (loop := asyncio.get_running_loop()).set_task_factory(factory)
+        return (await Runner(script, store="memory").run()).output, loop.get_task_factory()
+
+    assert asyncio.run(host()) == (True, factory)
 
 
 def test_waiting_for_a_thread_does_not_count_towards_a_timeout(chain, monkeypatch):
