@@ -4,9 +4,9 @@ import asyncio
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import closing, suppress
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import TypeAlias
 
 from ratoon.engine.call import Call
@@ -22,7 +22,7 @@ class _Slots:
     """A semaphore that serves in order, whichever loop asks."""
 
     def __init__(self, count: int) -> None:
-        self._free = count
+        self.count = self._free = count
         self._queue: deque[asyncio.Future[_Slots]] = deque()
         self._lock = threading.RLock()
 
@@ -97,12 +97,12 @@ class _Permit:
     """One call's slot. It is given up while the call waits for the outside, and taken again before it goes on.
 
     A call of the same node below it may borrow the slot. Otherwise each would wait for the other.
+    So may one elsewhere, if it closes a circle of calls that wait for each other's slots.
     """
 
     def __init__(self, slots: _Slots, above: Sequence[object]) -> None:
         self._slots, self._lock, self._loan = slots, asyncio.Lock(), _Slots(1)
-        lenders = (each for each in reversed(above) if isinstance(each, _Permit) and each._slots is slots)
-        self._lender: _Permit | None = next(lenders, None)
+        self._above = tuple(each for each in above if isinstance(each, _Permit))
         self._taken_from: _Slots | None = None
         self._is_closed = False
 
@@ -110,8 +110,38 @@ class _Permit:
         """Takes it."""
         async with self._lock:
             if not (self._taken_from or self._is_closed):
-                self._taken_from = await self._slots.take(*([self._lender._loan] if self._lender else []))
+                with self._loans() as loans:
+                    self._taken_from = await self._slots.take(*loans)
                 self.on_waiting(self._is_closed)
+
+    @contextmanager
+    def _loans(self) -> Iterator[Sequence[_Slots]]:
+        """Whom it may borrow from. Meanwhile it counts as a wait of the calls above it."""
+        if not self._above:
+            yield ()
+            return
+        loans = [each._loan for each in self._above if each._slots is self._slots][-1:]
+        with _waits_lock:
+            if (wait := (self._above, frozenset([self._slots, *loans]))) in (stuck := self._stuck({*_waits, wait})):
+                holders = {each for above, _ in stuck for each in above if each._taken_from}
+                loans += [each._loan for each in holders if each._slots is self._slots]
+            _waits[wait := (self._above, frozenset([self._slots, *loans]))] += 1
+        try:
+            yield loans
+        finally:
+            with _waits_lock:
+                _waits[wait] -= 1
+                if not _waits[wait]:
+                    del _waits[wait]
+
+    @staticmethod
+    def _stuck(waits: "set[_Wait]") -> "set[_Wait]":
+        """Those for slots that are all held by calls which themselves have such a wait below them."""
+        while True:
+            held = Counter(each._taken_from for each in {each for above, _ in waits for each in above})
+            if (left := {wait for wait in waits if all(held[slots] >= slots.count for slots in wait[1])}) == waits:
+                return waits
+            waits = left
 
     def on_waiting(self, waiting: bool) -> None:
         if waiting and (slots := self._taken_from):
@@ -121,6 +151,12 @@ class _Permit:
     def close(self) -> None:
         self._is_closed = True
         self.on_waiting(True)
+
+
+_Wait: TypeAlias = tuple[tuple[_Permit, ...], frozenset[_Slots]]
+"""The permits above a call that waits, and where it could get its slot."""
+_waits: Counter[_Wait] = Counter()
+_waits_lock = threading.RLock()
 
 
 def _read(rate: Rate | None) -> tuple[int, float]:
