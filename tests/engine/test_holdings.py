@@ -1,6 +1,8 @@
 """What a callable holds is input, where it tells calls apart."""
 
 import asyncio
+import uuid
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -21,6 +23,16 @@ class Payee:
 
     def pay(self):
         return pay(self.who)
+
+    __call__ = pay
+
+
+@dataclass
+class Invoice:
+    id: int
+
+    def pay(self):
+        return pay(NAMES[self.id])
 
 
 class PayNode(BaseNode):
@@ -46,11 +58,41 @@ async def through_a_variable(ctx, who):
     return await ctx.run_node(payee.pay)
 
 
+async def through_a_callable(ctx, who):
+    payee = Payee(who)
+    return await ctx.run_node(payee)
+
+
+async def through_a_list_of_jobs(ctx, who):
+    jobs = [partial(pay, who)]
+    return await ctx.run_node(jobs[0])
+
+
+async def through_one_of_two_names(ctx, who):
+    return await ctx.run_node((ANN if who == "ann" else BOB if who == "bob" else CY).pay)
+
+
+def pay_row(row):
+    return pay(row["who"])
+
+
 def payer(who):
     return lambda: pay(who)
 
 
-ONE_IS_ENOUGH = {
+NAMES = ["ann", "bob", "cy"]
+ANN, BOB, CY = map(Payee, NAMES)
+ACCOUNTS, PAYERS = {who: Payee(who) for who in NAMES}, {who: payer(who) for who in NAMES}
+INVOICES, ROWS = [Invoice(at) for at in range(3)], {who: {"who": who} for who in NAMES}
+CALLS = {
+    "variable": through_a_variable,
+    "callable": through_a_callable,
+    "list of jobs": through_a_list_of_jobs,
+    "one of two names": through_one_of_two_names,
+    "long-lived object": lambda ctx, who: ctx.run_node(ACCOUNTS[who].pay),
+    "long-lived closure": lambda ctx, who: ctx.run_node(PAYERS[who]),
+    "long-lived row": lambda ctx, who: ctx.run_node(partial(pay_row, ROWS[who])),
+    "numbered object": lambda ctx, who: ctx.run_node(INVOICES[NAMES.index(who)].pay),
     "partial": lambda ctx, who: ctx.run_node(partial(pay, who)),
     "closure": lambda ctx, who: ctx.run_node(lambda: pay(who)),
     "default": lambda ctx, who: ctx.run_node(node(lambda _who=who: pay(_who), name="pay")),
@@ -62,7 +104,6 @@ ONE_IS_ENOUGH = {
     "agent": lambda ctx, who: ctx.run_node(Agent("clerk", f"Pay {who}.", model=ScriptedModel([pay(who)]))),
     "workflow": lambda ctx, who: ctx.run_node(Workflow("pay", [("START", payer(who))])),
 }
-CALLS = ONE_IS_ENOUGH | {"variable": through_a_variable}
 
 
 def payroll_of(chain, call, rows):
@@ -93,7 +134,7 @@ def test_a_new_item_does_not_take_the_result_of_another(chain, kind, before):
         thread.answer(True)
 
 
-@pytest.mark.parametrize("kind", ONE_IS_ENOUGH)
+@pytest.mark.parametrize("kind", CALLS)
 def test_a_single_call_that_holds_something_else_is_a_divergence(chain, kind):
     thread = payroll_of(chain, CALLS[kind], rows := ["ann"])
     rows[0] = "cy"
@@ -184,3 +225,118 @@ def test_an_edited_closure_keeps_its_results(chain, manner):
     thread.run()
     child[0] = node(after, name="work")
     assert thread.answer(True).output == [f"old {n}" for n in range(5)]
+
+
+def test_an_item_that_has_taken_anothers_place_does_not_get_its_result(chain):
+    payees = [Payee("ann")]
+
+    @parent
+    async def payroll(ctx: Context):
+        receipts = [await ctx.run_node(payee.pay) for payee in payees]
+        await ctx.ask("Close the books?")
+        return receipts
+
+    thread = chain(payroll)
+    thread.run()
+    payees[0] = Payee("bob")
+    with pytest.raises(ReplayDivergence, match=r"holds another self\.who"):
+        thread.answer(True)
+    assert thread.resume(on_divergence="rerun").output == ["paid bob"]
+
+
+@pytest.mark.parametrize("holder", ["partial", "closure", "update"])
+@pytest.mark.parametrize("before", [["ann"], ["ann", "bob"]])
+def test_a_dict_that_a_loop_refills_tells_its_calls_apart(chain, holder, before):
+    rows = [*before]
+
+    @parent
+    async def payroll(ctx: Context):
+        receipts, request, other = {}, {}, {}
+        for who in rows:
+            request["who"] = who
+            other.update(who=who)
+            jobs = {"partial": partial(pay_row, request), "closure": lambda: pay_row(request)}
+            receipts[who] = await ctx.run_node(jobs.get(holder, partial(pay_row, other)))
+        await ctx.ask("Close the books?")
+        await ctx.ask("Really?")
+        return receipts
+
+    thread = chain(payroll)
+    thread.run()
+    rows.reverse()
+    thread.answer(True)
+    rows[0] = "cy"
+    with pytest.raises(ReplayDivergence):
+        thread.answer(True)
+    rows[:] = before[::-1]
+    assert thread.resume().output == {who: pay(who) for who in rows}
+
+
+class Service:
+    def __init__(self, host, token="first", calls=0, label=None):
+        self.host, self.token, self.calls = host, token, calls
+        self.label = label or uuid.uuid4()
+        self.trace, self.note, self.session = uuid.uuid4().hex[:6], "new", None
+
+    def log_in(self):
+        self.session = uuid.uuid4().hex
+
+    def fetch(self):
+        return "fetched"
+
+
+@pytest.mark.parametrize("way", ["name", "variable", "getter", "key", "attribute"])
+def test_a_client_that_the_parent_has_by_name_may_be_set_up_anew(chain, way):
+    def deployed(host):
+        client, spare = Service(host), Service("spare")
+        services, outer = {"main": Service(host)}, Payee(Service(host))
+
+        def get_client():
+            return client
+
+        @parent
+        async def watch(ctx: Context):
+            mine = {"variable": client, "getter": get_client(), "key": services["main"], "attribute": outer.who}
+            await ctx.run_node(mine.get(way, client).fetch)
+            await ctx.ask(f"Use {spare.host}?")
+
+        return chain(watch)
+
+    thread = deployed("old.example")
+    thread.run()
+    before, thread.workflow = thread.workflow, deployed("new.example").workflow
+    assert (thread.answer(True).status, before.name) == ("completed", thread.workflow.name)
+
+
+@pytest.mark.parametrize("is_made_there", [False, True])
+def test_what_changes_in_a_picked_client_raises_no_alarm(chain, is_made_there):
+    pool = [Service("east"), Service("west")]
+
+    @parent
+    async def watch(ctx: Context):
+        client = Service("east") if is_made_there else pool[0]
+        client.log_in()
+        await ctx.run_node(client.fetch)
+        client.host = "used"
+        await ctx.ask("Again?")
+
+    thread = chain(watch)
+    thread.run()
+    vars(pool[0]).update(token="second", calls=1, trace="other", note="old")
+    assert thread.answer(True).status == "completed"
+
+
+def test_a_dict_that_children_fill_raises_no_alarm(chain):
+    @parent
+    async def watch(ctx: Context):
+        progress = {"last": "none"}
+
+        def work():
+            progress["last"] = uuid.uuid4().hex
+
+        for _ in range(3):
+            await ctx.run_node(work)
+        await ctx.ask("Again?")
+
+    thread = chain(watch)
+    assert (thread.run().status, thread.answer(True).status) == ("paused", "completed")

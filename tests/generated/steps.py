@@ -105,6 +105,14 @@ class Account:
         return await pay_to(self.step, self.who, ctx)
 
 
+def account_of(step, who):
+    """One that lives long, so that only the choice of it tells calls apart."""
+    return ACCOUNTS.setdefault((step, who), Account(step, who))
+
+
+ACCOUNTS = {}
+
+
 class Client:
     """It lives long and its attributes change, which tells no calls apart."""
 
@@ -137,7 +145,7 @@ class Each(Step):
     manner: str
     first_line: int = 0
 
-    HOLDERS = ("input", "input", "input", "mapping", "closure", "partial", "method", "state", "client", "code")
+    HOLDERS = ("input", "input", "mapping", "closure", "partial", "method", "picked", "state", "client", "code")
     MANNERS = ("in turn", "in turn", "gather", "task group", "pool")
 
     @property
@@ -164,6 +172,8 @@ class Each(Step):
                 return ctx.run_node(partial(pay_to, step, who))
             case "method":
                 return ctx.run_node(Account(step, who).pay)
+            case "picked":
+                return ctx.run_node(account_of(step, who).pay)
             case "client":
                 return ctx.run_node(CLIENT.pay, (step, who))
             case "code":

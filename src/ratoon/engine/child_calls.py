@@ -10,8 +10,8 @@ from typing import Any
 from rpds import HashTrieMap
 
 from ratoon.engine.call import BY_NAME, Call
+from ratoon.engine.checksums import checksum_of_format_1
 from ratoon.engine.divergence import diverge
-from ratoon.engine.holdings import checksum_of_format_1
 from ratoon.engine.lifecycle import run_call
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import RequestPending
@@ -146,7 +146,7 @@ async def run_node(
     held: Held = ()
     if node.holder is not None:
         children = parent.children or parent.open_children()
-        holdings = children.holdings or children.open_holdings(getattr(parent.node.source, "func", None))
+        holdings = children.holdings or children.open_holdings(parent.node.source)
         held = holdings.of(node.name, node.holder, given, references, called_in)
     node = settings.substitute(node) if settings.substitute else node
     spec = _child_spec(parent, node, node_input, run_id, branch, has_sub_branch, held)

@@ -191,8 +191,8 @@ class Children(Generic[C]):
                 self.graph.step_waits(call)
         return not self._review()
 
-    def open_holdings(self, caller: object) -> Holdings:
-        self.holdings = Holdings(caller)
+    def open_holdings(self, parent: object) -> Holdings:
+        self.holdings = Holdings(parent, self.replay.matcher if self.replay else None)
         return self.holdings
 
     async def patched(self, name: str) -> bool:

@@ -14,8 +14,9 @@ from ratoon.engine.awaiting import Pending, must_be_awaited
 from ratoon.engine.call import OUTSIDE, THREAD_ID, Call
 from ratoon.engine.child_calls import check_may_call, run_built_in, run_node
 from ratoon.engine.clock import Span, seconds
-from ratoon.engine.holdings import place_in_code, references_to
 from ratoon.engine.outputs import emit, request, set_route
+from ratoon.engine.provenance import references_to
+from ratoon.engine.question_place import place_in_code
 from ratoon.engine.questions import Ask, resume_inputs
 from ratoon.engine.results import Event, NodeOutput, RequestInput
 from ratoon.engine.runnable import Runnable

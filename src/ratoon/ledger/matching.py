@@ -109,6 +109,16 @@ class Matcher:
         """If another call has been given a record that turns out to be this one's, the two of them."""
         return self._taken_loosely.get((identity(call), _marks(call)))
 
+    def held_in_common(self, name: str) -> Mapping[str, int]:
+        """By label, what the recorded calls of that name hold that has told none of them from another."""
+        return self._in_common.get(name, {})
+
+    def tell_apart(self, name: str, label: str) -> None:
+        """That value turns out to tell calls apart after all."""
+        if label not in self._telling[name]:
+            self._telling[name].add(label)
+            self._queues.clear()
+
     def expects(self, call: CallStarted) -> Recorded | None:
         """A record that the call could claim."""
         return self.first_unclaimed(identity(call)) or self.first_unclaimed(self._recorded_as(call) or ())
@@ -212,6 +222,14 @@ class Matcher:
         for name, held in {(each.name, each.matched_by.held) for each in self.records}:
             telling.setdefault(name, set()).update(label for label, _, tells in held or () if tells)
         return telling
+
+    @cached_property
+    def _in_common(self) -> dict[str, dict[str, int]]:
+        common: dict[str, dict[str, int]] = {}
+        for name, held in dict.fromkeys((each.name, each.matched_by.held) for each in self.records):
+            marks = {label: mark for label, mark, _ in held or () if label not in self._telling[name]}
+            common.setdefault(name, {}).update(marks)
+        return common
 
     @cached_property
     def _not_yet_decoded(self) -> dict[Group, list[Recorded]]:
