@@ -4,11 +4,14 @@ import asyncio
 import heapq
 import operator
 import random
-from collections import OrderedDict, defaultdict
+import sys
+import threading
+from collections import Counter, OrderedDict, defaultdict
 from copy import deepcopy
 from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import StrEnum
+from functools import cached_property
 from typing import Annotated, Any, TypedDict
 
 import numpy
@@ -16,6 +19,7 @@ import pytest
 from pydantic import AfterValidator, BaseModel, Field
 
 from ratoon import END, Context, Event, JoinNode, Runner, UsageError, Workflow, node
+from ratoon.state.cells import Sum
 from ratoon.values.codec import encode
 
 
@@ -157,6 +161,93 @@ def test_a_failed_attempts_change_is_not_in_the_next_copy():
 
     step = node(fails, on_error=lambda: None)
     assert run(glance, step, lambda rows: rows[0]["flag"], state={"rows": table()}).output == 1
+
+
+@pytest.mark.parametrize(
+    ("inner", "edit"),
+    [
+        (dict.fromkeys("abc"), lambda seen: seen.update(a=seen.pop("a"))),
+        (Counter(a=0), lambda seen: seen.update(b=seen.pop("a"))),
+    ],
+    ids=["a key moves to the end", "a count of nothing gets another name"],
+)
+def test_a_change_to_nothing_but_the_keys_of_an_inner_dict_is_a_write(inner, edit):
+    edit(expected := inner.copy())
+    result = run(lambda rows: edit(rows[-1]), state={"rows": [*table(), inner]})
+    assert list(result.state["rows"][-1]) == list(expected)
+
+
+@dataclass(eq=False)
+class Visitor:
+    visits: int = 0
+
+
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_change_inside_a_key_is_a_write(is_added):
+    class State(TypedDict):
+        rows: Annotated[dict, operator.or_] if is_added else dict
+
+    async def add(ctx: Context, rows):
+        ctx.state["rows"] = {Visitor(): ""} if is_added else rows | {Visitor(): ""}
+
+    async def visit(rows):
+        list(rows)[-1].visits += 1
+
+    steps, options = (add, glance, visit), {"state": {"rows": {"text": "x" * 300}}, "state_schema": State}
+    if is_added:
+        with pytest.raises(UsageError, match="in place"):
+            run(*steps, **options)
+    else:
+        assert list(run(*steps, **options).state["rows"])[-1].visits == 1
+
+
+def test_an_edit_does_not_repeat_a_key_that_equals_nothing():
+    result = run(lambda rows: rows.update(n=2), lambda rows: len(rows), state={"rows": {numpy.nan: "x" * 300, "n": 1}})
+    assert result.output == 2
+
+
+def test_a_value_may_lead_back_to_itself_through_what_is_not_stored():
+    class Team(BaseModel):
+        text: str = "x" * 300
+
+        @cached_property
+        def everyone(self):
+            return [self]
+
+    async def write(ctx: Context):
+        ctx.state["team"] = team = Team().everyone[0]
+        team.text = "changed"
+
+    assert run(write).state["team"].text == "changed"
+
+
+def test_a_sync_branch_that_is_overtaken_while_it_reads_a_total_sees_each_increment_once():
+    class State(TypedDict):
+        rows: Annotated[list, operator.add]
+
+    is_reading, is_overtaken = threading.Event(), threading.Event()
+
+    def stall(frame, event, _):
+        if event == "return" and frame.f_code is Sum.increments_since.__code__:
+            is_reading.set()
+            is_overtaken.wait(60)
+
+    def slow(ctx: Context):
+        sys.setprofile(stall)
+        try:
+            return len(ctx.state["rows"])
+        finally:
+            sys.setprofile(None)
+
+    def quick(ctx: Context):
+        assert is_reading.wait(60)
+        count = len(ctx.state["rows"])
+        ctx.state["rows"] = []
+        is_overtaken.set()
+        return count
+
+    steps = glance, lambda: Event(state={"rows": [{"n": 1}]}), (slow, quick), JoinNode("join")
+    assert run(*steps, state={"rows": [{"n": 0}]}, state_schema=State).output == {"slow": 2, "quick": 2}
 
 
 def test_a_change_inside_an_array_is_noticed():

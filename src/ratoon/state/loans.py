@@ -196,15 +196,17 @@ def _take_spare(cell: Cell, convert: Converter | None) -> Spare | None:
     shelf: list[Spare] | None = root_of(cell).spares
     for spare in reversed(shelf.copy()) if shelf else ():
         missing: Sequence[Write] | None = ()
-        if spare.stamp != stamp_of(cell):
-            missing = cell.increments_since(spare.stamp) if type(cell) is Sum else None
+        if (stamp := spare.stamp) != stamp_of(cell):
+            missing = cell.increments_since(stamp) if type(cell) is Sum else None
         if missing is None or (spare.converted and (missing or not (convert and convert.is_like(spare.converted.by)))):
-            continue
-        if spare.is_in_doubt and spare.watched.is_held_elsewhere():
             continue
         try:
             shelf.remove(spare)  # type: ignore[union-attr]
         except ValueError:  # A sync node, on its own thread, was quicker.
+            continue
+        # Only now is it ours to look at: such a node may also have used it meanwhile, and put it back.
+        if spare.stamp != stamp or (spare.is_in_doubt and spare.watched.is_held_elsewhere()):
+            _put_by(spare, cell)
             continue
         if spare.is_in_doubt and not spare.watched.is_untouched():
             continue

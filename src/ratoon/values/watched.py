@@ -14,8 +14,8 @@ from itertools import compress, islice
 from sys import getrefcount
 from typing import Any, Self, TypeAlias
 
-from ratoon.values.copies import looks_unchanged
 from ratoon.values.forms import Contents, contents_of
+from ratoon.values.packing import joined
 
 Edits: TypeAlias = dict[int, Any]
 """By position, a list or dict of the items that stand there in place of as many others, or that follow the last."""
@@ -38,7 +38,9 @@ class Watched:
 
     @classmethod
     def of(cls, value: Any) -> Self | None:
-        """None if it holds something that can change unseen, such as an array."""
+        """None if it holds something that can change unseen, such as an array, or an object as an outermost key."""
+        if not _has_fixed_keys(value):
+            return None
         watched = cls(value)
         return watched if watched._blocks[0].add(_items(watched.top)) else None
 
@@ -81,11 +83,13 @@ class Watched:
     def apply(self, edits: Edits) -> bool:
         """Takes over the items, which nobody else may hold. If it returns False, this is of no more use."""
         for start, items in edits.items():
-            is_tail = start == len(self.top)
+            is_tail, size = start == len(self.top), max(len(self.top), start + len(items))
             if type(items) is list:
                 self.top[start : start + len(items)] = items
             else:
                 self.top.update(items)
+            if len(self.top) != size or not _has_fixed_keys(items):  # A copy of the key NaN is another key.
+                return False
             if not (self._blocks[-1].add(_items(items)) if is_tail else self._replace_block(start, _items(items))):
                 return False
         return True
@@ -100,17 +104,21 @@ class Watched:
 class _Block:
     """Owns the record of some items in a row."""
 
-    __slots__ = ("_addresses", "_collections", "_counts", "_items", "_referents", "_were", "start", "stop", "things")
+    __slots__ = (
+        "_addresses", "_collections", "_counts", "_dicts", "_items", "_keys", "_referents", "_sizes",
+        "start", "stop", "things",
+    )  # fmt: skip
 
     def __init__(self, start: int) -> None:
         self.start = self.stop = start
         self.things: list[Any] = []
         self._counts: list[int] = []
-        self._items = self._addresses = b""
+        self._items = self._addresses = self._keys = b""
         self._referents: list[Any] = []  # They are kept alive, so that nothing else can get their addresses.
         # Keys are not among a dict's referents, and referents do not say where one collection ends.
+        self._dicts: list[Any] = []
         self._collections: list[Any] = []
-        self._were: list[Any] = []
+        self._sizes: list[int] = []
 
     def count_holders(self) -> None:
         if (counted := len(self._counts)) < len(self.things):
@@ -126,13 +134,15 @@ class _Block:
     def is_untouched(self) -> bool:
         if _addresses(get_referents(*self.things)) != self._addresses:
             return False
-        return looks_unchanged(self._collections, self._were)
+        return list(map(len, self._collections)) == self._sizes and _addresses(joined(self._dicts)) == self._keys
 
     def add(self, level: list[Any]) -> bool:
         """Returns whether these items can be watched."""
         self.stop += len(level)
         self._items += _addresses(level)
         referents: list[Any] = []
+        keys: list[Any] = []
+        seen: set[int] = set()
         while level:
             kinds = list(map(type, level))
             things: list[Any] = []
@@ -143,20 +153,23 @@ class _Block:
                 if contents is Contents.HIDDEN:
                     return False
                 some = level if len(each) == 1 else list(compress(level, map({kind}.__contains__, kinds)))
+                some = _not_seen(some, seen)  # What is not stored, such as a cached property, may lead in a circle.
                 if issubclass(kind, tuple | frozenset):
                     some = [items for items in some if not _is_fixed(items)]
                 elif issubclass(kind, list | dict | set | deque):
                     self._collections += some
-                    self._were += map(kind.copy, some)
+                    self._sizes += map(len, some)
+                    if issubclass(kind, dict):
+                        self._dicts += some
+                        keys += joined(some)
                 elif kind.__dictoffset__:
                     attributes += map(vars, some)
                 things += some
             self.things += things
             referents += (level := get_referents(*things))
-            if attributes:  # Whether an object counts its `__dict__` among its referents depends on the Python.
-                found = set(map(id, level))
-                level = level + [each for each in attributes if id(each) not in found]
-        self._referents += referents
+            level += attributes  # Whether an object counts its `__dict__` among its referents depends on the Python.
+        self._referents += referents + keys
+        self._keys += _addresses(keys)
         self._addresses += _addresses(referents)
         return True
 
@@ -171,6 +184,23 @@ def _slice(collection: Any, start: int, stop: int | None) -> Any:
 
 def _is_fixed(items: Iterable[Any]) -> bool:
     return all(contents_of(kind) is Contents.FIXED for kind in set(map(type, items)))
+
+
+def _has_fixed_keys(value: Any) -> bool:
+    return type(value) is not dict or _is_fixed(value) or _is_fixed(joined(map(_parts_of_key, value)))
+
+
+def _parts_of_key(key: Any) -> Iterable[Any]:
+    return key if type(key) in (tuple, frozenset) else (key,)
+
+
+def _not_seen(things: list[Any], seen: set[int]) -> list[Any]:
+    """Each once. They count as seen from now on."""
+    ids = set(map(id, things))
+    if len(ids) < len(things) or not seen.isdisjoint(ids):
+        things = list({id(each): each for each in things if id(each) not in seen}.values())
+    seen |= ids
+    return things
 
 
 def _addresses(items: Iterable[Any]) -> bytes:
