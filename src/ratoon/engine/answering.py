@@ -37,6 +37,9 @@ class Answers:
         asked = _questions(loaded.history)
         if not loaded.is_whole and not asked.keys() >= self.values.keys():
             asked = _questions((await LoadedThread.of(committer, loaded.thread, 0)).history) | asked
+        elif loaded.unread and loaded.unread.has_any:
+            calls = [asked[key] for key in self.values if key in asked]
+            await loaded.unread.read(blob for call in calls for blob in (call.start.input, call.output))
         posted = answers_in(loaded.mail)
         items = [item for key in self.values if (item := self._item(key, asked.get(key), posted, loaded))]
         if not items:

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ratoon.asyncio_internals import start_task
@@ -94,6 +95,9 @@ class Execution:
         self._fetching: asyncio.Task[None] | None = None
         self._stop_calls: Callable[[], None] = lambda: None
         journal.on_error(self.halt)
+        self.unread = loaded.unread if loaded.unread and loaded.unread.has_any else None
+        if self.unread:
+            self.unread.on_error(partial(self.on_loop, self.halt))  # Or a node could catch it, and take another way.
         if listener:
             listener.begin(journal.committed, loaded.history.calls)
             journal.on_commit(listener.committed)

@@ -26,6 +26,7 @@ from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import RequestPending, collect, collect_all, outcome_of
 from ratoon.engine.parking import parked_at, stay_parked
 from ratoon.engine.questions import Ask, RunAgain, ask_requests, standing_request
+from ratoon.engine.read_ahead import values_for_body
 from ratoon.engine.replay import Replay
 from ratoon.engine.tracing import span
 from ratoon.errors import LimitExceeded, UnknownRouteTarget, UnsupportedValue, UsageError
@@ -234,6 +235,8 @@ async def _run_attempt(call: Call) -> Outcome:
     elif attempt is not FIRST_ATTEMPT:
         await execution.journal.commit()  # So that a restart goes on counting, and waits no longer than is left.
         await execution.clock._back_off(attempt.not_before or execution.clock.now())
+    if execution.unread and execution.store.remote:
+        await execution.unread.read(values_for_body(call))
     go_on: Callable[[], Awaitable[Outcome]] = partial(_run_body, call)
     for policy in reversed((*node.outer_policies, _admitted, *node.inner_policies)):
         go_on = partial(policy, call, go_on)

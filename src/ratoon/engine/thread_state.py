@@ -77,8 +77,8 @@ class ThreadState:
         if history.seq - seq >= max(_RECORDS_PER_SNAPSHOT, size // _BYTES_PER_RECORD):
             snapshot = Snapshot.of(history.seq, _encoded(cells))
         (history := History(history.seq)).apply(record, time())
-        begun = ThreadState(LoadedThread(loaded.thread, history, loaded.mail), schema, self._shares_state, cells)
-        return record, begun, snapshot
+        begun = LoadedThread(loaded.thread, history, loaded.mail, unread=loaded.unread)
+        return record, ThreadState(begun, schema, self._shares_state, cells), snapshot
 
     def is_checkpoint_due(self, seq: int) -> bool:
         """Whether the ledger, which ends there, has grown enough to be worth another."""

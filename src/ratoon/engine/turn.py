@@ -1,8 +1,9 @@
 """Runs a turn's root call to the next pause or end, and says what came of it."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ratoon.asyncio_internals import start_task
@@ -16,20 +17,21 @@ from ratoon.engine.outcome import Outcome
 from ratoon.engine.parking import park_below
 from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.engine.thread_state import ThreadState
-from ratoon.errors import NodeFailed, RatoonError, ReplayDivergence, UnknownRouteTarget
+from ratoon.errors import Damaged, NodeFailed, RatoonError, ReplayDivergence, UnknownRouteTarget
 from ratoon.ledger.checkpoint import Checkpoint
 from ratoon.ledger.failures import failure_of
 from ratoon.ledger.mail import Cancel
 from ratoon.ledger.past import Bookmark
 from ratoon.ledger.records import Bookmarked, Origin, Refused, Status, Steering
 from ratoon.ledger.results import Question, RunResult, moment
-from ratoon.ledger.writes import Write
+from ratoon.ledger.writes import MESSAGES, Write
 from ratoon.state.cells import EMPTY, Cells, values_of
 from ratoon.state.reducer_changes import check_totals, noted_totals
 from ratoon.state.schema import OPEN, Schema, applied
 from ratoon.stores.committer import Committer
 from ratoon.stores.journal import Journal
 from ratoon.stores.protocol import Snapshot, ThreadInfo
+from ratoon.stores.unread import UnreadValues
 from ratoon.values.codec import NONE, decode
 from ratoon.values.misfit import misfit, on_misfit
 
@@ -62,7 +64,23 @@ class Program(Settings):
         return ThreadState(loaded, self.schema_for(origin) if origin else self.schema, self.shares_state)
 
     async def load(self, committer: Committer, thread: ThreadInfo, shape: bytes | None = None) -> ThreadState:
-        return self.state_of(await LoadedThread.with_state(committer, thread, shape))
+        """For its result or, given what the bookmarks must rest on, for its owner to run."""
+        if shape is None:
+            return self.state_of(await LoadedThread.for_result(committer, thread))
+        unread = UnreadValues(committer, thread.key) if thread.head.turn else None
+        state = self.state_of(await LoadedThread.with_state(committer, thread, shape, unread))
+        if unread and unread.has_any and committer.store.remote:
+            await unread.read(self._values_outside_calls(state))
+        return state
+
+    def _values_outside_calls(self, state: ThreadState) -> Iterator[bytes | None]:
+        """What the engine itself may look into. `read_ahead` has the rest."""
+        loaded, schema = state.loaded, state.schema
+        if not self.worker or schema.whole:  # Nobody reads a worker's result.
+            return loaded.values_of_result()
+        writes = loaded.state_writes()
+        added_to = {MESSAGES, *(w.key for w in writes if w.adds), *(k for k, f in schema.fields.items() if f.reducer)}
+        return chain(loaded.values_of_questions(), (write.blob for write in writes if write.key in added_to))
 
     async def load_owned(self, journal: Journal, *, whole: bool = False) -> ThreadState:
         """To run it. Also sets the journal to go on where the records end."""
@@ -141,6 +159,8 @@ class TurnRun:
                 await withdraw_calls_of(execution.committer, execution.journal.thread.key)
             writer.cancel(by_caller=ending.by_caller)
             return self._result("cancelled", None, _Pause({}, [], None))
+        if execution.unread and ending is execution.unread.error:  # No node is to blame, so no failure is recorded.
+            raise CannotReplay(str(ending)) if self._program.worker and isinstance(ending, Damaged) else ending
         if isinstance(ending, ReplayDivergence) and self._program.worker and self._replays and self._was_cut_short:
             raise CannotReplay(str(ending))
         if isinstance(ending, RatoonError):

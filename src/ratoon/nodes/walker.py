@@ -15,6 +15,7 @@ from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import handed_back, reads_to_keep
 from ratoon.engine.policies.code_digest import code_digest
 from ratoon.engine.questions import Ask
+from ratoon.engine.read_ahead import values_in_state, values_that_meet
 from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.engine.turn import follow
 from ratoon.graph.boundary import Boundary
@@ -68,6 +69,21 @@ class Plan:
         """Those that may go on without some of their branches."""
         joins = (each for each in self.nodes.values() if isinstance(each, JoinNode))
         return {join.name: join for join in joins if join.quorum or join.timeout}
+
+    def values_to_walk(self, call: Call) -> Iterator[bytes | None]:
+        """The large values that a walk may look into between its steps."""
+        record, own, outer = call.record, self.boundary.schema, call.spec.schema
+        steps = record.children if record else ()
+        if record:
+            yield from values_that_meet(record)
+        if self.interrupt_before or self.interrupt_after:
+            yield from (step.start.input for step in steps if step.built_in)
+            yield from (call.spec.input, *(step.output for step in steps))
+            yield record.bookmark.input if record and record.bookmark else None
+        if self.is_renamed or outer.whole or own not in (None, outer):  # Values are converted or checked together.
+            yield from values_in_state(call)
+            yield from (write.blob for write in (record.bookmarked if record else ()))
+            yield from (write.blob for step in steps for write in step.writes)
 
     @cached_property
     def shape(self) -> bytes:

@@ -93,6 +93,8 @@ class Workflow(BaseNode[Out, In]):
                     check_first(runnable_of(first), inside, f"{path}/{first.name}@1", settings)
 
         async def walk(call: Call) -> Outcome:
+            if call.execution.unread and call.execution.store.remote:
+                await call.execution.unread.read(plan.values_to_walk(call))
             outcome, outer = await Walker(plan, call).run(), call.spec.schema
             if outer.whole and outcome.writes:
                 outer.validated(applied(call.cells, outcome.writes, outer), call.path)

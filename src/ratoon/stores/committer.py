@@ -99,7 +99,7 @@ class Committer:
                     return look(*arguments, **options)
                 return await self.loop.run_in_executor(self.store.executor, partial(look, *arguments, **options))
             except Locked:
-                await asyncio.sleep(self._pause(began := began or time.monotonic()))
+                await asyncio.sleep(self.pause(began := began or time.monotonic()))
 
     def watch(self, key: int, notice: Callable[[int], None]) -> None:
         self.mailboxes[key] = notice
@@ -229,7 +229,7 @@ class Committer:
         if isinstance(outcome, Locked):
             began = locked_since or time.monotonic()
             try:
-                self._try_again(self._pause(began), partial(self._commit, work, began))
+                self._try_again(self.pause(began), partial(self._commit, work, began))
                 return
             except StoreError as error:
                 outcome = error
@@ -264,7 +264,8 @@ class Committer:
 
         self._hurry = hurry
 
-    def _pause(self, began: float) -> float:
+    def pause(self, began: float) -> float:
+        """The seconds until the next try at a store that has been locked since then."""
         waited = time.monotonic() - began
         if waited > LOCK_TIMEOUT:
             raise StoreError(f"The store {self.store} has been locked by another process for {waited:.0f} seconds.")

@@ -1,11 +1,12 @@
 """How a SQL store keeps large values: once for each thread, by their digest, which is all that a row holds of one."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgpack import ExtType
 
-from ratoon.values.large import Large, digest_of, large_from
+from ratoon.stores.protocol import StandIn
+from ratoon.values.large import LARGE, Large, can_stay_stored, digest_of, large_from
 from ratoon.values.packing import packable, packer, unpack
 
 _STORED, _WRAPPER = 17, 18
@@ -13,12 +14,28 @@ _STORED, _WRAPPER = 17, 18
 _DIGEST_SIZE = 32
 Needed = dict[bytes, Large]
 """The values that some rows need, by their digests."""
-Fetch = Callable[[list[bytes]], Iterable[tuple[bytes, bytes, bytes]]]
-"""Gives the digest, the parts' digests and the msgpack of those that the thread has."""
+Fetch = Callable[[list[bytes], int], Iterable[Sequence[Any]]]
+"""Gives a `_Row` for each of those that the thread has, with its msgpack if that is shorter than the number."""
+_ANY_LENGTH = 2**31 - 1
+_MISMATCH = "a large value of a thread does not match its digest"
 
 
 class Unreadable(Exception):
     """Says what is wrong with a stored value."""
+
+
+class _Row(NamedTuple):
+    digest: bytes
+    parts: bytes
+    first_byte: int
+    length: int
+    packed: bytes | None
+
+    def checked(self) -> bytes:
+        packed = self.packed
+        if type(packed) is not bytes or digest_of(packed, self.parts) != self.digest or packed[0] != self.first_byte:
+            raise Unreadable(_MISMATCH)
+        return packed
 
 
 class _HasLarge(Exception):
@@ -62,8 +79,8 @@ def _add(values: Sequence[Large], needed: Needed) -> None:
             _add(value.parts, needed)
 
 
-def unpack_rows(data: bytes, fetch: Fetch) -> Any:
-    """With the values that they refer to, each read once."""
+def unpack_rows(data: bytes, fetch: Fetch, stand_in: StandIn | None = None) -> Any:
+    """With the values that they refer to, each read once, or with stand-ins for the long ones."""
     wanted: set[bytes] = set()
 
     def note(code: int, data: bytes) -> ExtType:
@@ -80,32 +97,51 @@ def unpack_rows(data: bytes, fetch: Fetch) -> Any:
     rows = unpack(data, use_list=False, ext_hook=note)
     if not wanted:
         return rows
-    _load(wanted, fetch, loaded := Needed())
+    _load(wanted, fetch, loaded := Needed(), stand_in)
     return unpack(data, use_list=False, ext_hook=resolve)
 
 
-def _load(wanted: set[bytes], fetch: Fetch, loaded: Needed) -> None:
-    with_parts: dict[bytes, tuple[bytes, list[bytes]]] = {}
-    while wanted:
-        for digest, parts, packed in fetch(list(wanted)):
-            if type(packed) is not bytes or type(parts) is not bytes or digest_of(packed, parts) != digest:
-                raise Unreadable("a large value of a thread does not match its digest")
-            wanted.remove(digest)
-            if parts:
-                with_parts[digest] = packed, _split(parts)
-            else:
-                loaded[digest] = large_from(packed)
-        if wanted:
-            raise Unreadable("a large value of a thread is missing")
-        wanted = {part for _, parts_of in with_parts.values() for part in parts_of} - loaded.keys() - with_parts.keys()
+def read_packed(digests: Iterable[bytes], fetch: Fetch) -> dict[bytes, bytes]:
+    return {row.digest: row.checked() for row in _fetched(digests, fetch, _ANY_LENGTH)}
 
-    def built(digest: bytes) -> Large:
+
+def _fetched(digests: Iterable[bytes], fetch: Fetch, shorter_than: int) -> list[_Row]:
+    wanted = list(digests)
+    rows = [_Row(*row) for row in fetch(wanted, shorter_than)]
+    if len(rows) < len(wanted):
+        raise Unreadable("a large value of a thread is missing")
+    if not all(type(row.parts) is bytes and row.first_byte in range(256) and row.length for row in rows):
+        raise Unreadable(_MISMATCH)
+    return rows
+
+
+def _load(wanted: set[bytes], fetch: Fetch, loaded: Needed, stand_in: StandIn | None) -> None:
+    with_parts: dict[bytes, _Row] = {}
+
+    def built(row: _Row, parts: list[Large]) -> Large:
+        if stand_in and row.packed is None:
+            if can_stay_stored(row.first_byte):
+                return stand_in(row.digest, row.first_byte, row.length, parts)
+            (row,) = _fetched([row.digest], fetch, _ANY_LENGTH)
+        return large_from(row.checked(), parts)
+
+    while wanted:
+        for row in _fetched(wanted, fetch, LARGE if stand_in else _ANY_LENGTH):
+            if row.parts:
+                with_parts[row.digest] = row
+            else:
+                loaded[row.digest] = built(row, [])
+        wanted = {part for row in with_parts.values() for part in _split(row.parts)} - loaded.keys() - with_parts.keys()
+
+    def with_its_parts(digest: bytes) -> Large:
         if digest not in loaded:
-            loaded[digest] = large_from(with_parts[digest][0], [built(part) for part in with_parts[digest][1]])
+            if (row := with_parts.pop(digest, None)) is None:  # It is among its own parts.
+                raise Unreadable(_MISMATCH)
+            loaded[digest] = built(row, [with_its_parts(part) for part in _split(row.parts)])
         return loaded[digest]
 
-    for digest in with_parts:
-        built(digest)
+    for digest in list(with_parts):
+        with_its_parts(digest)
 
 
 def _split(digests: bytes) -> list[bytes]:

@@ -99,7 +99,8 @@ class PostgresStore(SqlStore):
                     self._local.touched = touched = set[int]()
                     outcome[:] = [self._on_connection(work, connection, limits_waits=True)]
                     if touched:
-                        self._enqueue("id = ANY(?)", list(touched))
+                        enqueue = partial(self._enqueue, "id = ANY(?)", list(touched))
+                        self._on_connection(enqueue, connection, limits_waits=True)
                 connection.execute("COMMIT")
                 return outcome[0]
 
@@ -177,8 +178,13 @@ class PostgresStore(SqlStore):
 
     def _on_connection(self, work: Callable[[], T], connection: Connection, *, limits_waits: bool = False) -> T:
         """`limits_waits` says that the work sets its own limit on waiting for a lock."""
-        self._local.connection, self._local.limits_waits = connection, limits_waits
-        return work()
+        local = self._local  # A commit may have to read a large value, to store it for another thread.
+        outer = getattr(local, "connection", None), getattr(local, "limits_waits", False)
+        local.connection, local.limits_waits = connection, limits_waits
+        try:
+            return work()
+        finally:
+            local.connection, local.limits_waits = outer
 
     def _renew(self, name: str) -> None:
         def work() -> None:

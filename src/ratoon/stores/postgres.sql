@@ -56,7 +56,8 @@ CREATE INDEX threads_set_aside ON threads (id) WHERE misfit IS NOT NULL;
 ALTER TABLE cache ADD COLUMN node text NOT NULL DEFAULT '';
 ALTER TABLE snapshots ADD COLUMN large bytea;
 CREATE TABLE large_values (
-    thread bigint, digest bytea, parts bytea NOT NULL, packed bytea NOT NULL, PRIMARY KEY (thread, digest)
+    thread bigint, digest bytea, parts bytea NOT NULL, first_byte smallint NOT NULL, packed bytea NOT NULL,
+    PRIMARY KEY (thread, digest)
 );
 
 -- A failover can lose the last commits, and with them a claim or the records before this row. So the fence also

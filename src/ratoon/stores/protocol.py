@@ -15,6 +15,8 @@ Durability: TypeAlias = Literal["power", "process"]
 Job: TypeAlias = Callable[[], Any]
 Committed: TypeAlias = tuple[dict["Lease", RatoonError], list[Any]]
 """The leases whose batches were left out, each with the reason, and the results of the jobs."""
+StandIn: TypeAlias = Callable[[bytes, int, int, Sequence[Large]], Large]
+"""Stands for a large value, given its digest, the first byte and the length of its msgpack, and its parts."""
 DUE_AT_ONCE = 1000
 
 
@@ -230,6 +232,17 @@ class Store(ABC):
 
     @abstractmethod
     def snapshot(self, key: int) -> Snapshot | None: ...
+
+    def read_lazily(self, key: int, after: int, stand_in: StandIn) -> list[Row]:
+        """`read`, but a store that keeps large values apart leaves them where they are."""
+        return self.read(key, after)
+
+    def snapshot_lazily(self, key: int, stand_in: StandIn) -> Snapshot | None:
+        return self.snapshot(key)
+
+    def large(self, key: int, digests: Sequence[bytes]) -> dict[bytes, bytes]:
+        """The msgpack of values that were left so, by their digests."""
+        return {}
 
     @abstractmethod
     def threads(self, *, limit: int = 50, **only: Unpack[ThreadFilter]) -> list[ThreadInfo]:

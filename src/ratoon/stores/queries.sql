@@ -41,10 +41,12 @@ SELECT id, records FROM $schema.ledger WHERE id > ? AND id < ? ORDER BY id
 SELECT digest FROM $schema.large_values WHERE thread = ? AND digest IN ({digests})
 
 -- name: read_large
-SELECT digest, parts, packed FROM $schema.large_values WHERE thread = ? AND digest IN ({digests})
+-- Neither database reads a value to tell its length.
+SELECT digest, parts, first_byte, length(packed), CASE WHEN length(packed) < ? THEN packed END
+FROM $schema.large_values WHERE thread = ? AND digest IN ({digests})
 
 -- name: add_large
-INSERT INTO $schema.large_values (thread, digest, parts, packed) VALUES (?, ?, ?, ?)
+INSERT INTO $schema.large_values (thread, digest, parts, first_byte, packed) VALUES (?, ?, ?, ?, ?)
 
 -- name: snapshot
 SELECT seq, state, large FROM $schema.snapshots WHERE thread = ?

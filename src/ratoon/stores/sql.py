@@ -15,7 +15,7 @@ from zlib import crc32
 from ratoon.errors import Damaged, RatoonError, StoreError
 from ratoon.ledger.records import Row
 from ratoon.stores.forking import ForkAware
-from ratoon.stores.large_values import Needed, Unreadable, pack_row, pack_without_large, unpack_rows
+from ratoon.stores.large_values import Needed, Unreadable, pack_row, pack_without_large, read_packed, unpack_rows
 from ratoon.stores.protocol import (
     DUE_AT_ONCE,
     Batch,
@@ -24,6 +24,7 @@ from ratoon.stores.protocol import (
     Job,
     Lease,
     Snapshot,
+    StandIn,
     Store,
     ThreadFilter,
     ThreadInfo,
@@ -197,10 +198,11 @@ class SqlStore(Store, ForkAware):
 
     def _keep(self, key: int, needed: Needed) -> None:
         """The transaction has locked the thread's row, so nobody else adds or removes its values meanwhile."""
-        kept = {digest for (digest,) in self._by_digest("has_large", key, list(needed))}
+        kept = {digest for (digest,) in self._by_digest("has_large", list(needed), key)}
         for digest, value in needed.items():
             if digest not in kept:
-                self.execute(self.queries["add_large"], (key, digest, value.digests_of_parts, value.packed))
+                packed = value.packed
+                self.execute(self.queries["add_large"], (key, digest, value.digests_of_parts, packed[0], packed))
 
     def _row(self, key: int, item: Row) -> bytes:
         """Packs it, and stores the large values in it."""
@@ -208,17 +210,22 @@ class SqlStore(Store, ForkAware):
         self._keep(key, needed)
         return _with_checksum(data)
 
-    def _by_digest(self, query: str, key: int, digests: list[bytes]) -> Iterator[Any]:
+    def _by_digest(self, query: str, digests: list[bytes], *before: int) -> Iterator[Any]:
         for at in range(0, len(digests), _DIGESTS_AT_ONCE):
             some = digests[at : at + _DIGESTS_AT_ONCE]
             yield from self.execute(
-                self.queries[query].format(digests=",".join("?" * len(some))), (key, *some)
+                self.queries[query].format(digests=",".join("?" * len(some))), (*before, *some)
             ).fetchall()
 
-    def _read(self, query: str, key: int, *arguments: int) -> list[tuple[Any, Any]]:
-        return self.reading(lambda: self._unpacked(query, key, *arguments), [])
+    def _large_rows(self, key: int, digests: list[bytes], shorter_than: int) -> Iterator[Any]:
+        return self._by_digest("read_large", digests, shorter_than, key)
 
-    def _unpacked(self, query: str, key: int, *arguments: int) -> list[tuple[Any, Any]]:
+    def _read(self, query: str, key: int, *arguments: int, stand_in: StandIn | None = None) -> list[tuple[Any, Any]]:
+        return self.reading(lambda: self._unpacked(query, key, *arguments, stand_in=stand_in), [])
+
+    def _unpacked(
+        self, query: str, key: int, *arguments: int, stand_in: StandIn | None = None
+    ) -> list[tuple[Any, Any]]:
         """Each row that the query finds, with what its last column holds."""
         rows = self.execute(self.queries[query], arguments).fetchall()
         while rows:
@@ -226,7 +233,7 @@ class SqlStore(Store, ForkAware):
             each = [NONE if row[-1] is None and query == "snapshot" else self._verified(row[-1]) for row in rows]
             whole = b"".join([b"\xdd", len(rows).to_bytes(4), *each])
             try:
-                return list(zip(rows, unpack_rows(whole, partial(self._by_digest, "read_large", key)), strict=True))
+                return list(zip(rows, unpack_rows(whole, partial(self._large_rows, key), stand_in), strict=True))
             except Unreadable as error:
                 # The thread may have been deleted or pruned between the two reads.
                 before, rows = rows, self.execute(self.queries[query], arguments).fetchall()
@@ -273,7 +280,10 @@ class SqlStore(Store, ForkAware):
         return found[0] if found and found[0].head.turn else None
 
     def read(self, key: int, after: int) -> list[Row]:
-        if not (rows := self._read("read", key, key << 32 | after, key + 1 << 32)):
+        return self.read_lazily(key, after, None)
+
+    def read_lazily(self, key: int, after: int, stand_in: StandIn | None) -> list[Row]:
+        if not (rows := self._read("read", key, key << 32 | after, key + 1 << 32, stand_in=stand_in)):
             return []
         records = list(chain.from_iterable([part for _, part in rows]))
         first = rows[0][0][0] - len(rows[0][1]) - (key << 32)
@@ -282,9 +292,21 @@ class SqlStore(Store, ForkAware):
         return records[after - first :]
 
     def snapshot(self, key: int) -> Snapshot | None:
-        for (seq, state, _), large in self._read("snapshot", key, key):
+        return self.snapshot_lazily(key, None)
+
+    def snapshot_lazily(self, key: int, stand_in: StandIn | None) -> Snapshot | None:
+        for (seq, state, _), large in self._read("snapshot", key, key, stand_in=stand_in):
             return Snapshot(seq, self._verified(state), large or ())
         return None
+
+    def large(self, key: int, digests: Sequence[bytes]) -> dict[bytes, bytes]:
+        def fetch(wanted: list[bytes], shorter_than: int) -> list[Any]:
+            return self.reading(lambda: list(self._large_rows(key, wanted, shorter_than)), [])
+
+        try:
+            return read_packed(digests, fetch)
+        except Unreadable as error:
+            raise self.damaged(str(error)) from None
 
     def threads(self, *, limit: int = 50, **only: Unpack[ThreadFilter]) -> list[ThreadInfo]:
         status, at = only.get("status"), only.get("at")

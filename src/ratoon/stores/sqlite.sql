@@ -52,7 +52,8 @@ ALTER TABLE cache ADD COLUMN node TEXT NOT NULL DEFAULT '';
 ALTER TABLE snapshots ADD COLUMN large BLOB;
 
 -- What a thread's records, mail and snapshot refer to. `parts` has the digests of the large values inside this one.
+-- `first_byte` is that of `packed`, and tells what kind of value it is without reading it.
 CREATE TABLE large_values (
-    thread INTEGER NOT NULL, digest BLOB NOT NULL, parts BLOB NOT NULL, packed BLOB NOT NULL,
-    PRIMARY KEY (thread, digest)
+    thread INTEGER NOT NULL, digest BLOB NOT NULL, parts BLOB NOT NULL, first_byte INTEGER NOT NULL,
+    packed BLOB NOT NULL, PRIMARY KEY (thread, digest)
 );

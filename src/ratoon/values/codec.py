@@ -126,7 +126,7 @@ class _Encoder:
         else:
             packable = self.packable(value, self._limits.max_depth)
         if self._bytes_in_parts:
-            return cast(bytes, packable if type(packable) is Large else large_around(packable))
+            return cast(bytes, packable if isinstance(packable, Large) else large_around(packable))
         blob = pack(packable)
         return shared(blob) if len(blob) >= LARGE and self._limits.shares else blob  # Numbers count as one byte.
 

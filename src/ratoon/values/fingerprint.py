@@ -31,7 +31,7 @@ def fingerprint(blob: bytes) -> bytes:
     """Equal for equal values of equal types, whatever the order of their sets and dicts, in any process."""
     if not isinstance(blob, Large):
         return _fingerprint(blob)
-    blob.fingerprint = blob.fingerprint or (_fingerprint(blob) if blob.text is None else blob.digest)
+    blob.fingerprint = blob.fingerprint or (blob.digest if blob.is_text else _fingerprint(blob))
     return blob.fingerprint
 
 

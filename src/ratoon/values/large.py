@@ -53,6 +53,10 @@ class Large:
         return self.parts
 
     @property
+    def is_text(self) -> bool:
+        return self.text is not None
+
+    @property
     def is_wrapper(self) -> bool:
         """Whether it is large only because of its parts."""
         return bool(self.parts) and len(self._packed) < LARGE
@@ -116,7 +120,7 @@ class Pieced(Large):
     def __init__(self, packed: bytes, between: Sequence[bytes], parts: tuple[Large, ...]) -> None:
         """`between` has the bytes before each piece, and after the last."""
         self._between, count = between, len(between) - 1
-        size = sum(map(len, between)) + sum(len(cast(bytes, piece.text)) for piece in parts[:count])
+        size = sum(map(len, between)) + sum(len(piece) - _header_size(len(piece) - 3) for piece in parts[:count])
         super().__init__(None, packed, parts, size + sum(len(part) - _HOLE_SIZE for part in parts[count:]))
 
     @classmethod
@@ -139,6 +143,79 @@ class Pieced(Large):
 
     def __getitem__(self, at: Any) -> Any:
         return self._between[0][0] if at == 0 else bytes(self)[at]
+
+
+class Stored(Large):
+    """One that is still in its store. It is passed on, stored and mostly compared by its size and its digest."""
+
+    __slots__ = ("_first_byte", "_read")
+
+    def __init__(
+        self,
+        digest: bytes,
+        first_byte: int,
+        length: int,
+        parts: Sequence[Large],
+        read: Callable[[list["Stored"]], None],
+    ) -> None:
+        """`first_byte` and `length` are those of its `packed`. `read` calls `fill`."""
+        super().__init__(None, b"", tuple(parts), length + sum(len(part) - _HOLE_SIZE for part in parts))
+        self._digest, self._first_byte = digest, first_byte
+        self._read: Callable[[list[Stored]], None] | None = read
+        delattr(self, "text" if self.is_text else "_packed")
+
+    def __getattr__(self, name: str) -> Any:
+        """Python asks only for an attribute that is not set, which is how the content's first use shows."""
+        if name in ("text", "_packed") and (read := self._read):
+            read([self])
+        return object.__getattribute__(self, name)
+
+    def fill(self, packed: bytes) -> None:
+        """From then on it is the one that an equal value is encoded as, so that need not be hashed again."""
+        if self.is_text:
+            self.text = text = cast(str | bytes, large_text(unpack(packed)).text)
+            _alive[_key_of_text(text)] = self
+        else:
+            self._packed = packed
+            _alive[packed, *map(id, self.parts)] = self
+        self._read = None
+
+    @property
+    def is_text(self) -> bool:
+        return self._first_byte in _TEXT_HEADERS
+
+    @property
+    def is_wrapper(self) -> bool:
+        return False
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._first_byte if at == 0 else bytes(self)[at]
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Large) and len(other) == self._size:
+            if other.digest == self._digest:
+                return True
+            if self.is_text and other.is_text:
+                return False
+        return super().__eq__(other)
+
+    __hash__ = Large.__hash__
+
+
+def can_stay_stored(first_byte: int) -> bool:
+    """The size of a value in pieces is known only from its content."""
+    return first_byte not in _EXTENSION_HEADERS
+
+
+def unread_in(blobs: Iterable[bytes | None]) -> list[Stored]:
+    """Those of the values, and of their parts, whose content is still in the store."""
+    found: dict[int, Large] = {}
+    left = [blob for blob in cast(Iterable[object], blobs) if isinstance(blob, Large)]
+    while left:
+        if id(value := left.pop()) not in found:
+            found[id(value)] = value
+            left += value.parts
+    return [value for value in found.values() if type(value) is Stored and value._read]
 
 
 def digest_of(packed: bytes, parts: bytes) -> bytes:
@@ -167,13 +244,21 @@ def unpack_with(packed: bytes, parts: Iterable[Any], **options: Any) -> Any:
 
 def large_text(text: str | bytes) -> Large:
     """It holds the text itself, which nobody can change, so passing one on copies nothing."""
-    length = len(text)
-    key = type(text), length, text[:64], text[:: length // 256 + 1], text[-64:]  # Hashing it all would take longer.
+    length, key = len(text), _key_of_text(text)
     if (known := _alive.get(key)) is None or known.text != text:
         is_a_byte_each = isinstance(text, bytes) or text.isascii()
-        size = length + (3 if length < 2**16 else 5) if is_a_byte_each else len(pack(text))
+        size = length + _header_size(length) if is_a_byte_each else len(pack(text))
         known = _alive[key] = Large(text, b"", (), size)
     return known
+
+
+def _key_of_text(text: str | bytes) -> object:
+    return type(text), len(text), text[:64], text[:: len(text) // 256 + 1], text[-64:]  # Hashing it all takes longer.
+
+
+def _header_size(length: int) -> int:
+    """In the msgpack of a long text."""
+    return 3 if length < 2**16 else 5
 
 
 def large_from(packed: bytes, parts: Sequence[Large] = ()) -> Large:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, cast
 
-from ratoon.values.large import Large, Pieced, large_from, large_text
+from ratoon.values.large import Large, Pieced, large_from, large_text, unread_in
 
 WORTH_SHARING = 2**12
 _SMALLEST_PIECE = 2**9
@@ -16,11 +16,15 @@ _FIRST_PIECES, _MOST_PIECES = 8, 96
 _HEAD = 16
 """A value's first bytes hold its length, and so are the likeliest to change."""
 _MOST_MISSES = 4
+_WORTH_READING = 2**20
+"""A value that is overwritten unread is fetched from its store for the comparison, up to this size."""
 
 
 def sharing(before: bytes, after: bytes) -> bytes:
     """`after`, in a form that shares with `before` what it can."""
     if len(after) < WORTH_SHARING or len(before) < WORTH_SHARING // 2 or after is before:
+        return after
+    if len(before) > _WORTH_READING and unread_in([before]):
         return after
     own, parts = apart(after)
     if parts and isinstance(before, Large):
