@@ -13,10 +13,11 @@ from decimal import Decimal
 from enum import StrEnum
 from functools import cached_property
 from typing import Annotated, Any, TypedDict
+from uuid import UUID, uuid4
 
 import numpy
 import pytest
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, create_model
 
 from ratoon import END, Context, Event, JoinNode, Runner, UsageError, Workflow, node
 from ratoon.state.cells import Sum
@@ -248,6 +249,24 @@ def test_a_sync_branch_that_is_overtaken_while_it_reads_a_total_sees_each_increm
 
     steps = glance, lambda: Event(state={"rows": [{"n": 1}]}), (slow, quick), JoinNode("join")
     assert run(*steps, state={"rows": [{"n": 0}]}, state_schema=State).output == {"slow": 2, "quick": 2}
+
+
+def test_an_edit_stores_what_a_changed_class_made_of_the_other_items(tmp_path, monkeypatch):
+    def deploy(**new_fields):
+        model = create_model("Ticket", __module__=__name__, text=(str, "x" * 50), **new_fields)
+        monkeypatch.setitem(globals(), "Ticket", model)
+        return model
+
+    async def extend(tickets):
+        tickets.append(ticket())
+        return [getattr(each, "id", None) for each in tickets]
+
+    ticket = deploy()
+    Runner(extend, store=tmp_path / "ledger.db").run_sync(thread_id="t", state={"tickets": [ticket()] * 9})
+    ticket = deploy(id=(UUID, Field(default_factory=uuid4)))
+    first, second = (Runner(extend, store=tmp_path / "ledger.db").run_sync(thread_id="t").output for _ in range(2))
+    assert None not in first
+    assert first == second[:-1]
 
 
 def test_a_change_inside_an_array_is_noticed():

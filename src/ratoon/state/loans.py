@@ -14,7 +14,7 @@ from ratoon.state.cells import Cell, Reducer, Sum, is_input, only_adds, reduced,
 from ratoon.state.narrowing import lost_fields, with_all_keys
 from ratoon.values.codec import SCALARS, Encoder, decode
 from ratoon.values.conversion import Converter
-from ratoon.values.copies import copy_of, unchanged
+from ratoon.values.copies import copy_of, encodes_as, unchanged
 from ratoon.values.forms import Contents, contents_of
 from ratoon.values.splices import is_plain_dict, slices, spliced
 from ratoon.values.watched import Edits, Watched
@@ -36,13 +36,15 @@ class Converted(NamedTuple):
 class Spare:
     """Owns a watched copy of a cell's value, and the list of annotations that are known to leave it as it is."""
 
-    __slots__ = ("_fitting", "converted", "is_in_doubt", "stamp", "watched")
+    __slots__ = ("_fitting", "converted", "is_as_stored", "is_in_doubt", "stamp", "watched")
 
     def __init__(self, watched: Watched, stamp: int, convert: Converter | None, converted: Converted | None) -> None:
         self.watched, self.stamp, self.converted = watched, stamp, converted
         self._fitting = [convert] if convert else []
         self.is_in_doubt = False
         """Whether it may have been touched since it came back."""
+        self.is_as_stored: bool | None = None
+        """Whether the cell's bytes say all of it, which they do not if a class has changed since. None until asked."""
 
     def fits(self, convert: Converter | None) -> bool:
         if convert is None or convert in self._fitting or any(map(convert.is_like, self._fitting)):
@@ -137,7 +139,7 @@ class Loan:
         self, value: Any, convert: Converter, encoder: Encoder, write: Callable[[bytes], Write]
     ) -> Write | None:
         """Stores `value` with no more work than its edits take, unless it needs converting or more work."""
-        if not (self._can_splice and self._spare and convert.takes_items_singly and (edits := self.edits_in(value))):
+        if not (self._spare and convert.takes_items_singly and (edits := self.edits_in(value)) and self._can_splice):
             return None
         if not (all(map(convert.keeps, edits.values())) and self._spare.fits(convert)):
             return None
@@ -168,7 +170,11 @@ class Loan:
         """Whether the watched items are those of a stored list or dict, one for one."""
         if self._watched is None or type(self._base) is not Write or self._original is not UNSET:
             return False
-        return type(self._watched.top) is list or is_plain_dict(self._base.blob)
+        if not (type(self._watched.top) is list or is_plain_dict(self._base.blob)):
+            return False
+        if (spare := self._spare) and spare.is_as_stored is None:
+            spare.is_as_stored = encodes_as(self._base.value, self._base.blob)
+        return spare is None or bool(spare.is_as_stored)
 
     def _items_before(self, edits: Edits) -> Edits | None:
         """What `cell` has where these stand, or nothing if they make it longer. None if that takes longer."""

@@ -162,8 +162,11 @@ def _as_base(value: Any) -> Any:
 
 
 def _encodes_alike(mine: Any, theirs: Any) -> bool:
-    first, second = encode(mine), encode(theirs)
-    if first == second or len(first) != len(second):
-        return first == second
+    return encodes_as(mine, encode(theirs))
+
+
+def encodes_as(value: Any, blob: bytes) -> bool:
+    if len(made := encode(value)) != len(blob):
+        return False
     # Two equal sets may list their items in different orders.
-    return fingerprint(first) == fingerprint(second)
+    return made == blob or fingerprint(made) == fingerprint(blob)
