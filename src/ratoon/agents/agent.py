@@ -1,11 +1,12 @@
 """A model with an instruction, as a node."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from typing_extensions import TypeVar
 
+from ratoon.agents.hooks import Hook, HookOptions, Hooks
 from ratoon.agents.mcp import MCPServer, is_mcp
 from ratoon.agents.prompts import filled, placeholders
 from ratoon.agents.retries import AgentRetries
@@ -35,7 +36,7 @@ class ModelNode(BaseNode[T]):
         return replace(plain, rerun_on_resume=True, waits_for_lanes=False, retry=retry, span=lambda: span)
 
 
-class _AgentOptions(NodeOptions, total=False):
+class _AgentOptions(NodeOptions, HookOptions, total=False):
     model: "str | Model | None"
     description: str | None
     output_key: str | None
@@ -80,6 +81,10 @@ class Agent(ModelNode[T]):
         mode: Mode = "single_turn",
         model_settings: Mapping[str, Any] | None = None,
         max_requests: int = 50,
+        before_model: Hook | Sequence[Hook] | None = None,
+        after_model: Hook | Sequence[Hook] | None = None,
+        before_tool: Hook | Sequence[Hook] | None = None,
+        after_tool: Hook | Sequence[Hook] | None = None,
         **options: Unpack[NodeOptions],
     ) -> None:
         super().__init__(name, description=description, **options)
@@ -97,6 +102,9 @@ class Agent(ModelNode[T]):
         self.instruction, self.model, self.mode, self.max_requests = instruction, model, mode, max_requests
         self.output_schema, self.output_key = None if output_schema is str else output_schema, output_key
         self.model_settings = dict(model_settings or {})
+        self._hooks = Hooks.of(
+            name, before_model=before_model, after_model=after_model, before_tool=before_tool, after_tool=after_tool
+        )
         given = list(tools)
         self._servers = [each if isinstance(each, MCPServer) else MCPServer(each) for each in given if is_mcp(each)]
         self.tools = tools_by_name(name, [as_tool(each) for each in given if not is_mcp(each)])

@@ -24,6 +24,7 @@ from pydantic_ai.toolsets import AbstractToolset, WrapperToolset
 from ratoon.agents.approvals import Approvals, before_the_rules, marking_allowed
 from ratoon.agents.conversation import add_exchange
 from ratoon.agents.deps import DepsWatch
+from ratoon.agents.hooks import Hooks
 from ratoon.agents.models import model_for
 from ratoon.agents.prompts import as_text
 from ratoon.agents.requests import Requests
@@ -47,7 +48,7 @@ async def run_recorded(
 ) -> Any:
     pydantic_ai.BANNER_ENABLED = False  # The banner also starts a version check over the network.
     prompt = None if node_input is None else as_text(node_input)
-    requests, watch = Requests(ctx, retry_config), DepsWatch(node, deps)
+    requests, watch = Requests(ctx, retry_config, Hooks()), DepsWatch(node, deps)
     async with model_for(agent.model, ctx) as model:
         result = await agent.run(
             prompt,

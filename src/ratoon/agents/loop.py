@@ -1,35 +1,32 @@
 """An agent's body: ask the model, run the tools that it calls, and ask again until it has an answer."""
 
-import asyncio
-import json
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import Any, Protocol
 
-from pydantic_ai.exceptions import ModelRetry, ToolFailed, UnexpectedModelBehavior
+from pydantic_ai.exceptions import UnexpectedModelBehavior
 from pydantic_ai.messages import (
     ModelMessage,
     ModelRequest,
     ModelRequestPart,
     ModelResponse,
-    ToolCallPart,
-    ToolReturnPart,
     UserPromptPart,
 )
 from pydantic_ai.models import Model
-from pydantic_ai.tools import ToolDefinition
 
 from ratoon.agents.conversation import add_exchange, open_chat
+from ratoon.agents.hooks import Hooks
 from ratoon.agents.mcp import MCPServer
 from ratoon.agents.models import model_for
 from ratoon.agents.prompts import as_text, filled
 from ratoon.agents.replies import Expected
 from ratoon.agents.requests import Requests
+from ratoon.agents.tool_calls import ToolCalls, told
 from ratoon.agents.tools import BaseTool, tools_by_name
 from ratoon.agents.transcript import Transcript
 from ratoon.engine.context import Context
 from ratoon.engine.policies.retry import RetryConfig
-from ratoon.errors import LimitExceeded, NodeFailed, near_misses
+from ratoon.errors import LimitExceeded
 from ratoon.values.conversion import Unfit
 
 REPAIRS = 2
@@ -44,6 +41,7 @@ class AgentSettings(Protocol):
     model: Any
     output_schema: Any
     tools: dict[str, BaseTool]
+    _hooks: Hooks
     _servers: list[MCPServer]
     model_settings: dict[str, Any]
     max_requests: int
@@ -71,8 +69,9 @@ class _Exchange:
     ) -> None:
         self._agent, self._ctx, self._model, self._tools, self._instruction = agent, ctx, model, tools, instruction
         self._expected = Expected(agent.output_schema, ctx.node_path)
-        self._requests = Requests(ctx, agent.retry_config)
-        self._parameters = self._expected.parameters(model, [_definition(tool) for tool in tools.values()], instruction)
+        self._requests = Requests(ctx, agent.retry_config, agent._hooks)
+        self._tool_calls = ToolCalls(ctx, tools, agent._hooks, self._expected.is_final)
+        self._parameters = self._expected.parameters(model, self._tool_calls.definitions(), instruction)
         self._repairs = 0
 
     async def run(self, prompt: str) -> Any:
@@ -95,7 +94,7 @@ class _Exchange:
             reply = await self._ask(transcript, parts)
             if self._calls_tools(reply):
                 transcript.extend([reply])
-                parts = await self._run_tools(reply.tool_calls)
+                parts = await self._tool_calls.run(reply.tool_calls)
                 continue
             try:
                 return self._expected.output(reply)
@@ -103,8 +102,7 @@ class _Exchange:
                 transcript.extend([reply])
                 self._repairs += 1
                 complaint = f"Your reply cannot be used: {error}. Reply again, with that mended."
-                told: list[ModelRequestPart] = [_told(call, complaint) for call in reply.tool_calls]
-                parts = told or [UserPromptPart(complaint)]
+                parts = [told(call, complaint) for call in reply.tool_calls] or [UserPromptPart(complaint)]
 
     async def _ask(self, transcript: Transcript, parts: Sequence[ModelRequestPart]) -> ModelResponse:
         agent = self._agent
@@ -134,42 +132,3 @@ class _Exchange:
             raise UnexpectedModelBehavior(
                 f"The reply to {self._agent.name!r} still cannot be used after {REPAIRS} repairs: {error}."
             ) from None
-
-    async def _run_tools(self, calls: Sequence[ToolCallPart]) -> list[ModelRequestPart]:
-        """All at once. If one fails the others still finish, since they may have acted already."""
-        if len(calls) == 1:
-            return [await self._run_tool(calls[0])]
-        parts = []
-        for result in await asyncio.gather(*map(self._run_tool, calls), return_exceptions=True):
-            if isinstance(result, BaseException):
-                raise result
-            parts.append(result)
-        return parts
-
-    async def _run_tool(self, call: ToolCallPart) -> ModelRequestPart:
-        if self._expected.is_final(call):
-            return _told(call, "Give the final answer by itself, once you have the other tools' results.")
-        if (tool := self._tools.get(call.tool_name)) is None:
-            return _told(call, f"There is no such tool. {near_misses(call.tool_name, self._tools)}")
-        try:
-            arguments = json.loads(call.args) if isinstance(call.args, str) and call.args.strip() else call.args or {}
-            if not isinstance(arguments, dict):
-                raise Unfit("they are no JSON object")
-            arguments = tool._arguments.as_meant(arguments)
-        except (ValueError, RecursionError, Unfit) as error:
-            return _told(call, f"The arguments cannot be used: {error}.")
-        try:
-            output = await self._ctx.run_node(tool, arguments, use_sub_branch=True)
-        except NodeFailed as error:
-            if not error.caused_by((ModelRetry, ToolFailed)):
-                raise
-            return _told(call, error.message)
-        return ToolReturnPart(call.tool_name, as_text(output), call.tool_call_id)
-
-
-def _definition(tool: BaseTool) -> ToolDefinition:
-    return ToolDefinition(name=tool.name, description=tool._explained(), parameters_json_schema=tool._arguments.schema)
-
-
-def _told(call: ToolCallPart, what: str) -> ToolReturnPart:
-    return ToolReturnPart(call.tool_name, what, call.tool_call_id, outcome="failed")

@@ -27,6 +27,7 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.models import Model, ModelRequestParameters
 
+from ratoon.agents.hooks import Hooks
 from ratoon.agents.keys import hiding, keys_in
 from ratoon.agents.retries import REQUEST, RequestRetries
 from ratoon.engine.call import Call
@@ -45,7 +46,8 @@ _FIRST = encode(1)
 class Requests:
     """The requests of one call of an agent."""
 
-    def __init__(self, ctx: Context, retry_config: RetryConfig | None) -> None:
+    def __init__(self, ctx: Context, retry_config: RetryConfig | None, hooks: Hooks) -> None:
+        self.hooks = hooks
         self.ctx, self.retries, self.count = ctx, RequestRetries.like(retry_config), 0
         self.may_stream = True
 
