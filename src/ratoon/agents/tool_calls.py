@@ -24,22 +24,30 @@ class ToolCalls:
     ) -> None:
         """`is_final` knows a call of the tool through which the agent gives its output."""
         self._ctx, self._tools, self._hooks, self._is_final = ctx, tools, hooks, is_final
+        self.finished: list[ToolReturnPart] = []
+        """The results of the latest reply's calls that have finished so far."""
 
     def definitions(self) -> list[ToolDefinition]:
         return [_definition(tool) for tool in self._tools.values()]
 
     async def run(self, calls: Sequence[ToolCallPart]) -> list[ModelRequestPart]:
         """All at once. If one fails the others still finish, since they may have acted already."""
+        self.finished = []
         if len(calls) == 1:
-            return [await self._run_tool(calls[0])]
-        parts = []
-        for result in await asyncio.gather(*map(self._run_tool, calls), return_exceptions=True):
+            return [await self._finish(calls[0])]
+        parts: list[ModelRequestPart] = []
+        for result in await asyncio.gather(*map(self._finish, calls), return_exceptions=True):
             if isinstance(result, BaseException):
                 raise result
             parts.append(result)
         return parts
 
-    async def _run_tool(self, call: ToolCallPart) -> ModelRequestPart:
+    async def _finish(self, call: ToolCallPart) -> ToolReturnPart:
+        part = await self._run_tool(call)
+        self.finished.append(part)
+        return part
+
+    async def _run_tool(self, call: ToolCallPart) -> ToolReturnPart:
         if self._is_final(call):
             return told(call, "Give the final answer by itself, once you have the other tools' results.")
         if (tool := self._tools.get(call.tool_name)) is None:
