@@ -50,6 +50,8 @@ class Requests:
         self.hooks = hooks
         self.ctx, self.retries, self.count = ctx, RequestRetries.like(retry_config), 0
         self.may_stream = True
+        self.streamed_text = ""
+        """What listeners have been sent of the reply to the unfinished request."""
 
     async def send(
         self,
@@ -64,6 +66,7 @@ class Requests:
         options = {"model_settings": {"max_retries": 0, **(settings or {})}, "model_request_parameters": parameters}
         request = _Request(self, model, messages, options, check)
         recorded = await self.ctx.run_node(cast(Any, request.runnable()), self.count)
+        self.streamed_text = ""
         (reply,) = ModelMessagesTypeAdapter.validate_python([recorded["reply"]])
         assert isinstance(reply, ModelResponse)
         return reply
@@ -108,6 +111,7 @@ class _Request:
 
     async def _run(self, call: Call) -> dict[str, Any]:
         ctx, messages = Context(call), self._messages()
+        self._requests.streamed_text = ""
         sent = _new_text(messages[-1], call.spec.input == _FIRST)
         current_request.set((call.key, ctx.attempt_count))
         with hiding(_keys_of(self._model, self._options["model_settings"])):
@@ -142,6 +146,7 @@ class _Request:
                         PartStartEvent(part=TextPart(content=text))
                         | PartDeltaEvent(delta=TextPartDelta(content_delta=text))
                     ) if text:
+                        self._requests.streamed_text += text
                         agent.emit_token(text)
             reply = stream.get()
         # A stream that is closed early can look like a short reply. Some servers never say that they have

@@ -23,6 +23,8 @@ class RequestRetries(RetryConfig):
         return delay if delay is None or asked is None else max(delay, min(asked, _LONGEST_RETRY_AFTER))
 
     def _covers(self, error: RatoonError) -> bool:
+        if isinstance(error, NodeFailed) and is_too_long(error):
+            return False
         if self.exceptions:
             return super()._covers(error)
         if (passing := is_passing(error.__cause__)) is not None:
@@ -49,3 +51,8 @@ def is_passing(error: BaseException | None) -> bool | None:
         return False
     status = getattr(error, "status_code", 0)
     return status in (408, 409, 429) or status >= 500 or not kinds.isdisjoint((*_PASSING, *_ALSO_PASSING))
+
+
+def is_too_long(error: NodeFailed) -> bool:
+    """Whether the provider said that the model's context window is exceeded. A replayed failure says so too."""
+    return any(name.endswith(":ModelContextWindowExceededError") for name in error.lineage)
