@@ -20,6 +20,7 @@ from pydantic_ai.toolsets import AbstractToolset
 
 from ratoon.agents.adopted_tools import RecordedTools
 from ratoon.agents.approvals import Approvals, marking_allowed
+from ratoon.agents.content import as_content
 from ratoon.agents.conversation import add_exchange
 from ratoon.agents.deps import DepsWatch
 from ratoon.agents.hooks import Hooks
@@ -34,7 +35,7 @@ async def run_recorded(
     agent: Any, name: str, deps: Any, retry_config: RetryConfig | None, ctx: Context, node_input: Any, node: object
 ) -> Any:
     pydantic_ai.BANNER_ENABLED = False  # The banner also starts a version check over the network.
-    prompt = None if node_input is None else as_text(node_input)
+    prompt = None if node_input is None else as_content(node_input)
     requests, watch = Requests(ctx, retry_config, Hooks()), DepsWatch(node, deps)
     async with model_for(agent.model, ctx) as model:
         result = await agent.run(

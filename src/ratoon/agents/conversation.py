@@ -103,7 +103,7 @@ def _visible_entries(ctx: Context) -> list[Any]:
     return [entry for entry in entries if entry[0] in visible]
 
 
-def add_exchange(ctx: Context, agent: str, prompt: str, reply: str, working: list[ModelMessage]) -> list[Any]:
+def add_exchange(ctx: Context, agent: str, prompt: Any, reply: str, working: list[ModelMessage]) -> list[Any]:
     """`working` is what came between the prompt and the reply. Returns the entry."""
     between = ModelMessagesTypeAdapter.dump_json(working, exclude_none=True) if working else None
     entry = [ctx.branch, agent, prompt, reply, between]

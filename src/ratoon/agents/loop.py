@@ -10,15 +10,17 @@ from pydantic_ai.messages import (
     ModelRequest,
     ModelRequestPart,
     ModelResponse,
+    UserContent,
     UserPromptPart,
 )
 from pydantic_ai.models import Model
 
+from ratoon.agents.content import as_content
 from ratoon.agents.conversation import add_exchange, open_chat
 from ratoon.agents.hooks import Hooks
 from ratoon.agents.mcp import MCPServer
 from ratoon.agents.models import model_for
-from ratoon.agents.prompts import as_text, filled
+from ratoon.agents.prompts import filled
 from ratoon.agents.replies import Expected
 from ratoon.agents.requests import Requests
 from ratoon.agents.tool_calls import ToolCalls, told
@@ -53,7 +55,7 @@ class AgentSettings(Protocol):
 
 async def converse(agent: AgentSettings, ctx: Context, node_input: Any) -> Any:
     instruction = filled(agent.instruction, ctx.state, ctx.node_path)
-    prompt = "" if node_input is None else as_text(node_input)
+    prompt = "" if node_input is None else as_content(node_input)
     if not prompt:
         prompt, instruction = instruction, ""
     async with AsyncExitStack() as stack:
@@ -74,7 +76,7 @@ class _Exchange:
         self._parameters = self._expected.parameters(model, self._tool_calls.definitions(), instruction)
         self._repairs = 0
 
-    async def run(self, prompt: str) -> Any:
+    async def run(self, prompt: str | list[UserContent]) -> Any:
         ctx, name = self._ctx, self._agent.name
         if self._agent.mode != "chat":
             output, text = await self._answer(Transcript(), prompt)
@@ -87,7 +89,7 @@ class _Exchange:
             chat.add(add_exchange(ctx, name, prompt, text, working), working)
         return output
 
-    async def _answer(self, transcript: Transcript, prompt: str) -> tuple[Any, str]:
+    async def _answer(self, transcript: Transcript, prompt: str | list[UserContent]) -> tuple[Any, str]:
         """The output, and the same as text. The last reply is not added to the transcript."""
         parts: Sequence[ModelRequestPart] = [UserPromptPart(prompt)]
         while True:
@@ -102,7 +104,8 @@ class _Exchange:
                 transcript.extend([reply])
                 self._repairs += 1
                 complaint = f"Your reply cannot be used: {error}. Reply again, with that mended."
-                parts = [told(call, complaint) for call in reply.tool_calls] or [UserPromptPart(complaint)]
+                parts = [told(call, complaint) for call in reply.tool_calls]
+                parts = parts or [UserPromptPart(complaint)]
 
     async def _ask(self, transcript: Transcript, parts: Sequence[ModelRequestPart]) -> ModelResponse:
         agent = self._agent

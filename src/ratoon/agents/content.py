@@ -1,0 +1,42 @@
+"""A value as a model is sent it: text, and files as the images and documents that they are."""
+
+from typing import Any
+
+from pydantic_ai.messages import MULTI_MODAL_CONTENT_TYPES, CachePoint, TextContent, UserContent
+
+from ratoon.agents.prompts import as_text
+from ratoon.values.json.outward import jsonable, objects_in
+
+_PARTS: Any = (*MULTI_MODAL_CONTENT_TYPES, TextContent, CachePoint)
+
+
+def as_content(value: Any) -> str | list[UserContent]:
+    """Text, unless the value holds files. A file inside a dict or an object is named there, and follows the text."""
+    if type(value) is str:
+        return as_text(value)
+    items = value if isinstance(value, list | tuple) else [value]
+    if not any(isinstance(item, _PARTS) for item in items):
+        return parts if len(parts := _text_and_files(value)) > 1 else as_text(parts[0])
+    # Some providers refuse an empty text.
+    return [part for item in items for part in ([item] if isinstance(item, _PARTS) else _text_and_files(item)) if part]
+
+
+def _text_and_files(value: Any) -> list[UserContent]:
+    """The files are looked for in the value's JSON, so that one in a field that its class hides is not sent."""
+    files: list[Any] = [each for each in objects_in(value) if isinstance(each, MULTI_MODAL_CONTENT_TYPES)]
+    if not (held := {(file.kind, file.identifier): file for file in files}):
+        return [as_text(value)]
+    shown: dict[object, Any] = {}
+
+    def named(plain: Any) -> Any:
+        if isinstance(plain, list):
+            return list(map(named, plain))
+        if not isinstance(plain, dict):
+            return plain
+        if (key := (str(plain.get("kind")), str(plain.get("identifier")))) not in held:
+            return {name: named(item) for name, item in plain.items()}
+        shown[key] = held[key]
+        return f"See file {key[1]}."
+
+    text = as_text(named(jsonable(value)))
+    return [text, *(part for file in shown.values() for part in (f"This is file {file.identifier}:", file))]
