@@ -1,6 +1,7 @@
 """The AG-UI endpoint, as npm's @ag-ui/client sees it over a real socket."""
 
 import asyncio
+import base64
 import json
 import operator
 import shutil
@@ -243,14 +244,16 @@ def test_a_key_with_a_reducer_cannot_be_opened():
         create_app(flow(note, state_schema=Notes), store="memory", client_state=["log"])
 
 
-def post(url, run_id, *texts, token="secret"):
-    messages = [{"id": text, "role": "user", "content": text} for text in texts]
+def opened(url, run_id, *contents, token="secret"):
+    messages = [{"id": str(number), "role": "user", "content": each} for number, each in enumerate(contents)]
     body = json.dumps({"threadId": "chat", "runId": run_id, "messages": messages}).encode()
     headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-        urllib.request.Request(url, body, headers)
-    ) as response:
-        return [json.loads(line.removeprefix(b"data: ")) for line in response if line.strip()]
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(urllib.request.Request(url, body, headers))
+
+
+def post(*arguments, **options):
+    with opened(*arguments, **options) as response:
+        return [json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: ")]
 
 
 def test_a_repeated_run_id_is_told_again_and_runs_nothing(serve):
@@ -277,3 +280,61 @@ def test_a_wrong_token_or_workflow_is_an_http_error(serve, path, token, status):
     with pytest.raises(urllib.error.HTTPError, match=str(status)) as refusal:
         post(serve(flow(shout)) + path, "one", "a", token=token)
     refusal.value.close()
+
+
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
+DATA = base64.b64encode(PNG).decode()
+
+
+def image(kind="data", value=DATA, media_type="image/png"):
+    return {"type": "image", "source": {"type": kind, "value": value, "mimeType": media_type}}
+
+
+def test_a_front_ends_files_reach_the_model_as_files(front_end):
+    model = ScriptedModel(["A kettle."])
+    link = {"type": "document", "source": {"type": "url", "value": "https://shop.example/receipt.pdf"}}
+    said = [{"type": "text", "text": "What?"}, image() | {"metadata": {"filename": "a.png"}}, link]
+    assert front_end(Agent("desk", "Look.", model=model))(said).texts == ["A kettle."]
+    text, photo, receipt = model.requests[0].messages[-1].parts[-1].content
+    assert (text, photo.data, photo.identifier, receipt.kind) == ("What?", PNG, "a.png", "document-url")
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        image(),
+        image("url", f"data:image/png;base64,{DATA}", None),
+        {"type": "binary", "mimeType": "image/png", "data": DATA, "filename": "a.png"},
+    ],
+    ids=["data", "data-url", "binary"],
+)
+def test_a_file_may_come_alone_and_is_told_without_its_bytes(serve, part):
+    url = serve(flow(node(lambda node_input: node_input, name="same")))
+    for _ in range(2):  # The second is a repeat.
+        events = post(url, "one", [part])
+        assert events[-1]["result"][0]["size"] == len(PNG) and DATA[:12] not in json.dumps(events)
+
+
+@pytest.mark.parametrize(
+    ("part", "cause"),
+    [
+        (image(value="not base64!"), "not valid base64"),
+        (image(media_type="image/x-odd"), "'image/x-odd'"),
+        (image("file", "file-1"), "by its id"),
+        (image("url", "http://127.0.0.1/a.png"), "private address"),
+    ],
+)
+def test_an_unfit_file_is_an_http_error(serve, part, cause):
+    with pytest.raises(urllib.error.HTTPError, match="422") as refusal:
+        post(serve(flow(shout)), "one", [part])
+    with refusal.value:
+        assert cause in json.load(refusal.value)["detail"]
+
+
+def test_a_quiet_stream_is_kept_alive(serve, monkeypatch):
+    monkeypatch.setattr("fastapi.routing._PING_INTERVAL", 0.02)
+    heard = threading.Event()
+    with opened(serve(flow(node(lambda: heard.wait(60), name="wait"))), "one", "a") as response:
+        assert any(line.startswith(b":") for line in response)
+        heard.set()
+        assert b"RUN_FINISHED" in response.read()

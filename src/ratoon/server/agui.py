@@ -5,15 +5,14 @@ so only the last user message counts, and of the state only the keys that the ap
 """
 
 import json
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import unquote
 
 from ag_ui import core as ag
-from ag_ui.encoder import EventEncoder
-from fastapi import APIRouter, Request
-from fastapi.responses import StreamingResponse
+from fastapi import APIRouter, Depends, Request
+from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from ratoon.client.service import ThreadService
 from ratoon.client.shown_state import by_key_name, shown_state
@@ -24,8 +23,10 @@ from ratoon.ledger.writes import MESSAGES
 from ratoon.nodes.base import input_type_of
 from ratoon.nodes.inputs import fitted_input
 from ratoon.server.agui_events import EventTranslator
+from ratoon.server.agui_messages import RunInput, last_message
 from ratoon.server.api import Service
 from ratoon.server.errors import error_name
+from ratoon.server.files import received
 from ratoon.server.texts import sendable
 from ratoon.stores.protocol import ThreadInfo
 from ratoon.values.codec import NONE, decode, encode
@@ -33,10 +34,6 @@ from ratoon.values.conversion import Converter, Unfit
 from ratoon.values.json.outward import revealed
 
 router = APIRouter()
-_STREAM: dict[str, Any] = {
-    "response_class": StreamingResponse,
-    "responses": {200: {"description": "AG-UI events.", "content": {"text/event-stream": {}}}},
-}
 
 
 def client_keys(service: ThreadService, keys: Iterable[str]) -> frozenset[str]:
@@ -52,35 +49,46 @@ def client_keys(service: ThreadService, keys: Iterable[str]) -> frozenset[str]:
     return opened
 
 
-@router.post("/agui", **_STREAM)
-async def agui(service: Service, request: Request, body: ag.RunAgentInput) -> StreamingResponse:
+async def _begun(service: Service, request: Request, body: RunInput) -> AsyncIterator[ServerSentEvent]:
+    """As a dependency it is done before the stream, which ends when the client leaves."""
+    return await _Run(service, None, body, request.app.state.client_keys).begun()
+
+
+async def _begun_of(
+    service: Service, request: Request, workflow: str, body: RunInput
+) -> AsyncIterator[ServerSentEvent]:
+    return await _Run(service, unquote(workflow), body, request.app.state.client_keys).begun()
+
+
+# FastAPI sends keep-alives only for a route that is a generator itself.
+@router.post("/agui", response_class=EventSourceResponse)
+async def agui(events: Annotated[Any, Depends(_begun)]) -> AsyncIterable[ServerSentEvent]:
     """An AG-UI run of the server's only workflow."""
-    return await _Run(service, None, body, request.app.state.client_keys).response()
+    async for event in events:
+        yield event
 
 
-@router.post("/agui/{workflow}", **_STREAM)
-async def agui_of(service: Service, request: Request, workflow: str, body: ag.RunAgentInput) -> StreamingResponse:
+@router.post("/agui/{workflow}", response_class=EventSourceResponse)
+async def agui_of(events: Annotated[Any, Depends(_begun_of)]) -> AsyncIterable[ServerSentEvent]:
     """An AG-UI run of that workflow."""
-    return await _Run(service, unquote(workflow), body, request.app.state.client_keys).response()
+    async for event in events:
+        yield event
 
 
 class _Run:
     """Owns one request of a front end, from what it asks to its last event."""
 
-    def __init__(
-        self, service: ThreadService, workflow: str | None, body: ag.RunAgentInput, writable: frozenset[str]
-    ) -> None:
+    def __init__(self, service: ThreadService, workflow: str | None, body: RunInput, writable: frozenset[str]) -> None:
         self._service, self._runner, self._body, self._writable = service, service.runner(workflow), body, writable
         self._id = body.thread_id
+        self._said = None if body.resume else last_message(body)
 
-    async def response(self) -> StreamingResponse:
-        try:  # Before the stream, which ends when the client leaves.
+    async def begun(self) -> AsyncIterator[ServerSentEvent]:
+        try:
             events = self._events(await self._begin())
         except RatoonError as error:
             events = self._events(error)
-        encoder = EventEncoder()
-        lines = (encoder.encode(event) async for event in events)
-        return StreamingResponse(lines, media_type=encoder.get_content_type(), headers={"X-Accel-Buffering": "no"})
+        return (ServerSentEvent(raw_data=event.model_dump_json(by_alias=True)) async for event in events)
 
     async def _begin(self) -> int:
         """Does what was asked, and returns the seq up to which the client has heard of the thread."""
@@ -92,10 +100,10 @@ class _Run:
             self._service.check_workflow(runner.workflow.name, thread)
         if self._body.resume:
             return await self._answer(self._body.resume)
-        said = next((each for each in reversed(self._body.messages) if isinstance(each, ag.UserMessage)), None)
+        said = self._said
         if thread and (await self._is_repeat(thread, said) or (said is None and not thread.has_ended)):
             return 0
-        given = None if said is None else self._input(said)
+        given = None if said is None else await received(self._service, self._id, self._input(said))
         if thread and thread.status == "failed":
             history = (await self._service.load(self._id)).history
             inputs = decode(history.turns[-1].start.input or NONE), fitted_input(runner.workflow, given)
@@ -108,7 +116,8 @@ class _Run:
             ids = ", ".join(question.id for question in await runner.questions(self._id))
             advice = f"Answer or cancel its interrupts with `resume`: {ids}." if ids else "Wait for it to end."
             raise ThreadBusy(f"The thread {self._id!r} is unfinished, so it takes no new message. {advice}")
-        await self._service.start(runner.workflow.name, self._id, given, await self._edits(thread), self._body.run_id)
+        edits = await received(self._service, self._id, await self._edits(thread))
+        await self._service.start(runner.workflow.name, self._id, given, edits, self._body.run_id)
         return 0
 
     async def _events(self, heard: int | RatoonError) -> AsyncIterator[ag.BaseEvent]:
@@ -129,25 +138,25 @@ class _Run:
             await self._runner.cancel(self._id)
         else:
             answers = {entry.interrupt_id: entry.payload for entry in entries if entry.status == "resolved"}
-            await self._service.answer_and_resume(self._id, answers)
+            await self._service.answer_and_resume(self._id, await received(self._service, self._id, answers))
         return loaded.history.seq
 
-    async def _is_repeat(self, thread: ThreadInfo, said: ag.UserMessage | None) -> bool:
+    async def _is_repeat(self, thread: ThreadInfo, said: list[Any] | None) -> bool:
         turn = await self._service.turn_of_request(thread, self._body.run_id)
         if turn and turn != thread.head.turn:
             raise UsageError(f"The runId {self._body.run_id!r} began an earlier turn of this thread. Use a new one.")
-        if turn and said:
+        if turn and said is not None:
             first = (await self._service.load(self._id)).turn.start.input or NONE
             given = fitted_input(self._runner.workflow, self._input(said))
             check_same_input(self._body.run_id, first, encode(given))
         return bool(turn)
 
-    def _input(self, said: ag.UserMessage) -> Any:
-        parts = [ag.TextPart(text=said.content)] if isinstance(said.content, str) else said.content
-        texts = [part.text for part in parts if isinstance(part, ag.TextPart)]
-        if len(texts) < len(parts):
-            raise UsageError("Only text can be a turn's input, and this message has an attachment.")
-        text, convert = "\n".join(texts), Converter(input_type_of(self._runner.workflow))
+    def _input(self, said: list[Any]) -> Any:
+        if not all(isinstance(part, str) for part in said):
+            from ratoon.agents.attachments import input_with_files  # It imports pydantic-ai, which is slow.
+
+            return input_with_files(self._runner.workflow, [part for part in said if part != ""])
+        text, convert = "\n".join(said), Converter(input_type_of(self._runner.workflow))
         with suppress(Unfit):
             convert(text)
             return text

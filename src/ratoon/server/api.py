@@ -3,7 +3,7 @@
 import json
 from collections.abc import AsyncIterable
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import parse_qs, unquote
 
 from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
@@ -18,7 +18,9 @@ from ratoon.ledger.tree import CallTree, Outline, one_call, outline
 from ratoon.server import shapes
 from ratoon.server.describing import described
 from ratoon.server.errors import as_json, error_name
+from ratoon.server.files import attachment, received
 from ratoon.server.worker import ServerWorker
+from ratoon.values.json.files import without_bytes
 from ratoon.values.json.outward import jsonable
 
 router = APIRouter()
@@ -57,14 +59,32 @@ Wait = Annotated[float, Query(ge=0, le=300, description="Seconds to wait for the
 Limit = Annotated[int, Query(ge=1, le=500)]
 Before = Annotated[str | None, Depends(_before)]
 TurnNumber = Annotated[int | None, Query(ge=1, description="By default the latest.")]
+Files = Annotated[bool, Query(description="Give each file's `data`, in place of its `size` and `digest`.")]
 
 
 async def _result(service: ThreadService, thread_id: str, wait: float = 0) -> Response:
     return await _shown(service, thread_id, await service.result(thread_id, wait))
 
 
-async def _shown(service: ThreadService, thread_id: str, value: RunResult | CallTree | None) -> Response:
-    return as_json(jsonable(with_shown_state(await service.root_of(thread_id), value)))
+async def _shown(
+    service: ThreadService, thread_id: str, value: RunResult | CallTree | None, files: bool = False
+) -> Response:
+    plain = jsonable(with_shown_state(await service.root_of(thread_id), value))
+    return as_json(plain if files else without_bytes(plain))
+
+
+async def _with_attachments(service: ThreadService, body: shapes.Start, given: Any) -> Any:
+    from ratoon.agents.attachments import input_with_files  # It imports pydantic-ai, which is slow.
+
+    workflow = body.workflow
+    if workflow is None and body.thread_id is not None:
+        with suppress(LookupError):
+            workflow = (await service.info(body.thread_id)).workflow
+    runner = service.runner(workflow)
+    runner._encoder.encode(given, "The input")  # Limits first: validating what is too deep could crash.
+    said = given if isinstance(given, list) else [] if given in (None, "") else [given]
+    files = [attachment(f"Attachment {number}", each) for number, each in enumerate(body.attachments, 1)]
+    return input_with_files(runner.workflow, [*said, *files])
 
 
 @router.get("/workflows", response_model=list[shapes.WorkflowShape])
@@ -76,7 +96,10 @@ async def workflows(service: Service) -> Response:
 @router.post("/threads", response_model=RunResult)
 async def start(service: Service, body: shapes.Start, wait: Wait = 0) -> Response:
     """Starts a thread, or its next turn. It runs on whether or not you wait."""
-    thread_id = await service.start(body.workflow, body.thread_id, body.input, body.state, body.request_id)
+    given, state = await received(service, body.thread_id, [body.input, body.state])
+    if body.attachments:
+        given = await _with_attachments(service, body, given)
+    thread_id = await service.start(body.workflow, body.thread_id, given, state, body.request_id)
     return await _result(service, thread_id, wait)
 
 
@@ -107,13 +130,13 @@ async def inbox(service: Service, before: Before, workflow: str | None = None, l
         for each in asked
     ]
     unreadable = [{"thread_id": t.thread_id, "workflow": t.workflow, "error": why} for t, why in read.unreadable]
-    return as_json({"questions": questions, "unreadable": unreadable, "next": page.next})
+    return as_json({"questions": without_bytes(questions), "unreadable": unreadable, "next": page.next})
 
 
 @router.get("/threads/{thread_id}", response_model=RunResult)
-async def get(service: Service, thread: Thread, wait: Wait = 0) -> Response:
+async def get(service: Service, thread: Thread, wait: Wait = 0, files: Files = False) -> Response:
     """Where the thread stands."""
-    return await _result(service, thread, wait)
+    return await _shown(service, thread, await service.result(thread, wait), files)
 
 
 @router.delete("/threads/{thread_id}", status_code=204)
@@ -125,14 +148,14 @@ async def delete(service: Service, thread: Thread) -> None:
 @router.post("/threads/{thread_id}/answers", response_model=RunResult)
 async def answer(service: Service, thread: Thread, body: shapes.Answers, wait: Wait = 0) -> Response:
     """Answers questions, by their ids, and goes on."""
-    await service.answer_and_resume(thread, body.answers, body.state)
+    await service.answer_and_resume(thread, *await received(service, thread, [body.answers, body.state]))
     return await _result(service, thread, wait)
 
 
 @router.post("/threads/{thread_id}/send", response_model=RunResult)
 async def send(service: Service, thread: Thread, body: shapes.Message, wait: Wait = 0) -> Response:
     """Leaves a message on a topic."""
-    await service.send(thread, body.topic, body.value)
+    await service.send(thread, body.topic, await received(service, thread, body.value))
     return await _result(service, thread, wait)
 
 
@@ -157,18 +180,18 @@ async def resume(service: Service, thread: Thread, body: shapes.Resume | None = 
 @router.post("/threads/{thread_id}/fork", response_model=RunResult)
 async def fork(service: Service, thread: Thread, body: shapes.Fork, wait: Wait = 0) -> Response:
     """Makes a thread that has what finished before the call at a path. It stays paused unless `resume` is set."""
-    made = await service.fork(thread, body.at, body.new_thread_id, body.state)
+    made = await service.fork(thread, body.at, body.new_thread_id, await received(service, thread, body.state))
     if body.resume:
         await service.resume(made)
     return await _result(service, made, wait)
 
 
 @router.get("/threads/{thread_id}/history", response_model=CallTree | None)
-async def history(service: Service, thread: Thread, turn: TurnNumber = None) -> Response:
+async def history(service: Service, thread: Thread, turn: TurnNumber = None, files: Files = False) -> Response:
     """A turn's call tree, with all of its values."""
     if turn is not None:
         await service.load_turn(thread, turn)  # A turn that is not there is a 404.
-    return await _shown(service, thread, await (await service.reader_of(thread)).history(thread, turn=turn))
+    return await _shown(service, thread, await (await service.reader_of(thread)).history(thread, turn=turn), files)
 
 
 @router.get("/threads/{thread_id}/calls", response_model=Outline)
@@ -179,14 +202,13 @@ async def calls(service: Service, thread: Thread, turn: TurnNumber = None) -> Re
 
 
 @router.get("/threads/{thread_id}/calls/{call_id}", response_model=CallTree)
-async def call(service: Service, thread: Thread, call_id: int) -> Response:
+async def call(service: Service, thread: Thread, call_id: int, files: Files = False) -> Response:
     """One call in full, without its children."""
     loaded = await service.load(thread, all_turns=call_id < (await service.info(thread)).head.turn)
     if (found := loaded.history.calls.get(call_id)) is None or found.parent is None:
         raise NodeNotFound(f"The thread {thread!r} has no call with the id {call_id}.")
-    return await _shown(
-        service, thread, one_call(loaded.history, found, is_foreign=loaded.thread.workflow not in service.runners)
-    )
+    is_foreign = loaded.thread.workflow not in service.runners
+    return await _shown(service, thread, one_call(loaded.history, found, is_foreign=is_foreign), files)
 
 
 @router.get("/threads/{thread_id}/events", response_class=EventSourceResponse)
@@ -202,7 +224,7 @@ async def events(
         reader, root = await service.reader_of(thread), await service.root_of(thread)
         async for event in reader.events(thread, after=last_event_id or after, through_pauses=follow):
             seq = None if event.kind == "token" else str(event.seq)
-            shown = jsonable(with_shown_state(root, event))
+            shown = without_bytes(jsonable(with_shown_state(root, event)))
             yield ServerSentEvent(raw_data=json.dumps(shown), event=event.kind, id=seq)
     except RatoonError as error:  # The status line has gone out long ago.
         yield ServerSentEvent(raw_data=json.dumps({"error": error_name(error), "detail": str(error)}), event="error")

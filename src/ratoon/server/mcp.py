@@ -15,6 +15,7 @@ from ratoon.ledger.results import Question, RunResult
 from ratoon.nodes.base import BaseNode, input_type_of
 from ratoon.nodes.inputs import needs_input
 from ratoon.server.describing import json_schema
+from ratoon.server.files import received
 from ratoon.server.texts import sendable, text_of
 from ratoon.server.worker import ServerWorker
 from ratoon.values.answers import check_json
@@ -96,6 +97,7 @@ class _Tools:
             check_json(given, schema | {"properties": loose})
         except Unfit as error:
             raise UsageError(f"The arguments of {name} do not fit: {error}.") from None
+        given = await received(service, given.get("thread_id"), given)
         if name in service.runners:
             return await service.start(name, given.get("thread_id"), given.get("input"), None, given.get("request_id"))
         thread_id: str = given["thread_id"]
@@ -138,9 +140,8 @@ class _Tools:
         for question in await (await self._service.runner_of(thread_id)).questions(thread_id) if filled else ():
             if reply := filled.get(question.id):
                 try:
-                    await self._service.answer_and_resume(
-                        thread_id, {question.id: Form(question).answer(reply.content or {})}
-                    )
+                    answer = await received(self._service, thread_id, Form(question).answer(reply.content or {}))
+                    await self._service.answer_and_resume(thread_id, {question.id: answer})
                 except InvalidAnswer as error:
                     refusals.append(str(error))
         if refusals:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
 
 from ratoon.engine.driver import Retry
@@ -14,10 +14,24 @@ class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
+class _File(_Body):
+    name: str | None = Field(None, description="The file's name.")
+    media_type: str | None = Field(None, description="Such as image/png. By default the extension tells it.")
+
+
+class FileData(_File):
+    data: str = Field(description="The file, in base64.", json_schema_extra={"contentEncoding": "base64"})
+
+
+class FileLink(_File):
+    url: str = Field(description="A public http(s) URL, or a data: URL in base64.")
+
+
 class Start(_Body):
     workflow: str | None = None
     thread_id: str | None = None
     input: Any = None
+    attachments: list[FileData | FileLink] = Field([], description="With these, the input is `[input, *attachments]`.")
     state: dict[str, Any] | None = None
     request_id: str | None = None
 

@@ -3,12 +3,13 @@
 import json
 from typing import Any
 
+from ratoon.values.json.files import without_bytes
 from ratoon.values.json.outward import jsonable
 
 
 def sendable(value: Any) -> Any:
     """Plain JSON data. Stored text may hold lone surrogates, which UTF-8 cannot, so each becomes a `?`."""
-    return json.loads(json.dumps(jsonable(value), ensure_ascii=False).encode(errors="replace"))
+    return json.loads(json.dumps(without_bytes(jsonable(value)), ensure_ascii=False).encode(errors="replace"))
 
 
 def text_of(value: Any) -> str:

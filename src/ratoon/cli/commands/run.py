@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -18,6 +18,7 @@ from ratoon.cli.parsing.apps import load_app
 from ratoon.cli.parsing.arguments import (
     Answer,
     App,
+    Attach,
     Input,
     InputFile,
     Json,
@@ -50,6 +51,7 @@ def run(
     app: App,
     text: Input = None,
     input_file: InputFile = None,
+    attach: Attach = None,
     thread: NewThread = None,
     state: State = None,
     request_id: RequestId = None,
@@ -60,7 +62,7 @@ def run(
 ) -> None:
     """Start a thread, or its next turn."""
     text, values = input_text(text, input_file), pairs("--state", "KEY=VALUE", state or ())
-    RunCommand(app, thread, store, model, as_json=as_json, ask=not no_ask).run(text, values, request_id)
+    RunCommand(app, thread, store, model, as_json=as_json, ask=not no_ask).run(text, attach or (), values, request_id)
 
 
 def resume(
@@ -122,9 +124,11 @@ class RunCommand:
 
             self._tree = LiveTree()
 
-    def run(self, text: str | None, state: Mapping[str, str], request_id: str | None) -> NoReturn:
+    def run(
+        self, text: str | None, attached: Sequence[str], state: Mapping[str, str], request_id: str | None
+    ) -> NoReturn:
         root = self._runner.workflow
-        node_input = input_value(root, text)
+        node_input = input_value(root, text, attached)
         values = state_values(root, state)
 
         async def start() -> RunResult:

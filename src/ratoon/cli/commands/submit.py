@@ -7,7 +7,18 @@ import typer
 
 from ratoon.cli import exits
 from ratoon.cli.parsing.apps import load_app
-from ratoon.cli.parsing.arguments import App, Input, InputFile, Json, NewThread, RequestId, State, Store, with_service
+from ratoon.cli.parsing.arguments import (
+    App,
+    Attach,
+    Input,
+    InputFile,
+    Json,
+    NewThread,
+    RequestId,
+    State,
+    Store,
+    with_service,
+)
 from ratoon.cli.parsing.values import answer_values, input_text, input_value, pairs, state_values
 from ratoon.cli.render.output import coloured, dim, line, remark, reserve_stdout, safe, say, say_json
 from ratoon.cli.render.pauses import question_list, say_result, waits
@@ -27,6 +38,7 @@ def submit(
     app: App,
     text: Input = None,
     input_file: InputFile = None,
+    attach: Attach = None,
     thread: NewThread = None,
     state: State = None,
     request_id: RequestId = None,
@@ -37,7 +49,7 @@ def submit(
     """Hand a thread, or its next turn, to a worker. Prints its id."""
     text, texts = input_text(text, input_file), pairs("--state", "KEY=VALUE", state or ())
     runner = (service := _service(app, store)).runner()
-    node_input, values = input_value(runner.workflow, text), state_values(runner.workflow, texts)
+    node_input, values = input_value(runner.workflow, text, attach or ()), state_values(runner.workflow, texts)
 
     async def work(service: ThreadService) -> int:
         try:

@@ -44,6 +44,10 @@ Input = Annotated[
     str | None, typer.Argument(metavar="INPUT", help="Text, unless the first node asks for another type.")
 ]
 InputFile = Annotated[str | None, typer.Option(metavar="FILE", help="Read INPUT from a file, or - for stdin.")]
+Attach = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="A file or an http(s) URL for the input. ;type=TYPE may follow. Repeatable."),
+]
 NewThread = Annotated[str | None, typer.Option(metavar="ID", help="The thread's id. Else one is made.")]
 RequestId = Annotated[
     str | None, typer.Option(metavar="ID", help="A repeat with this id starts nothing, and gets the first result.")

@@ -40,17 +40,23 @@ def input_text(text: str | None, path: str | None) -> str | None:
         return text
     if text is not None:
         raise UsageError("Give INPUT or --input-file, not both.")
-    most = Encoder().max_bytes
+    data = file_bytes(f"--input-file {path}", 0 if path == "-" else path, "Give its path as INPUT instead.")
     try:
-        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-            data = file.read(most + 1)
-        if len(data) > most:
-            raise LimitExceeded(f"--input-file {path} is larger than {most:,} bytes. Give its path as INPUT instead.")
         return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-    except OSError as error:
-        raise UsageError(f"--input-file {path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise UsageError(f"--input-file {path} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
+
+
+def file_bytes(whose: str, path: str | int, if_too_large: str) -> bytes:
+    most = Encoder().max_bytes
+    try:
+        with open(path, "rb", closefd=isinstance(path, str)) as file:
+            data = file.read(most + 1)
+    except OSError as error:
+        raise UsageError(f"{whose} cannot be read: {error.strerror}.") from None
+    if len(data) > most:
+        raise LimitExceeded(f"{whose} is larger than {most:,} bytes. {if_too_large}")
+    return data
 
 
 def pairs(option: str, form: str, given: Sequence[str]) -> dict[str, str]:
@@ -64,7 +70,12 @@ def pairs(option: str, form: str, given: Sequence[str]) -> dict[str, str]:
     return found
 
 
-def input_value(root: BaseNode[Any], text: str | None) -> Any:
+def input_value(root: BaseNode[Any], text: str | None, attached: Sequence[str] = ()) -> Any:
+    if attached:  # These import pydantic-ai, which is slow.
+        from ratoon.agents.attachments import input_with_files
+        from ratoon.cli.parsing.attachments import attachment
+
+        return input_with_files(root, [*([text] if text else []), *map(attachment, attached)])
     if text is not None:
         return _typed(text, input_type_of(root), f"The input of {root.name!r}")
     if needs_input(root):

@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 import typer
 
+from ratoon.values.json.files import described, map_files, without_bytes
 from ratoon.values.json.outward import jsonable
 
 _BEYOND_ASCII = re.compile(r"[^\n\t -~]")
@@ -35,7 +36,7 @@ def say(text: str) -> None:
 
 
 def say_json(value: Any) -> None:
-    say(json.dumps(jsonable(value)))
+    say(json.dumps(without_bytes(jsonable(value))))
 
 
 def remark(text: str) -> None:
@@ -87,13 +88,17 @@ def line(text: str, width: int | None = None) -> str:
 
 
 def value_line(value: Any, width: int | None = None) -> str:
-    return line(json.dumps(jsonable(value), ensure_ascii=False), width)
+    return line(json.dumps(map_files(jsonable(value), _file_label), ensure_ascii=False), width)
 
 
 def value_block(value: Any) -> str:
     """Text as it is, and anything else as indented JSON."""
-    plain = jsonable(value)
+    plain = map_files(jsonable(value), _file_label)
     return safe(plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False, indent=2))
+
+
+def _file_label(file: dict[str, Any]) -> str:
+    return f"<{file.get('identifier') or 'file'}, {file['media_type']}, {counted(described(file)['size'], 'byte')}>"
 
 
 def counted(number: int, noun: str) -> str:
