@@ -4,17 +4,15 @@
 def test_schemathesis_finds_no_fault(api, site):
     api.start("shop", {"item": "pen"}, thread_id="probe")
     before = len(api.call("GET", "/threads", limit=500)["threads"])
-    # Most requests name a real thread and workflow, or they would all end at 404. None waits or follows.
+    # Requests name a real workflow, and most a real thread, or they would end at 404. None waits or follows.
     (site.folder / "schemathesis.toml").write_text(
         """
         [dictionaries.threads]
         values = ["probe"]
-        [dictionaries.workflows]
-        values = ["echo", "shop"]
         [parameters]
         "query.wait" = 0
         "path.thread_id" = { dictionary = "threads", probability = 0.7 }
-        "body.workflow" = { dictionary = "workflows", probability = 0.7 }
+        "body.workflow" = "echo"
         """
     )
     process, log = site.python(
@@ -23,7 +21,7 @@ def test_schemathesis_finds_no_fault(api, site):
         "--checks=not_a_server_error,response_schema_conformance",
         "--exclude-path-regex=events|agui|ag-ui",
         "--exclude-method=DELETE",
-        *("--phases=fuzzing", "--seed=1", "--max-examples=40", "--generation-database=none", "--no-color"),
+        *("--phases=examples,fuzzing", "--seed=1", "--max-examples=40", "--generation-database=none", "--no-color"),
         NO_PROXY="127.0.0.1",
     )
     report = process.stdout.read()

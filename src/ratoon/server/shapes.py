@@ -28,6 +28,10 @@ class FileLink(_File):
 
 
 class Start(_Body):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"input": "Sum this up.", "attachments": [{"name": "a.txt", "data": "SGku"}]}]}
+    )
+
     workflow: str | None = None
     thread_id: str | None = None
     input: Any = None
