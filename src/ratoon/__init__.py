@@ -2,10 +2,12 @@
 
 from ratoon.agents.adopted import PydanticAgent
 from ratoon.agents.agent import Agent
+from ratoon.agents.hooks import PendingRequest
 from ratoon.agents.mcp import MCPServer
 from ratoon.agents.tools import BaseTool, FunctionTool
 from ratoon.client.runner import Runner
 from ratoon.client.threads import Threads
+from ratoon.engine.budget import Budget
 from ratoon.engine.context import Context
 from ratoon.engine.policies.cache import CachePolicy
 from ratoon.engine.policies.retry import RetryConfig
@@ -47,6 +49,7 @@ __all__ = [
     "Agent",
     "BaseNode",
     "BaseTool",
+    "Budget",
     "CachePolicy",
     "CallError",
     "CallTree",
@@ -64,6 +67,7 @@ __all__ = [
     "NodeNotFound",
     "NodeOutput",
     "NodeTimeoutError",
+    "PendingRequest",
     "PydanticAgent",
     "Question",
     "RatoonError",

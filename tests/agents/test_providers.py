@@ -2,25 +2,28 @@
 
 import base64
 import json
+import re
 import signal
 import subprocess
 import sys
 import textwrap
 
 import pytest
-from provider import Call, Cut, Refusal
-from pydantic import BaseModel
+from anthropic import AsyncAnthropic
+from openai import AsyncOpenAI
+from provider import KEY, Call, Cut, Refusal
+from pydantic import BaseModel, create_model
+from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.google import GoogleModel
 from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.google import GoogleProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from ratoon import Agent, NodeFailed, RetryConfig, Usage, UsageError
+from ratoon import Agent, NodeFailed, RetryConfig, Runner, Usage, UsageError
 
-KEY = "sk-very-private-0123"
 QUICK = RetryConfig(max_attempts=3, initial_delay=0.001)
-MODELS = ["openai:small", "openai-responses:small", "anthropic:small", "google:small"]
 
 
 @pytest.fixture
@@ -33,17 +36,6 @@ def ledger(tmp_path):
     return lambda: b"".join(path.read_bytes() for path in tmp_path.glob("ledger.db*") if path.is_file()).decode(
         "latin-1"
     )
-
-
-@pytest.fixture(params=MODELS)
-def model(request, provider, monkeypatch):
-    """Each provider's model string, with its SDK pointed at the stand-in."""
-    monkeypatch.setenv("OPENAI_BASE_URL", provider.url)
-    for name in ("ANTHROPIC_BASE_URL", "GOOGLE_GEMINI_BASE_URL"):
-        monkeypatch.setenv(name, f"http://{provider.host}")
-    for name in ("OPENAI", "ANTHROPIC", "GOOGLE"):
-        monkeypatch.setenv(f"{name}_API_KEY", KEY)
-    return request.param
 
 
 @pytest.fixture
@@ -316,3 +308,48 @@ def test_a_program_with_several_loops_is_quiet_and_reaches_only_its_provider(pro
     done = python(source, provider.will("a", "b", "c", "d"))
     assert done.stderr == ""
     assert json.loads(done.stdout) == [["a", "b", "c", "d"], [provider.host]]
+
+
+def test_openai_means_the_responses_api_at_any_address(sdks, provider, ask):
+    provider.will(Refusal(404))
+    with pytest.raises(NodeFailed, match="write 'openai-chat:small'"):
+        ask("openai:small").run("Hi")
+    assert provider.requests[0].path == "/v1/responses"
+
+
+@pytest.mark.parametrize("settings", [{}, {"thinking": True}])
+@pytest.mark.parametrize("schema", [dict[str, int], dict, create_model("Counts", kettle=dict[str, int] | int)])
+def test_a_mapping_is_not_sent_to_claude_as_a_grammar(sdks, provider, ask, schema, settings):
+    provider.will(Call("final_result", {"kettle": 3}))
+    output = ask("anthropic:claude-sonnet-4-5", output_schema=schema, model_settings=settings).run("Hi").output
+    body = provider.requests[0].body
+    assert (dict(output), "output_config" in body, "strict" in body["tools"][0]) == ({"kettle": 3}, False, False)
+
+
+def test_claude_gets_a_grammar_only_for_a_schema_that_it_takes(sdks, provider, ask):
+    class Tree(BaseModel):
+        branches: "list[Tree]"
+
+    provider.will('{"score": 4}', Call("final_result", {"response": {"branches": []}}))
+    for schema in (create_model("Grade", score=int), Tree):
+        assert isinstance(ask("anthropic:claude-sonnet-4-5", output_schema=schema).run("Hi").output, schema)
+    assert ["output_config" in request.body for request in provider.requests] == [True, False]
+
+
+@pytest.mark.parametrize("title", ["Évaluation", "评分", "Page[" + "Long" * 20 + "]"])
+def test_a_schema_goes_under_a_name_that_providers_allow(provider, ask, title):
+    ask(provider.will('{"score": 4}'), output_schema=create_model(title, score=int)).run("Hi")
+    assert re.fullmatch(r"[A-Za-z0-9_-]{1,64}", provider.requests[0].body["response_format"]["json_schema"]["name"])
+
+
+@pytest.mark.parametrize("kind", ["openai", "anthropic"])
+def test_ones_own_client_serves_one_run_sync_after_another(provider, desk, kind):
+    if kind == "openai":
+        client = AsyncOpenAI(base_url=provider.url, api_key=KEY)
+        model = OpenAIChatModel("small", provider=OpenAIProvider(openai_client=client))
+    else:
+        client = AsyncAnthropic(base_url=f"http://{provider.host}", api_key=KEY)
+        model = AnthropicModel("small", provider=AnthropicProvider(anthropic_client=client))
+    provider.will("One", "Two", "Three")
+    runner = Runner(desk(retry_config=RetryConfig(max_attempts=1)), store="memory", model=model)
+    assert [runner.run_sync("Hi").output for _ in range(3)] == ["One", "Two", "Three"]

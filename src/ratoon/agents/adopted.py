@@ -1,9 +1,11 @@
 """A pydantic-ai agent as a node."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 from ratoon.agents.agent import ModelNode
+from ratoon.agents.hooks import Hook, Hooks
 from ratoon.engine.context import Context
 from ratoon.errors import UsageError
 from ratoon.nodes.function import adapters
@@ -23,6 +25,8 @@ class PydanticAgent(ModelNode[Any]):
         *,
         name: str | None = None,
         deps: Any = None,
+        before_model: Hook | Sequence[Hook] | None = None,
+        after_model: Hook | Sequence[Hook] | None = None,
         **options: Unpack[NodeOptions],
     ) -> None:
         if not _is_theirs(agent):
@@ -30,11 +34,14 @@ class PydanticAgent(ModelNode[Any]):
         description = getattr(agent, "description", None)
         super().__init__(name or agent.name or "agent", description=description, **options)
         self.agent, self.deps = agent, deps
+        self._hooks = Hooks.of(self.name, before_model=before_model, after_model=after_model)
 
     async def run(self, ctx: Context, node_input: Any) -> Any:
         from ratoon.agents.capability import run_recorded
 
-        return await run_recorded(self.agent, self.name, self.deps, self.retry_config, ctx, node_input, self)
+        return await run_recorded(
+            self.agent, self.name, self.deps, self.retry_config, ctx, node_input, self, self._hooks
+        )
 
 
 def _is_theirs(given: object) -> bool:

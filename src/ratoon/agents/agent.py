@@ -33,7 +33,9 @@ class ModelNode(BaseNode[T]):
         span = f"invoke_agent {self.name}", {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": self.name}
         retry = AgentRetries(**asdict(self.retry_config))._delay_after if self.retry_config else None
         plain = super()._as_runnable()
-        return replace(plain, rerun_on_resume=True, waits_for_lanes=False, retry=retry, span=lambda: span)
+        return replace(
+            plain, rerun_on_resume=True, waits_for_lanes=False, paces_requests=True, retry=retry, span=lambda: span
+        )
 
 
 class _AgentOptions(NodeOptions, HookOptions, total=False):

@@ -7,11 +7,13 @@ A tool that waits for a person simply stays suspended, so pydantic-ai sees no er
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pydantic_ai
-from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, exceptions
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
 from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestParameters, StreamedResponse
@@ -29,15 +31,33 @@ from ratoon.agents.prompts import as_text
 from ratoon.agents.requests import Requests
 from ratoon.engine.context import Context
 from ratoon.engine.policies.retry import RetryConfig
+from ratoon.errors import NodeFailed
+
+_FALLS_BACK_ON: tuple[Any, ...] = (
+    exceptions.OutputTokenLimitExceeded,
+    exceptions.ContentFilterError,
+    exceptions.ModelContextWindowExceededError,
+    exceptions.ModelRateLimitError,
+    exceptions.ModelQuotaExceededError,
+    exceptions.ModelAPIError,
+)
+"""A failed request is shown to the agent as one of these, alike on replay, so that its own ModelFallback can act."""
 
 
 async def run_recorded(
-    agent: Any, name: str, deps: Any, retry_config: RetryConfig | None, ctx: Context, node_input: Any, node: object
+    agent: Any,
+    name: str,
+    deps: Any,
+    retry_config: RetryConfig | None,
+    ctx: Context,
+    node_input: Any,
+    node: object,
+    hooks: Hooks,
 ) -> Any:
     pydantic_ai.BANNER_ENABLED = False  # The banner also starts a version check over the network.
     prompt = None if node_input is None else as_content(node_input)
-    requests, watch = Requests(ctx, retry_config, Hooks()), DepsWatch(node, deps)
-    async with model_for(agent.model, ctx) as model:
+    requests, watch = Requests(ctx, retry_config, hooks), DepsWatch(node, deps)
+    async with model_for(agent.model, ctx) as model, _failing_as_its_request():
         result = await agent.run(
             prompt,
             model=model,
@@ -49,6 +69,17 @@ async def run_recorded(
     if prompt:
         add_exchange(ctx, name, prompt, as_text(result.output), [])
     return result.output
+
+
+@asynccontextmanager
+async def _failing_as_its_request() -> AsyncGenerator[None]:
+    try:
+        yield
+    except (*_FALLS_BACK_ON, exceptions.FallbackExceptionGroup) as error:
+        last = error.exceptions[-1] if isinstance(error, BaseExceptionGroup) else error
+        if isinstance(failed := last.__cause__, NodeFailed):
+            raise failed from failed.__cause__
+        raise
 
 
 @dataclass
@@ -87,7 +118,17 @@ class _RecordedModel(WrapperModel):
     async def request(
         self, messages: list[ModelMessage], model_settings: Any, model_request_parameters: ModelRequestParameters
     ) -> ModelResponse:
-        return await self._requests.send(self.wrapped, messages.copy, model_settings, model_request_parameters)
+        requests = self._requests
+        lent = partial(deepcopy, messages) if requests.hooks.before_model else messages.copy
+        try:
+            return await requests.send(
+                self.wrapped, lent, model_settings, model_request_parameters, is_judged_later=True
+            )
+        except NodeFailed as failed:
+            if kind := next((cls for cls in _FALLS_BACK_ON if failed.caused_by(cls)), None):
+                is_providers = issubclass(kind, exceptions.ModelAPIError)
+                raise kind(*[self.model_name] * is_providers, failed.message) from failed
+            raise
 
     @asynccontextmanager
     async def request_stream(

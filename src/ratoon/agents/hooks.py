@@ -3,11 +3,34 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict, Unpack
 
 from ratoon.errors import UsageError
 
+if TYPE_CHECKING:
+    from pydantic_ai.messages import ModelMessage
+    from pydantic_ai.tools import ToolDefinition
+
 Hook: TypeAlias = Callable[..., Any]
+
+
+@dataclass
+class PendingRequest:
+    """What `before_model` gets. Changes to it hold for this request alone."""
+
+    messages: "list[ModelMessage]"
+    instruction: str | None
+    tools: "list[ToolDefinition]"
+    settings: dict[str, Any]
+
+    @property
+    def prompt(self) -> str:
+        """The text of the user's latest message."""
+        for message in reversed(self.messages):
+            if said := [part.content for part in message.parts if part.part_kind == "user-prompt"]:
+                items = (item for each in said for item in ([each] if isinstance(each, str) else each))
+                return "\n".join(item for item in items if isinstance(item, str))
+        return ""
 
 
 class HookOptions(TypedDict, total=False):

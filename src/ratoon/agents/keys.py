@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from ratoon.agents.models import client_of, members_of
 from ratoon.values.secrets import is_secret_name, without_known
 
 
@@ -20,6 +21,19 @@ def keys_in(url: str = "", *named: Mapping[str, Any] | None) -> Iterator[str]:
     for name, value in (*parse_qsl(parts.query), *(pair for each in named if each for pair in each.items())):
         if isinstance(value, str) and is_secret_name(name):
             yield value.strip().rpartition(" ")[2]  # After "Bearer".
+
+
+def keys_of(model: Any, settings: dict[str, Any]) -> Iterator[str]:
+    for each in members_of(model):
+        client = client_of(each)
+        yield from keys_in(
+            str(getattr(client, "base_url", "")),
+            {name: getattr(client, name, None) for name in ("api_key", "auth_token")},
+            getattr(client, "default_query", None),
+            getattr(client, "_custom_headers", None),
+            (each.settings or {}).get("extra_headers"),
+            settings.get("extra_headers"),
+        )
 
 
 @contextmanager

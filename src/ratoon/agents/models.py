@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qsl, urlsplit
 
+from ratoon.agents.connections import KeptConnections
 from ratoon.engine.context import Context, call_of
 from ratoon.errors import UsageError
 
@@ -42,11 +43,33 @@ def _chosen(given: Any, ctx: Context) -> "Model":
             "with `--model` on the command line, or in RATOON_MODEL."
         )
     if isinstance(chosen, Model):
+        for client in filter(None, map(client_of, members_of(chosen))):
+            per_loop(KeptConnections, KeptConnections).add(client)
         return chosen
     if not isinstance(chosen, str):
         raise UsageError(f"A model is a string or a pydantic-ai Model, but {ctx.node_path} has a {type(chosen)}.")
     # Providers read their keys and addresses from the environment, so a change there needs a new client.
     return per_loop((chosen, *os.environ.items()), lambda: _named(chosen.strip(), ctx.node_path))
+
+
+def members_of(model: Any) -> "list[Model]":
+    """The models that may answer for this one, which may be a wrapper or a FallbackModel."""
+    while hasattr(model, "wrapped"):
+        model = model.wrapped
+    if models := getattr(model, "models", None):
+        return [member for each in models for member in members_of(each)]
+    return [model]
+
+
+def setting_of(model: "Model", settings: dict[str, Any], name: str) -> Any:
+    """The request's, else that of one of the models themselves."""
+    own: list[Any] = [each.settings for each in members_of(model)]
+    return next((each[name] for each in (settings, *own) if each and name in each), None)
+
+
+def client_of(model: "Model") -> Any:
+    client = getattr(model, "client", None)
+    return getattr(client, "_api_client", client)  # Google's
 
 
 def per_loop(key: Hashable, make: Callable[[], T]) -> T:
@@ -76,8 +99,6 @@ def _named(name: str, path: str) -> "Model":
     if name.startswith(("http://", "https://")):
         return _at_address(name, path)
     provider, _, rest = name.partition(":")
-    if provider == "openai" and os.environ.get("OPENAI_BASE_URL"):
-        name = f"openai-chat:{rest}"  # "OpenAI-compatible" means chat completions. Few servers have the newer API.
     try:
         with needs_extra(_EXTRAS.get(provider.partition("-")[0]), f"The model {name!r} of {path}"):
             if provider == "ollama" and not os.environ.get("OLLAMA_BASE_URL"):

@@ -6,11 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_ai.messages import InstructionPart, ModelResponse, ToolCallPart
+from pydantic_ai.exceptions import ModelAPIError, UserError
+from pydantic_ai.messages import InstructionPart, ModelResponse, NativeToolCallPart, ToolCallPart
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
+from ratoon.agents.models import members_of
 from ratoon.errors import UsageError
 from ratoon.values.answers import converter
 from ratoon.values.conversion import Unfit
@@ -44,23 +46,31 @@ class Expected:
         plain = ModelRequestParameters(function_tools=tools, instruction_parts=parts)
         if self._adapter is None:
             return plain
-        is_native = _supports(model, "supports_json_schema_output", False)
-        # Few providers let a model call tools once its reply is held to a schema, so then the output is a tool too.
-        if tools or (not is_native and _supports(model, "supports_tools", True)):
-            final = ToolDefinition(
-                name=FINAL, description="Gives the final answer.", parameters_json_schema=self._schema, kind="output"
-            )
+        final = ToolDefinition(
+            name=FINAL, description="Gives the final answer.", parameters_json_schema=self._schema, kind="output"
+        )
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", self._schema.get("title") or FINAL)[:64]
+        described, members = OutputObjectDefinition(self._schema, name), members_of(model)
+        if any(map(_is_claude, members)) and _has_mapping(self._schema):
+            # Its grammar allows only {} for a mapping, and while it thinks it cannot be made to call a tool.
+            return replace(plain, output_mode="tool", output_tools=[final], allow_text_output=True)
+        native = replace(plain, output_mode="native", output_object=described)
+        # Few providers let a model call tools once its reply is held to a schema.
+        if not tools and all(_takes(each, native) for each in members):
+            return native
+        if not all(each.profile.get("supports_tools", True) for each in members):
+            return replace(native, output_mode="prompted")
+        if tools and not any(map(_is_claude, members)):
             return replace(plain, output_mode="tool", output_tools=[final], allow_text_output=False)
-        described = OutputObjectDefinition(self._schema, re.sub(r"\W", "_", self._schema.get("title", FINAL)))
-        return replace(plain, output_mode="native" if is_native else "prompted", output_object=described)
+        return replace(native, output_mode="auto", output_tools=[final])  # pydantic-ai chooses, for each model.
 
     def is_final(self, call: ToolCallPart) -> bool:
         return self._adapter is not None and call.tool_name == FINAL
 
     def output(self, reply: ModelResponse) -> tuple[Any, str]:
         """The output of a reply that calls no other tool, and the same as text. Raises `Unfit`."""
-        text = reply.tool_calls[0].args_as_json_str() if reply.tool_calls else reply.text or ""
-        if reply.finish_reason == "content_filter":
+        text = reply.tool_calls[0].args_as_json_str() if reply.tool_calls else _final_text(reply)
+        if reply.finish_reason == "content_filter":  # Format 1 recorded such replies, and the repairs after them.
             raise Unfit("the provider's content filter stopped it")
         if self._adapter is None:
             if not text and not reply.parts:
@@ -94,7 +104,30 @@ class Expected:
         return json.dumps(data["response"]) if isinstance(data, dict) and list(data) == ["response"] else text
 
 
-def _supports(model: Any, ability: str, default: bool) -> bool:
-    if models := getattr(model, "models", None):
-        return all(_supports(each, ability, default) for each in models)
-    return bool(model.profile.get(ability, default))
+def _final_text(reply: ModelResponse) -> str:
+    """What a model says before it uses one of its provider's own tools, such as a search, is not its answer."""
+    used = [index for index, part in enumerate(reply.parts) if isinstance(part, NativeToolCallPart)]
+    return (used and ModelResponse(reply.parts[used[-1] :]).text) or reply.text or ""
+
+
+def _is_claude(model: Model) -> bool:
+    return any(ability.startswith("anthropic_") for ability in model.profile)
+
+
+def _takes(model: Model, native: ModelRequestParameters) -> bool:
+    if not model.profile.get("supports_json_schema_output", False):
+        return False
+    try:
+        if _is_claude(model):  # It refuses a schema that is recursive, or has too many optional fields.
+            model.prepare_request(None, native)
+    except (ModelAPIError, UserError, ValueError):
+        return False
+    return True
+
+
+def _has_mapping(schema: Any) -> bool:
+    """Whether some object in it has keys that it does not list."""
+    if isinstance(schema, dict):
+        is_open = schema.get("additionalProperties", "properties" not in schema) is not False
+        return (schema.get("type") == "object" and is_open) or any(map(_has_mapping, schema.values()))
+    return isinstance(schema, list) and any(map(_has_mapping, schema))

@@ -5,42 +5,37 @@ recorded replies and tool results. So no timestamp or id can make a replay diver
 does not strand a paused thread, and a record holds the reply without the conversation before it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
 from typing import Any, cast
 
-from opentelemetry.trace import get_current_span
-from pydantic_ai import direct
-from pydantic_ai.exceptions import ModelConnectionError
-from pydantic_ai.messages import (
-    ModelMessage,
-    ModelMessagesTypeAdapter,
-    ModelRequest,
-    ModelResponse,
-    PartDeltaEvent,
-    PartStartEvent,
-    SystemPromptPart,
-    TextPart,
-    TextPartDelta,
-    UserPromptPart,
-)
+from pydantic_ai.exceptions import UnexpectedModelBehavior
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, SystemPromptPart, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestParameters
 
+from ratoon.agents.finishing import UnusableReply, check_finished, complaint
 from ratoon.agents.hooks import Hooks
-from ratoon.agents.keys import hiding, keys_in
+from ratoon.agents.model_hooks import Outgoing, after_model, before_model
 from ratoon.agents.retries import REQUEST, RequestRetries
+from ratoon.agents.sendable import mended
+from ratoon.agents.sending import Sender, read_reply, stored_reply
+from ratoon.agents.streaming import Streamer
+from ratoon.agents.tracing import request_span, trace_reply
 from ratoon.engine.call import Call
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.policies.retry import RetryConfig
 from ratoon.engine.runnable import Runnable
+from ratoon.errors import NodeFailed, RatoonError
 from ratoon.ledger.recorded import Recorded
-from ratoon.ledger.results import Usage
-from ratoon.values.codec import encode
+from ratoon.values.codec import decode, encode
 
 current_request: ContextVar[tuple[str, int] | None] = ContextVar("current_request", default=None)
 """The idempotency key and attempt of the request that a model is answering."""
 _FIRST = encode(1)
+_MOST_ASKED_AGAIN = 2
 
 
 class Requests:
@@ -49,9 +44,15 @@ class Requests:
     def __init__(self, ctx: Context, retry_config: RetryConfig | None, hooks: Hooks) -> None:
         self.hooks = hooks
         self.ctx, self.retries, self.count = ctx, RequestRetries.like(retry_config), 0
-        self.may_stream = True
-        self.streamed_text = ""
+        self.streamer = Streamer(ctx)
+        self._latest: int | list[int] = 0
+        """The input of the latest request."""
+        self._rejected: set[bytes | None] | None = None
+
+    @property
+    def streamed_text(self) -> str:
         """What listeners have been sent of the reply to the unfinished request."""
+        return self.streamer.text
 
     async def send(
         self,
@@ -60,149 +61,131 @@ class Requests:
         settings: Any,
         parameters: ModelRequestParameters,
         check: Callable[[ModelResponse], None] | None = None,
+        *,
+        is_quiet: bool = False,
+        is_judged_later: bool = False,
     ) -> ModelResponse:
-        """Each attempt calls `messages`. `check` may refuse a reply before it is recorded, so a resume asks again."""
+        """Returns a finished reply. Each attempt calls `messages`, and a hook may change what that gives.
+
+        `check` may refuse a reply before it is recorded, so a resume asks again. Listeners hear nothing of a quiet
+        request. A reply that is judged later, by pydantic-ai's loop, may be empty.
+        """
         self.count += 1
-        options = {"model_settings": {"max_retries": 0, **(settings or {})}, "model_request_parameters": parameters}
-        request = _Request(self, model, messages, options, check)
-        recorded = await self.ctx.run_node(cast(Any, request.runnable()), self.count)
-        self.streamed_text = ""
-        (reply,) = ModelMessagesTypeAdapter.validate_python([recorded["reply"]])
-        assert isinstance(reply, ModelResponse)
-        return reply
+        options = _Options(
+            messages, {"max_retries": 0, **(settings or {})}, parameters, check, is_quiet, is_judged_later
+        )
+        self._latest, repeats = self.count, 0
+        while True:
+            recorded = await self.ctx.run_node(cast(Any, _Request(self, model, options).runnable()), self._latest)
+            self.streamer.start_over()
+            if not (is_judged_later and self._was_rejected()):
+                return read_reply(recorded["reply"])
+            repeats += 1
+            self._latest = [self.count, repeats]
 
     def records_after_reply(self) -> list[Recorded]:
         """What an earlier run of the agent did about the latest reply: its tool calls and questions."""
-        record, number = call_of(self.ctx).record, encode(self.count)
+        record, latest = call_of(self.ctx).record, encode(self._latest)
         found, follows = [], False
         for child in record.children if record else ():
             if child.name == REQUEST:
-                follows = child.start.input == number
+                follows = child.start.input == latest
             elif follows:
                 found.append(child)
         return found
 
+    def _was_rejected(self) -> bool:
+        """Whether an earlier run of the agent failed on the latest reply. Replaying it would only fail again."""
+        if (record := call_of(self.ctx).record) is None:
+            return False
+        if self._rejected is None:
+            made = [child.start.input or b"" for child in record.children if child.name == REQUEST]
+            self._rejected = {before for before, after in pairwise(made) if isinstance(decode(after), list)}
+            failure, last = record.failure, record.children[-1] if record.children else None
+            is_own = failure and failure.path == record.path and NodeFailed(*failure).caused_by(UnexpectedModelBehavior)
+            if is_own and last and last.name == REQUEST and last.output is not None:
+                self._rejected.add(last.start.input)
+        return encode(self._latest) in self._rejected
+
+
+@dataclass(slots=True)
+class _Options:
+    messages: Callable[[], list[ModelMessage]]
+    settings: dict[str, Any]
+    parameters: ModelRequestParameters
+    check: Callable[[ModelResponse], None] | None
+    is_quiet: bool
+    may_be_empty: bool
+
 
 class _Request:
-    def __init__(
-        self,
-        requests: Requests,
-        model: Model,
-        messages: Callable[[], list[ModelMessage]],
-        options: dict[str, Any],
-        check: Callable[[ModelResponse], None] | None,
-    ) -> None:
-        self._requests, self._model, self._messages = requests, model, messages
-        self._options, self._check = options, check
+    """Owns what one attempt leaves to the next."""
+
+    def __init__(self, requests: Requests, model: Model, options: _Options) -> None:
+        self._requests, self._model, self._options = requests, model, options
+        is_live = not (options.is_quiet or requests.hooks.after_model)
+        self._sender = Sender(call_of(requests.ctx), model, requests.streamer if is_live else None)
+        self._problems: list[str] = []
 
     def runnable(self) -> Runnable:
         """Not by way of a node, whose options take longer to check than a request takes to record."""
+        hooks = self._requests.hooks
         return Runnable(
-            REQUEST, self._run, has_context=True, retry=self._requests.retries._delay_after, span=self._span
+            REQUEST,
+            self._run,
+            has_context=True,
+            rerun_on_resume=bool(hooks.before_model or hooks.after_model),
+            waits_for_lanes=False,
+            retry=self._delay_after,
+            span=partial(request_span, self._model),
         )
 
-    def _span(self) -> tuple[str, dict[str, Any]]:
-        name, provider = self._model.model_name, self._model.system
-        return f"chat {name}", {
-            "gen_ai.operation.name": "chat",
-            "gen_ai.provider.name": provider,
-            "gen_ai.request.model": name,
-        }
+    def _delay_after(self, attempt: int, error: RatoonError) -> float | None:
+        self._requests.streamer.start_over()
+        if isinstance(cause := error.__cause__, UnusableReply) and len(self._problems) < _MOST_ASKED_AGAIN:
+            self._problems.append(cause.problem)
+            return 0
+        return self._requests.retries._delay_after(attempt - len(self._problems), error)
 
     async def _run(self, call: Call) -> dict[str, Any]:
-        ctx, messages = Context(call), self._messages()
-        self._requests.streamed_text = ""
-        sent = _new_text(messages[-1], call.spec.input == _FIRST)
+        ctx, options, hooks = Context(call), self._options, self._requests.hooks
         current_request.set((call.key, ctx.attempt_count))
-        with hiding(_keys_of(self._model, self._options["model_settings"])):
-            async with self._model:  # Closes its connections, unless the agent holds it open.
-                reply = await self._reply(messages)
-        ctx.record_usage(Usage(1, reply.usage.input_tokens, reply.usage.output_tokens), reply.model_name)
+        given = Outgoing(options.messages(), options.settings, options.parameters)
+        outgoing = await before_model(hooks.before_model, ctx, given) if hooks.before_model else given
+        if isinstance(outgoing, ModelResponse):
+            reply, sent = outgoing, []
+        else:
+            self._add_complaint(outgoing)
+            sent = _new_text(outgoing, call.spec.input == _FIRST)
+            reply = await self._finished_reply(ctx, outgoing)
+            if hooks.after_model:
+                reply = await after_model(hooks.after_model, ctx, reply)
+        reply = mended(reply, nul="\0")
+        if options.check:
+            options.check(reply)
+        if not options.is_quiet:
+            self._requests.streamer.send_rest(reply)
+        return {"reply": stored_reply(reply), "sent": mended(sent)}
+
+    def _add_complaint(self, outgoing: Outgoing) -> None:
+        """The same request would often get the same reply."""
+        if self._problems and isinstance(last := outgoing.messages[-1], ModelRequest):
+            told = replace(last, parts=[*last.parts, UserPromptPart(complaint(self._problems[-1]))])
+            outgoing.messages = [*outgoing.messages[:-1], told]
+
+    async def _finished_reply(self, ctx: Context, outgoing: Outgoing) -> ModelResponse:
+        reply = await self._sender.whole_reply(call_of(ctx), outgoing)
         if ctx.is_traced:
-            get_current_span().set_attributes(_traced(reply))
-        if self._check:
-            self._check(reply)
-        if reply.provider_url or reply.failed_attempts is not None:  # Either could hold a key.
-            reply = replace(reply, provider_url=None, failed_attempts=None)
-        return {
-            "reply": ModelMessagesTypeAdapter.dump_python([reply], mode="json", exclude_none=True)[0],
-            "sent": sent,
-        }
-
-    async def _reply(self, messages: list[ModelMessage]) -> ModelResponse:
-        agent = self._requests.ctx
-        if agent.has_listener and self._requests.may_stream and _can_stream(self._model):
-            return await self._streamed(agent, messages)
-        reply = await direct.model_request(self._model, messages, instrument=False, **self._options)
-        if reply.text:
-            agent.emit_token(reply.text)
-        return reply
-
-    async def _streamed(self, agent: Context, messages: list[ModelMessage]) -> ModelResponse:
-        async with direct.model_request_stream(self._model, messages, instrument=False, **self._options) as stream:
-            async for event in stream:
-                match event:
-                    case (
-                        PartStartEvent(part=TextPart(content=text))
-                        | PartDeltaEvent(delta=TextPartDelta(content_delta=text))
-                    ) if text:
-                        self._requests.streamed_text += text
-                        agent.emit_token(text)
-            reply = stream.get()
-        # A stream that is closed early can look like a short reply. Some servers never say that they have
-        # finished, though, so the next attempt does not stream.
-        said_done = {"finish_reason", "refusal"} & (reply.provider_details or {}).keys()
-        is_checked = type(stream).__module__.startswith(_SAY_WHEN_DONE)
-        if (reply.state != "complete" and reply.state != "suspended") or (is_checked and not said_done):
-            self._requests.may_stream = False
-            raise ModelConnectionError(self._model.model_name, "The stream ended before the reply was complete.")
+            trace_reply(reply)
+        check_finished(reply, self._model, outgoing.settings, may_be_empty=self._options.may_be_empty)
+        if withheld := outgoing.withheld and outgoing.withheld & {call.tool_name for call in reply.tool_calls}:
+            raise UnusableReply(f"the tool {min(withheld)} is not on offer", "A before_model hook took it out.")
         return reply
 
 
-_SAY_WHEN_DONE = tuple(
-    f"pydantic_ai.models.{name}" for name in ("openai", "anthropic", "google", "ollama", "openrouter")
-)
-
-
-def _can_stream(model: Any) -> bool:
-    while hasattr(model, "wrapped"):
-        model = model.wrapped
-    if models := getattr(model, "models", None):
-        return all(map(_can_stream, models))
-    return type(model).request_stream is not Model.request_stream and getattr(model, "stream_function", ...) is not None
-
-
-def _traced(reply: ModelResponse) -> dict[str, Any]:
-    attributes = {
-        "gen_ai.usage.input_tokens": reply.usage.input_tokens,
-        "gen_ai.usage.output_tokens": reply.usage.output_tokens,
-        "gen_ai.response.model": reply.model_name,
-        "gen_ai.response.id": reply.provider_response_id,
-        "gen_ai.response.finish_reasons": reply.finish_reason and [reply.finish_reason],
-    }
-    return {key: value for key, value in attributes.items() if value is not None}
-
-
-def _new_text(message: ModelMessage, is_first: bool) -> list[str]:
+def _new_text(outgoing: Outgoing, is_first: bool) -> list[str]:
     """For people: what this request added, other than the results of tools, which have their own records."""
-    if not isinstance(message, ModelRequest):
+    if not isinstance(message := outgoing.messages[-1], ModelRequest):
         return []
     said = [part.content for part in message.parts if isinstance(part, SystemPromptPart | UserPromptPart)]
-    return [text for text in [message.instructions if is_first else None, *said] if isinstance(text, str)]
-
-
-def _keys_of(model: Any, settings: dict[str, Any]) -> Iterator[str]:
-    while hasattr(model, "wrapped"):
-        model = model.wrapped
-    for each in getattr(model, "models", ()):
-        yield from _keys_of(each, settings)
-    client = getattr(model, "client", None)
-    client = getattr(client, "_api_client", client)  # Google's
-    yield from keys_in(
-        str(getattr(client, "base_url", "")),
-        {name: getattr(client, name, None) for name in ("api_key", "auth_token")},
-        getattr(client, "default_query", None),
-        getattr(client, "_custom_headers", None),
-        (model.settings or {}).get("extra_headers"),
-        settings.get("extra_headers"),
-    )
+    return [text for text in [outgoing.instruction if is_first else None, *said] if isinstance(text, str)]

@@ -19,8 +19,8 @@ class RequestRetries(RetryConfig):
         return cls(**asdict(given)) if given else cls(exceptions=())
 
     def _delay_after(self, attempt: int, error: RatoonError) -> float | None:
-        delay, asked = super()._delay_after(attempt, error), getattr(error.__cause__, "retry_after", None)
-        return delay if delay is None or asked is None else max(delay, min(asked, _LONGEST_RETRY_AFTER))
+        delay, asked = super()._delay_after(attempt, error), retry_after(error.__cause__)
+        return delay if delay is None or asked is None else max(delay, asked)
 
     def _covers(self, error: RatoonError) -> bool:
         if isinstance(error, NodeFailed) and is_too_long(error):
@@ -45,12 +45,29 @@ def is_passing(error: BaseException | None) -> bool | None:
     if isinstance(error, BaseExceptionGroup):  # Every model of a FallbackModel failed.
         return any(map(is_passing, error.exceptions))
     kinds = {cls.__name__ for cls in type(error).__mro__}
+    if not kinds.isdisjoint(("OutputTokenLimitExceeded", "ContentFilterError")):
+        return False
     if "ModelAPIError" not in kinds:
         return None
     if "ModelQuotaExceededError" in kinds:
         return False
     status = getattr(error, "status_code", 0)
     return status in (408, 409, 429) or status >= 500 or not kinds.isdisjoint((*_PASSING, *_ALSO_PASSING))
+
+
+def retry_after(error: BaseException | None) -> float | None:
+    """The seconds that the provider asks for. Of a FallbackModel's, the first model to be free again will do."""
+    if isinstance(error, BaseExceptionGroup):
+        return min((asked for asked in map(retry_after, error.exceptions) if asked is not None), default=None)
+    asked = getattr(error, "retry_after", None)
+    return min(asked, _LONGEST_RETRY_AFTER) if isinstance(asked, int | float) else None
+
+
+def is_rate_limit(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(is_rate_limit, error.exceptions))
+    is_named = any(cls.__name__ == "ModelRateLimitError" for cls in type(error).__mro__)
+    return is_named or (getattr(error, "status_code", 0) == 429 and bool(is_passing(error)))
 
 
 def is_too_long(error: NodeFailed) -> bool:

@@ -14,6 +14,7 @@ from typing_extensions import TypeVar
 from ratoon.client.blocking import block_on
 from ratoon.client.fork import forked
 from ratoon.client.threads import Threads, checked_id, checked_mapping
+from ratoon.engine.budget import Budget
 from ratoon.engine.clock import Clock
 from ratoon.engine.context import Async, Sync, TheirAgent, Untyped
 from ratoon.engine.driver import Driver, Input, Retry, check_resume_options, check_workflow
@@ -40,6 +41,7 @@ State = Mapping[str, Any] | None
 class RunnerOptions(TypedDict, total=False):
     store: str | os.PathLike[str] | Store | None
     model: Any
+    budget: Budget | None
     durability: Durability
     clock: Clock | None
     max_depth: int
@@ -57,6 +59,7 @@ class Runner(Threads, Generic[T]):
     `store` is `"memory"`, the path of a SQLite file, or another runner's `store`. The default is
     `RATOON_STORE`, else `.ratoon/ratoon.db`. With `durability="process"` a commit survives the death of the
     process but not a power cut, and is faster. `model` is for agents that name none, and `clock` for tests.
+    `budget` limits what each thread spends on models.
     The other options limit how deep calls nest, and the size and depth of one value.
     """
 
@@ -74,6 +77,7 @@ class Runner(Threads, Generic[T]):
         *,
         store: str | os.PathLike[str] | Store | None = None,
         model: Any = None,
+        budget: Budget | None = None,
         durability: Durability = "power",
         clock: Clock | None = None,
         max_depth: int = 100,
@@ -82,6 +86,10 @@ class Runner(Threads, Generic[T]):
     ) -> None:
         super().__init__(store, durability=durability)
         self.workflow, self._program = program_of(workflow, model, clock, max_depth, max_value_bytes, max_value_depth)
+        if not isinstance(budget, Budget | None):
+            raise UsageError(f"budget is a Budget, such as Budget(cost=0.50), not {budget!r}.")
+        if budget:
+            self._configure(budget=budget)
         self._encoder, self._clock = self._program.encoder, self._program.clock
         self._streamed: set[asyncio.Task[RunResult[T]]] = set()
 

@@ -207,7 +207,8 @@ class ThreadService(Threads):
         loaded, turn = await self.load_turn(thread_id, None)
         output = readable(turn.root.output) if turn.root and turn.root.output else None
         error = str(error_of(turn.failure)) if turn.failure else None
-        return RunResult(thread_id, turn.status, output, {}, loaded.questions(), turn.total, error, turn.wake_at)
+        result = RunResult(thread_id, turn.status, output, {}, loaded.questions(), turn.total, error, turn.wake_at)
+        return replace(result, thread_usage=turn.thread_usage)
 
 
 def status_of(thread: ThreadInfo) -> Status:

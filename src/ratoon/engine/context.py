@@ -23,6 +23,7 @@ from ratoon.engine.runnable import Runnable
 from ratoon.engine.waits import NEW_UUID, NOW, Receiver, sleep
 from ratoon.errors import UsageError
 from ratoon.graph.targets import Routes
+from ratoon.ledger.events import LiveKind
 from ratoon.ledger.recorded import ASK
 from ratoon.ledger.results import Usage
 from ratoon.values.answers import converter
@@ -201,9 +202,7 @@ class Context:
 
     def emit_token(self, text: str) -> None:
         """Passes a piece of text to whoever listens now. It is not stored."""
-        call = self._call
-        if self.has_listener and not call.stopped:
-            call.execution.on_loop(call.execution.send_token, call.path, self.branch, call.node.name, text)
+        emit_live(self, "token", text)
 
     def record_usage(self, usage: Usage, model: str | None = None) -> None:
         """Adds to `RunResult.usage`."""
@@ -390,6 +389,12 @@ class Context:
         if not isinstance(topic, str) or not topic:
             raise UsageError(f"A topic is text, but {self._call} gives {topic!r}.")
         return pack(topic)
+
+
+def emit_live(ctx: Context, kind: LiveKind, text: str) -> None:
+    call = ctx._call
+    if ctx.has_listener and not call.stopped:
+        call.execution.on_loop(call.execution.send_token, call.path, ctx.branch, call.node.name, text, kind)
 
 
 def call_of(ctx: Context) -> Call:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from ratoon.asyncio_internals import start_task
+from ratoon.engine.budget import Budget
 from ratoon.engine.clock import Clock
 from ratoon.engine.listener import Listener
 from ratoon.engine.loading import LoadedThread
@@ -16,7 +17,7 @@ from ratoon.engine.mailbox import Waiter
 from ratoon.engine.tracing import tracer
 from ratoon.engine.writer import TurnWriter
 from ratoon.errors import RatoonError
-from ratoon.ledger.events import StreamEvent
+from ratoon.ledger.events import LiveKind, StreamEvent
 from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import Claimed, OnDivergence
 from ratoon.ledger.results import Question, Usage
@@ -57,6 +58,7 @@ class Settings:
     """The names of the nodes that have been seen to read their idempotency key."""
     cache_label: str = ""
     """Keeps the results of a program with stand-ins apart from the real one's."""
+    budget: Budget | None = None
     worker: WorkerState | None = None
     dry_run: Callable[[Any], Awaitable[None]] | None = None
     """In a dry run, this is awaited before each attempt, and holds back the calls that must not run."""
@@ -209,8 +211,8 @@ class Execution:
     def has_listener(self) -> bool:
         return bool(self._listener) or self.store.subscribers.expected or self.journal.has_followers
 
-    def send_token(self, path: str, branch: str | None, name: str, text: str) -> None:
-        event = StreamEvent("token", path, branch, text, name, self.journal.seq)
+    def send_token(self, path: str, branch: str | None, name: str, text: str, kind: LiveKind) -> None:
+        event = StreamEvent(kind, path, branch, text, name, self.journal.seq)
         self.store.subscribers.tell(self.journal.thread.thread_id, event)
         if self._listener:
             self._listener.token(event)

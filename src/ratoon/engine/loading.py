@@ -55,6 +55,7 @@ class LoadedThread:
         mail, rows = await _read(committer, thread, after, unread)
         if not (history := History(after, rows)).turns:
             raise Damaged(f"{committer.store} has no records of the thread {thread.thread_id!r}.")
+        await _add_up_earlier_usage(committer, thread, history.turns[-1])
         return cls(thread, history, mail, snapshot, unread=unread)
 
     @classmethod
@@ -109,6 +110,7 @@ class LoadedThread:
                 # A turn that was cut short has its writes in the order of finishing, which a bookmark does not keep.
                 has_state = history.turns[0].status in ("paused", "completed")
                 if history.seq >= saved.seq and (has_state or replays or not needs_state):
+                    await _add_up_earlier_usage(committer, thread, history.turns[-1])
                     return cls(thread, history, mail, before, saved, unread=unread)
         return replace(await cls.of(committer, thread, before.seq, before, unread), outdates_checkpoint=replays)
 
@@ -149,6 +151,13 @@ class LoadedThread:
 
 def checkpoint_in(saved: Snapshot) -> Checkpoint | None:
     return Checkpoint(*saved.content()) if saved.state.startswith(_IS_CHECKPOINT) else None
+
+
+async def _add_up_earlier_usage(committer: Committer, thread: ThreadInfo, turn: Turn) -> None:
+    """A turn of format 1 does not say what was spent before it. The next turn will."""
+    if turn.spent_before is None and thread.head.tokens > turn.total.total_tokens:
+        turns = History(0, await committer.read(committer.store.read, thread.key, 0)).turns
+        turn.spent_before = next((each.spent_before for each in turns if each.id == turn.id), None)
 
 
 async def _with_values(

@@ -41,6 +41,8 @@ class Runnable:
     """Otherwise, the parameters and placeholders that a mapping input fills where state lacks them."""
     waits_for_lanes: bool = True
     """Whether a pause waits for what its body does between calls. A library's task groups would look busy for ever."""
+    paces_requests: bool = False
+    """Whether its `rate_limit` counts the requests that it sends to a model, in place of its own starts."""
     retry: Callable[[int, RatoonError], float | None] | None = None
     """Given a failed attempt's number and error, the seconds until the next one, or None."""
     on_error: "Runnable | None" = None

@@ -12,7 +12,7 @@ from ratoon.ledger.history import History
 from ratoon.ledger.past import Bookmark
 from ratoon.ledger.recorded import Turn
 from ratoon.ledger.records import TurnStarted
-from ratoon.ledger.results import RunResult
+from ratoon.ledger.results import RunResult, stored_usage
 from ratoon.ledger.writes import Write, stored
 from ratoon.state.cells import EMPTY, Cells, laid_over, values_of
 from ratoon.state.schema import Schema, applied
@@ -53,7 +53,15 @@ class ThreadState:
         error = str(error_of(turn.failure)) if turn.failure else None
         state, questions = values_of(applied(self.cells, self._kept_writes(turn), self.schema)), loaded.questions()
         return RunResult(
-            loaded.thread.thread_id, turn.status, output, state, questions, turn.total, error, turn.wake_at
+            loaded.thread.thread_id,
+            turn.status,
+            output,
+            state,
+            questions,
+            turn.total,
+            error,
+            turn.wake_at,
+            turn.thread_usage,
         )
 
     def next_turn(
@@ -70,7 +78,8 @@ class ThreadState:
             changed = schema.validated(applied(cells, writes, schema), _GIVEN)
             writes += [schema.write(key, value, _GIVEN, encoder.encode, cells.get) for key, value in changed.items()]
         number = loaded.turn.number + 1 if history.turns else 1
-        record = TurnStarted(0, number, new_salt(), workflow, blob, stored(writes), request_id, None)
+        spent = stored_usage(loaded.turn.thread_usage) if history.turns else ()
+        record = TurnStarted(0, number, new_salt(), workflow, blob, stored(writes), request_id, None, None, spent)
         record = record if request_id is None else record._replace(given=list(state))
         seq, size = (loaded.snapshot.seq, len(loaded.snapshot.state)) if loaded.snapshot else (0, 0)
         snapshot = None

@@ -190,7 +190,8 @@ class TurnRun:
         execution, spec = self._execution, self._spec
         state = {} if self._program.worker else values_of(cells or applied(spec.cells, at.writes, spec.schema))
         thread_id, questions = execution.journal.thread.thread_id, list(at.questions.values())
-        return RunResult(thread_id, status, output, state, questions, execution.writer.usage, None, moment(at.wake_at))
+        writer, wake_at = execution.writer, moment(at.wake_at)
+        return RunResult(thread_id, status, output, state, questions, writer.usage, None, wake_at, writer.thread_usage)
 
     async def _run_root(self) -> None:
         execution = self._execution

@@ -1,6 +1,5 @@
 """Changes the status of an owned thread's latest turn. Every turn ends here, whoever ends it."""
 
-from dataclasses import astuple
 from typing import Self
 
 from ratoon.engine.caught import records_to_retry
@@ -8,8 +7,8 @@ from ratoon.engine.loading import LoadedThread
 from ratoon.engine.mailbox import Mailbox
 from ratoon.engine.outcome import Outcome
 from ratoon.ledger.mail import WITHDRAWN, Answer, Reply, mail_row
-from ratoon.ledger.records import Asked, Failure, OnDivergence, Spent, Status, StatusChanged, Totals
-from ratoon.ledger.results import Usage
+from ratoon.ledger.records import Asked, Failure, OnDivergence, Status, StatusChanged, Totals
+from ratoon.ledger.results import Usage, spent_records, stored_usage, usage_in
 from ratoon.ledger.writes import Write
 from ratoon.stores.journal import Journal
 from ratoon.stores.protocol import Head
@@ -44,8 +43,13 @@ class TurnWriter:
             self.summarise()
 
     def spend(self, call: int, usage: Usage, model: str | None) -> None:
-        self._journal.append(Spent(call, usage.requests, usage.input_tokens, usage.output_tokens, model))
-        self.usage += usage
+        for record in spent_records(call, usage, model):
+            self._journal.append(record)
+            self.usage += usage_in(record)
+
+    @property
+    def thread_usage(self) -> Usage:
+        return self.turn.spent_before + self.usage if self.turn.spent_before else self.usage
 
     def retry_caught(self) -> None:
         """Lets the caught failures that led to the turn's own run again, whoever takes it up next."""
@@ -72,7 +76,7 @@ class TurnWriter:
         self._stop(StatusChanged(self.turn.id, "completed", ()))
         if self.turn.origin:
             writes = [write.entry() for write in outcome.writes]
-            reply = Reply(astuple(self.usage), None, outcome.output, outcome.steering, writes, read=outcome.read)
+            reply = Reply(stored_usage(self.usage), None, outcome.output, outcome.steering, writes, read=outcome.read)
             self._reply(pack(reply))
 
     def fail(self, failure: Failure, *, overdue: bool = False) -> None:

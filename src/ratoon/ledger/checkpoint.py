@@ -13,6 +13,7 @@ from ratoon.ledger.history import History
 from ratoon.ledger.past import Bookmark, Standing
 from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import DROPPED, Row, kind_of, to_row
+from ratoon.ledger.results import stored_usage
 from ratoon.ledger.writes import stored
 
 _STARTS = kind_of(r.TurnStarted), kind_of(r.CallStarted)
@@ -88,9 +89,8 @@ class AbridgedHistory(History):
         places.update((seq, index) for call in calls if call.bookmark for seq, index, _ in call.bookmark.writes)
         kept = {seq for seq, _ in rows}
         writes = [(seq, i, (w := self._writes[seq][i]).by, w.entry()) for seq, i in places if seq not in kept]
-        usage = turn.total.requests, turn.total.input_tokens, turn.total.output_tokens
         standing = Standing(
-            progress, list(turn.open), usage, turn.restarts, turn.on_divergence,
+            progress, list(turn.open), stored_usage(turn.total), turn.restarts, turn.on_divergence,
             [call.id for call in calls if call.has_work], [call.id for call in calls if call.has_waited],
         )  # fmt: skip
         return Abridged(self.seq, rows, writes, standing)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from ratoon.ledger import records as r
 from ratoon.ledger.recorded import Recorded, question_of
@@ -11,8 +11,11 @@ from ratoon.ledger.writes import MESSAGES, Write
 from ratoon.values.json.outward import readable
 
 Kind: TypeAlias = Literal[
-    "started", "output", "state", "message", "token", "custom", "question", "failed", "resumed", "result"
+    "started", "output", "state", "message", "token", "thinking", "custom", "question", "failed", "resumed", "result"
 ]
+LiveKind: TypeAlias = Literal["token", "thinking"]
+LIVE = get_args(LiveKind)
+"""The kinds of event that are not stored."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +29,7 @@ class StreamEvent:
     name: str | None = None
     """A custom event's name; otherwise the node's."""
     seq: int = 0
-    """Its place in the thread's ledger. A token is not stored, and has the seq of the record before it."""
+    """Its place in the thread's ledger. A token or thinking is not stored, and has the seq of the record before it."""
 
     @classmethod
     def custom(cls, name: str, data: Any = None) -> "StreamEvent":

@@ -17,7 +17,7 @@ from ratoon.ledger.records import (
     failure_in,
     from_row,
 )
-from ratoon.ledger.results import Usage, moment
+from ratoon.ledger.results import NO_USAGE, moment, read_usage, usage_in
 from ratoon.ledger.writes import Progress, Write, compacted, stored_at, without_repeats
 from ratoon.values.codec import NONE
 
@@ -56,6 +56,8 @@ class History:
         if type(record) is r.TurnStarted:
             turn = self.calls[self.seq] = Turn(self.seq, record, time)
             turn.writes = self._read_writes(record.writes, "The run's state=")
+            if turn.spent_before is None and self.turns and self.turns[-1].spent_before is not None:
+                turn.spent_before = self.turns[-1].thread_usage
             self.turns.append(turn)
             self._stretch = turn.stretch
         elif record:  # One that was dropped is empty.
@@ -87,7 +89,7 @@ class History:
         turn = self.turns[-1]
         turn.progress = Progress([], {}).changed(0, (), self._read_writes(standing.progress, turn.name))
         turn.open = {call: self.calls[call] for call in standing.questions}
-        turn.total, turn.restarts = Usage(*standing.usage), standing.restarts
+        turn.total, turn.restarts = read_usage(standing.usage), standing.restarts
         turn.on_divergence = standing.on_divergence
         for call in standing.have_work:
             self.calls[call].has_work = True
@@ -209,6 +211,9 @@ class History:
     def _waiting(self, call: Recorded, record: r.Waiting) -> None:
         call.wait = record
 
+    def _job_changed(self, call: Recorded, record: r.JobChanged) -> None:
+        call.job = record.job
+
     def _parked(self, call: Recorded, record: r.Parked) -> None:
         writes = self._read_writes(record.writes, call.path) if record.writes else ()
         call.parked = r.quickly(Parking, (self.seq, record.question, writes))
@@ -253,8 +258,8 @@ class History:
         call.refused = True
 
     def _spent(self, call: Recorded, record: r.Spent) -> None:
-        usage = Usage(record.requests, record.input_tokens, record.output_tokens)
-        call.usage = (call.usage or Usage()) + usage
+        usage = usage_in(record)
+        call.usage = (call.usage or NO_USAGE) + usage
         self.turns[-1].total += usage
 
     def _status_changed(self, turn: Turn, record: r.StatusChanged) -> None:

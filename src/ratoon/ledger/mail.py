@@ -34,7 +34,7 @@ class Cancel(NamedTuple):
 class Reply(NamedTuple):
     """The result of a remote call: one that ran on another queue."""
 
-    usage: Sequence[int] = ()
+    usage: Sequence[Any] = ()
     failure: StoredFailure | None = None
     output: bytes | None = None
     steering: StoredSteering | None = None

@@ -1,7 +1,7 @@
 """What stands in for a turn's past steps, in a checkpoint and in a pruned ledger. These are stored formats."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ratoon.ledger.records import OnDivergence, StoredWrites
 
@@ -33,7 +33,7 @@ class Standing(NamedTuple):
 
     progress: StoredWrites
     questions: Sequence[int]
-    usage: Sequence[int]
+    usage: Sequence[Any]
     restarts: int
     on_divergence: OnDivergence
     have_work: Sequence[int]

@@ -16,7 +16,7 @@ from ratoon.ledger.records import (
     Status,
     Steering,
 )
-from ratoon.ledger.results import Question, Usage, moment
+from ratoon.ledger.results import NO_USAGE, Question, Usage, moment, read_usage
 from ratoon.ledger.writes import Progress, Write
 from ratoon.values.codec import decode
 from ratoon.values.json.outward import readable
@@ -97,6 +97,7 @@ class Recorded:
     caught: Sequence[int] = ()
     """See `Blamed`."""
     usage: Usage | None = None
+    job: bytes | None = None
     has_work = False
     """Whether it, or a call below it, did work that must not be done again."""
     has_waited = False
@@ -178,7 +179,7 @@ class Turn(Recorded):
     """What whoever resubmitted it chose, until it next stops."""
     restarts = 0
     """How often in a row it was taken up while it still stood as running, with nothing finished in between."""
-    total = Usage()
+    total = NO_USAGE
     pruned = 0
     """How many of its calls were pruned."""
     pruned_seqs = range(0)
@@ -189,8 +190,16 @@ class Turn(Recorded):
         super().__init__(seq, None, start, time, Stretch(time))
         self.number, self.salt = record.number, record.salt
         self.origin = Origin(*record.origin) if record.origin else None
+        self.spent_before: Usage | None = None
+        """None if format 1 stored it, until the earlier turns have been added up."""
+        if record.spent_before is not None or record.number == 1:
+            self.spent_before = read_usage(record.spent_before or ())
         self.open: dict[int, Recorded] = {}
         """The questions that wait for an answer."""
+
+    @property
+    def thread_usage(self) -> Usage:
+        return self.spent_before + self.total if self.spent_before else self.total
 
     @property
     def root(self) -> Recorded | None:

@@ -92,6 +92,8 @@ class TurnStarted(NamedTuple):
     origin: tuple[Any, ...] | None
     given: Sequence[str] | None = None
     """With a request id, the keys among `writes` that the request gave. None in format 1."""
+    spent_before: Sequence[Any] | None = None
+    """The usage of the turns before it or, for a remote call, of its caller's thread. None in format 1."""
 
 
 class CallStarted(NamedTuple):
@@ -243,6 +245,9 @@ class Spent(NamedTuple):
     input_tokens: int
     output_tokens: int
     model: str | None
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost: float | None = None
 
 
 Totals: TypeAlias = Sequence[tuple[str, str, bytes | None]]
@@ -333,10 +338,17 @@ class Parked(NamedTuple):
     writes: StoredWrites
 
 
+class JobChanged(NamedTuple):
+    """The call has started a job at a provider, which it polls and does not start again. None once that has ended."""
+
+    call: int
+    job: bytes | None
+
+
 Record: TypeAlias = (
     TurnStarted | CallStarted | Restarted | Wrote | Finished | Failed | Retried | Cancelled | Emitted | Asked
     | Requested | Handled | Blamed | Abandoned | Claimed | Refused | Spent | StatusChanged | Waiting | StateGiven
-    | StateRead | Patched | Summed | Bookmarked | Pruned | Dropped | Parked
+    | StateRead | Patched | Summed | Bookmarked | Pruned | Dropped | Parked | JobChanged
 )  # fmt: skip
 """In the order of their kinds, from 0."""
 _TYPES: tuple[Any, ...] = get_args(Record)

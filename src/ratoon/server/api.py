@@ -12,6 +12,7 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from ratoon.client.service import ThreadService, summary
 from ratoon.client.shown_state import with_shown_state
 from ratoon.errors import Damaged, NodeNotFound, RatoonError, ThreadNotFound, UnsupportedValue
+from ratoon.ledger.events import LIVE
 from ratoon.ledger.records import Status
 from ratoon.ledger.results import RunResult
 from ratoon.ledger.tree import CallTree, Outline, one_call, outline
@@ -223,7 +224,7 @@ async def events(
     try:
         reader, root = await service.reader_of(thread), await service.root_of(thread)
         async for event in reader.events(thread, after=last_event_id or after, through_pauses=follow):
-            seq = None if event.kind == "token" else str(event.seq)
+            seq = None if event.kind in LIVE else str(event.seq)
             shown = without_bytes(jsonable(with_shown_state(root, event)))
             yield ServerSentEvent(raw_data=json.dumps(shown), event=event.kind, id=seq)
     except RatoonError as error:  # The status line has gone out long ago.

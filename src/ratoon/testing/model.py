@@ -44,12 +44,13 @@ class ScriptedModel(FunctionModel):
 
     A str is text, and a dict or other value is structured output. A `ToolCall`, or a list of them, calls tools.
     An exception is raised, and a function gets the request and returns any of these.
+    With the `model_name` of a real model, its requests have that model's price.
     """
 
-    def __init__(self, replies: Iterable[Any]) -> None:
+    def __init__(self, replies: Iterable[Any], *, model_name: str = "scripted") -> None:
         if isinstance(replies, str | dict):
             raise UsageError(f"ScriptedModel takes a list of replies: `ScriptedModel([{replies!r}])`.")
-        super().__init__(self._whole, stream_function=self._in_pieces, model_name="scripted")
+        super().__init__(self._whole, stream_function=self._in_pieces, model_name=model_name)
         self._replies = iter(replies)
         self.requests: list[ScriptedRequest] = []
 

@@ -21,7 +21,7 @@ from ratoon.errors import NodeTimeoutError, RatoonError, ThreadBusy, ThreadNotFo
 from ratoon.ledger.failures import error_of, failure_of
 from ratoon.ledger.mail import WITHDRAWN, Reply
 from ratoon.ledger.records import Failure, Origin, Steering, TurnStarted, Waiting
-from ratoon.ledger.results import Usage
+from ratoon.ledger.results import read_usage, stored_usage
 from ratoon.ledger.writes import ARGUMENTS, Write, stored
 from ratoon.nodes.base import BaseNode, policies_of, timeout_of
 from ratoon.state.cells import encoded, is_only_input
@@ -78,8 +78,7 @@ class RemoteCall:
         except RatoonError as error:
             raise FinalError from error
         self._mailbox.take_answer(call.id)
-        if any(reply.usage):
-            execution.spend(call.id, Usage(*reply.usage), None)
+        execution.spend(call.id, read_usage(reply.usage), None)
         if reply.failure:
             failed = error_of(Failure(*reply.failure))
             if reply.overdue:
@@ -155,8 +154,9 @@ async def _dispatch(call: Call, workflow: str, keys: list[str]) -> None:
                 number = last.number + 1
             cells = call.cells
             state = [Write(k, encoded(cells[k])) for k in keys]
+            spent = stored_usage(execution.writer.thread_usage)
             turn = journal.append(
-                TurnStarted(0, number, call.key, workflow, call.spec.input, stored(state), None, origin)
+                TurnStarted(0, number, call.key, workflow, call.spec.input, stored(state), None, origin, None, spent)
             )
             journal.summarise(Head("running", turn, wake_at=0.0, seen=thread.posted, caller=origin.key))
 

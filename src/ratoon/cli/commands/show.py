@@ -26,7 +26,7 @@ from ratoon.cli.render.pauses import question_list, waits
 from ratoon.cli.render.shell import command
 from ratoon.client.service import ThreadService, status_of, summary
 from ratoon.ledger.events import StreamEvent
-from ratoon.ledger.results import Usage
+from ratoon.ledger.results import dollars
 from ratoon.ledger.tree import CallTree, call_tree
 from ratoon.nodes.workflow import Workflow
 
@@ -52,9 +52,12 @@ def show(
     questions = unanswered if is_current else []
     if as_json:
         listed = summary(thread, open_questions=len(unanswered))
-        return say_json({**listed, "turn": turn.number, "usage": turn.total, "questions": questions, "root": root})
+        usage = {"usage": turn.total, "thread_usage": turn.thread_usage}
+        return say_json({**listed, "turn": turn.number, **usage, "questions": questions, "root": root})
     status = status_of(thread) if turn is loaded.turn and turn.status == "paused" else turn.status
-    tokens = f", {counted(turn.total.requests, 'request')}, {spent(turn.total)}" if turn.total != Usage() else ""
+    tokens = f", {counted(turn.total.requests, 'request')}, {spent(turn.total)}" if turn.total else ""
+    if turn.spent_before and (cost := turn.thread_usage.cost):
+        tokens += f", {dollars(cost)} with the turns before"
     when = dim(f"turn {turn.number}, begun {moment(turn.started_at)}{tokens}")
     say(f"{bold(line(thread_id))}  {line(thread.workflow)}  {coloured(status, status)}  {when}\n")
     if turn.pruned:

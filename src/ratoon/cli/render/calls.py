@@ -10,7 +10,7 @@ from typing import Any
 
 from ratoon.agents.retries import REQUEST
 from ratoon.cli.render.output import bold, coloured, counted, dim, duration, line, mark, safe, value_block, value_line
-from ratoon.ledger.results import Usage
+from ratoon.ledger.results import Usage, dollars
 from ratoon.ledger.tree import CallTree
 
 _CALLS, _ALIKE = 60, 6
@@ -87,7 +87,8 @@ def _chosen(root: CallTree) -> set[int]:
 
 
 def spent(usage: Usage) -> str:
-    return f"{counted(usage.total_tokens, 'token')} ({usage.input_tokens:,} in, {usage.output_tokens:,} out)"
+    tokens = f"{counted(usage.total_tokens, 'token')} ({usage.input_tokens:,} in, {usage.output_tokens:,} out)"
+    return f"{tokens}, {dollars(usage.cost)}" if usage.cost else tokens
 
 
 def _is_request(call: CallTree) -> bool:

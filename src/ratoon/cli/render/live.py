@@ -122,7 +122,7 @@ class LiveTree:
                     self._end(event.path, row, "failed", time())
             case "question":
                 row.status = "paused"
-            case "token":
+            case "token" | "thinking":
                 row.note = re.sub(r"\s+", " ", row.note + event.data)[-_TOKENS:]
             case "message" if isinstance(event.data, str):
                 row.note = event.data

@@ -18,17 +18,17 @@ from ratoon.errors import UsageError
 Rate: TypeAlias = float | tuple[int, Span]
 
 
-class _Slots:
+class Slots:
     """A semaphore that serves in order, whichever loop asks."""
 
     def __init__(self, count: int) -> None:
         self.count = self._free = count
-        self._queue: deque[asyncio.Future[_Slots]] = deque()
+        self._queue: deque[asyncio.Future[Slots]] = deque()
         self._lock = threading.RLock()
 
-    async def take(self, *others: "_Slots") -> "_Slots":
+    async def take(self, *others: "Slots") -> "Slots":
         """Takes one slot, here or from whichever of the others has one first, and says where."""
-        waiter: asyncio.Future[_Slots] = asyncio.get_running_loop().create_future()
+        waiter: asyncio.Future[Slots] = asyncio.get_running_loop().create_future()
         for slots in (*others, self):
             with slots._lock:
                 if slots._free:
@@ -52,7 +52,7 @@ class _Slots:
                         return
             self._free += 1
 
-    def _hand_over(self, waiter: "asyncio.Future[_Slots]") -> None:
+    def _hand_over(self, waiter: "asyncio.Future[Slots]") -> None:
         if waiter.done():
             self.give_back()
         else:
@@ -64,10 +64,10 @@ class Throttle:
 
     def __init__(self, max_concurrency: int | None, rate_limit: Rate | None) -> None:
         check_count("max_concurrency", max_concurrency, optional=True)
-        self._slots = _Slots(max_concurrency or sys.maxsize)
+        self._slots = Slots(max_concurrency or sys.maxsize)
         self._count, self._period = _read(rate_limit)
         self._starts: deque[float] = deque(maxlen=self._count)
-        self._gate = _Slots(1)
+        self._gate = Slots(1)
 
     async def around(self, call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
         if call.execution.settings.dry_run:
@@ -77,10 +77,11 @@ class Throttle:
         call.watch(permit.on_waiting)
         with closing(permit), call.enclosed(outer._replace(permits=(*outer.permits, permit))):
             await permit()
-            await self._pace()
+            if not call.node.paces_requests:
+                await self.pace()
             return await go_on()
 
-    async def _pace(self) -> None:
+    async def pace(self) -> None:
         """Only a call that does start uses up the rate, so a cancelled queue delays nobody."""
         if not self._count:
             return
@@ -100,10 +101,10 @@ class _Permit:
     So may one elsewhere, if it closes a circle of calls that wait for each other's slots.
     """
 
-    def __init__(self, slots: _Slots, above: Sequence[object]) -> None:
-        self._slots, self._lock, self._loan = slots, asyncio.Lock(), _Slots(1)
+    def __init__(self, slots: Slots, above: Sequence[object]) -> None:
+        self._slots, self._lock, self._loan = slots, asyncio.Lock(), Slots(1)
         self._above = tuple(each for each in above if isinstance(each, _Permit))
-        self._taken_from: _Slots | None = None
+        self._taken_from: Slots | None = None
         self._is_closed = False
 
     async def __call__(self) -> None:
@@ -115,7 +116,7 @@ class _Permit:
                 self.on_waiting(self._is_closed)
 
     @contextmanager
-    def _loans(self) -> Iterator[Sequence[_Slots]]:
+    def _loans(self) -> Iterator[Sequence[Slots]]:
         """Whom it may borrow from. Meanwhile it counts as a wait of the calls above it."""
         if not self._above:
             yield ()
@@ -153,7 +154,7 @@ class _Permit:
         self.on_waiting(True)
 
 
-_Wait: TypeAlias = tuple[tuple[_Permit, ...], frozenset[_Slots]]
+_Wait: TypeAlias = tuple[tuple[_Permit, ...], frozenset[Slots]]
 """The permits above a call that waits, and where it could get its slot."""
 _waits: Counter[_Wait] = Counter()
 _waits_lock = threading.RLock()
