@@ -28,6 +28,7 @@ export interface Question {
   deadline: string | null;
 }
 export interface Usage {
+  cost: number | null;
   requests: number;
   input_tokens: number;
   output_tokens: number;

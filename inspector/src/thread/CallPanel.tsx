@@ -92,7 +92,8 @@ function Facts({ call }: { call: FullCall }) {
     Attempts: call.attempts,
     Usage:
       call.usage &&
-      `${count(call.usage.input_tokens, "token")} in, ${call.usage.output_tokens.toLocaleString("en")} out`,
+      `${count(call.usage.input_tokens, "token")} in, ${call.usage.output_tokens.toLocaleString("en")} out` +
+        (call.usage.cost ? `, $${call.usage.cost.toLocaleString("en", { maximumFractionDigits: 6 })}` : ""),
   };
   return (
     <dl>

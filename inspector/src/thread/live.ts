@@ -29,6 +29,7 @@ export function useThread(id: string, turn: number | undefined) {
     const stop = new AbortController();
     let frame = 0;
     void follow(id, outline.data!.seq, stop.signal, ({ kind, path, name, data }) => {
+      if (kind === "thinking") return; // It is not stored, so there is nothing new to load.
       if (kind === "token") {
         streams.set(path, (streams.get(path) ?? "") + data);
         frame ||= requestAnimationFrame((time) => ((frame = 0), redraw(time)));
