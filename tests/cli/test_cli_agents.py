@@ -56,10 +56,13 @@ def test_several_top_agents_must_be_told_apart(ratoon):
     assert "app.py:a, app.py:b" in ratoon("run", "app.py", code=2).stderr
 
 
-def test_a_terminal_shows_tokens_before_the_reply_is_complete(ratoon):
+def test_a_terminal_shows_reasoning_and_then_tokens_before_the_reply_is_complete(ratoon):
     ratoon.app("""
-        from pydantic_ai.models.function import FunctionModel
+        from pydantic_ai.models.function import DeltaThinkingPart, FunctionModel
         async def pieces(messages, info):
+            yield {0: DeltaThinkingPart(content="A tale?")}
+            while not os.path.exists("thought"):
+                await asyncio.sleep(0.02)
             yield "Once\\n"
             yield "upon"
             while not os.path.exists("seen"):
@@ -71,9 +74,10 @@ def test_a_terminal_shows_tokens_before_the_reply_is_complete(ratoon):
     process = ratoon.start("run", "app.py", stderr=theirs)
     os.close(theirs)
     seen = b""
-    while b"Once upon" not in seen:
-        assert select.select([ours], [], [], 60)[0]
-        seen += os.read(ours, 4096)
-    (ratoon.folder / "seen").touch()
+    for text, sign in ((b"thinks: A tale?", "thought"), (b"  Once upon", "seen")):
+        while text not in seen:
+            assert select.select([ours], [], [], 60)[0]
+            seen += os.read(ours, 4096)
+        (ratoon.folder / sign).touch()
     assert process.communicate()[0] == "Once\nupon a time\n"
     os.close(ours)

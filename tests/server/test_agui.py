@@ -19,7 +19,7 @@ import pydantic_ai
 import pytest
 import uvicorn
 from pydantic_ai.exceptions import ModelHTTPError
-from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.function import DeltaThinkingPart, FunctionModel
 
 from ratoon import Agent, Event, FunctionTool, RetryConfig, UsageError, Workflow, node
 from ratoon.server import create_app
@@ -280,6 +280,28 @@ def test_a_wrong_token_or_workflow_is_an_http_error(serve, path, token, status):
     with pytest.raises(urllib.error.HTTPError, match=str(status)) as refusal:
         post(serve(flow(shout)) + path, "one", "a", token=token)
     refusal.value.close()
+
+
+def thought(text):
+    return {0: DeltaThinkingPart(content=text)}
+
+
+def test_reasoning_is_a_message_before_the_reply_whether_it_is_streamed_or_told_again(front_end, serve):
+    agent = Agent("desk", "Help.", model=speaking([thought("Let me "), thought("see."), "It ", "ships."]))
+    seen = front_end(agent)("When?", runId="one")
+    assert [(m["role"], m["content"]) for m in seen.messages[1:]] == [
+        ("reasoning", "Let me see."),
+        ("assistant", "It ships."),
+    ]
+    again = post(serve(agent), "one", "When?")
+    assert [event["delta"] for event in again if "delta" in event] == ["Let me see.", "It ships."]
+
+
+def test_reasoning_that_a_failure_cuts_off_is_closed(front_end):
+    model = speaking([thought("Hm"), ModelHTTPError(503, "m")], [thought("Well."), "Yes."])
+    seen = front_end(Agent("desk", "Help.", model=model, retry_config=RetryConfig(initial_delay=0.01)))("So?")
+    assert [m["content"] for m in seen.messages[-2:]] == ["Well.", "Yes."]
+    assert len(seen.of("REASONING_START")) == len(seen.of("REASONING_END"))
 
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))

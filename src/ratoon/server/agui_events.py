@@ -16,7 +16,7 @@ from ratoon.agents.retries import REQUEST
 from ratoon.client.runner import Runner
 from ratoon.client.service import ThreadService
 from ratoon.client.shown_state import shown_state
-from ratoon.ledger.events import StreamEvent
+from ratoon.ledger.events import LIVE, StreamEvent
 from ratoon.ledger.results import Question, RunResult
 from ratoon.server.texts import sendable, text_of
 
@@ -44,7 +44,7 @@ class EventTranslator:
         self._state = (await self._runner.get(thread.thread_id)).state
         yield self._snapshot(self._state)
         async for event in self._runner.events(thread.thread_id, after=thread.head.turn - 1):
-            is_new = event.seq > self._heard or event.kind in ("token", "result")
+            is_new = event.seq > self._heard or event.kind in (*LIVE, "result")
             for each in self._told(event, is_new):
                 yield each
             if (call_id := self._tool_call(event)) and is_new:
@@ -62,7 +62,7 @@ class EventTranslator:
         return None
 
     def _told(self, event: StreamEvent, is_new: bool) -> Iterator[ag.BaseEvent]:
-        path, reply = event.path, _reply(event)
+        path, reply = event.path, _reply(event, "text")
         has_ended = event.kind == "output" or (event.kind == "failed" and not event.data["retry"])
         call_id = self._awaited.pop(path, None) if has_ended else None
         if event.kind == "started":
@@ -75,7 +75,10 @@ class EventTranslator:
         match event.kind:
             case "token":
                 yield from self._chat.add(path, event.name, text_of(event.data))
+            case "thinking":
+                yield from self._chat.think(path, text_of(event.data))
             case "output" if reply is not None:
+                yield from self._chat.end_thought(_parent(event), _reply(event, "thinking") or "")
                 yield from self._chat.end(_parent(event), self._names[_parent(event)], reply)
             case "output":
                 self._note(self._chat.draft(path))
@@ -153,11 +156,11 @@ def _parent(event: StreamEvent) -> str:
     return event.path.rpartition("/")[0]
 
 
-def _reply(event: StreamEvent) -> str | None:
-    """The text of a model's reply, if that is what this is."""
+def _reply(event: StreamEvent, kind: str) -> str | None:
+    """The text or the thinking of a model's reply, if that is what this is."""
     match event.kind, event.data:
         case "output", {"reply": {"kind": "response", "parts": list(parts)}} if event.name == REQUEST:
-            return text_of("".join(part["content"] for part in parts if part["part_kind"] == "text"))
+            return text_of("".join(part["content"] for part in parts if part["part_kind"] == kind))
     return None
 
 
@@ -183,6 +186,10 @@ class Transcript:
         self._messages = list(earlier)
         self._drafts: dict[str, tuple[ag.AssistantMessage, list[str]]] = {}
         """The open message of each speaker, by path, with its pieces."""
+        self._thoughts: dict[str, tuple[ag.ReasoningMessage, list[str]]] = {}
+        """Likewise its open reasoning, which ends when it begins to speak."""
+        self._reasoned: dict[str, list[ag.ReasoningMessage]] = {}
+        """All the reasoning of each speaker's unfinished reply."""
 
     def draft(self, speaker: str) -> str:
         return "".join(self._drafts[speaker][1]) if speaker in self._drafts else ""
@@ -190,6 +197,7 @@ class Transcript:
     def add(self, speaker: str, name: str | None, text: str) -> Iterator[ag.BaseEvent]:
         if not text:
             return
+        yield from self._close_thought(speaker)
         if speaker not in self._drafts:
             self._messages.append(message := ag.AssistantMessage(id=str(uuid4()), name=name))
             self._drafts[speaker] = message, []
@@ -200,6 +208,8 @@ class Transcript:
 
     def end(self, speaker: str, name: str | None, text: str) -> Iterator[ag.BaseEvent]:
         """Makes `text` the whole of the speaker's message, whatever was streamed. With none, the message goes."""
+        yield from self._close_thought(speaker)
+        self._reasoned.pop(speaker, None)
         if is_right := text.startswith(streamed := self.draft(speaker)):
             yield from self.add(speaker, name, text[len(streamed) :])
         if speaker not in self._drafts:
@@ -210,13 +220,49 @@ class Transcript:
         if not text:
             self._messages.remove(message)
         if not is_right:
-            for other, pieces in self._drafts.values():
-                other.content = "".join(pieces)
-            messages = sendable([each.model_dump() for each in self._messages])
-            yield ag.MessagesSnapshotEvent(messages=messages)
+            yield self._snapshot()
+
+    def think(self, speaker: str, text: str) -> Iterator[ag.BaseEvent]:
+        if not text:
+            return
+        if speaker not in self._thoughts:
+            self._messages.append(message := ag.ReasoningMessage(id=str(uuid4()), content=""))
+            self._reasoned.setdefault(speaker, []).append(message)
+            self._thoughts[speaker] = message, []
+            yield ag.ReasoningStartEvent(message_id=message.id)
+            yield ag.ReasoningMessageStartEvent(message_id=message.id)
+        message, pieces = self._thoughts[speaker]
+        pieces.append(text)
+        yield ag.ReasoningMessageContentEvent(message_id=message.id, delta=text)
+
+    def end_thought(self, speaker: str, text: str) -> Iterator[ag.BaseEvent]:
+        """Makes `text` the whole reasoning of the speaker's reply, whatever was streamed."""
+        yield from self._close_thought(speaker)
+        told = self._reasoned.get(speaker, [])
+        if text.startswith(streamed := "".join(each.content for each in told)):
+            yield from self.think(speaker, text[len(streamed) :])
+            yield from self._close_thought(speaker)
+        elif text:
+            told[0].content = text
+            for each in told[1:]:
+                self._messages.remove(each)
+            yield self._snapshot()
+
+    def _close_thought(self, speaker: str) -> Iterator[ag.BaseEvent]:
+        if speaker in self._thoughts:
+            message, pieces = self._thoughts.pop(speaker)
+            message.content = "".join(pieces)
+            yield ag.ReasoningMessageEndEvent(message_id=message.id)
+            yield ag.ReasoningEndEvent(message_id=message.id)
+
+    def _snapshot(self) -> ag.BaseEvent:
+        for drafts in (self._drafts, self._thoughts):
+            for message, pieces in drafts.values():
+                message.content = "".join(pieces)
+        return ag.MessagesSnapshotEvent(messages=sendable([each.model_dump() for each in self._messages]))
 
     def close(self) -> Iterator[ag.BaseEvent]:
-        for speaker in list(self._drafts):
+        for speaker in [*self._drafts, *self._thoughts]:
             yield from self.end(speaker, None, self.draft(speaker))
 
     def call(self, call_id: str, name: str, arguments: str) -> Iterator[ag.BaseEvent]:

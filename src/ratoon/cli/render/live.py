@@ -14,7 +14,7 @@ from rich.live import Live
 from rich.text import Text
 
 from ratoon.cli.render.output import MARKS, duration, line
-from ratoon.ledger.events import StreamEvent
+from ratoon.ledger.events import LIVE, StreamEvent
 from ratoon.ledger.recorded import Recorded
 
 _FEW, _BAR = 4, 20
@@ -31,6 +31,8 @@ class _Row:
     began: float = field(default_factory=time)
     took: float | None = None
     note: str = ""
+    is_thinking: bool = False
+    """Whether the note is a model's reasoning."""
     children: dict[str, "_Siblings"] = field(default_factory=dict)
 
 
@@ -70,6 +72,8 @@ class LiveTree:
     def add(self, event: StreamEvent) -> None:
         with self._lock:
             row = self._open.get(event.path)
+            if row and event.kind not in LIVE and row.is_thinking:
+                row.note, row.is_thinking = "", False
             if event.kind in ("started", "resumed"):
                 row = row or self._begin(event.path, event.name or "")
                 row.status, row.note, row.began, row.took = "running", "", time(), None
@@ -123,6 +127,8 @@ class LiveTree:
             case "question":
                 row.status = "paused"
             case "token" | "thinking":
+                if row.is_thinking != (event.kind == "thinking"):
+                    row.note, row.is_thinking = "", not row.is_thinking
                 row.note = re.sub(r"\s+", " ", row.note + event.data)[-_TOKENS:]
             case "message" if isinstance(event.data, str):
                 row.note = event.data
@@ -167,7 +173,8 @@ class LiveTree:
         took = row.took
         if row.status == "running" and moving:
             sign, took = _SPINNER[int(time() * 4) % len(_SPINNER)], time() - row.began
-        details = f"  {'' if took is None else duration(took)}  {line(row.note, 200)}".rstrip()
+        note = f"thinks: {row.note}" if row.is_thinking else row.note
+        details = f"  {'' if took is None else duration(took)}  {line(note, 200)}".rstrip()
         return Text.assemble(margin, (sign, colour), " ", line(row.label, 200), (details, "dim"))
 
 
