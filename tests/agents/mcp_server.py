@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import time
 
 import anyio
 import uvicorn
@@ -69,6 +70,7 @@ def crash() -> str:
 
 if __name__ == "__main__":
     note(f"pid {os.getpid()}")
+    time.sleep(float(os.environ.get("SHOP_DELAY", "0")))
     if sys.argv[2:] == ["http"]:
         listener = socket.create_server(("127.0.0.1", 0))
         print(listener.getsockname()[1], flush=True)

@@ -1,11 +1,15 @@
-"""Whether a tool call needs a person's yes is decided once."""
+"""Whether a tool call needs a person's yes is decided once. The person may edit the call, or say why not."""
 
 import pydantic_ai
 import pytest
+from pydantic import BaseModel, SecretStr, field_validator
 from pydantic_ai import ApprovalRequired
 
-from ratoon import Agent, FunctionTool, NodeFailed, RetryConfig
+from ratoon import Agent, FunctionTool, InvalidAnswer, NodeFailed, RetryConfig
 from ratoon.testing import ScriptedModel, ToolCall
+
+THEIRS = ["validator", "requires_approval", "toolset"]
+KINDS = ["function", "constant", *THEIRS, *(f"borrowed {kind}" for kind in THEIRS)]
 
 
 class Desk:
@@ -28,6 +32,9 @@ class Desk:
         if kind in ("function", "constant"):
             rule = self.needed if kind == "constant" else lambda amount: self.needed
             return Agent("clerk", "Refunds.", model=model, tools=[FunctionTool(self.refund, rule, **options)])
+        if kind.startswith("borrowed "):
+            toolsets = self.agent(kind.removeprefix("borrowed ")).toolsets
+            return Agent("clerk", "Refunds.", model=model, tools=toolsets)
         if kind == "toolset":
             toolset = pydantic_ai.FunctionToolset([self.refund]).approval_required(lambda *_: self.needed)
             return pydantic_ai.Agent(model, name="clerk", toolsets=[toolset])
@@ -36,7 +43,7 @@ class Desk:
 
 
 @pytest.mark.parametrize("answer", [True, False])
-@pytest.mark.parametrize("kind", ["function", "constant", "validator", "requires_approval", "toolset"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_answer_counts_although_the_tool_would_not_ask_any_more(thread_of, kind, answer):
     desk = Desk(needed=True)
     thread = thread_of(desk.agent(kind))
@@ -46,7 +53,7 @@ def test_the_answer_counts_although_the_tool_would_not_ask_any_more(thread_of, k
     assert (thread.answer(answer).output, desk.paid) == ("Done.", [90] * answer)
 
 
-@pytest.mark.parametrize("kind", ["function", "validator", "requires_approval", "toolset"])
+@pytest.mark.parametrize("kind", ["function", "validator", "requires_approval", "toolset", "borrowed toolset"])
 def test_a_tool_that_began_without_a_question_is_resumed_without_one(thread_of, kind):
     desk = Desk(needed=False, failures=1)
     thread = thread_of(desk.agent(kind))
@@ -94,3 +101,73 @@ def test_a_tool_that_went_on_to_a_question_of_its_own_is_not_confirmed_afterward
     thread.run()
     thread.workflow = FunctionTool(refund, True)
     assert thread.answer("Visa").output == "Visa"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_edited_arguments_are_checked_then_run_and_the_model_is_told(thread_of, kind):
+    desk = Desk(needed=True)
+    desk.model = ScriptedModel([ToolCall("refund", {"amount": 90}), ToolCall("refund", {"amount": 1}), "Done."])
+    thread = thread_of(desk.agent(kind))
+    (question,) = thread.run("Refund 90").questions
+    for unfit in ({"approved": True, "arguments": {"amount": "all"}}, {"approved": True, "amount": 5}, {}, "no"):
+        with pytest.raises(InvalidAnswer):
+            thread.resume({question.id: unfit})
+    thread.resume({question.id: {"approved": True, "arguments": {"amount": 25}}})
+    assert (thread.answer({"approved": True}).output, desk.paid) == ("Done.", [25, 1])
+    for request in desk.model.requests[1:]:
+        assert 'ran with {"amount": 25}' in request.messages[2].parts[0].content
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_model_is_told_the_reason_for_a_no(thread_of, kind):
+    desk = Desk(needed=True)
+    thread = thread_of(desk.agent(kind))
+    thread.run("Refund 90")
+    thread.answer({"approved": False, "reason": "It was used."})
+    assert desk.paid == [] and "It was used." in desk.model.requests[1].prompt
+
+
+class Transfer(BaseModel):
+    amount: int
+    pin: SecretStr
+
+    @field_validator("amount")
+    @classmethod
+    def is_round(cls, amount):
+        assert amount % 10 == 0, "it is not round"
+        return amount
+
+
+def test_an_edit_keeps_the_secrets_and_is_asked_for_again_if_a_validator_refuses_it(thread_of):
+    def send(transfer: Transfer):
+        return [transfer.amount, transfer.pin.get_secret_value() == "1234"]
+
+    def edit(amount):
+        return {"approved": True, "arguments": {"transfer": {"amount": amount, "pin": "**********"}}}
+
+    thread = thread_of(FunctionTool(send, True))
+    thread.run({"transfer": Transfer(amount=90, pin="1234")})
+    with pytest.raises(InvalidAnswer):
+        thread.answer(edit("all"))
+    assert "not round" in thread.answer(edit(25)).questions[0].changed
+    assert thread.answer(edit(20)).output == [20, True]
+
+
+def test_an_mcp_client_is_shown_a_yes_or_no_form(thread_of):
+    from ratoon.server.mcp import Form
+
+    thread = thread_of(FunctionTool(lambda amount: amount, True, name="pay"))
+    form = Form(thread.run({"amount": 90}).questions[0])
+    assert form.schema["properties"] == {"answer": {"type": "boolean"}}
+    assert thread.answer(form.answer({"answer": True})).output == 90
+
+
+def test_a_question_that_was_asked_as_a_plain_yes_or_no_is_not_asked_anew(thread_of):
+    async def pay(ctx, amount):
+        return await ctx.ask("Allow the tool pay?", payload={"amount": amount}, response_schema=bool)
+
+    thread = thread_of(FunctionTool(pay))
+    asked = thread.run({"amount": 90}).questions
+    thread.workflow = FunctionTool(lambda amount: amount, True, name="pay")
+    assert thread.resume().questions == asked
+    assert thread.answer(True).output == 90

@@ -121,7 +121,8 @@ def test_results_that_are_not_text_reach_the_model_alike_after_a_pause(http, pro
     stock, annotated, photo, _ = told(provider)
     assert json.loads(stock) == {"pears": [1, 2]}
     assert annotated == "For the model."
-    assert "A pear." in photo and "image/png" in photo and len(photo) < 200
+    assert "A pear." in photo and len(photo) < 200
+    assert "data:image/png;base64," in json.dumps(provider.requests[-1].body["messages"])
     live, replayed = (request.body["messages"] for request in provider.requests[-2:])
     assert replayed[: len(live)] == live
 
@@ -189,3 +190,8 @@ def test_keys_of_a_server_that_refuses_stay_out_of_the_ledger(provider, thread_o
         thread_of(clerk(provider.will(), address, headers={"Authorization": "Bearer in-the-header"})).run("Go.")
     assert provider.requests
     assert b"in-the-" not in b"".join(path.read_bytes() for path in tmp_path.glob("ledger.db*") if path.is_file())
+
+
+def test_a_server_may_take_long_to_start(stdio, provider, thread_of):
+    model = provider.will(Call("add", {"a": 1, "b": 1}), "Two.")
+    assert thread_of(clerk(model, stdio.address, env={"SHOP_DELAY": "5.5"})).run("Go.").output == "Two."

@@ -81,3 +81,15 @@ def test_a_terminal_shows_reasoning_and_then_tokens_before_the_reply_is_complete
         (ratoon.folder / sign).touch()
     assert process.communicate()[0] == "Once\nupon a time\n"
     os.close(ours)
+
+
+def test_a_confirmation_takes_yes_or_edited_arguments(ratoon):
+    ratoon.app("""
+from ratoon import FunctionTool
+root_agent = FunctionTool(lambda amount: amount, True, name="pay")
+""")
+    paused = ratoon("run", "app.py", '{"amount": 90}', code=3)
+    assert "takes yes or no" in paused.stdout and ratoon.paste(paused.stdout).stdout == "90\n"
+    (question,) = ratoon.json("run", "app.py", '{"amount": 90}', "--thread", "t", code=3)["questions"]
+    edit = question["id"] + '={"approved": true, "arguments": {"amount": 25}}'
+    assert ratoon("resume", "app.py", "t", "--answer", edit).stdout == "25\n"

@@ -42,6 +42,7 @@ def test_spans_nest_as_calls_do_and_follow_the_genai_conventions(chain, spans):
         ("w", None),
     ]
     assert (ended[0].kind, ended[0].attributes["gen_ai.usage.output_tokens"]) == (trace.SpanKind.CLIENT, 1)
+    assert ended[1].attributes["gen_ai.tool.call.id"] == model.requests[1].messages[1].tool_calls[0].tool_call_id
     assert not any("secret" in span.to_json() for span in ended)
 
 

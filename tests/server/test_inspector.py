@@ -15,7 +15,7 @@ import uvicorn
 from fastapi import FastAPI
 from playwright.sync_api import expect, sync_playwright
 
-from ratoon import Context, Runner, node
+from ratoon import Context, FunctionTool, Runner, node
 from ratoon.server import create_app
 
 TOKEN = "a-token"
@@ -298,3 +298,15 @@ def test_the_list_says_what_a_thread_waits_for_and_the_inbox_names_a_damaged_one
     expect(page.get_by_text("Waits for")).to_be_visible()
     page.get_by_role("link", name="Inbox").click()
     expect(page.get_by_role("alert")).to_contain_text("thread broken cannot be read")
+
+
+@pytest.fixture
+def with_a_tool(monkeypatch):
+    tool = FunctionTool(lambda amount: f"Paid {amount}.", True, name="pay")
+    monkeypatch.setattr(inspector_app, "WORKFLOWS", [tool])
+
+
+def test_a_tools_confirmation_has_the_buttons_of_a_yes_or_no_question(with_a_tool, page, start):
+    page.goto(start("pay", "t", {"amount": 90}))
+    press(page, "Approve")
+    expect(section(page, "Output")).to_contain_text("Paid 90.")

@@ -9,6 +9,9 @@ import type { Question } from "../shapes";
 import { Value } from "../Value";
 import { Form, useFields } from "./Form";
 
+// The second is the type of a tool's confirmation, which also takes edited arguments.
+const YES_OR_NO = ["boolean", "boolean,object"];
+
 export function Answer(props: {
   thread: string;
   question: Question;
@@ -38,7 +41,7 @@ export function Answer(props: {
         <p class="buttons" role="status">
           <Mark status="completed" /> Answered
         </p>
-      ) : question.schema?.type === "boolean" ? (
+      ) : YES_OR_NO.includes(String(question.schema?.type)) ? (
         <div class="buttons">
           <button class="primary" disabled={busy} onClick={() => run(() => answer(true))}>
             Approve

@@ -12,12 +12,18 @@ from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.toolsets import WrapperToolset
 
 from ratoon.agents.approvals import Approvals, before_the_rules
+from ratoon.agents.content import as_content
 from ratoon.agents.deps import DepsWatch
+from ratoon.agents.their_tools import takes_context, validate
+from ratoon.agents.tool_calls import with_edit
+from ratoon.agents.tool_runs import ToolRun, current_run
 from ratoon.agents.tools import tool_runnable
+from ratoon.agents.unknown_outcomes import failing_if_unknown
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.dry_run import hold_back_tool
 from ratoon.engine.runnable import Runnable
-from ratoon.nodes.base import BaseNode
+from ratoon.nodes.base import BaseNode, runnable_of
+from ratoon.values.codec import decode
 from ratoon.values.json.outward import has_fields, jsonable
 
 _RETURN = TypeAdapter(ToolReturn)
@@ -33,24 +39,59 @@ class RecordedTools(WrapperToolset[Any]):
     approvals: Approvals
     watch: DepsWatch
 
-    async def call_tool(self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: Any) -> Any:
-        async def call(own: Context) -> Any:
-            tools_own = replace(ctx, deps=own) if ctx.deps is self.agent else ctx
-            tools_own = await before_the_rules(call_of(own), self.wrapped, tools_own)
-            return await self.wrapped.call_tool(name, tool_args, tools_own, tool)
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, Any]:
+        tools = await super().get_tools(ctx)
+        self.approvals.tools.update(tools)
+        return tools
 
+    async def call_tool(self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: Any) -> Any:
         # As the model sent them: validation may add defaults that differ each time, such as a new id.
-        sent = [part for part in ctx.messages[-1].parts if isinstance(part, ToolCallPart)] if ctx.messages else []
-        arguments = next((part.args_as_dict() for part in sent if part.tool_call_id == ctx.tool_call_id), tool_args)
-        ctx = replace(ctx, tool_call_approved=self.approvals.is_approved(name, arguments, ctx))
-        given = [arguments, ctx.tool_call_id, ctx.tool_call_approved]
-        recorded = await self.agent.run_node(_ToolCall(name, call, self.watch), given, use_sub_branch=True)
+        calls = [part for part in ctx.messages[-1].parts if isinstance(part, ToolCallPart)] if ctx.messages else []
+        sent = next((part.args_as_dict() for part in calls if part.tool_call_id == ctx.tool_call_id), tool_args)
+        # A tool that calls another would wait for its own turn.
+        is_inner = (outer := current_run.get()) is not None and outer.runs is self.approvals.runs
+        in_order = ctx.deps is self.agent and takes_context(tool)
+        with ToolRun(self.approvals.runs, name, ctx.tool_call_id, in_order=in_order, alone=is_inner) as run:
+            admitted = await self.approvals.admit(run, sent)
+            if admitted.complaint is not None:
+                raise ToolFailed(admitted.complaint)
+            if admitted.stand_in is not None:
+                return _by_class_rules(admitted.stand_in)
+            decision = self.approvals.decision_on(ctx.tool_call_id)
+            arguments = admitted.arguments if decision is None or decision.arguments is None else decision.arguments
+            ctx = replace(ctx, tool_call_approved=self.approvals.is_approved(name, arguments, ctx))
+            recorded = await self._recorded(run, arguments, tool_args if arguments == sent else None, ctx, tool)
         if call_of(self.agent).execution.on_divergence == "fail":
             self.watch.note(name, recorded)
         if "raised" in recorded:
-            raise _SIGNALS[recorded["raised"]](recorded["with"])
+            detail = recorded["with"]
+            raise _SIGNALS[recorded["raised"]](with_edit(detail, decision) if isinstance(detail, str) else detail)
         returned = _RETURN.validate_python(recorded["returned"])
+        if decision and decision.arguments is not None:
+            returned = replace(returned, return_value=with_edit(as_content(returned.return_value), decision))
         return returned if recorded["whole"] else returned.return_value
+
+    async def _recorded(
+        self, run: ToolRun, arguments: dict[str, Any], validated: dict[str, Any] | None, ctx: RunContext[Any], tool: Any
+    ) -> dict[str, Any]:
+        """`validated` is None if a hook or a person has changed the arguments since pydantic-ai checked them."""
+
+        async def call(own: Context) -> Any:
+            theirs = replace(ctx, deps=own) if ctx.deps is self.agent else ctx
+            checked = await validate(tool, arguments, theirs) if validated is None else validated
+            theirs = await before_the_rules(call_of(own), self.wrapped, theirs)
+            with failing_if_unknown():
+                result = await self.wrapped.call_tool(run.name, checked, theirs, tool)
+            return await run.reviewed(call_of(own), arguments, result)
+
+        node = runnable_of(_ToolCall(run.name, call, self.watch))
+        try:
+            outcome = await run.run(node, [arguments, ctx.tool_call_id, ctx.tool_call_approved])
+        except Exception as error:
+            run.note_failure(error)
+            raise
+        recorded: dict[str, Any] = decode(outcome.output)
+        return recorded
 
 
 class _ToolCall(BaseNode[dict[str, Any]]):

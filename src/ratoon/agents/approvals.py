@@ -2,15 +2,18 @@
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from pydantic_ai import RunContext
+from pydantic_ai import RunContext, ToolApproved, ToolDenied
 from pydantic_ai.exceptions import ApprovalRequired
 from pydantic_ai.messages import ToolCallPart
-from pydantic_ai.toolsets import AbstractToolset, ApprovalRequiredToolset, WrapperToolset
+from pydantic_ai.toolsets import AbstractToolset, ApprovalRequiredToolset, ToolsetTool, WrapperToolset
 
-from ratoon.agents.confirmation import confirmed, is_confirmation, is_marked_allowed, mark_allowed
+from ratoon.agents.confirmation import REFUSED, Decision, confirmed, is_confirmation, is_marked_allowed, mark_allowed
 from ratoon.agents.requests import Requests
+from ratoon.agents.their_tools import arguments_of
+from ratoon.agents.tool_runs import Admitted, ToolRun, ToolRuns
 from ratoon.engine.call import Call
 from ratoon.engine.context import call_of
 from ratoon.ledger.recorded import Recorded
@@ -30,14 +33,44 @@ class Approvals:
     requests: Requests
     _reached: set[tuple[int, str | None]] = field(default_factory=set)
     _waived: set[str | None] = field(default_factory=set)
+    _admitted: dict[tuple[int, str | None], Admitted] = field(default_factory=dict)
+    _decisions: dict[tuple[int, str | None], Decision] = field(default_factory=dict)
+    tools: dict[str, ToolsetTool[Any]] = field(default_factory=dict)
+    """Those that the model was last offered."""
 
-    async def approve(self, call: ToolCallPart) -> bool:
-        has_reached_tool = (self.requests.count, call.tool_call_id) in self._reached
-        record = None if has_reached_tool else self._unapproved_run(call.tool_call_id)
+    @cached_property
+    def runs(self) -> ToolRuns:
+        return ToolRuns(self.requests.ctx, self.requests.hooks)
+
+    async def admit(self, run: ToolRun, arguments: dict[str, Any]) -> Admitted:
+        """The hooks see a call once, before any question, though it comes by again when it has been approved."""
+
+        def begun() -> Recorded | None:
+            return self._unapproved_run(run.call_id) or self._question_about(run.name, arguments)
+
+        if (key := (self.requests.count, run.call_id)) not in self._admitted:
+            check = arguments_of(self.tools[run.name]).converted
+            self._admitted[key] = await run.admit(key[0], arguments, check, begun)
+        return self._admitted[key]
+
+    def decision_on(self, call_id: str | None) -> Decision | None:
+        return self._decisions.get((self.requests.count, call_id))
+
+    async def approve(self, call: ToolCallPart) -> bool | ToolApproved | ToolDenied:
+        name, key = call.tool_name, (self.requests.count, call.tool_call_id)
+        with ToolRun(self.runs, name, call.tool_call_id, in_order=False) as run:
+            admitted = await self.admit(run, call.args_as_dict())
+        if admitted.stand_in is not None or admitted.complaint is not None:
+            return True  # The tool will not run.
+        record = None if key in self._reached else self._unapproved_run(call.tool_call_id)
         if record and (record.output is None or decode(record.output).get("raised") != ApprovalRequired.__name__):
             self._waived.add(call.tool_call_id)
             return True
-        return await confirmed(call_of(self.requests.ctx), call.tool_name, call.args_as_dict())
+        agent, takes = call_of(self.requests.ctx), arguments_of(self.tools[name])
+        decision = self._decisions[key] = await confirmed(agent, name, admitted.arguments, takes)
+        if decision.approved:
+            return ToolApproved(override_args=decision.arguments)
+        return ToolDenied(f"{REFUSED} The reason: {decision.reason}") if decision.reason else False
 
     def is_approved(self, name: str, arguments: Any, ctx: RunContext[Any]) -> bool:
         """Whether a person approved the call that is about to run. Raises if one was asked and has been skipped."""
@@ -45,11 +78,13 @@ class Approvals:
         if call_id in self._waived:
             self._waived.remove(call_id)
             return False
-        if not ctx.tool_call_approved and not self._unapproved_run(call_id):
-            questions = (each for each in self.requests.records_after_reply() if is_confirmation(each, name))
-            if any(decode(each.start.input or b"")[1] == arguments for each in questions):
-                raise ApprovalRequired
+        if not ctx.tool_call_approved and not self._unapproved_run(call_id) and self._question_about(name, arguments):
+            raise ApprovalRequired
         return ctx.tool_call_approved
+
+    def _question_about(self, name: str, arguments: Any) -> Recorded | None:
+        questions = (each for each in self.requests.records_after_reply() if is_confirmation(each, name))
+        return next((each for each in questions if decode(each.start.input or b"")[1] == arguments), None)
 
     def _unapproved_run(self, call_id: str | None) -> Recorded | None:
         for record in self.requests.records_after_reply():
@@ -70,6 +105,12 @@ async def before_the_rules(call: Call, toolset: AbstractToolset[Any], ctx: RunCo
         await mark_allowed(call)  # Claimed here, since the code may have lost its rule.
     _unapproved.set(None if ctx.tool_call_approved else call)
     return replace(ctx, tool_call_approved=True) if is_marked and _has_rule(toolset) else ctx
+
+
+def as_approved(ctx: RunContext[Any]) -> RunContext[Any]:
+    """For a call that a person has approved after a rule stopped it."""
+    _unapproved.set(None)
+    return replace(ctx, tool_call_approved=True)
 
 
 class _PastTheRules(WrapperToolset[Any]):

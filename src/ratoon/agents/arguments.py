@@ -1,5 +1,6 @@
 """A tool's arguments: the JSON Schema that a model is shown, and the check of what it sends."""
 
+import json
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -7,18 +8,21 @@ from typing import Annotated, Any, NotRequired
 
 from typing_extensions import TypedDict
 
+from ratoon.agents.schemas import checkable
 from ratoon.errors import UsageError
 from ratoon.nodes.parameters import Parameter
 from ratoon.values.answers import check_json
 from ratoon.values.conversion import Converter, Unfit
-from ratoon.values.json.outward import jsonable
+from ratoon.values.json.incoming import with_secrets
+from ratoon.values.json.outward import jsonable, revealed
 
 
 class Arguments:
     """Described by a type whose values are JSON objects, or by a JSON Schema."""
 
-    def __init__(self, described: Any, tool: str) -> None:
-        self._described, self._tool = described, tool
+    def __init__(self, described: Any, tool: str, validator: Any = None) -> None:
+        """A pydantic `validator` checks in place of the JSON Schema."""
+        self._described, self._tool, self._validator = described, tool, validator
         self._convert = None if isinstance(described, dict) else Converter(described)
 
     @property
@@ -44,8 +48,26 @@ class Arguments:
         """Raises `Unfit`."""
         if self._convert is not None:
             return self._convert(arguments)
-        check_json(jsonable(arguments), self._described)
-        return arguments
+        if self._validator is None:
+            check_json(jsonable(arguments), self._checkable)
+            return arguments
+        try:
+            # As JSON, since a strict type takes a date or a tuple only from that.
+            return self._validator.validate_json(json.dumps(revealed(arguments, by_alias=True)))
+        except ValueError as error:
+            raise Unfit(problems_of(error)) from None
+
+    def edited(self, arguments: Any, original: Any) -> Any:
+        """The same for a person's edit of `original`. What was hidden from them and not replaced is put back."""
+        if original is None:
+            return self.converted(arguments)
+        if self._convert is not None:
+            return self._convert.returned(arguments, original)
+        return self.converted(with_secrets(arguments, original))
+
+    @cached_property
+    def _checkable(self) -> dict[str, Any]:
+        return checkable(self._described)
 
     def as_meant(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Checks what a model sent. Where the tool takes one object, its fields alone will do."""
@@ -62,16 +84,25 @@ class Arguments:
         return arguments
 
 
+def problems_of(error: Any) -> str:
+    """What pydantic found, without the values."""
+    return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}".lstrip(": ") for each in error.errors()[:10])
+
+
 def signature_type(name: str, parameters: Iterable[Parameter], notes: dict[str, str]) -> Any:
     """A TypedDict of a function's parameters. It refuses other keys, which a child would see as state."""
     from pydantic import ConfigDict, Field, with_config
+    from pydantic.fields import FieldInfo
 
     fields: dict[str, Any] = {}
     for parameter in parameters:
         hint = parameter.convert.annotation if parameter.convert else Any
         if note := notes.get(parameter.name):
             hint = Annotated[hint, Field(description=note)]
-        fields[parameter.name] = hint if parameter.required else NotRequired[hint]
+        is_required = parameter.required
+        if isinstance(field := parameter.default, FieldInfo):
+            hint, is_required = Annotated[hint, field], field.is_required()
+        fields[parameter.name] = hint if is_required else NotRequired[hint]
     made: Any = TypedDict(name, fields)  # type: ignore[misc]
     return with_config(ConfigDict(extra="forbid"))(made)
 

@@ -5,15 +5,47 @@ The first child of the tool's call says what was decided: the question, or a mar
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
+from ratoon.agents.arguments import Arguments
+from ratoon.agents.schemas import checkable
 from ratoon.engine.call import Call
 from ratoon.engine.child_calls import run_built_in
+from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import request
 from ratoon.engine.questions import Ask
 from ratoon.engine.runnable import Runnable
 from ratoon.ledger.recorded import ASK, Recorded
-from ratoon.values.codec import decode
+from ratoon.values.codec import NONE, decode
+from ratoon.values.conversion import Unfit
+
+REFUSED = "The user refused this tool call, so it did not run."
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A person's answer."""
+
+    approved: bool
+    arguments: dict[str, Any] | None = None
+    """Those that are to run in place of the ones shown."""
+    reason: str | None = None
+
+    @classmethod
+    def of(cls, answer: Any, shown: Any) -> "Decision":
+        if not isinstance(answer, dict):
+            return cls(answer is True)
+        edited = answer.get("arguments") if answer["approved"] else None
+        return cls(answer["approved"], None if edited == shown else edited, answer.get("reason"))
+
+
+class _Confirm(Ask):
+    async def __call__(self, call: Call) -> Outcome:
+        """A question that was asked as a plain yes or no stays so, or it would be asked anew."""
+        if (old := call.record and call.record.asked) and old.type != NONE:
+            return await Ask(self.request._replace(schema=old.schema, type=old.type))(call)
+        return await Ask.__call__(self, call)
 
 
 async def _nothing(call: Call) -> None:
@@ -23,8 +55,8 @@ async def _nothing(call: Call) -> None:
 _NOT_NEEDED = Runnable("$allowed", _nothing)
 
 
-async def may_run(call: Call, tool: str, arguments: Any, needed: bool | Callable[[], Any]) -> bool:
-    """Asks if need be. The decision is committed by the time that this returns."""
+async def must_ask(call: Call, tool: str, needed: bool | Callable[[], Any]) -> bool:
+    """If a function says no, that is committed by the time that this returns."""
     if call.record and call.record.children:
         is_needed, is_marked = is_confirmation(call.record.children[0], tool), is_marked_allowed(call)
     elif isinstance(needed, bool):
@@ -32,11 +64,9 @@ async def may_run(call: Call, tool: str, arguments: Any, needed: bool | Callable
     else:
         decided = needed()
         is_needed, is_marked = bool(await decided if inspect.isawaitable(decided) else decided), True
-    if is_needed:
-        return await confirmed(call, tool, arguments)
-    if is_marked:
+    if is_marked and not is_needed:
         await mark_allowed(call)
-    return True
+    return is_needed
 
 
 async def mark_allowed(call: Call) -> None:
@@ -47,15 +77,47 @@ def is_marked_allowed(call: Call) -> bool:
     return bool(call.record and call.record.children and call.record.children[0].name == _NOT_NEEDED.name)
 
 
-async def confirmed(call: Call, tool: str, arguments: Any) -> bool:
-    """Not `ctx.ask`, which is refused to a plain function that has lost its `require_confirmation` since it asked."""
-    question = Ask(request(call, [_message(tool), arguments], bool))
-    return decode(await run_built_in(call, Runnable(ASK, question), question.request.shown)) is True
+async def confirmed(call: Call, tool: str, shown: Any, takes: Arguments, original: Any = None) -> Decision:
+    """Not `ctx.ask`, which is refused to a plain function that has lost its `require_confirmation` since it asked.
+
+    `original` is what is shown, with all that its class hides.
+    """
+    question = _Confirm(request(call, [_message(tool), shown], _answers(takes.schema)))
+    while True:
+        decision = Decision.of(decode(await run_built_in(call, Runnable(ASK, question), question.request.shown)), shown)
+        try:
+            if decision.arguments is not None:
+                takes.edited(decision.arguments, original)
+            return decision
+        except Unfit as error:  # A JSON Schema knows nothing of the tool's own validators.
+            question = replace(question, changed=f"The last answer's arguments do not fit: {error}.")
+
+
+def _answers(arguments: dict[str, Any]) -> dict[str, Any]:
+    fields = {"approved": {"type": "boolean"}, "arguments": checkable(arguments, "#/properties/arguments")}
+    fields["reason"] = {"type": "string"}
+    return {
+        "type": ["boolean", "object"],
+        "properties": fields,
+        "required": ["approved"],
+        "additionalProperties": False,
+    }
+
+
+def recorded_decision(record: Recorded, tool: str) -> Decision | None:
+    for each in reversed(record.children):
+        if each.output and each.start.input and is_confirmation(each, tool):
+            return Decision.of(decode(each.output), decode(each.start.input, plain=True)[1])
+    return None
 
 
 def is_confirmation(record: Recorded, tool: str) -> bool:
+    return is_question(record, _message(tool))
+
+
+def is_question(record: Recorded, message: str) -> bool:
     shown = record.start.input
-    return record.name == ASK and shown is not None and decode(shown, plain=True)[0] == _message(tool)
+    return record.name == ASK and shown is not None and decode(shown, plain=True)[0] == message
 
 
 def _message(tool: str) -> str:

@@ -20,7 +20,7 @@ from ratoon.agents.conversation import add_exchange, open_chat
 from ratoon.agents.hooks import Hooks
 from ratoon.agents.mcp import MCPServer
 from ratoon.agents.models import model_for
-from ratoon.agents.prompts import filled
+from ratoon.agents.prompts import as_text, filled
 from ratoon.agents.replies import Expected
 from ratoon.agents.requests import Requests
 from ratoon.agents.tool_calls import ToolCalls, told
@@ -60,7 +60,9 @@ async def converse(agent: AgentSettings, ctx: Context, node_input: Any) -> Any:
         prompt, instruction = instruction, ""
     async with AsyncExitStack() as stack:
         model = await stack.enter_async_context(model_for(agent.model, ctx))
-        served = [tool for server in agent._servers for tool in await stack.enter_async_context(server._tools())]
+        served = [
+            tool for server in agent._servers for tool in await stack.enter_async_context(server._tools(ctx, model))
+        ]
         tools = tools_by_name(agent.name, [*agent.tools.values(), *served])
         return await _Exchange(agent, ctx, model, tools, instruction or None).run(prompt)
 
@@ -97,6 +99,9 @@ class _Exchange:
             if self._calls_tools(reply):
                 transcript.extend([reply])
                 parts = await self._tool_calls.run(reply.tool_calls)
+                if self._tool_calls.has_ended:
+                    transcript.extend([ModelRequest(parts=parts)])
+                    return (output := self._tool_calls.output), "" if output is None else as_text(output)
                 continue
             try:
                 return self._expected.output(reply)

@@ -1,33 +1,37 @@
 """Tools. Each is a node whose input is a dict of arguments, so it can also stand in edges or be a child."""
 
 import inspect
-import re
-from collections.abc import AsyncIterator, Callable, Iterable
+import sys
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from types import GenericAlias
 from typing import Any, Unpack, cast
 
 from ratoon.agents.arguments import Arguments, read_docstring, signature_type
-from ratoon.agents.confirmation import may_run
+from ratoon.agents.confirmation import REFUSED, Decision, confirmed, must_ask
+from ratoon.agents.tool_names import set_apart
+from ratoon.agents.tool_runs import current_run
+from ratoon.engine.call import Call
 from ratoon.engine.child_calls import OnlyArguments
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.dry_run import hold_back_tool
 from ratoon.engine.outputs import collect_all
 from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.errors import UsageError
-from ratoon.nodes.base import BaseNode, copy_of_node, input_type_of, policies_of
+from ratoon.nodes.base import BaseNode, copy_of_node, input_type_of, policies_of, runnable_of
 from ratoon.nodes.function import FunctionNode, as_node, parameters_of_node
 from ratoon.nodes.function_body import FunctionBody
 from ratoon.nodes.options import NodeOptions
-from ratoon.nodes.parameters import Parameter
+from ratoon.nodes.parameters import Parameter, parameters_of
 from ratoon.nodes.walker import plan_of
 from ratoon.values.codec import decode
 from ratoon.values.conversion import Converter, Unfit
 from ratoon.values.json.outward import has_fields, jsonable, revealed
 
 Confirmation = bool | Callable[..., bool]
-REFUSED = {"error": "The user refused this tool call, so it did not run."}
+_TOOL_CONTEXT = "tool_context"
 
 
 class BaseTool(BaseNode[Any]):
@@ -43,8 +47,13 @@ class BaseTool(BaseNode[Any]):
 
     `parameters` is a pydantic model, dataclass or TypedDict, or a JSON Schema. With `require_confirmation`,
     which may be a function of the arguments, a person is asked first. A tool that asks or calls children
-    runs again from the top after a pause.
+    runs again from the top after a pause. The calls of one reply run one at a time, unless it is `parallel`.
     """
+
+    parallel = False
+    _full_name: str | None = None
+    """Its name where it comes from, if that may differ from the node's."""
+    _strict: bool | None = None
 
     def __init__(
         self,
@@ -53,12 +62,15 @@ class BaseTool(BaseNode[Any]):
         *,
         parameters: Any = None,
         require_confirmation: Confirmation = False,
+        parallel: bool = False,
         **options: Unpack[NodeOptions],
     ) -> None:
         super().__init__(name, description=description, **options)
         if not isinstance(require_confirmation, bool) and not callable(require_confirmation):
             raise UsageError(f"require_confirmation of {name!r} is a bool or a function, not {require_confirmation!r}.")
         self._parameters, self.require_confirmation = parameters, require_confirmation
+        if parallel:
+            self.parallel = True
 
     async def call(self, ctx: Context, arguments: Any) -> Any:
         """The tool's work. Raise pydantic-ai's `ModelRetry` to tell the model what went wrong instead of failing."""
@@ -82,6 +94,10 @@ class BaseTool(BaseNode[Any]):
         """What a model is told about it."""
         return self.description
 
+    def _takes_turns(self) -> bool:
+        """Whether it can see state, and so must wait for the calls before it."""
+        return not self.parallel
+
     def _fitted(self, node_input: Any, path: str) -> tuple[Any, Any]:
         """The arguments for `call`, and as a person is shown them."""
         given = shown = {} if node_input is None else node_input
@@ -98,17 +114,30 @@ class BaseTool(BaseNode[Any]):
         arguments, shown = self._fitted(node_input, ctx.node_path)
         rule = self.require_confirmation
         needed = rule if isinstance(rule, bool) else lambda: rule(**self._by_name(arguments))
-        if not await may_run(call := call_of(ctx), self.name, shown, needed):
-            return REFUSED
+        if await must_ask(call := call_of(ctx), self.name, needed):
+            decision = await self._confirm(call, shown, node_input)
+            if not decision.approved:
+                return refusal(decision)
+            if decision.arguments is not None:
+                arguments = self._arguments.edited(decision.arguments, node_input)
         await hold_back_tool(call)
         return await self.call(ctx, arguments)
+
+    async def _confirm(self, call: Call, shown: Any, original: Any = None) -> Decision:
+        decision = await confirmed(call, self.name, shown, self._arguments, original)
+        if (run := current_run.get()) and run.call and run.call.id == call.id:
+            run.decision = decision
+        return decision
 
     def _by_name(self, arguments: Any) -> dict[str, Any]:
         return arguments if isinstance(arguments, dict) else vars(arguments)
 
 
 class FunctionTool(BaseTool):
-    """A function as a tool. A model fills all of its parameters but `ctx`, as its annotations and docstring say."""
+    """A function as a tool. A model fills all of its parameters but `ctx`, as its annotations and docstring say.
+
+    One that takes `ctx` waits for the calls before it in a reply, unless it is `parallel`.
+    """
 
     def __init__(
         self,
@@ -117,28 +146,41 @@ class FunctionTool(BaseTool):
         *,
         name: str | None = None,
         description: str | None = None,
+        parallel: bool = False,
         **options: Unpack[NodeOptions],
     ) -> None:
         function: FunctionNode[Any] = FunctionNode(func, name=name)
         super().__init__(
-            function.name, description or function.description, require_confirmation=require_confirmation, **options
+            function.name,
+            description or function.description,
+            require_confirmation=require_confirmation,
+            parallel=parallel,
+            **options,
         )
         self.func, self._docstring, self._body = func, function.description, FunctionBody(func, "node_input")
 
     def _as_runnable(self) -> Runnable:
         # One that cannot see `resume_inputs` has the answer to its RequestInput as its output.
-        reruns = self._body.has_context or self.require_confirmation is not False
+        reruns = self._has_context or self.require_confirmation is not False
         return replace(super()._as_runnable(), rerun_on_resume=reruns)
+
+    @property
+    def _has_context(self) -> bool:
+        return self._body.has_context or any(p.name == _TOOL_CONTEXT for p in parameters_of(self.func, "node_input"))
+
+    def _takes_turns(self) -> bool:
+        return not self.parallel and any(map(_is_context, self._body.parameters))
 
     @cached_property
     def _arguments(self) -> Arguments:
-        return _of_signature(self.name, self._body.parameters, self._docstring)
+        filled = [parameter for parameter in self._body.parameters if not _is_context(parameter)]
+        return _of_signature(self.name, filled, self._docstring)
 
     def _explained(self) -> str | None:
         return _without_parameters(self.description)
 
     async def call(self, ctx: Context, arguments: Any) -> Any:
-        named = {p.name: ctx if p.source == "context" else p.default for p in self._body.parameters} | arguments
+        named = {p.name: ctx if _is_context(p) else p.default for p in self._body.parameters} | arguments
         body: Any = self._body.start(call := call_of(ctx), named)
         return await (collect_all(call, body) if isinstance(body, AsyncIterator) else body)
 
@@ -174,10 +216,35 @@ class NodeTool(BaseTool):
     def _explained(self) -> str | None:
         return _without_parameters(self.description)
 
+    def _takes_turns(self) -> bool:
+        return _uses_state(self._node, self._first)
+
     async def call(self, ctx: Context, arguments: Any) -> Any:
         # A model chose them, and must not pass one off as state.
         given: Any = OnlyArguments(arguments[self._input_key] if self._input_key else arguments)
-        return await ctx.run_node(self._node, given)
+        return await ctx.run_node(self._node, given, use_as_output=True)
+
+
+def _is_context(parameter: Parameter) -> bool:
+    return parameter.source == "context" or parameter.name == _TOOL_CONTEXT
+
+
+def _uses_state(node: BaseNode[Any], first: BaseNode[Any]) -> bool:
+    """The parameters of the `first` function are the tool's arguments, unless it takes `node_input`."""
+    if plan := plan_of(node):
+        return any(_uses_state(each, first) for each in plan.nodes.values())
+    if isinstance(node, BaseTool):
+        return node._takes_turns()
+    runnable, settings = runnable_of(node), vars(node)
+    if (runnable.span and runnable.span()[1]["gen_ai.operation.name"]) != "invoke_agent":
+        return runnable.has_context or bool(runnable.binds and (runnable.takes_input or node is not first))
+    if "agent" in settings:
+        return settings["agent"].deps_type is Context
+    return settings.get("output_key") is not None or any(tool._takes_turns() for tool in settings["tools"].values())
+
+
+def refusal(decision: Decision) -> dict[str, str]:
+    return {"error": REFUSED} | ({"reason": decision.reason} if decision.reason else {})
 
 
 @lru_cache(1024)
@@ -187,11 +254,20 @@ def _without_parameters(docstring: str | None) -> str | None:
 
 
 def tool_runnable(plain: Runnable) -> Runnable:
-    span = f"execute_tool {plain.name}", {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": plain.name}
-    return replace(plain, rerun_on_resume=True, span=lambda: span)
+    def span() -> tuple[str, dict[str, Any]]:
+        attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": plain.name}
+        if (run := current_run.get()) and run.call and run.call.node.name == plain.name and run.call_id:
+            attributes["gen_ai.tool.call.id"] = run.call_id
+        return f"execute_tool {plain.name}", attributes
+
+    return replace(plain, rerun_on_resume=True, span=span)
 
 
 def as_tool(given: Any) -> BaseTool:
+    if isinstance(given, getattr(sys.modules.get("langchain_core.tools.base"), "BaseTool", ())):
+        from ratoon.agents.langchain_tools import LangChainTool
+
+        return LangChainTool(given)
     node = as_node(given)
     if isinstance(node, FunctionNode) and not (policies_of(node).parallel_worker or policies_of(node).queue):
         plain = FunctionTool(
@@ -202,14 +278,8 @@ def as_tool(given: Any) -> BaseTool:
             timeout=node.timeout,
         )
         # With the same policies, so that it has one limit whether an agent calls it or anything else does.
-        tool = cast(BaseTool, copy_of_node(plain, policies_of(node)))
-    else:
-        tool = node if isinstance(node, BaseTool) and not policies_of(node).parallel_worker else NodeTool(node)
-    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool.name):
-        raise UsageError(
-            f"Providers refuse the tool name {tool.name!r}. Use up to 64 ASCII letters, digits, '_' and '-'."
-        )
-    return tool
+        return cast(BaseTool, copy_of_node(plain, policies_of(node)))
+    return node if isinstance(node, BaseTool) and not policies_of(node).parallel_worker else NodeTool(node)
 
 
 def _of_signature(name: str, parameters: list[Parameter], docstring: str | None) -> Arguments:
@@ -217,9 +287,12 @@ def _of_signature(name: str, parameters: list[Parameter], docstring: str | None)
     return Arguments(signature_type(name, filled, read_docstring(docstring)[1]), name)
 
 
-def tools_by_name(agent: str, tools: Iterable[BaseTool]) -> dict[str, BaseTool]:
+def tools_by_name(agent: str, tools: Sequence[BaseTool]) -> dict[str, BaseTool]:
     named: dict[str, BaseTool] = {}
+    counts = Counter(tool.name for tool in tools)
     for tool in tools:
+        if counts[tool.name] > 1 and tool._full_name and tool._full_name != tool.name:  # As `a.b` beside `a_b`.
+            tool = cast(BaseTool, copy_of_node(tool, name=set_apart(tool.name, tool._full_name)))
         if named.setdefault(tool.name, tool) is not tool:
             raise UsageError(
                 f"The agent {agent!r} has two tools named {tool.name!r}. Rename one with "

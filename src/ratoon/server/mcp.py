@@ -227,6 +227,8 @@ def _field(schema: Any, whole: dict[str, Any]) -> dict[str, Any] | None:
         case {"$ref": str(ref), **rest}:
             target = whole.get("$defs", {}).get(ref.removeprefix("#/$defs/"))
             return _field(target | rest, {}) if isinstance(target, dict) else None
+        case {"type": ["boolean", "object"]}:  # A tool's confirmation.
+            return {"type": "boolean"}
         case {"type": "string" | "integer" | "number" | "boolean" as kind} if kind == "string" or "enum" not in schema:
             return {key: schema[key] for key in _KEPT if schema.get(key) is not None}
     return None

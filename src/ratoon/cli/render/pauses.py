@@ -67,7 +67,7 @@ def prompt(question: Question) -> Any:
 
 
 def _example(question: Question) -> str:
-    return "yes" if (question.schema or {}).get("type") == "boolean" else "VALUE"
+    return "yes" if (question.schema or {}).get("type") in ("boolean", ["boolean", "object"]) else "VALUE"
 
 
 def waits(

@@ -1,0 +1,246 @@
+"""One tool call as a child of its agent, for ratoon's agents and pydantic-ai's alike: its turn, hooks and record.
+
+Whatever can see state takes turns: the tools that take `ctx`, and the hooks. One that waits gives its turn up, and
+looks at the state afresh when it has the turn again. What a tool reads is therefore no part of its call's identity,
+as it would be under `ctx.run_node`. The model's reply alone says which calls there are.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from ratoon.agents.confirmation import Decision, recorded_decision
+from ratoon.agents.hooks import Hooks, call_hook
+from ratoon.agents.turn_taking import TurnQueue
+from ratoon.engine.call import Call
+from ratoon.engine.child_calls import _child_spec
+from ratoon.engine.context import Context, call_of
+from ratoon.engine.lifecycle import FinalError, run_call
+from ratoon.engine.outcome import Outcome
+from ratoon.engine.runnable import CallSpec, Policy, Runnable
+from ratoon.errors import UsageError
+from ratoon.ledger.matching import NOTHING_WRITTEN
+from ratoon.ledger.recorded import Recorded
+from ratoon.state.cells import without_arguments
+from ratoon.values.codec import decode
+from ratoon.values.conversion import Unfit
+
+BEFORE = "before_tool"
+current_run: "ContextVar[ToolRun | None]" = ContextVar("current_run", default=None)
+
+
+@dataclass(frozen=True)
+class Admitted:
+    """What the `before_tool` hooks made of a call."""
+
+    arguments: dict[str, Any]
+    stand_in: Any = None
+    complaint: str | None = None
+    """The message of a `ToolFailed` or `ModelRetry` that one raised."""
+
+
+class ToolRuns:
+    """Owns what the tool calls of one call of an agent share."""
+
+    def __init__(self, ctx: Context, hooks: Hooks) -> None:
+        self.agent, self.hooks, self.queue = call_of(ctx), hooks, TurnQueue()
+        self.failure: Exception | None = None
+        """That of a tool which takes turns. Those behind it do not start."""
+
+    def record_of(self, node: Runnable, given: Any) -> Recorded | None:
+        """One that such a call would claim."""
+        if (replay := self.agent.open_children().replay) is None or not replay.matcher.has_any_left:
+            return None
+        blob = self.agent.execution.encoder.encode(given, "A tool's arguments", self.agent)
+        spec = CallSpec(node, blob, self.agent.spec.cells, self.agent.spec.schema, None)
+        return replay.matcher.expects(spec.start(self.agent.id, 0))
+
+
+class ToolRun:
+    """Owns one tool call's place in the queue. Enter it before the lane's first `await`, to keep the model's order."""
+
+    def __init__(self, runs: ToolRuns, name: str, call_id: str | None, *, in_order: bool, alone: bool = False) -> None:
+        """`alone` says that the reply calls nothing else."""
+        self.runs, self._hooks, self._queue, self._agent = runs, runs.hooks, runs.queue, runs.agent
+        self.name, self.call_id, self._alone, self._in_order = name, call_id, alone, in_order and not alone
+        self.call: Call | None = None
+        """Its first attempt."""
+        self.decision: Decision | None = None
+        """What a person said to it."""
+        self._has_waited = False
+        self._seen: object = None
+        """The agent's state as the running call last took it over."""
+
+    def __enter__(self) -> Self:
+        if self._in_order or (self._hooks.before_tool and not self._alone):
+            self._queue.join(self)
+        self._token = current_run.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        current_run.reset(self._token)
+        self._queue.leave(self)
+
+    def note_failure(self, error: Exception) -> None:
+        if self._in_order:
+            self.runs.failure = self.runs.failure or error
+
+    # The hooks.
+
+    async def admit(
+        self,
+        reply: int,
+        arguments: dict[str, Any],
+        check: Callable[[Any], object],
+        begun: Callable[[], Recorded | None],
+    ) -> Admitted:
+        """Runs the `before_tool` hooks as a call of their own, since a tool starts over after its confirmation.
+
+        `reply` numbers the model's replies. `check` raises `Unfit`. `begun` finds the record of the tool's call:
+        one that began before the agent had hooks goes on without them.
+        """
+        hooks = self._hooks.before_tool
+        if not hooks and BEFORE not in self._agent.open_children().numbers:
+            return Admitted(arguments)
+        node = Runnable(BEFORE, lambda call: self._before(call, check), rerun_on_resume=True, has_context=True)
+        given, admitted = [reply, self.call_id, self.name, arguments], Admitted(arguments)
+        if self.runs.record_of(node, given) or (hooks and not _began_unchecked(begun())):
+            admitted = Admitted(**decode((await self._run(node, given, takes_turns=not self._alone)).output))
+        if not self._in_order:
+            self._queue.leave(self)
+        return admitted
+
+    async def _before(self, call: Call, check: Callable[[Any], object]) -> dict[str, Any]:
+        from pydantic_ai.exceptions import ModelRetry, ToolFailed
+
+        ctx, arguments = Context(call), decode(call.spec.input)[-1]
+        for hook in self._hooks.before_tool:
+            try:
+                if (stand_in := await call_hook(hook, ctx, self.name, arguments)) is not None:
+                    return {"arguments": arguments, "stand_in": stand_in}
+            except (ModelRetry, ToolFailed) as error:
+                return {"arguments": arguments, "complaint": error.message}
+        try:
+            check(arguments)
+        except Unfit as error:
+            raise UsageError(f"before_tool left the tool {self.name!r} with unfit arguments: {error}.") from None
+        return {"arguments": arguments}
+
+    async def reviewed(self, call: Call, arguments: dict[str, Any], result: Any) -> Any:
+        """The result as the `after_tool` hooks leave it."""
+        if self._hooks.after_tool and not (self._in_order or self._alone):
+            await self._queue.take(self)
+            if not (call.scope is not None and call.scope.so_far()):  # Or it would hide a clash of its own writes.
+                self._look_afresh(call)
+                call.restart_scope(())
+        for hook in self._hooks.after_tool:
+            replaced = await call_hook(hook, Context(call), self.name, arguments, result)
+            result = result if replaced is None else replaced
+        return result
+
+    async def reviewing(self, call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        """The same as a policy, which also sees what a cache, a queue or a question gives as the tool's result."""
+        outcome, decision = await go_on(), self.decision
+        if decision and not decision.approved:
+            return outcome
+        arguments = decode(call.spec.input) if decision is None or decision.arguments is None else decision.arguments
+        call.restart_scope(outcome.writes)
+        try:
+            result = await self.reviewed(call, arguments, decode(outcome.output))
+            output = call.execution.encoder.encode(result, "The result of after_tool", call)
+        except Exception as error:
+            raise FinalError from error  # The tool has acted, so its retries are not for this.
+        scope = call.open_scope()
+        return Outcome(output, outcome.steering, scope.writes(), read=tuple({*outcome.read, *scope.keys_read()}))
+
+    # The call.
+
+    async def run(self, node: Runnable, given: Any, policy: Policy | None = None) -> Outcome:
+        """Unlike `ctx.run_node`, it lets the tool have a goto."""
+        if substitute := self._agent.execution.settings.substitute:
+            node = substitute(node)
+        return await self._run(_with_policy(node, policy) if policy else node, given, takes_turns=self._in_order)
+
+    async def _run(self, node: Runnable, given: Any, *, takes_turns: bool) -> Outcome:
+        agent, queue = self._agent, self._queue
+        # A call that is on record starts at once, since a replay keeps to the order in which the records came.
+        record = self.runs.record_of(node, given) if takes_turns else None
+        if takes_turns and record is None:
+            await self._take_turn()
+            if self._in_order and self.runs.failure:
+                raise self.runs.failure
+        spec = _child_spec(
+            agent, _with_policy(node, self._in_turn) if takes_turns else node, given, None, None, True, ()
+        )
+        if spec.written or spec.seen:
+            spec = replace(spec, written=NOTHING_WRITTEN, seen=0)
+        call = self.call = Call(agent.execution, agent, spec)
+        if takes_turns:
+            call.watch(self._on_waiting)
+        if record and record.settled:
+            queue.join(call, at_front=True)  # Nothing goes on until these writes are back.
+        (scope := agent.open_scope()).open_child(call)
+        outcome = Outcome()
+        try:
+            outcome = await run_call(call)
+        finally:
+            if call.record and call.record.settled and (takes_turns or self._hooks.after_tool):
+                scope.move_to_now(call)
+            scope.read_by_child(outcome.read, call.spec.cells)
+            scope.close_child(call, outcome.writes)
+            queue.leave(call)
+            if call.record and not self.decision:
+                self.decision = recorded_decision(call.record, node.name)
+        return outcome
+
+    async def _take_turn(self) -> None:
+        if replay := self._agent.open_children().replay:
+            await replay.order.wait_until_replayed()
+        await self._queue.take(self)
+
+    async def _in_turn(self, call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        async def go_on_after_waiting() -> None:
+            if not self._has_waited:
+                return
+            await self._queue.take(self)
+            self._has_waited = False
+            if self._agent.open_scope().cells() is self._seen:
+                return
+            if call.scope is None:
+                self._look_afresh(call)
+            else:  # What it has read may be out of date. It starts over, as it would after a pause.
+                call.rewind("kept")
+                await asyncio.sleep(0)
+
+        if call is not self.call:
+            call.watch(self._on_waiting)
+        await self._take_turn()
+        self._has_waited = False
+        self._look_afresh(call)
+        with call.enclosed(call.enclosure._replace(permits=(*call.enclosure.permits, go_on_after_waiting))):
+            return await go_on()
+
+    def _on_waiting(self, is_waiting: bool) -> None:
+        if is_waiting:
+            self._has_waited = True
+            self._queue.leave(self)
+
+    def _look_afresh(self, call: Call) -> None:
+        scope = self._agent.open_scope()
+        self._seen = scope.cells()
+        call.spec = replace(call.spec, cells=without_arguments(self._seen))
+        scope.move_to_now(self.call)
+
+
+def _began_unchecked(record: Recorded | None) -> bool:
+    """Otherwise it may be that of an identical call in the same reply."""
+    if record is None or record.parent is None:
+        return False
+    return not any(each.id == record.start.after and each.name == BEFORE for each in record.parent.children)
+
+
+def _with_policy(node: Runnable, policy: Policy) -> Runnable:
+    on_error = node.on_error and _with_policy(node.on_error, policy)
+    return replace(node, outer_policies=(policy, *node.outer_policies), on_error=on_error)
