@@ -24,6 +24,7 @@ from ratoon.ledger.matching import Group, Identity, Matcher, identity
 from ratoon.ledger.past import Bookmark
 from ratoon.ledger.records import HELD_AS_BEFORE, CallStarted, Held, Patched, Steering
 from ratoon.ledger.writes import Write
+from ratoon.state.schema import Schema
 
 Stop: TypeAlias = Literal["failed", "cancelled", "halted"]
 _CLEAN_UP = 5.0
@@ -68,6 +69,9 @@ class GraphBody(Protocol):
     def step_waits(self, step: Any) -> None: ...
     def note_wait_in(self, step: int) -> None:
         """A question, a sleep or a wait for a message has begun somewhere in the step with that id."""
+
+    def note_totals(self, root: Schema) -> None:
+        """At a pause, records what it has added up with reducers that the root's schema lacks."""
 
     def bookmarks(self) -> dict[int, Bookmark]:
         """Where it and the graphs in it stand, by their calls. It may append records."""

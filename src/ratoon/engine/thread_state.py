@@ -11,17 +11,25 @@ from ratoon.ledger.failures import error_of
 from ratoon.ledger.history import History
 from ratoon.ledger.past import Bookmark
 from ratoon.ledger.recorded import Turn
-from ratoon.ledger.records import TurnStarted
+from ratoon.ledger.records import Total, Totals, TurnStarted
 from ratoon.ledger.results import RunResult
 from ratoon.ledger.writes import Write, stored
-from ratoon.state.cells import EMPTY, Cells, laid_over, values_of
+from ratoon.state.cells import EMPTY, Cell, Cells, laid_over, values_of
+from ratoon.state.reducer_changes import (
+    changed_totals,
+    check_earlier_total,
+    increments_among,
+    noted_totals,
+    with_old_reducers,
+)
 from ratoon.state.schema import Schema, applied
 from ratoon.stores.protocol import Snapshot
 from ratoon.values.codec import NONE, Encoder, decode, encode, encode_apart, put_together
 
-_GIVEN = "The run's state="
+_GIVEN, _EARLIER = "The run's state=", "An earlier turn"
 _RECORDS_PER_SNAPSHOT, _BYTES_PER_RECORD = 32, 4096
 _RECORDS_PER_CHECKPOINT = 16
+_ENDED = ("completed", "cancelled")
 
 
 class ThreadState:
@@ -35,12 +43,19 @@ class ThreadState:
             turns = turns[-1:]
         elif loaded.snapshot:
             blobs = {key: put_together(each) for key, each in loaded.snapshot.content().items()}
-            self._recorded = EMPTY.update({key: Write(key, blob, by="An earlier turn") for key, blob in blobs.items()})
+            self._recorded = EMPTY.update({key: Write(key, blob, by=_EARLIER) for key, blob in blobs.items()})
+        self._in_doubt: dict[str, tuple[Total, Cell]] = {}  # Totals that only today's reducer can work out.
         for turn in turns:
             self._before = self._recorded
-            self._recorded = applied(self._recorded, turn.writes, schema)
+            self._changed = changed_totals(turn.last_totals, schema) if turn.status in _ENDED else []
+            self._adding = with_old_reducers(self._changed, schema)
+            self._recorded = applied(self._recorded, turn.writes, self._adding)
             if turn is not turns[-1]:
                 self._recorded = self._recorded_after(turn)
+            elif self._changed or self._in_doubt:
+                self._recorded_after(turn)  # For what it says of those in doubt.
+        for total, cell in self._in_doubt.values():
+            check_earlier_total(total, cell)
 
     @property
     def cells(self) -> Cells:
@@ -51,7 +66,7 @@ class ThreadState:
         loaded, turn = self.loaded, self.loaded.turn
         output = decode(turn.root.output or NONE) if turn.root and turn.status == "completed" else None
         error = str(error_of(turn.failure)) if turn.failure else None
-        state, questions = values_of(applied(self.cells, self._kept_writes(turn), self.schema)), loaded.questions()
+        state, questions = values_of(self._after(turn, self.cells)), loaded.questions()
         return RunResult(
             loaded.thread.thread_id, turn.status, output, state, questions, turn.total, error, turn.wake_at
         )
@@ -80,6 +95,16 @@ class ThreadState:
         begun = LoadedThread(loaded.thread, history, loaded.mail, unread=loaded.unread)
         return record, ThreadState(begun, schema, self._shares_state, cells), snapshot
 
+    def totals(self, cells: Cells, writes: Sequence[Write], *, is_end: bool) -> Totals | None:
+        """For a stop of the latest turn. `cells` have these writes of its nodes in."""
+        if (turn := self.loaded.turn).origin or not self.schema.has_reducers:
+            return None
+        return noted_totals(cells, self.schema, [*turn.writes, *writes], is_end=is_end)
+
+    def totals_if_cut_short(self) -> Totals | None:
+        writes = self._kept_writes(self.loaded.turn)
+        return self.totals(applied(self.cells, writes, self.schema), writes, is_end=True)
+
     def is_checkpoint_due(self, seq: int) -> bool:
         """Whether the ledger, which ends there, has grown enough to be worth another."""
         if (last := self.loaded.checkpoint) and (before := self.loaded.snapshot):
@@ -105,8 +130,28 @@ class ThreadState:
 
     def _recorded_after(self, turn: Turn) -> Cells:
         """Without new keys, whose defaults the next turn records, unless this one has added to them."""
-        writes = self._kept_writes(turn)
-        return applied(self._with_defaults(write.key for write in writes if write.adds), writes, self.schema)
+        return self._after(turn, self._with_defaults(write.key for write in self._kept_writes(turn) if write.adds))
+
+    def _after(self, turn: Turn, before: Cells) -> Cells:
+        """If the turn has ended, each total is what its own reducers made it."""
+        cells = applied(before, writes := self._kept_writes(turn), self._adding)
+        for key, *_ in (turn.last_totals or ()) if self._in_doubt else ():
+            if all(total.key != key for total in self._changed):
+                self._in_doubt.pop(key, None)  # Today's reducer has been found to agree before that turn began.
+        added = increments_among([*turn.writes, *writes], self._adding) if self._changed else {}
+        for total in self._changed:
+            if (key := total.key) not in added or not (total.whole or total.sample):
+                continue
+            if total.increments != len(added[key]):  # It was cancelled at a pause, which drops unfinished writes.
+                at_pause = turn.progress.writes()
+                if total.increments == sum(each.adds and each.key == key for each in (*turn.writes, *at_pause)):
+                    self._in_doubt[key] = total, applied(before, at_pause, self._adding)[key]
+            elif total.whole:
+                cells = cells.insert(key, Write(key, total.whole, by=_EARLIER))
+                self._in_doubt.pop(key, None)
+            else:
+                self._in_doubt[key] = total, cells[key]
+        return cells
 
     def _kept_writes(self, turn: Turn) -> Sequence[Write]:
         return turn.written() if self._shares_state or turn.status in ("completed", "paused") else ()

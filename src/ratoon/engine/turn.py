@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
@@ -22,11 +23,11 @@ from ratoon.ledger.checkpoint import Checkpoint
 from ratoon.ledger.failures import failure_of
 from ratoon.ledger.mail import Cancel
 from ratoon.ledger.past import Bookmark
-from ratoon.ledger.records import Bookmarked, Origin, Refused, Status, Steering
+from ratoon.ledger.records import Bookmarked, Origin, Refused, Status, Steering, Totals
 from ratoon.ledger.results import Question, RunResult, moment
 from ratoon.ledger.writes import MESSAGES, Write
 from ratoon.state.cells import EMPTY, Cells, values_of
-from ratoon.state.reducer_changes import check_totals, noted_totals
+from ratoon.state.reducer_changes import changed_totals, check_paused_totals
 from ratoon.state.schema import OPEN, Schema, applied
 from ratoon.stores.committer import Committer
 from ratoon.stores.journal import Journal
@@ -145,19 +146,21 @@ class TurnRun:
         if isinstance(ending, Outcome):
             # Nobody reads a worker's result, so a class that only the result needs must not hold the thread up.
             output = None if self._program.worker else decode(ending.output)
-            writer.complete(ending)
-            return self._result("completed", output, _Pause({}, list(ending.writes), None))
+            cells = applied(self._spec.cells, ending.writes, self._spec.schema)
+            writer.complete(ending, self._state.totals(cells, ending.writes, is_end=True))
+            return self._result("completed", output, _Pause({}, list(ending.writes), None), cells)
         if isinstance(ending, _Pause):
             checkpoint = self._checkpoint(ending.bookmarks) if ending.bookmarks else None
             cells = applied(self._spec.cells, ending.writes, self._spec.schema)
-            writer.pause(ending.wake_at, list(ending.questions), ending.writes, noted_totals(cells, self._spec.schema))
+            totals = self._state.totals(cells, ending.writes, is_end=False)
+            writer.pause(ending.wake_at, list(ending.questions), ending.writes, totals)
             if checkpoint:
                 execution.journal.save(Snapshot.of(execution.journal.seq, checkpoint))
             return self._result("paused", None, ending, cells)
         if isinstance(ending, Cancel):
             if execution.store.remote:  # Whoever cancelled it may have missed a call that was just being sent off.
                 await withdraw_calls_of(execution.committer, execution.journal.thread.key)
-            writer.cancel(by_caller=ending.by_caller)
+            writer.cancel(by_caller=ending.by_caller, totals=await self._totals_so_far())
             return self._result("cancelled", None, _Pause({}, [], None))
         if execution.unread and ending is execution.unread.error:  # No node is to blame, so no failure is recorded.
             raise CannotReplay(str(ending)) if self._program.worker and isinstance(ending, Damaged) else ending
@@ -175,9 +178,17 @@ class TurnRun:
                     ending.advice = ADVICE
                 else:
                     ending.args = (failure.message,)
-            writer.fail(failure)
+            writer.fail(failure, totals=await self._totals_so_far())
             raise ending.with_traceback(None)
         raise ending
+
+    async def _totals_so_far(self) -> Totals | None:
+        """What has finished stays in the thread's state, if the turn goes no further."""
+        if self._spec.schema.has_reducers:
+            with suppress(RatoonError):  # The error that ends the turn matters more.
+                await self._execution.recorded(self._turn.id)
+                return self._state.totals_if_cut_short()
+        return None
 
     def _checkpoint(self, bookmarks: dict[int, Bookmark]) -> Checkpoint:
         journal, last = self._execution.journal, self._state.loaded.checkpoint
@@ -198,7 +209,8 @@ class TurnRun:
         self._top.open_children().run_as_graph(self)
         try:
             if self._turn.totals and execution.on_divergence == "fail":
-                check_totals(self._turn.totals, self._spec.schema, self._cells_at_last_pause)
+                changed = changed_totals(self._turn.totals, self._spec.schema)
+                check_paused_totals(changed, self._spec.schema, self._cells_at_last_pause)
             outcome = await run_call(root := Call(execution, self._top, self._spec))
             follow(root, outcome)
             execution.halt(outcome)
@@ -227,6 +239,7 @@ class TurnRun:
             try:
                 wake_at = min(execution.mailbox.deadlines.values(), default=None)
                 questions, writes = execution.questions(), list(self._top.writes_so_far())
+                self.note_totals(self._spec.schema)
                 if not self._turn.origin:
                     park_below(self._top)
                 execution.halt(_Pause(questions, writes, wake_at, self.bookmarks()))
@@ -251,6 +264,14 @@ class TurnRun:
 
     def note_wait_in(self, step: int) -> None:
         """It has no steps to count."""
+
+    def note_totals(self, root: Schema) -> None:
+        """Has every graph do so. The turn's own go with its pause."""
+        for call in (calls := list(self._top.open_children().open)):
+            if call.children:
+                calls += call.children.open
+                if call.children.graph:
+                    call.children.graph.note_totals(root)
 
     def bookmarks(self) -> dict[int, Bookmark]:
         """None unless a checkpoint is due."""

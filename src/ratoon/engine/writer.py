@@ -68,20 +68,20 @@ class TurnWriter:
         progress = None if writes is None else self.turn.progress.changes(writes)
         self._stop(StatusChanged(self.turn.id, "paused", questions, progress, wake_at=wake_at, totals=totals))
 
-    def complete(self, outcome: Outcome) -> None:
-        self._stop(StatusChanged(self.turn.id, "completed", ()))
+    def complete(self, outcome: Outcome, totals: Totals | None = None) -> None:
+        self._stop(StatusChanged(self.turn.id, "completed", (), totals=totals))
         if self.turn.origin:
             writes = [write.entry() for write in outcome.writes]
             reply = Reply(astuple(self.usage), None, outcome.output, outcome.steering, writes, read=outcome.read)
             self._reply(pack(reply))
 
-    def fail(self, failure: Failure, *, overdue: bool = False) -> None:
+    def fail(self, failure: Failure, *, overdue: bool = False, totals: Totals | None = None) -> None:
         """Its questions stay open, and its mail stays, for the resume that tries again."""
-        self._stop(StatusChanged(self.turn.id, "failed", failure=failure))
+        self._stop(StatusChanged(self.turn.id, "failed", failure=failure, totals=totals))
         self._reply(pack(Reply(failure=failure, overdue=overdue)))
 
-    def cancel(self, *, by_caller: bool) -> None:
-        self._stop(StatusChanged(self.turn.id, "cancelled", ()))
+    def cancel(self, *, by_caller: bool, totals: Totals | None = None) -> None:
+        self._stop(StatusChanged(self.turn.id, "cancelled", (), totals=totals))
         self._reply(WITHDRAWN if by_caller else None)
 
     def summarise(self, status: Status = "running", wake_at: float | None = None) -> None:

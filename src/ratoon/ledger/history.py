@@ -213,6 +213,9 @@ class History:
         writes = self._read_writes(record.writes, call.path) if record.writes else ()
         call.parked = r.quickly(Parking, (self.seq, record.question, writes))
 
+    def _totalled(self, call: Recorded, record: r.Totalled) -> None:
+        call.totals, call.totalled_at = record.totals, self.seq
+
     def _state_given(self, call: Recorded, record: r.StateGiven) -> None:
         call.given = self._read_writes(record.writes, call.path)
 
@@ -267,8 +270,9 @@ class History:
         turn.failure, turn.wake_at = record.failure and Failure(*record.failure), moment(record.wake_at)
         if record.questions is not None:
             turn.open = {call: self.calls[call] for call in record.questions}
-        if record.progress is not None or record.totals:
-            turn.totals = record.totals
+        if record.progress is not None or record.totals or record.status == "completed":
+            turn.last_totals = record.totals
+            turn.totals = record.totals if record.status == "paused" else turn.totals
         if record.progress is not None:
             kept, dropped, writes = record.progress
             turn.progress = turn.progress.changed(kept, dropped, self._read_writes(writes, turn.name))

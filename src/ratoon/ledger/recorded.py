@@ -96,6 +96,9 @@ class Recorded:
     """The children that it has cancelled since it last went on."""
     caught: Sequence[int] = ()
     """See `Blamed`."""
+    totals: r.Totals | None = None
+    """For a turn or a subgraph, those of its last pause. A subgraph's were noted at the seq `totalled_at`."""
+    totalled_at = 0
     usage: Usage | None = None
     has_work = False
     """Whether it, or a call below it, did work that must not be done again."""
@@ -173,7 +176,8 @@ class Turn(Recorded):
     wake_at: datetime | None = None
     progress = Progress([], {})
     """The writes up to the last pause."""
-    totals: r.Totals | None = None
+    last_totals: r.Totals | None = None
+    """Those of the last stop that noted any, which need not be a pause."""
     on_divergence: OnDivergence = "fail"
     """What whoever resubmitted it chose, until it next stops."""
     restarts = 0

@@ -245,8 +245,17 @@ class Spent(NamedTuple):
     model: str | None
 
 
-Totals: TypeAlias = Sequence[tuple[str, str, bytes | None]]
-"""For each key with a reducer: the key, a mark of the reducer, and a sample of the total. See `reducer_changes`."""
+class Total(NamedTuple):
+    """A key's reducer, and what that made of so many increments. See `reducer_changes`."""
+
+    key: str
+    mark: str
+    increments: int
+    sample: bytes | None = None
+    whole: bytes | None = None
+
+
+Totals: TypeAlias = Sequence[tuple[str, str, int, bytes | None, bytes | None]]
 
 
 class StatusChanged(NamedTuple):
@@ -262,7 +271,7 @@ class StatusChanged(NamedTuple):
     on_divergence: OnDivergence | None = None
     """For a turn that is handed to a worker. Other rows end before it, unless they have `totals`."""
     totals: Totals | None = None
-    """Those that go with `progress`."""
+    """At a pause, those that go with `progress`. At any other stop, those of the writes that the thread keeps."""
 
 
 class Waiting(NamedTuple):
@@ -333,10 +342,17 @@ class Parked(NamedTuple):
     writes: StoredWrites
 
 
+class Totalled(NamedTuple):
+    """At a pause, what the finished steps of a subgraph have added to keys whose reducers the root does not have."""
+
+    call: int
+    totals: Totals
+
+
 Record: TypeAlias = (
     TurnStarted | CallStarted | Restarted | Wrote | Finished | Failed | Retried | Cancelled | Emitted | Asked
     | Requested | Handled | Blamed | Abandoned | Claimed | Refused | Spent | StatusChanged | Waiting | StateGiven
-    | StateRead | Patched | Summed | Bookmarked | Pruned | Dropped | Parked
+    | StateRead | Patched | Summed | Bookmarked | Pruned | Dropped | Parked | Totalled
 )  # fmt: skip
 """In the order of their kinds, from 0."""
 _TYPES: tuple[Any, ...] = get_args(Record)

@@ -31,6 +31,7 @@ from ratoon.ledger.writes import Write
 from ratoon.nodes.base import BaseNode, policies_of, runnable_of
 from ratoon.nodes.bookmarks import Bookmarker
 from ratoon.nodes.joins import JoinNode, Stragglers
+from ratoon.nodes.own_totals import check_own_totals, note_own_totals
 from ratoon.state.cells import EVERY_KEY, Cells
 from ratoon.state.schema import Schema, applied
 from ratoon.values.codec import NONE, decode
@@ -137,6 +138,8 @@ class Walker:
         call, walk = self._call, self._walk
         if call.record:
             _check_nodes_exist(self._plan, call, call.record)
+            if call.record.totals:
+                check_own_totals(call, call.record, self._cells, self._schema)
         if call.record and (bookmark := call.record.bookmark) and not call.attempt.error:
             if (name := bookmark.node) not in self._plan.nodes:
                 end_run(
@@ -185,6 +188,10 @@ class Walker:
 
     def note_wait_in(self, step: int) -> None:
         self._have_waited.add(step)
+
+    def note_totals(self, root: Schema) -> None:
+        if self._schema is not root and self._schema.has_reducers:
+            note_own_totals(self._call, self._walk.version(strict=False).writes(), self._cells, self._schema, root)
 
     def bookmarks(self) -> dict[int, Bookmark]:
         return dict(self._bookmarks([self._call.spec.schema]))

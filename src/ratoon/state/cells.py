@@ -59,7 +59,8 @@ class Sum:
         """Those that lead here from the cell with that stamp, if it is known to be on the way."""
         increments = []
         cell: Cell | None = self
-        while type(cell) is Sum and not isinstance(known := cell._known, Given):
+        reducer = self._field.reducer
+        while type(cell) is Sum and cell._field.reducer is reducer and not isinstance(known := cell._known, Given):
             cell, write = known
             increments.append(write)
             if cell is not None and stamp_of(cell) == stamp:
@@ -72,10 +73,11 @@ class Sum:
             return known.value
         increments = []
         cell: Cell | None = self
-        while type(cell) is Sum and not isinstance(known := cell._known, Given):
+        reducer = self._field.reducer  # Earlier increments may have another, as in a parent graph or before a deploy.
+        while type(cell) is Sum and cell._field.reducer is reducer and not isinstance(known := cell._known, Given):
             cell, write = known
             increments.append(write)
-        total, reducer = self._field.empty() if cell is None else cell.value, self.reducer
+        total = self._field.empty() if cell is None else cell.value
         added = [(write, decode(write.blob)) for write in reversed(increments)]
         if cell is not None:  # A reducer may change its arguments, so it gets copies.
             total = total.copy() if all(only_adds(reducer, total, each) for _, each in added) else copy_of(total)

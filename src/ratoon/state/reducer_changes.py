@@ -1,10 +1,10 @@
-"""Notices a changed reducer that makes another total of the increments that a paused thread has on record.
+"""Keeps a changed reducer from making another total of the increments that a thread has on record.
 
-A pause notes each reducer and a sample of its total. Totals are compared only once the reducer is another.
+A turn that stops notes each reducer that it has used. Nothing is compared, or worked out again, until that is another.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,11 +13,12 @@ from itertools import islice
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from ratoon.errors import RatoonError, ReplayDivergence
-from ratoon.ledger.records import Totals
-from ratoon.state.cells import Cells, Sum
-from ratoon.state.schema import Schema
-from ratoon.values.codec import encode
+from ratoon.errors import LimitExceeded, RatoonError, ReplayDivergence, UsageError
+from ratoon.ledger.records import Total, Totals
+from ratoon.ledger.writes import Write
+from ratoon.state.cells import Cell, Cells
+from ratoon.state.schema import ANYTHING, Schema
+from ratoon.values.codec import MAX_DEPTH, Encoder, encode
 from ratoon.values.misfit import misfit
 from ratoon.values.sameness import bound_mark, same_value
 
@@ -27,38 +28,82 @@ _STANDARD: dict[str, Any] = {
 }
 """Any later program has these too, and can work the old total out. So a pause need not look at it."""
 _SAMPLED = 64
+_SMALL_TOTAL, _TOTAL_PER_INCREMENT = 1024, 4
+"""A total is stored if it is of that size, or at a turn's end within that many times its increments."""
+_ADVICE = "Put the old reducer back, and give the new one a new key."
 
 
-def noted_totals(cells: Cells, schema: Schema) -> Totals | None:
-    noted = []
-    for key, field in schema.fields.items():
-        if field.reducer and type(cell := cells.get(key)) is Sum:
-            with suppress(RatoonError):  # Whoever reads the total is told.
-                mark = _mark(field.reducer)
-                noted.append((key, mark, None if mark in _STANDARD else _sample(cell.value)))
+def noted_totals(cells: Cells, schema: Schema, writes: Iterable[Write], *, is_end: bool) -> Totals | None:
+    """For the keys that `writes` add to. `cells` have them in."""
+    noted: list[Total] = []
+    for key, increments in increments_among(writes, schema).items():
+        if (mark := _mark(schema.fields[key].reducer)) in _STANDARD:
+            noted.append(Total(key, mark, len(increments)))
+            continue
+        with suppress(RatoonError):  # Whoever reads the total is told.
+            value, size = cells[key].value, sum(len(each.blob) for each in increments) if is_end else 0
+            try:
+                whole = Encoder(_SMALL_TOTAL + _TOTAL_PER_INCREMENT * size, MAX_DEPTH).encode(value)
+            except LimitExceeded:
+                noted.append(Total(key, mark, len(increments), _sample(value)))
+            else:
+                noted.append(Total(key, mark, len(increments), None, whole))
     return noted or None
 
 
-def check_totals(noted: Totals, schema: Schema, cells_under: Callable[[Schema], Cells]) -> None:
+def increments_among(writes: Iterable[Write], schema: Schema) -> dict[str, list[Write]]:
+    by_key: dict[str, list[Write]] = {}
+    for write in writes if schema.fields else ():
+        if write.adds and (field := schema.fields.get(write.key)) and field.reducer:
+            by_key.setdefault(write.key, []).append(write)
+    return by_key
+
+
+def changed_totals(noted: Totals | None, schema: Schema) -> list[Total]:
+    """Those whose reducer is another today, or gone."""
+    totals = (Total(*each) for each in noted or ())
+    return [total for total in totals if _mark(schema.fields.get(total.key, ANYTHING).reducer) != total.mark]
+
+
+def with_old_reducers(changed: list[Total], schema: Schema) -> Schema:
+    """As far as they are known. A key whose total is stored needs only some reducer, which will not run."""
+    fields = {
+        total.key: replace(schema.fields.get(total.key, ANYTHING), reducer=_STANDARD.get(total.mark, operator.add))
+        for total in changed
+        if total.mark in _STANDARD or (total.whole and not schema.fields.get(total.key, ANYTHING).reducer)
+    }
+    return replace(schema, fields=schema.fields | fields) if fields else schema
+
+
+def check_paused_totals(changed: list[Total], schema: Schema, cells_under: Callable[[Schema], Cells]) -> None:
     """`cells_under` gives the state at that pause, as a schema adds it up."""
-    for key, mark, sample in noted:
-        field = schema.fields.get(key)
-        if not (field and field.reducer) or _mark(field.reducer) == mark:
+    for total in changed:
+        if not schema.fields.get(key := total.key, ANYTHING).reducer:
             continue
-        total = cells_under(schema)[key].value
-        if sample is None:
-            old = replace(schema, fields=schema.fields | {key: replace(field, reducer=_STANDARD[mark])})
-            is_same = same_value(encode(cells_under(old)[key].value), encode(total))
-        else:
-            is_same = same_value(sample, _sample(total))
-        if not is_same:
-            raise misfit(
-                ReplayDivergence(
-                    f"The reducer of the state key {key!r} has changed, and makes another total of what this thread "
-                    "added before it paused. Put the old reducer back, and give the new one a new key. To go on "
-                    'with the new total, resume with `on_divergence="reuse"`.'
-                )
+        if total.mark in _STANDARD:
+            total = total._replace(whole=encode(cells_under(with_old_reducers(changed, schema))[key].value))
+        if not _is_as_noted(total, cells_under(schema)[key]):
+            raise _divergence(
+                key, f'before it paused. {_ADVICE} To go on with the new total, resume with `on_divergence="reuse"`.'
             )
+
+
+def check_earlier_total(total: Total, cell: Cell) -> None:
+    if not _is_as_noted(total, cell):
+        raise _divergence(total.key, f"in earlier turns. The old total is not on record. {_ADVICE}")
+
+
+def _is_as_noted(total: Total, cell: Cell) -> bool:
+    try:
+        value = cell.value
+    except UsageError:  # The new reducer does not take the old increments.
+        return False
+    return same_value(total.whole, encode(value)) if total.whole else same_value(total.sample or b"", _sample(value))
+
+
+def _divergence(key: str, rest: str) -> RatoonError:
+    start = f"The reducer of the state key {key!r} has changed, and makes another total of what this thread added"
+    return misfit(ReplayDivergence(f"{start} {rest}"))
 
 
 def _sample(total: Any) -> bytes:

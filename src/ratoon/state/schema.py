@@ -5,6 +5,7 @@ import operator
 import sys
 from collections import abc
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, TypeAlias, Union, get_args, get_origin, get_type_hints
 
@@ -97,6 +98,10 @@ class Schema:
     """Other names under which a key may be written."""
     whole: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     """Runs the validators that see several keys, and returns the values as they left them."""
+
+    @cached_property
+    def has_reducers(self) -> bool:
+        return any(field.reducer for field in self.fields.values())
 
     def validated(self, cells: Cells, by: str) -> dict[str, Any]:
         """Checks the state as a whole, and returns what the validators changed."""
