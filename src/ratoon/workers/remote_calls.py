@@ -10,8 +10,10 @@ from dataclasses import replace
 from time import time
 from typing import Any
 
+from ratoon.engine.bytecode import facts_about
 from ratoon.engine.call import OUTSIDE, Call
 from ratoon.engine.cancelling import withdraw
+from ratoon.engine.divergence import CHOICES, end_run
 from ratoon.engine.lifecycle import FinalError
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import reads_to_keep
@@ -19,8 +21,9 @@ from ratoon.engine.runnable import Runnable
 from ratoon.engine.writer import TurnWriter
 from ratoon.errors import NodeTimeoutError, RatoonError, ThreadBusy, ThreadNotFound
 from ratoon.ledger.failures import error_of, failure_of
+from ratoon.ledger.history import History
 from ratoon.ledger.mail import WITHDRAWN, Reply
-from ratoon.ledger.records import Failure, Origin, Steering, TurnStarted, Waiting
+from ratoon.ledger.records import Failure, Origin, StateRead, Steering, TurnStarted, Waiting
 from ratoon.ledger.results import Usage
 from ratoon.ledger.writes import ARGUMENTS, Write, stored
 from ratoon.nodes.base import BaseNode, policies_of, timeout_of
@@ -28,8 +31,10 @@ from ratoon.state.cells import encoded, is_only_input
 from ratoon.stores.journal import Journal, owning
 from ratoon.stores.protocol import Head, ThreadInfo
 from ratoon.values.codec import NONE, decode
+from ratoon.values.fingerprint import difference
 from ratoon.values.large import shared
 from ratoon.values.packing import unpack
+from ratoon.values.sameness import bound_mark, same_value
 
 _IN_PLACE = 0.25
 """How long the caller waits before it lets its worker go, which the child may need."""
@@ -70,6 +75,7 @@ class RemoteCall:
                 if any(rest[:1]):
                     call.spec.schema.adder(Write(key, blob, True, call.path))
                 decode(blob)
+            await self._record_reads(reply)
         except asyncio.CancelledError:
             if not execution.halted:
                 with suppress(RatoonError):
@@ -89,6 +95,22 @@ class RemoteCall:
         # There a mapping input looked like state.
         read = reads_to_keep(call, (key for key in reply.read if not is_only_input(call.cells.get(key))))
         return Outcome(reply.output or NONE, steering, call.new_scope().rewritten(reply.writes), read=read)
+
+    async def _record_reads(self, reply: Reply) -> None:
+        """What it read of its caller's own writes is a part of its identity, as for a call that runs in place."""
+        call, execution = self._call, self._execution
+        keys = [*reply.read, *(write.key for write in map(Write.read, reply.writes) if write.is_update)]
+        if reply.failure and (code := getattr(getattr(self._node.source, "func", None), "__code__", None)):
+            # A failure does not say what it had read, so the keys that its code names stand for that.
+            keys = sorted(key for key in facts_about(code).words if key in call.cells)
+        own = [key for key in keys if key in call.spec.written]
+        if own and call.start.seen != call.spec.seen and execution.on_divergence != "reuse":
+            sent = await _state_sent(call)
+            if old := [key for key in own if key in sent and not same_value(sent[key], encoded(call.cells[key]))]:
+                execution.journal.append(StateRead(call.id, tuple((key, bound_mark(sent[key], None)) for key in old)))
+                change = difference(f"state[{old[0]!r}]", sent[old[0]], encoded(call.cells[old[0]]))
+                end_run(execution, f"{call} has run on its queue with other state than it has now: {change}. {CHOICES}")
+        call.depends_on(*keys)
 
     async def _begin(self) -> float:
         """Returns when to look after the call again."""
@@ -132,6 +154,14 @@ def _read(value: bytes) -> Reply:
 
 def _remote_thread_id(call: Call) -> str:
     return f"call-{call.key}"
+
+
+async def _state_sent(call: Call) -> dict[str, bytes]:
+    committer = call.execution.committer
+    if (thread := await committer.read(committer.store.find, _remote_thread_id(call))) is None:
+        return {}
+    turn = History(0, await committer.read(committer.store.read, thread.key, 0)).turns[-1]
+    return {write.key: write.blob for write in turn.writes}
 
 
 async def _dispatch(call: Call, workflow: str, keys: list[str]) -> None:
