@@ -17,7 +17,7 @@ from uuid import UUID, uuid4
 
 import numpy
 import pytest
-from pydantic import AfterValidator, BaseModel, Field, create_model
+from pydantic import AfterValidator, BaseModel, Field, Secret, create_model
 
 from ratoon import END, Context, Event, JoinNode, Runner, UsageError, Workflow, node
 from ratoon.state.cells import Sum
@@ -335,6 +335,24 @@ def test_an_item_that_a_child_has_seen_can_be_taken_away_again():
         rows.pop()
 
     assert run(relents, state={"rows": table()}).state == {"rows": table()}
+
+
+def test_a_change_inside_a_secret_is_noticed():
+    result = run(lambda rows: rows.get_secret_value().append(1), state={"rows": Secret([0])})
+    assert result.state["rows"].get_secret_value() == [0, 1]
+
+
+def test_the_order_of_a_union_decides_what_each_reader_gets():
+    class Memo(Note):
+        pass
+
+    async def notes(rows: list[Note | Memo]):
+        assert type(rows[0]) is Note
+
+    async def memos(rows: list[Memo | Note]):
+        return type(rows[0]) is Memo
+
+    assert run(notes, memos, state={"rows": [{"text": "x"}] * 100}).output is True
 
 
 def by_id(total, more):

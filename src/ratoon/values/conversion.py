@@ -42,7 +42,12 @@ class Converter:
             return False
 
     def is_like(self, other: "Converter") -> bool:
-        return bool(self.annotation == other.annotation and self.config == other.config)
+        return bool(self.annotation == other.annotation and self.config == other.config and self._text == other._text)
+
+    @cached_property
+    def _text(self) -> str:
+        """`A | B` equals `B | A`, but pydantic prefers the first that fits."""
+        return repr(self.annotation)
 
     @cached_property
     def takes_items_singly(self) -> bool:

@@ -298,6 +298,8 @@ def contents_of(cls: Any) -> Contents:
 
 @lru_cache(1024)
 def _contents_of(cls: Any) -> Contents:
+    if extends(cls, "pydantic.types", "Secret"):  # Unlike SecretStr, it may hold a list.
+        return Contents.HIDDEN
     form = _kind_of(cls)
     if cls is list or cls in BUILT_IN or cls in _COLLECTIONS or (form and form.code in WITH_FIELDS):
         return Contents.REFERENTS
