@@ -147,35 +147,21 @@ def test_a_retry_may_call_other_children(chain, step, log):
     assert log == [("query", 1), "engine_1", ("query", 2), "engine_2"]
 
 
-def download_from(chain, step, mirrors):
-    async def download(node_input):
-        if mirrors[1:]:
-            mirrors.pop(0)
-            raise ConnectionError
+def test_a_retry_does_not_charge_again_at_another_price(chain, step, log):
+    prices = [10, 12]
+
+    async def ship():
+        prices.pop(0)
+        raise ConnectionError
 
     @node(rerun_on_resume=True, retry_config=RetryConfig(initial_delay=0))
-    async def fetch(ctx: Context):
-        await ctx.run_node(step("connect"), mirrors[0])
-        await ctx.run_node(download, mirrors[0])
-        await ctx.ask("Good?")
+    async def order(ctx: Context):
+        await ctx.run_node(step("charge"), prices[0])
+        await ctx.run_node(ship)
 
-    return chain(fetch)
-
-
-def test_a_retry_may_go_another_way_than_the_one_that_failed_but_its_replay_may_not(chain, step, log):
-    thread = download_from(chain, step, mirrors := ["east", "west"])
-    thread.run()
-    mirrors[0] = "north"
-    with pytest.raises(ReplayDivergence):
-        thread.answer(True)
-    mirrors[0] = "west"
-    assert (thread.resume().status, log) == ("completed", [("connect", "east"), ("connect", "west")])
-
-
-def test_a_retry_whose_input_has_only_drifted_does_not_repeat_the_call(chain, step, log):
-    with pytest.raises(ReplayDivergence):
-        download_from(chain, step, [1800000000.25, 1800000001.75]).run()
-    assert len(log) == 1
+    with pytest.raises(ReplayDivergence, match="was 10 and is now 12"):
+        chain(order).run()
+    assert log == [("charge", 10)]
 
 
 def test_a_step_that_is_put_before_an_answered_node_does_not_run(graph, step, log):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeAlias
+from typing import Literal, NamedTuple, NoReturn, Protocol, TypeAlias
 
 from ratoon.asyncio_internals import Task
 from ratoon.engine.divergence import diverge, passed_over
@@ -39,8 +39,6 @@ class Replaying(Parent, Protocol):
 
     @property
     def varies(self) -> bool: ...
-    @property
-    def attempt(self) -> Any: ...
     def rewind(self, gates: GateMode) -> None: ...
     def set_waiting(self, waiting: bool) -> None: ...
 
@@ -295,8 +293,7 @@ class HeldCalls:
             return None
         for each in held:
             while record := self._in_the_way(group(each.call)):
-                may_pass = choice == "rerun" or self._is_way_that_failed(record, each.call)
-                if not may_pass and self._binding.weight(record) > Weight.QUESTION:
+                if choice != "rerun" and self._binding.weight(record) > Weight.QUESTION:
                     if not each.found.replaced or self._binding.first(None, varies):
                         return each
                     break
@@ -304,12 +301,6 @@ class HeldCalls:
         self._held.clear()
         self._parent.rewind("checked") if self._is_looking else self._let_go(held)
         return None
-
-    def _is_way_that_failed(self, record: Recorded, call: CallStarted) -> bool:
-        """A retry may go another way than the one that led to a child's failure. Its own replays may not."""
-        attempt = self._parent.attempt
-        has_just_failed = attempt.is_repeat and attempt.not_before is not None
-        return has_just_failed and self._binding.led_to_failure(record) and not self._binding.has_drifted(call)
 
     def _give(self, record: Recorded, held: _Held) -> None:
         call, held.found = held.call, Found(record)

@@ -69,15 +69,6 @@ class Binding:
         if (record := self._by_steady_input.pop(_steady(call), None)) and self._is_ahead(record):
             self._queues.setdefault((group(call), False), deque()).appendleft(record)
 
-    def has_drifted(self, call: CallStarted) -> bool:
-        return (record := self._by_steady_input.get(_steady(call))) is not None and self._is_ahead(record)
-
-    def led_to_failure(self, record: Recorded) -> bool:
-        """Whether it is the mere work of an earlier attempt, in which a later child failed and was not caught."""
-        later = (each for each in (record.parent.children if record.parent else ()) if each.id > record.id)
-        has_failed = any(each.failure and not each.handled for each in later if each.id < self._started_over)
-        return has_failed and not self.answer_in(record)
-
     @cached_property
     def _by_steady_input(self) -> dict[object, Recorded]:
         earlier = (each for each, weight in self._weights.items() if weight == Weight.WORK)
