@@ -90,7 +90,12 @@ async def run_call(call: Call) -> Outcome:
                 break
             except BaseException as error:
                 call = await _after_failure(call, parent, siblings, error)
+        if type(outcome.output) is not bytes:
+            call.execution.writer.note_classes([outcome.output])
         if outcome.writes or outcome.read:
+            for write in outcome.writes:
+                if type(write.blob) is not bytes and not write.ref:
+                    call.execution.writer.note_classes([write.blob])
             journal.append(Wrote(call.id, stored_at(outcome.writes, journal.seq + 1), outcome.read))
         call.move("finished")
         journal.append(quickly(Finished, (call.id, outcome.output, outcome.steering)))

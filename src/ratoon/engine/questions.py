@@ -23,6 +23,7 @@ from ratoon.ledger.records import Asked, Request, Requested, Steering
 from ratoon.ledger.results import Question
 from ratoon.ledger.writes import stored
 from ratoon.values.codec import NONE, decode, encode
+from ratoon.values.filling import with_lasting_defaults
 from ratoon.values.fingerprint import brief, difference
 from ratoon.values.packing import pack, unpack
 from ratoon.values.sameness import same_value
@@ -66,7 +67,7 @@ class Ask:
                 asked, is_on_record = asked._replace(changed=f"The last answer's state does not fit: {error}"), False
         execution.writer.close_question(call.id)
         if answer.value is not None:
-            return Outcome(answer.value, None, writes)
+            return Outcome(with_lasting_defaults(answer.value), None, writes)
         if self.default is None:
             raise NodeTimeoutError(f"The question {question_id} at {call.parent} got no answer before its deadline.")
         return Outcome(self.default, _EXPIRED)
@@ -142,6 +143,7 @@ async def ask_requests(
     if standing is None:
         ended, requests = outcome_of(call), call.draft.requests
         changes = call.scope.changes if call.scope is not None else call.record.changes if call.record else ()
+        execution.writer.note_classes(write.blob for write in ended.writes)
         places = call.scope.places_of(ended.writes) if call.scope is not None else ()
         execution.journal.append(
             Requested(call.id, tuple(requests), stored(ended.writes), ended.steering, changes, ended.read, places)

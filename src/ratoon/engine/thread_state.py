@@ -6,12 +6,13 @@ from time import time
 from typing import Any
 
 from ratoon.engine.loading import LoadedThread
+from ratoon.engine.old_objects import fill_old_objects
 from ratoon.ledger.checkpoint import Abridged, AbridgedHistory, Checkpoint
 from ratoon.ledger.failures import error_of
 from ratoon.ledger.history import History
 from ratoon.ledger.past import Bookmark
 from ratoon.ledger.recorded import Turn
-from ratoon.ledger.records import Total, Totals, TurnStarted
+from ratoon.ledger.records import Fill, Total, Totals, TurnStarted
 from ratoon.ledger.results import RunResult
 from ratoon.ledger.writes import Write, stored
 from ratoon.state.cells import EMPTY, Cell, Cells, laid_over, values_of
@@ -24,6 +25,7 @@ from ratoon.state.reducer_changes import (
 )
 from ratoon.state.schema import Schema, applied
 from ratoon.stores.protocol import Snapshot
+from ratoon.values.classes.label_search import labels_in_large
 from ratoon.values.codec import NONE, Encoder, decode, encode, encode_apart, put_together
 
 _GIVEN, _EARLIER = "The run's state=", "An earlier turn"
@@ -35,14 +37,25 @@ _ENDED = ("completed", "cancelled")
 class ThreadState:
     """Owns the state with which a thread's latest turn began: the sum of the writes before it."""
 
-    def __init__(self, loaded: LoadedThread, schema: Schema, shares_state: bool, cells: Cells = EMPTY) -> None:
+    def __init__(
+        self,
+        loaded: LoadedThread,
+        schema: Schema,
+        shares_state: bool,
+        cells: Cells = EMPTY,
+        fills: list[Fill] | None = None,
+    ) -> None:
         """`shares_state` says that the root's children write the thread's own keys. `cells` precede the history."""
         self.loaded, self.schema, self._shares_state, self._recorded = loaded, schema, shares_state, cells
         turns = loaded.history.turns
+        blobs: dict[str, bytes] = {}
         if turns and loaded.turn.origin:  # A remote call brings all of its state along.
             turns = turns[-1:]
         elif loaded.snapshot:
             blobs = {key: put_together(each) for key, each in loaded.snapshot.content().items()}
+        self.fills: list[Fill] = fill_old_objects(loaded.history, blobs) if turns and fills is None else fills or []
+        """What whoever runs the turn has to record first."""
+        if blobs:
             self._recorded = EMPTY.update({key: Write(key, blob, by=_EARLIER) for key, blob in blobs.items()})
         self._in_doubt: dict[str, tuple[Total, Cell]] = {}  # Totals that only today's reducer can work out.
         for turn in turns:
@@ -85,7 +98,8 @@ class ThreadState:
             changed = schema.validated(applied(cells, writes, schema), _GIVEN)
             writes += [schema.write(key, value, _GIVEN, encoder.encode, cells.get) for key, value in changed.items()]
         number = loaded.turn.number + 1 if history.turns else 1
-        record = TurnStarted(0, number, new_salt(), workflow, blob, stored(writes), request_id, None)
+        labels = history.labels | labels_in_large([blob, *(write.blob for write in writes)])
+        record = TurnStarted(0, number, new_salt(), workflow, blob, stored(writes), request_id, None, None, [*labels])
         record = record if request_id is None else record._replace(given=list(state))
         seq, size = (loaded.snapshot.seq, len(loaded.snapshot.state)) if loaded.snapshot else (0, 0)
         snapshot = None
@@ -93,7 +107,8 @@ class ThreadState:
             snapshot = Snapshot.of(history.seq, _encoded(cells))
         (history := History(history.seq)).apply(record, time())
         begun = LoadedThread(loaded.thread, history, loaded.mail, unread=loaded.unread)
-        return record, ThreadState(begun, schema, self._shares_state, cells), snapshot
+        fills = [] if snapshot else self.fills  # A snapshot has the filled values themselves.
+        return record, ThreadState(begun, schema, self._shares_state, cells, fills), snapshot
 
     def totals(self, cells: Cells, writes: Sequence[Write], *, is_end: bool) -> Totals | None:
         """For a stop of the latest turn. `cells` have these writes of its nodes in."""

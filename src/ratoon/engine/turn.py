@@ -23,7 +23,7 @@ from ratoon.ledger.checkpoint import Checkpoint
 from ratoon.ledger.failures import failure_of
 from ratoon.ledger.mail import Cancel
 from ratoon.ledger.past import Bookmark
-from ratoon.ledger.records import Bookmarked, Origin, Refused, Status, Steering, Totals
+from ratoon.ledger.records import Bookmarked, Filled, Origin, Refused, Status, Steering, Totals
 from ratoon.ledger.results import Question, RunResult, moment
 from ratoon.ledger.writes import MESSAGES, Write
 from ratoon.state.cells import EMPTY, Cells, values_of
@@ -121,6 +121,10 @@ class TurnRun:
         execution.writer.summarise()
         if self._state.loaded.outdates_checkpoint:
             journal.save(self._state.loaded.snapshot)
+        if self._state.fills:
+            execution.writer.note_classes(blob for _, blob, _ in self._state.fills)
+            journal.append(Filled(self._turn.id, self._state.fills))
+            await journal.commit()
         # A worker's crashes are counted by this record, and a lease may have run out while the ledger was read.
         if journal.committed < self._turn.id or self._program.worker or execution.store.remote:
             await journal.commit()

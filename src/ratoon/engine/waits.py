@@ -11,6 +11,7 @@ from ratoon.errors import NodeTimeoutError
 from ratoon.ledger.mail import Message
 from ratoon.ledger.records import Waiting
 from ratoon.values.codec import decode
+from ratoon.values.filling import with_lasting_defaults
 
 _LINGER = 0.5
 """How long `receive` waits in place for a message that may be on its way, before it lets the run pause."""
@@ -80,7 +81,7 @@ class Receiver:
                 break
         if (there := mailbox.messages(topic)) and (came_before or not _is_late(there[0][1], until, call)):
             self._taken = [(_, message)] = mailbox.take_messages(topic, 1)
-            return Outcome(message.value)
+            return Outcome(with_lasting_defaults(message.value))
         if self._default is None:
             raise NodeTimeoutError(f"{call.parent} got no message on {topic!r} within {self._timeout} seconds.")
         return Outcome(self._default)
@@ -90,7 +91,8 @@ class Receiver:
         call.depends_on(OUTSIDE)
         await execution.fetch_mail()
         waiting = execution.mailbox.messages(self._topic)
-        output = execution.encoder.encode([decode(each.value) for _, each in waiting], "The messages", call.parent)
+        values = [decode(with_lasting_defaults(each.value)) for _, each in waiting]
+        output = execution.encoder.encode(values, "The messages", call.parent)
         self._taken = execution.mailbox.take_messages(self._topic, len(waiting))
         return Outcome(output)
 

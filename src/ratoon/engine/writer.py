@@ -1,5 +1,6 @@
 """Changes the status of an owned thread's latest turn. Every turn ends here, whoever ends it."""
 
+from collections.abc import Iterable
 from dataclasses import astuple
 from typing import Self
 
@@ -8,11 +9,12 @@ from ratoon.engine.loading import LoadedThread
 from ratoon.engine.mailbox import Mailbox
 from ratoon.engine.outcome import Outcome
 from ratoon.ledger.mail import WITHDRAWN, Answer, Reply, mail_row
-from ratoon.ledger.records import Asked, Failure, OnDivergence, Spent, Status, StatusChanged, Totals
+from ratoon.ledger.records import Asked, Failure, Labelled, OnDivergence, Spent, Status, StatusChanged, Totals
 from ratoon.ledger.results import Usage
 from ratoon.ledger.writes import Write
 from ratoon.stores.journal import Journal
 from ratoon.stores.protocol import Head
+from ratoon.values.classes.label_search import labels_in_large
 from ratoon.values.packing import pack
 
 
@@ -22,7 +24,7 @@ class TurnWriter:
     def __init__(self, journal: Journal, loaded: LoadedThread) -> None:
         self._journal, self.turn = journal, loaded.history.turns[-1]
         self.mailbox = Mailbox(journal, loaded)
-        self.usage = self.turn.total
+        self.usage, self.labels = self.turn.total, set(loaded.history.labels)
         self.open_questions = set(self.turn.open)
         self._earlier_tokens = journal.head.tokens - self.usage.total_tokens
 
@@ -46,6 +48,12 @@ class TurnWriter:
     def spend(self, call: int, usage: Usage, model: str | None) -> None:
         self._journal.append(Spent(call, usage.requests, usage.input_tokens, usage.output_tokens, model))
         self.usage += usage
+
+    def note_classes(self, blobs: Iterable[bytes]) -> None:
+        """Before these values are recorded."""
+        if new := labels_in_large(blobs) - self.labels:
+            self.labels |= new
+            self._journal.append(Labelled(self.turn.id, [*new]))
 
     def retry_caught(self) -> None:
         """Lets the caught failures that led to the turn's own run again, whoever takes it up next."""

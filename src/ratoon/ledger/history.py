@@ -1,6 +1,6 @@
 """Records read back as a tree of calls. Replay, `get`, events and the CLI all read the ledger through this."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, get_args
 
 from ratoon.errors import Damaged
@@ -34,6 +34,9 @@ class History:
         self.turns: list[Turn] = []
         self.calls: dict[int, Recorded] = {}
         self._writes: dict[int, list[Write]] = {}
+        self._first_writes: dict[int, Sequence[Write]] = {}  # By seq, those that no record can point to.
+        self.fills: dict[r.ValuePlace, r.Fill] = {}
+        self.labels: set[bytes] = set()
         self._pruned: r.Pruned | None = None
         self.extend(rows)
 
@@ -55,8 +58,9 @@ class History:
         self.seq, self._time = self.seq + 1, time
         if type(record) is r.TurnStarted:
             turn = self.calls[self.seq] = Turn(self.seq, record, time)
-            turn.writes = self._read_writes(record.writes, "The run's state=")
+            turn.writes = self._first_writes[self.seq] = self._read_writes(record.writes, "The run's state=")
             self.turns.append(turn)
+            self.labels.update(record.labels)
             self._stretch = turn.stretch
         elif record:  # One that was dropped is empty.
             _APPLY[type(record)](self, self.calls[record[0]], record)  # Each begins with the call that it is about.
@@ -72,6 +76,39 @@ class History:
             bookmark = call.parent.bookmark
             return bookmark.input if bookmark and bookmark.via == via else NONE
         return (self.calls[via].output or NONE) if via else self.input_of(call.parent)
+
+    def values(self) -> list[bytes]:
+        """Those that may yet be handed to a node, or be in a result."""
+        found = [write.blob for _, write in self._placed_writes()]
+        if calls := self._live_calls():
+            found += filter(None, [self.turns[-1].start.input, *[call.output for call in calls]])
+            found += [call.bookmark.input for call in calls if call.bookmark]
+        return found
+
+    def replace_values(self, replace: Callable[[r.ValuePlace, bytes], bytes]) -> None:
+        """Each of `values`, before anything has read them."""
+        for place, write in self._placed_writes():
+            write.replace_value(replace(place, write.blob))
+        for call in self._live_calls():
+            if call.output:
+                call.output = replace((call.id, "output"), call.output)
+            if call.parent is None:
+                call.start = call.start._replace(input=replace((call.id, "input"), call.start.input or NONE))
+            if bookmark := call.bookmark:
+                self._place(call, bookmark._replace(input=replace((bookmark.via, "output"), bookmark.input)))
+
+    def _placed_writes(self) -> Iterator[tuple[r.ValuePlace, Write]]:
+        for seq, writes in self._writes.items():
+            for write in writes.values() if isinstance(writes, dict) else writes:
+                if write.ref and write.ref[0] == seq:
+                    yield write.ref, write
+        for seq, first in self._first_writes.items():
+            yield from (((seq, index), write) for index, write in enumerate(first) if not write.ref)
+
+    def _live_calls(self) -> list[Recorded]:
+        if not self.turns or (turn := self.turns[-1]).status in ("completed", "cancelled"):
+            return []
+        return [call for call in self.calls.values() if call.id >= turn.id]
 
     def _read_writes(self, entries: StoredWrites, by: str) -> list[Write]:
         return [Write.read(each, by) if len(each) > 2 else self._writes[each[0]][each[1]] for each in entries]
@@ -199,7 +236,7 @@ class History:
 
     def _requested(self, call: Recorded, record: r.Requested) -> None:
         requests, writes = [Request(*each) for each in record.requests], self._read_writes(record.writes, call.path)
-        steering = record.steering and Steering(*record.steering)
+        steering, self._first_writes[self.seq] = record.steering and Steering(*record.steering), writes
         call.request = StandingRequest(self.seq, requests, writes, steering, record.read)
         call.uncarried = without_repeats(writes, call.carried) if record.places is None else writes
         call._uncarried_changes, call.read_before = record.changes, record.read
@@ -213,11 +250,17 @@ class History:
         writes = self._read_writes(record.writes, call.path) if record.writes else ()
         call.parked = r.quickly(Parking, (self.seq, record.question, writes))
 
+    def _labelled(self, turn: Turn, record: r.Labelled) -> None:
+        self.labels.update(record.labels)
+
+    def _filled(self, turn: Turn, record: r.Filled) -> None:
+        self.fills.update({fill[0]: fill for fill in record.fills})
+
     def _totalled(self, call: Recorded, record: r.Totalled) -> None:
         call.totals, call.totalled_at = record.totals, self.seq
 
     def _state_given(self, call: Recorded, record: r.StateGiven) -> None:
-        call.given = self._read_writes(record.writes, call.path)
+        call.given = self._first_writes[self.seq] = self._read_writes(record.writes, call.path)
 
     def _handled(self, call: Recorded, record: r.Handled) -> None:
         call.handled, call.is_caught = True, record.is_caught

@@ -92,6 +92,8 @@ class TurnStarted(NamedTuple):
     origin: tuple[Any, ...] | None
     given: Sequence[str] | None = None
     """With a request id, the keys among `writes` that the request gave. None in format 1."""
+    labels: Sequence[bytes] = ()
+    """As in `Labelled`, for the whole thread so far."""
 
 
 class CallStarted(NamedTuple):
@@ -349,10 +351,30 @@ class Totalled(NamedTuple):
     totals: Totals
 
 
+ValuePlace: TypeAlias = tuple[int, int | str]
+"""A record's seq and the index of its write, a call's id and "output", a turn's and "input", or 0 and a state key."""
+Fill: TypeAlias = tuple[ValuePlace, bytes, Sequence[tuple[str, str]]]
+"""Where a value is stored, that value with its defaults filled in, and which those are. See `old_objects`."""
+
+
+class Labelled(NamedTuple):
+    """The thread's large values hold objects of these classes too. A resume need not read them to learn that."""
+
+    turn: int
+    labels: Sequence[bytes]
+
+
+class Filled(NamedTuple):
+    """Stored objects were given the defaults of new fields, which would be others at each reading."""
+
+    turn: int
+    fills: Sequence[Fill]
+
+
 Record: TypeAlias = (
     TurnStarted | CallStarted | Restarted | Wrote | Finished | Failed | Retried | Cancelled | Emitted | Asked
     | Requested | Handled | Blamed | Abandoned | Claimed | Refused | Spent | StatusChanged | Waiting | StateGiven
-    | StateRead | Patched | Summed | Bookmarked | Pruned | Dropped | Parked | Totalled
+    | StateRead | Patched | Summed | Bookmarked | Pruned | Dropped | Parked | Totalled | Filled | Labelled
 )  # fmt: skip
 """In the order of their kinds, from 0."""
 _TYPES: tuple[Any, ...] = get_args(Record)

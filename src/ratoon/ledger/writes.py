@@ -70,6 +70,10 @@ class Write:
             self._value = decode(self.blob)
         return self._value
 
+    def replace_value(self, blob: bytes) -> None:
+        """For one that was just read from the ledger."""
+        self.blob, self._value = blob, UNSET
+
     def entry(self) -> tuple[Any, ...]:
         if not (self.adds or self.never_updates):
             return self.key, self.blob, self.adds, self.rule, self.is_update

@@ -14,8 +14,7 @@ from ratoon.state.places import Stack, may_be_at, place_of
 from ratoon.state.totals import AMOUNTS, is_marked, marked, unmarked
 from ratoon.values.codec import decode, encode
 from ratoon.values.copies import unchanged
-from ratoon.values.fingerprint import fingerprint
-from ratoon.values.sameness import same_value
+from ratoon.values.sameness import Likeness, same_value
 
 _SEQUENCES = (str, list, tuple)
 
@@ -25,15 +24,16 @@ class Repeats:
 
     def __init__(self, earlier: Sequence[Write], places: Mapping[int, Place]) -> None:
         self._of_children = {write.ref for write in earlier if write.adds and write.ref}
-        self._own: dict[tuple[str, bytes], list[Place]] = defaultdict(list)
+        self._own: dict[tuple[str, bytes], list[tuple[Likeness, Place]]] = defaultdict(list)
         for write in earlier:
-            if write.adds and not write.ref:
-                self._own[write.key, fingerprint(write.blob)].append(places.get(write.mark, ()))
+            if write.adds and not write.ref:  # A class in it may have gained a field since.
+                self._own[write.key, (old := Likeness(write.blob)).key].append((old, places.get(write.mark, ())))
 
     def takes(self, write: Write, stack: Stack) -> bool:
         """Whether the node's own increment is a repeat."""
-        left = self._own.get((write.key, fingerprint(write.blob)), [])
-        if (at := _made_again(list(enumerate(left)), stack)) is not None:
+        left = self._own.get((write.key, (new := Likeness(write.blob)).key), []) if self._own else []
+        equal = [(at, place) for at, (old, place) in enumerate(left) if old.is_same(new)]
+        if (at := _made_again(equal, stack)) is not None:
             del left[at]
         return at is not None
 

@@ -30,13 +30,19 @@ _alive: "WeakValueDictionary[object, Large]" = WeakValueDictionary()
 class Large:
     """A long str or bytes, or else msgpack with a hole for each of its large parts. Its content never changes."""
 
-    __slots__ = ("__weakref__", "_digest", "_packed", "_size", "fingerprint", "parts", "text")
+    __slots__ = ("__weakref__", "_digest", "_packed", "_size", "fingerprint", "labels", "parts", "text")
 
     def __init__(self, text: str | bytes | None, packed: bytes, parts: tuple["Large", ...], size: int) -> None:
         self.text, self._packed, self.parts, self._size = text, packed, parts, size
         self._digest = b""
         self.fingerprint = b""
         """Where `fingerprint` remembers its result."""
+        self.labels: tuple[bytes, ...] | None = None
+        """The same for `labels_in_large`."""
+
+    @property
+    def is_read(self) -> bool:
+        return True
 
     @property
     def packed(self) -> bytes:
@@ -138,6 +144,10 @@ class Pieced(Large):
         return b"".join(runs)
 
     @property
+    def outside_pieces(self) -> bytes:
+        return b"".join(self._between)
+
+    @property
     def inner_parts(self) -> tuple[Large, ...]:
         return self.parts[len(self._between) - 1 :]
 
@@ -179,6 +189,10 @@ class Stored(Large):
             self._packed = packed
             _alive[packed, *map(id, self.parts)] = self
         self._read = None
+
+    @property
+    def is_read(self) -> bool:
+        return self._read is None
 
     @property
     def is_text(self) -> bool:

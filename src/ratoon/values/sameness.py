@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 from msgpack import ExtType
 
 from ratoon.errors import RatoonError
+from ratoon.values.classes import made_up
 from ratoon.values.classes.labels import Label
-from ratoon.values.classes.objects import default_of, has_default, is_made_up, made_up, varies
+from ratoon.values.classes.objects import default_of, has_default, varies
 from ratoon.values.classes.shapes import Shape
 from ratoon.values.codec import decode, encode
 from ratoon.values.fingerprint import fingerprint
@@ -63,8 +64,8 @@ def _without(blob: bytes, goes: Callable[[Shape, str, Any], bool]) -> bytes:
     return _edited(blob, edit)
 
 
-def _is_made_up(shape: Shape, name: str, packed: Any) -> bool:
-    return varies(shape, name) and is_made_up(name, decode(pack(packed)))
+def _lasts(shape: Shape, name: str, packed: Any) -> bool | None:
+    return made_up.lasts(name, decode(pack(packed))) if made_up.noted and varies(shape, name) else None
 
 
 class _Varying(NamedTuple):
@@ -72,10 +73,13 @@ class _Varying(NamedTuple):
 
     mark: bytes
     is_unset: bool
-    is_made_up: bool
+    lasts: bool | None
+    """None unless it was made up for an old object."""
 
     def stands_for(self, other: "_Varying") -> bool:
-        return self.mark == other.mark or (self.is_made_up and (other.is_made_up or other.is_unset))
+        if self.lasts is None or (self.lasts and other.lasts):
+            return self.mark == other.mark
+        return self.mark == other.mark or other.lasts is not None or other.is_unset
 
 
 class Likeness:
@@ -101,7 +105,7 @@ class Likeness:
         for holder, name, is_unset in sorted(_entries(parts), key=lambda entry: entry[1]):
             if varies(shape, name):
                 value = holder.pop(name)
-                self._varying.append(_Varying(fingerprint(pack(value)), is_unset, _is_made_up(shape, name, value)))
+                self._varying.append(_Varying(fingerprint(pack(value)), is_unset, _lasts(shape, name, value)))
         if parts[0].code == MODEL.code:
             self._unset.append(parts[2] or [])
             parts[2] = None
@@ -194,7 +198,7 @@ def _at_default(blobs: list[bytes]) -> list[Place]:
             field = shape.fields.get(name) or shape.private.get(name)
             if field and has_default(field) and found.get((shape, name), True):
                 found[shape, name] = (
-                    is_unset
+                    is_unset or _lasts(shape, name, holder[name]) is not None
                     if varies(shape, name)
                     else fingerprint(pack(holder[name])) == fingerprint(encode(default_of(field, {})))
                 )
@@ -226,8 +230,8 @@ def recorded_mark(blob: bytes, before: bytes | None = None) -> bytes:
 
 
 def _without_made_up(blob: bytes) -> bytes:
-    """Without the defaults that were made up for old objects, which will be others at the next resume."""
-    return _without(blob, _is_made_up) if made_up and _has_objects(blob) else blob
+    """Without the defaults that were made up for old objects and are not on record, as for a class that loads late."""
+    return _without(blob, lambda *field: _lasts(*field) is False) if made_up.noted and _has_objects(blob) else blob
 
 
 def _digest(blob: bytes, before: bytes | None) -> bytes:

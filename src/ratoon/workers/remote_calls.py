@@ -30,7 +30,9 @@ from ratoon.nodes.base import BaseNode, policies_of, timeout_of
 from ratoon.state.cells import encoded, is_only_input
 from ratoon.stores.journal import Journal, owning
 from ratoon.stores.protocol import Head, ThreadInfo
+from ratoon.values.classes.label_search import labels_in_large
 from ratoon.values.codec import NONE, decode
+from ratoon.values.filling import with_lasting_defaults
 from ratoon.values.fingerprint import difference
 from ratoon.values.large import shared
 from ratoon.values.packing import unpack
@@ -94,7 +96,8 @@ class RemoteCall:
         steering = reply.steering and Steering(*reply.steering)
         # There a mapping input looked like state.
         read = reads_to_keep(call, (key for key in reply.read if not is_only_input(call.cells.get(key))))
-        return Outcome(reply.output or NONE, steering, call.new_scope().rewritten(reply.writes), read=read)
+        output = with_lasting_defaults(reply.output or NONE)
+        return Outcome(output, steering, call.new_scope().rewritten(reply.writes), read=read)
 
     async def _record_reads(self, reply: Reply) -> None:
         """What it read of its caller's own writes is a part of its identity, as for a call that runs in place."""
@@ -185,8 +188,9 @@ async def _dispatch(call: Call, workflow: str, keys: list[str]) -> None:
                 number = last.number + 1
             cells = call.cells
             state = [Write(k, encoded(cells[k])) for k in keys]
+            labels = [*execution.writer.labels | labels_in_large([call.spec.input, *(each.blob for each in state)])]
             turn = journal.append(
-                TurnStarted(0, number, call.key, workflow, call.spec.input, stored(state), None, origin)
+                TurnStarted(0, number, call.key, workflow, call.spec.input, stored(state), None, origin, None, labels)
             )
             journal.summarise(Head("running", turn, wake_at=0.0, seen=thread.posted, caller=origin.key))
 

@@ -18,6 +18,7 @@ from ratoon.errors import NodeNotFound, UsageError
 from ratoon.ledger.records import Steering
 from ratoon.ledger.writes import ARGUMENTS, MESSAGES
 from ratoon.state.cells import EVERY_KEY, encoded, public_keys
+from ratoon.values.filling import with_lasting_defaults
 from ratoon.values.fingerprint import fingerprint
 from ratoon.values.large import shared
 from ratoon.values.packing import pack, unpack
@@ -94,7 +95,8 @@ class Cache:
             if all(self._digest(call, name) == digest for name, digest in read):
                 reads.update(name for name, _ in read)
                 writes, keys = call.new_scope().rewritten(writes), [name for name, _ in read if name[:1] != "$"]
-                return Outcome(shared(output), steering and Steering(*steering), writes, read=reads_to_keep(call, keys))
+                output = with_lasting_defaults(shared(output))
+                return Outcome(output, steering and Steering(*steering), writes, read=reads_to_keep(call, keys))
         return None
 
     async def _keep(self, call: Call, key: bytes, reads: set[str], outcome: Outcome) -> None:

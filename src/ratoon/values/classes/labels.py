@@ -149,10 +149,14 @@ class Label:
         self.checked: Shape | None = None
         """What `check` has found, if that holds for every object with this label."""
 
+    def shapes(self) -> list[Shape]:
+        """Those of today's classes that it may mean."""
+        self._shapes = self._shapes or list(map(shape_of, _find_classes(self._full_name)))
+        return self._shapes
+
     def shape(self, fields: Collection[str] = ()) -> Shape:
         """That of today's class. Among several of one name, the object's fields may tell which it is."""
-        shapes = self._shapes = self._shapes or list(map(shape_of, _find_classes(self._full_name)))
-        if len(shapes) == 1:
+        if len(shapes := self._shapes or self.shapes()) == 1:
             return shapes[0]
         likely = [each for each in shapes if each.fields.keys() >= {*fields}]
         if self.digest:

@@ -5,7 +5,7 @@ If the class has changed, the object is validated, and nothing in it is dropped 
 
 One trap is a validator that is not safe to run twice, such as one that turns euros into cents. So a field that is
 known not to have changed keeps its stored value. Another is a new field with a factory such as `uuid4`, which gives
-an old object another value at each reading. Those values are noted, so that its call is not taken for a new one.
+an old object another value at each reading. See `made_up` and `filling` for those.
 """
 
 import dataclasses
@@ -18,15 +18,13 @@ from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from ratoon.errors import UnsupportedValue
+from ratoon.values.classes import made_up
 from ratoon.values.classes.annotations import adapter_for, fits, hints_of, parts_of
 from ratoon.values.classes.labels import Label
 from ratoon.values.classes.shapes import Declared, Shape, is_dataclass, is_model, is_named_tuple
 
 _UNEXPECTED = ("extra_forbidden", "unexpected_keyword_argument")
 _RESHAPING = ("AfterValidator", "PlainValidator", "WrapValidator")
-_MOST_NOTED = 100_000
-made_up: dict[tuple[str, str], None] = {}
-"""The latest values that such factories gave to old objects: the field's name, and the value's repr."""
 _new, _set = object.__new__, object.__setattr__
 
 
@@ -403,11 +401,4 @@ def varies(shape: Shape, name: str) -> bool:
 
 def _note_default(shape: Shape, name: str, value: Any) -> None:
     if varies(shape, name):
-        made_up[name, repr(value)] = None
-        if len(made_up) > _MOST_NOTED:
-            for old in list(made_up)[: _MOST_NOTED // 2]:
-                made_up.pop(old, None)
-
-
-def is_made_up(name: str, value: Any) -> bool:
-    return (name, repr(value)) in made_up
+        made_up.note(name, value)
