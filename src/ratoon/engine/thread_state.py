@@ -58,10 +58,11 @@ class ThreadState:
         if blobs:
             self._recorded = EMPTY.update({key: Write(key, blob, by=_EARLIER) for key, blob in blobs.items()})
         self._in_doubt: dict[str, tuple[Total, Cell]] = {}  # Totals that only today's reducer can work out.
+        marks: dict[str, str] = {}
         for turn in turns:
             self._before = self._recorded
-            self._changed = changed_totals(turn.last_totals, schema) if turn.status in _ENDED else []
-            self._adding = with_old_reducers(self._changed, schema)
+            self._changed = changed_totals(turn.last_totals, schema, marks) if turn.status in _ENDED else []
+            self._adding = with_old_reducers(self._changed, schema) if self._changed else schema
             self._recorded = applied(self._recorded, turn.writes, self._adding)
             if turn is not turns[-1]:
                 self._recorded = self._recorded_after(turn)

@@ -59,10 +59,15 @@ def increments_among(writes: Iterable[Write], schema: Schema) -> dict[str, list[
     return by_key
 
 
-def changed_totals(noted: Totals | None, schema: Schema) -> list[Total]:
-    """Those whose reducer is another today, or gone."""
-    totals = (Total(*each) for each in noted or ())
-    return [total for total in totals if _mark(schema.fields.get(total.key, ANYTHING).reducer) != total.mark]
+def changed_totals(noted: Totals | None, schema: Schema, marks: dict[str, str] | None = None) -> list[Total]:
+    """Those whose reducer is another today, or gone. `marks` keeps today's from one call to the next."""
+    changed, marks = [], {} if marks is None else marks
+    for total in noted or ():
+        if (key := total[0]) not in marks:
+            marks[key] = _mark(schema.fields.get(key, ANYTHING).reducer)
+        if marks[key] != total[1]:
+            changed.append(Total(*total))
+    return changed
 
 
 def with_old_reducers(changed: list[Total], schema: Schema) -> Schema:
