@@ -124,3 +124,20 @@ def test_the_file_loses_the_large_values_of_pruned_rounds_and_keeps_those_in_use
         assert (await answer(runner, False)).output == 150_000
 
     asyncio.run(main())
+
+
+def test_a_pruned_cycle_beside_a_branch_needs_the_edge_that_led_into_its_rounds(thread_of):
+    @node(rerun_on_resume=True)
+    async def beside(ctx: Context):
+        await ctx.receive("never")
+
+    def workflow(again):
+        edges = [("START", (review, beside)), (review, {"again": again, "done": END})]
+        return Workflow("w", edges, state_schema=State)
+
+    thread = thread_of(workflow(review))
+    thread.with_runner(lambda runner: pruned_after(runner, 30))
+    thread.workflow = workflow((review, node(lambda: None, name="more")))
+    with pytest.raises(ReplayDivergence, match="were pruned"):
+        thread.with_runner(lambda runner: runner.resume("t"))
+    assert thread.with_runner(lambda runner: runner.get("t")).state == {"total": 30, "first": "kept"}

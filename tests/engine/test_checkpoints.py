@@ -20,6 +20,7 @@ from ratoon import (
     ReplayDivergence,
     RequestInput,
     Runner,
+    StateConflict,
     SubgraphNode,
     Workflow,
     node,
@@ -67,8 +68,11 @@ class RandomGraph:
                 edges.append((before, after))
             before = after
         edges += [(before, last), (last, {"again": first, "done": END})]
-        if side < 0.15:
+        if side < 0.1:
             edges.append((self.dice.choice(["START", first]), self.leaf(False)))
+        elif side < 0.2:
+            edges += [("START", beside := self.leaf(False), turn := node(again, name=self.name("again")))]
+            edges.append((turn, {"again": beside, "done": END}))
         elif side < 0.3 and depth == 0:
             edges.append(("START", self.cycle(1, 9, False)))
         pauses = {self.dice.choice(["interrupt_before", "interrupt_after"]): [self.dice.choice(plain)]}
@@ -142,7 +146,7 @@ async def stretch(graph, store, clock, answers):
     )
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [*range(16), 21, 108])
 def test_every_resume_of_a_random_graph_is_as_a_whole_replay(seed):
     async def main():
         graph, store, clock, dice = RandomGraph(seed), MemoryStore(), Clock(), random.Random(seed)
@@ -212,6 +216,80 @@ def test_late_rounds_read_and_keep_no_more_than_early_ones(depth):
         assert costs[-1][1] < 1.5 * costs[1][1]
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("beside", ["waits", "has ended", "goes round too"])
+@pytest.mark.parametrize("prunes", [False, True])
+def test_a_cycle_beside_another_branch_costs_the_same_in_every_round(beside, prunes):
+    @node(rerun_on_resume=True)
+    async def tick(ctx: Context, node_input, last: str = ""):
+        more = await ctx.ask("tick")
+        return Event(output=node_input + more, state={"count": more, "last": f"{last[-3:]}{more}"}, route=bool(more))
+
+    @node(rerun_on_resume=True)
+    async def other(ctx: Context):
+        more = 0 if beside == "has ended" else await ctx.ask("other")
+        return Event(output="other", state={"text": "x" * (not more)}, route=bool(more))
+
+    join = JoinNode("join")
+    edges = [("START", tick, {True: tick, False: join}), ("START", other, {True: other, False: join})]
+    runner = Runner(Workflow("w", edges, state_schema=State, max_steps=3), store=(store := CountingStore()))
+
+    async def main():
+        result, costs = await runner.run(0, thread_id="t"), []
+        for _ in range(5):
+            store.records_read = 0
+            for _ in range(40):
+                asked = [each for each in result.questions if each.message == "tick" or beside != "waits"]
+                result = await runner.resume("t", {each.id: 1 for each in asked})
+            costs.append((store.records_read, len(store.snapshot((await runner.info("t")).key).state)))
+            if prunes:
+                await runner.prune(0)
+                calls = (await runner.history("t")).children
+                assert len(calls) < 12
+                assert [call.input for call in calls if "tick" in call.path][-1] == result.state["count"]
+        assert costs[-1][0] < 1.2 * costs[1][0]
+        assert costs[-1][1] < 1.5 * costs[1][1]
+        done = await runner.resume("t", {each.id: 0 for each in result.questions})
+        assert (done.output, done.state) == (
+            {"tick": 200, "other": "other"},
+            {"count": 200, "last": "1110", "text": "x"},
+        )
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("values", [[1, 2, 1], [1, 2, 0], [0]])
+@pytest.mark.parametrize("reader", [None, "first", "entry", "tick"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_skipped_rounds_conflict_with_another_branch_as_replayed_ones_do(order, reader, values):
+    def reading(name):
+        return node((lambda level: None) if reader == name else (lambda: None), name=name)
+
+    @node(rerun_on_resume=True)
+    async def tick(ctx: Context):
+        if reader == "tick" and int(ctx.run_id) == 6:
+            ctx.state.get("level")
+        level = values[min(int(ctx.run_id) // 4, len(values) - 1)]
+        return Event(state={"level": level} if int(ctx.run_id) > 1 else {}, route=await ctx.ask("tick"))
+
+    first, entry, other = reading("first"), reading("entry"), node(lambda: Event(state={"level": values[-1]}), name="o")
+    edges = [("START", first, (entry, other)[::order]), (entry, tick, {True: tick, False: END})]
+
+    def ending(store):
+        runner = Runner(Workflow("w", edges), store=store)
+        (question,) = asyncio.run(runner.questions("t"))
+        try:
+            return runner.resume_sync("t", {question.id: False}).state
+        except StateConflict:
+            return "conflict"
+
+    runner = Runner(Workflow("w", edges), store=(store := MemoryStore()))
+    result = runner.run_sync(thread_id="t", state={"level": 0})
+    for _ in range(16):
+        result = runner.resume_sync("t", {result.questions[0].id: True})
+    (whole := store.crashed())._by_id["t"].snapshot = None
+    assert ending(store) == ending(whole)
 
 
 def test_a_long_cycle_keeps_its_whole_history_and_its_answers_stay_final(thread_of):

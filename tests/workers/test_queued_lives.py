@@ -229,3 +229,31 @@ def test_what_a_queued_call_read_makes_a_later_write_of_its_branch_an_update(pos
             assert "an update would be lost" in (await runner.get("t")).error
 
     asyncio.run(main())
+
+
+def test_prune_drops_the_queued_calls_of_the_rounds_that_it_drops(postgres_url, queue):
+    @node(queue=queue)
+    async def scan():
+        return "clean"
+
+    @node(rerun_on_resume=True)
+    async def review(ctx):
+        await ctx.ask("Again?")
+
+    async def main():
+        workflow = Workflow("w", [("START", scan, review, scan)])
+        async with working(workflow, postgres_url, "default", queue), Runner(workflow, store=postgres_url) as runner:
+            await runner.submit(thread_id="t")
+            for _ in range(9):
+                (question,) = await until(lambda: runner.questions("t"))
+                await runner.answer("t", {question.id: True})
+            await until(lambda: runner.questions("t"))
+            await become(runner, "paused", *["completed"] * 10)
+            gone = await until(lambda: runner.prune(0))
+            calls = [call for call in (await runner.history("t")).children if "scan" in call.path]
+            assert len(await runner.threads()) - 1 == len(calls) == 10 - gone
+            (question,) = await runner.questions("t")
+            await runner.answer("t", {question.id: True})
+            await become(runner, "paused", *["completed"] * (11 - gone))
+
+    asyncio.run(main())

@@ -21,7 +21,7 @@ from ratoon.engine.writer import TurnWriter
 from ratoon.errors import Damaged, ThreadBusy, ThreadNotFound, UnsupportedValue, UsageError
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.mail import Cancel, Item, Message, mail_row
-from ratoon.ledger.pruning import pruned
+from ratoon.ledger.pruning import awaited, pruned
 from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import STATUSES, OnDivergence, Status
 from ratoon.ledger.results import Question
@@ -192,7 +192,7 @@ class Threads:
         """Deletes the threads that completed or were cancelled longer ago than that, and gives the space back.
 
         Their queued calls go with them. Returns how many threads that makes. Cached results that have expired go too.
-        A paused thread stays, but loses the rounds of its cycles that are as old.
+        A paused thread stays, but loses the rounds of its cycles that are as old, with their queued calls.
         """
         if (age := seconds(older_than, "older_than")) < 0:
             raise UsageError(f"older_than cannot be negative, but is {older_than!r}.")
@@ -203,7 +203,7 @@ class Threads:
                 total += count
             async for thread in every_thread(self, "paused", workflow):
                 with suppress(Damaged, ThreadBusy, ThreadNotFound):
-                    await self._drop_past_rounds(thread, cutoff)
+                    total += await self._drop_past_rounds(thread, cutoff)
         await self._committer.read(self.store.shrink)
         return total
 
@@ -262,15 +262,21 @@ class Threads:
             return thread
         return replace(thread, head=thread.head._replace(questions=len(still_open)))
 
-    async def _drop_past_rounds(self, thread: ThreadInfo, cutoff: float) -> None:
-        """It does not hold the thread up. If that goes on meanwhile, its rounds are left for the next time."""
+    async def _drop_past_rounds(self, thread: ThreadInfo, cutoff: float) -> int:
+        """With the threads of their queued calls, which it counts.
+
+        It does not hold the thread up. If that goes on meanwhile, its rounds are left for the next time.
+        """
         committer, store = self._committer, self.store
         saved = await committer.read(store.snapshot, thread.key) if thread.created_at <= cutoff else None
         if not saved or not (checkpoint := checkpoint_in(saved)) or checkpoint.turn != thread.head.turn:
-            return
+            return 0
         rows = await committer.read(store.read, thread.key, 0)
-        if len(rows) >= saved.seq and (left := pruned(rows, checkpoint, saved.seq, cutoff)):
-            await committer.submit(partial(store.rewrite, thread, left[0], Snapshot.of(saved.seq, left[1])))
+        if len(rows) < saved.seq or not (left := pruned(rows, checkpoint, saved.seq, cutoff)):
+            return 0
+        past, calls = awaited(rows) - awaited(left[0]), await committer.read(store.calls_of, thread.key)
+        keys = [each.key for each in calls if each.head.caller == thread.key and each.thread_id in past]
+        return await committer.submit(partial(store.rewrite, thread, left[0], Snapshot.of(saved.seq, left[1]), keys))
 
     async def _post(self, thread: ThreadInfo, item: Item) -> None:
         if not await self._committer.submit(partial(self.store.post, thread.key, [mail_row(item)], None)):

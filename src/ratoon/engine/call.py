@@ -369,7 +369,9 @@ class Call:
             calls += call.children.open if call.children else ()
         writes: dict[Call, Sequence[Write]] = {}
         for call in reversed(calls):
-            children = call.children.open if call.children else ()
+            children = list(call.children.open) if call.children else []
+            if len(children) > 1 and call.children and call.children.graph:
+                children = call.children.graph.in_order(children)
             writes[call] = call._writes_with([write for child in children for write in writes.pop(child)])
         return writes[self]
 

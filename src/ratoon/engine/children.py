@@ -65,6 +65,9 @@ class GraphBody(Protocol):
     def targets(self, node: str, output: bytes, steering: Steering | None) -> Sequence[str]:
         """Where a step's result leads. Raises `UnknownRouteTarget`."""
 
+    def in_order(self, steps: list[Any]) -> list[Any]:
+        """Its open calls as their branches are declared, whichever of them began first."""
+
     def writes_so_far(self, unfinished: list[Write]) -> Sequence[Write]: ...
     def step_waits(self, step: Any) -> None: ...
     def note_wait_in(self, step: int) -> None:

@@ -259,6 +259,9 @@ class TurnRun:
                 raise UnknownRouteTarget(f"The last node of {node!r} chose the route {route!r}, but no edge leaves it.")
         return ()
 
+    def in_order(self, steps: list[Call]) -> list[Call]:
+        return steps
+
     def writes_so_far(self, unfinished: list[Write]) -> Sequence[Write]:
         return unfinished
 

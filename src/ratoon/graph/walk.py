@@ -12,7 +12,7 @@ from ratoon.errors import LimitExceeded, UnknownRouteTarget
 from ratoon.graph.edges import START
 from ratoon.graph.graph import Graph
 from ratoon.graph.versions import Version, merged
-from ratoon.ledger.past import Bookmark
+from ratoon.ledger.past import Bookmark, Shortcut
 from ratoon.ledger.records import Steering, Via
 from ratoon.ledger.writes import Write
 from ratoon.state.cells import Cells, without_arguments
@@ -107,6 +107,15 @@ class Walk:
         step.place, self.counted = bookmark.place, bookmark.counted
         self.keys_read = dict.fromkeys(bookmark.keys_read)
         return [self._enter(step)]
+
+    def skip(self, step: Step, shortcut: Shortcut, writes: Sequence[Write], keys_read: Iterable[str]) -> Step:
+        """As if the steps from this one on, which made these writes, had been walked. They all had its reach."""
+        self._remove(step)
+        version = step.version.after(writes, self._schema).having_read(shortcut.read)
+        later = Step(shortcut.node, shortcut.input, shortcut.via, version, step.branch, step.order, step.reach)
+        later.place = shortcut.place
+        self.keys_read.update(dict.fromkeys(keys_read))
+        return self._enter(later)
 
     def is_alone(self, step: Step) -> bool:
         """Whether all that follows depends on this step only. A first step and a join have more to their input."""

@@ -85,7 +85,7 @@ class AbridgedHistory(History):
         progress = stored(turn.progress.writes())
         pointing = [progress, *(row[_WRITES_AT[row[0]]] for _, row in rows if row[0] in _WRITES_AT)]
         places = {(entry[0], entry[1]) for entries in pointing for entry in entries if len(entry) == 2}
-        places.update((seq, index) for call in calls if call.bookmark for seq, index, _ in call.bookmark.writes)
+        places.update((seq, index) for call in calls if call.bookmark for seq, index, _ in call.bookmark.places())
         kept = {seq for seq, _ in rows}
         writes = [(seq, i, (w := self._writes[seq][i]).by, w.entry()) for seq, i in places if seq not in kept]
         usage = turn.total.requests, turn.total.input_tokens, turn.total.output_tokens
@@ -101,7 +101,7 @@ class AbridgedHistory(History):
             yield row
 
     def _leave_out_past(self, graph: Recorded, bookmark: Bookmark) -> None:
-        past = [each for each in graph.children if each.id <= bookmark.passed and each.id not in bookmark.unclaimed]
+        past = [self.calls[each] for each in bookmark.leaves_out([each.id for each in graph.children])]
         for call in past:
             past += call.children
             del self.calls[call.id]

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, get_args
 
 from ratoon.errors import Damaged
 from ratoon.ledger import records as r
-from ratoon.ledger.past import Bookmark, Standing
+from ratoon.ledger.past import Bookmark, Places, Shortcut, Standing
 from ratoon.ledger.recorded import ASK, REQUEST, Parking, Recorded, StandingRequest, Stretch, Turn
 from ratoon.ledger.records import (
     Failure,
@@ -73,8 +73,8 @@ class History:
         if isinstance(via, tuple):
             return call.output or NONE
         if via and via not in self.calls:
-            bookmark = call.parent.bookmark
-            return bookmark.input if bookmark and bookmark.via == via else NONE
+            steps = [call.parent.bookmark, *(shortcut for shortcut, _ in call.parent.shortcuts.values())]
+            return next((step.input for step in steps if step and step.via == via), NONE)
         return (self.calls[via].output or NONE) if via else self.input_of(call.parent)
 
     def values(self) -> list[bytes]:
@@ -132,8 +132,13 @@ class History:
             self.calls[call].has_waited = True
 
     def _place(self, graph: Recorded, bookmark: Bookmark) -> None:
-        found = ((self._writes[seq][index], is_update) for seq, index, is_update in bookmark.writes)
-        graph.bookmark, graph.bookmarked = bookmark, [w.as_update() if is_update else w for w, is_update in found]
+        graph.bookmark, graph.bookmarked = bookmark, self._writes_at(bookmark.writes)
+        shortcuts = [Shortcut(*each) for each in bookmark.shortcuts]
+        graph.shortcuts = {each.after: (each, self._writes_at(each.writes)) for each in shortcuts}
+
+    def _writes_at(self, places: Places) -> list[Write]:
+        found = ((self._writes[seq][index], is_update) for seq, index, is_update in places)
+        return [write.as_update() if is_update else write for write, is_update in found]
 
     def _bookmarked(self, turn: Turn, record: r.Bookmarked) -> None:
         """Only pruning reads it."""

@@ -6,7 +6,7 @@ from typing import Any
 from ratoon.errors import Damaged
 from ratoon.ledger.checkpoint import Abridged, AbridgedHistory, Checkpoint
 from ratoon.ledger.history import History
-from ratoon.ledger.records import DROPPED, Bookmarked, Pruned, Row, kind_of, to_row
+from ratoon.ledger.records import DROPPED, Bookmarked, Pruned, Row, Waiting, kind_of, to_row
 
 
 def pruned(rows: list[Row], checkpoint: Checkpoint, seq: int, cutoff: float) -> tuple[list[Row], Checkpoint] | None:
@@ -29,6 +29,12 @@ def pruned(rows: list[Row], checkpoint: Checkpoint, seq: int, cutoff: float) -> 
     except Damaged:
         return None  # A later replay of the whole turn has pointed at those rounds.
     return left, checkpoint
+
+
+def awaited(rows: list[Row]) -> set[str | None]:
+    """What the records have waited for. For a queued call, that is the id of the thread that runs it."""
+    kind = kind_of(Waiting)
+    return {Waiting(*row[2:]).topic for row in rows if row[0] == kind}
 
 
 def _last_bookmarks(

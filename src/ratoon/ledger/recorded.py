@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from ratoon.ledger import records as r
-from ratoon.ledger.past import Bookmark
+from ratoon.ledger.past import Bookmark, Shortcut
 from ratoon.ledger.records import (
     Bound,
     Failure,
@@ -107,6 +107,8 @@ class Recorded:
     bookmark: Bookmark | None = None
     """For a graph whose past steps were not loaded, where it stood. `bookmarked` has what they wrote."""
     bookmarked: Sequence[Write] = ()
+    shortcuts: Mapping[int, tuple[Shortcut, Sequence[Write]]] = {}
+    """Those of the bookmark, by the call that each comes after, and with what the skipped steps wrote."""
     _path = ""
     withdrawn = False
     """Whether its parent cancelled it and went on, so that it must not start again."""
@@ -129,6 +131,11 @@ class Recorded:
                 path, above = f"{above.name}@{above.start.run_id}/{path}", above.parent
             self._path = f"{above._path}/{path}" if above._path else path
         return self._path
+
+    @property
+    def past_writes(self) -> list[Write]:
+        """Those of all of a graph's steps that were not loaded."""
+        return [*self.bookmarked, *(write for _, writes in self.shortcuts.values() for write in writes)]
 
     @property
     def settled(self) -> bool:
@@ -209,4 +216,5 @@ class Turn(Recorded):
         if self.status == "paused":
             return self.progress.writes()
         finished = sorted((call for call in root.children if call.output is not None), key=lambda c: c.end)
-        return [*root.bookmarked, *(write for call in finished for write in call.writes)]
+        skipped = {after: writes for after, (_, writes) in root.shortcuts.items()}
+        return [*root.bookmarked, *(write for call in finished for write in (*call.writes, *skipped.get(call.id, ())))]

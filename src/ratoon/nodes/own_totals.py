@@ -30,7 +30,7 @@ def check_own_totals(call: Call, record: Recorded, cells: Cells, schema: Schema)
     if call.execution.on_divergence != "fail" or not (changed := changed_totals(record.totals, schema)):
         return
     steps = (each for each in record.children if each.end < record.totalled_at and not each.abandoned)
-    added = increments_among(_in_order([*record.bookmarked, *(w for step in steps for w in step.writes)]), schema)
+    added = increments_among(_in_order([*record.past_writes, *(w for step in steps for w in step.writes)]), schema)
     for total in changed:
         increments = added.get(total.key, [])
         # If a join went on without a branch, the records have more than was noted.

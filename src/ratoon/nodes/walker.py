@@ -81,9 +81,10 @@ class Plan:
             yield from (step.start.input for step in steps if step.built_in)
             yield from (call.spec.input, *(step.output for step in steps))
             yield record.bookmark.input if record and record.bookmark else None
+            yield from (shortcut.input for shortcut, _ in (record.shortcuts.values() if record else ()))
         if self.is_renamed or outer.whole or own not in (None, outer):  # Values are converted or checked together.
             yield from values_in_state(call)
-            yield from (write.blob for write in (record.bookmarked if record else ()))
+            yield from (write.blob for write in (record.past_writes if record else ()))
             yield from (write.blob for step in steps for write in step.writes)
 
     @cached_property
@@ -124,6 +125,8 @@ class Walker:
         self._has_withdrawn = False
         self._bookmarker = Bookmarker(call)
         self._have_waited: set[int] = set()
+        self._counted = call.record.bookmark.skipped_until if call.record and call.record.bookmark else 0
+        """The steps up to this id were within `max_steps`. Some of the waits between them are not loaded."""
         self._before, self._after = plan.interrupt_before, plan.interrupt_after
         if call.record:  # An answer stands even if its interrupt has been taken out of the code.
             asked = [each.name.partition(" ") for each in call.record.children if each.asked]
@@ -140,13 +143,8 @@ class Walker:
             _check_nodes_exist(self._plan, call, call.record)
             if call.record.totals:
                 check_own_totals(call, call.record, self._cells, self._schema)
-        if call.record and (bookmark := call.record.bookmark) and not call.attempt.error:
-            if (name := bookmark.node) not in self._plan.nodes:
-                end_run(
-                    call.execution,
-                    f"The rounds of {call} before its node {name!r} were pruned, so it can only go on from there, but "
-                    f'its workflow has no such node now. Keep the name: `node(..., name="{name}")`.',
-                )
+        if call.record and (bookmark := call.record.bookmark) and bookmark.via and not call.attempt.error:
+            self._check_has_node(bookmark.node)
             self._bookmarker.go_on_from(bookmark)
             steps = walk.start_at(bookmark, call.record.bookmarked, self._cells, call.start.branch)
         else:
@@ -175,6 +173,10 @@ class Walker:
             elif steering.routes and steering.goto is None and self._plan.graph.is_last(node):
                 outer.children.graph.targets(name, NONE, Steering(steering.routes))
         return targets
+
+    def in_order(self, steps: list[Call]) -> list[Call]:
+        orders = {step.place: step.order for step in self._walk.running}
+        return sorted(steps, key=lambda call: orders.get(call.spec.place, ""))
 
     def writes_so_far(self, unfinished: list[Write]) -> Sequence[Write]:
         version = self._walk.version(strict=False)
@@ -214,7 +216,7 @@ class Walker:
         parent, walk, branch, plan = self._call, self._walk, step.branch, self._plan
         if self._stragglers and (instead := self._stragglers.begin(step)) is not None:
             return instead
-        if walk.is_alone(step):
+        if is_alone := walk.is_alone(step):
             self._bookmarker.note_alone(step, walk.counted)
         try:
             if step.node in self._before and not walk.leaving:
@@ -230,8 +232,8 @@ class Walker:
                 (), NOTHING_WRITTEN, step.node in self._last_nodes and walk.has_one_step_left(),
             )  # fmt: skip
             outcome = await run_call(call := Call(parent.execution, parent, spec))
-            self._bookmarker.note_finished(call.id)
-            if call.id in self._have_waited or (call.record and call.record.has_waited):
+            self._bookmarker.note_finished(step, call.id)
+            if call.id in self._have_waited or (call.record and (call.record.has_waited or call.id <= self._counted)):
                 self._have_waited.discard(call.id)
                 walk.count_anew()
             if is_new_branch or call.record:
@@ -250,12 +252,39 @@ class Walker:
         if self._stragglers and step not in walk.running:
             return []
         steps = walk.advance(step, call.id, outcome.output, writes, outcome.steering, targets, outcome.read)
+        if parent.record and call.id in parent.record.shortcuts and not walk.leaving:
+            self._bookmarker.note_next(step, call.id, None)
+            steps[:1] = [self._skip(parent.record, call, _only_step(call, targets, steps))]
+        elif not is_alone and step.via and not self._stragglers:
+            self._bookmarker.note_next(step, call.id, _only_step(call, targets, steps))
         if walk.leaving and not self._has_withdrawn:
             self._has_withdrawn = True
             for other in list(self._children.open):
                 if other.state in ("waiting", "queued") or other.node.name[0] == "$":
                     other.stop("cancelled")
         return self._stragglers.review(step, steps) if self._stragglers else steps
+
+    def _skip(self, graph: Recorded, after: Call, first: Step | None) -> Step:
+        shortcut, writes = graph.shortcuts[after.id]
+        self._check_has_node(shortcut.node)
+        if first is None:
+            end_run(
+                self._call.execution,
+                f"The rounds between {after} and the node {shortcut.node!r} were pruned, so {after.node.name!r} must "
+                "go on leading to one node, which is no join. Put its edge back.",
+            )
+        assert graph.bookmark is not None
+        later = self._walk.skip(first, shortcut, writes, graph.bookmark.keys_read)
+        self._bookmarker.note_skipped(after.id, first, later)
+        return later
+
+    def _check_has_node(self, name: str) -> None:
+        if name not in self._plan.nodes:
+            end_run(
+                self._call.execution,
+                f"The rounds of {self._call} before its node {name!r} were pruned, so it can only go on from there, "
+                f'but its workflow has no such node now. Keep the name: `node(..., name="{name}")`.',
+            )
 
     async def _interrupt(self, step: Step, when: str, path: str, value: bytes, place: Via) -> Sequence[Write]:
         """Asks whether to go on, and returns the state that came with the answer. False cancels the turn."""
@@ -277,7 +306,7 @@ class Walker:
         elif replay and not record and any(_follows(each, step, when, place) for each in replay.matcher.ahead()):
             return ()  # The interrupt was added to the code after the thread had passed it.
         answer = await run_call(question := Call(execution, parent, spec))
-        self._bookmarker.note_finished(question.id)
+        self._bookmarker.note_finished(step, question.id)
         self._walk.count_anew()
         if may_cancel and answer.output == _FALSE:
             execution.halt(Cancel(execution.turn.id))
@@ -304,6 +333,11 @@ class Walker:
     def _hand_back(self, writes: Sequence[Write], inside: Cells) -> Sequence[Write]:
         encode, outer_schema = self._call.execution.encoder.encode, self._call.spec.schema
         return self._plan.boundary.leave(writes, inside, self._schema, self._outer, outer_schema, encode)
+
+
+def _only_step(call: Call, targets: Sequence[str], steps: list[Step]) -> Step | None:
+    """What the call has led to, if that is one node and no join."""
+    return steps[0] if len(targets) == 1 and steps and steps[0].via == call.id else None
 
 
 def _follows(record: Recorded, step: Step, when: str, place: Via) -> bool:

@@ -173,11 +173,12 @@ class MemoryStore(Store):
             self.delete(info.thread_id)
         return len(old)
 
-    def rewrite(self, thread: ThreadInfo, records: list[Row], snapshot: Snapshot) -> None:
+    def rewrite(self, thread: ThreadInfo, records: list[Row], snapshot: Snapshot, calls: Sequence[int]) -> int:
         if (found := self._by_key.get(thread.key)) and found.owned:
             raise busy(thread.thread_id)
         if found and len(found.records) == len(records):
             found.records, found.snapshot = records, snapshot
+        return 0
 
     def shrink(self) -> None:
         pass

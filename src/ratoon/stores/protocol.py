@@ -298,8 +298,11 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def rewrite(self, thread: ThreadInfo, records: list[Row], snapshot: Snapshot) -> None:
-        """A job: replaces all of a thread's records. It refuses one that has an owner, and leaves one that has more."""
+    def rewrite(self, thread: ThreadInfo, records: list[Row], snapshot: Snapshot, calls: Sequence[int]) -> int:
+        """A job: replaces all of a thread's records. It refuses one that has an owner, and leaves one that has more.
+
+        `calls` are the keys of queued calls' threads that go with the old records. Returns how many threads went.
+        """
 
     @abstractmethod
     def shrink(self) -> None:

@@ -379,7 +379,7 @@ class SqlStore(Store, ForkAware):
         old = self.execute(self.queries["old"], (cutoff, workflow)).fetchall()
         return sum(self._erase(key) for (key,) in old)
 
-    def rewrite(self, thread: ThreadInfo, records: list[Row], snapshot: Snapshot) -> None:
+    def rewrite(self, thread: ThreadInfo, records: list[Row], snapshot: Snapshot, calls: Sequence[int]) -> int:
         lease, queries = self.claim(thread.thread_id, None), self.queries
         batch = Batch(lease, len(records), records, snapshot=snapshot, release=True)
         key, _, last, _ = self.execute(queries["owned"].format(keys=lease.thread.key), (self.name,)).fetchall()[0]
@@ -391,9 +391,10 @@ class SqlStore(Store, ForkAware):
             for _, item in mail:
                 self._row(key, item)
         else:
-            batch = Batch(lease, 0, [], release=True)
+            batch, calls = Batch(lease, 0, [], release=True), ()
         self._write([batch], [_packed(batch)])
         self.hold(lease, False)
+        return sum(map(self._erase, calls))
 
     def _is_owned(self, row: Sequence[Any], is_present: Callable[[str], bool]) -> bool:
         """A row still names an owner that has died, or that could not commit its release."""
