@@ -26,7 +26,7 @@ _IS_CHECKPOINT = pack([None] * len(Checkpoint._fields))[:1]
 """A thread has one snapshot. A checkpoint takes its place, as an array where that is a map."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class LoadedThread:
     """Its records from some turn on, and the mail that it has not used yet."""
 
@@ -80,8 +80,6 @@ class LoadedThread:
         cls, committer: Committer, thread: ThreadInfo, shape: bytes | None, unread: UnreadValues | None
     ) -> Self:
         """As much of it as `ThreadState` needs or, given the shape of the graph that will replay it, as that does."""
-        if not thread.head.turn:
-            return cls(thread, History(), [])
         snapshot = await _saved(committer, thread, unread)
         if snapshot and snapshot.state.startswith(_IS_CHECKPOINT):
             return await cls._from_checkpoint(committer, thread, snapshot, shape, unread, needs_state=True)

@@ -21,6 +21,7 @@ from ratoon.engine.thread_state import ThreadState
 from ratoon.errors import Damaged, NodeFailed, RatoonError, ReplayDivergence, UnknownRouteTarget
 from ratoon.ledger.checkpoint import Checkpoint
 from ratoon.ledger.failures import failure_of
+from ratoon.ledger.history import History
 from ratoon.ledger.mail import Cancel
 from ratoon.ledger.past import Bookmark
 from ratoon.ledger.records import Bookmarked, Filled, Origin, Refused, Status, Steering, Totals
@@ -68,9 +69,9 @@ class Program(Settings):
         """For its result or, given what the bookmarks must rest on, for its owner to run."""
         if shape is None:
             return self.state_of(await LoadedThread.for_result(committer, thread))
-        unread = UnreadValues(committer, thread.key) if thread.head.turn else None
+        unread = UnreadValues(committer, thread.key)
         state = self.state_of(await LoadedThread.with_state(committer, thread, shape, unread))
-        if unread and unread.has_any and committer.store.remote:
+        if unread.has_any and committer.store.remote:
             await unread.read(self._values_outside_calls(state))
         return state
 
@@ -85,6 +86,8 @@ class Program(Settings):
 
     async def load_owned(self, journal: Journal, *, whole: bool = False) -> ThreadState:
         """To run it. Also sets the journal to go on where the records end."""
+        if not journal.thread.head.turn:
+            return self.state_of(LoadedThread(journal.thread, History(), []))
         state = await self.load(journal.committer, journal.thread, b"" if whole else self.bookmarks_rest_on)
         journal.go_on_after(state.loaded.history.seq)
         return state

@@ -1,8 +1,8 @@
 """Owning a thread, from before it is read until after its last record is committed."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Generator, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
 from time import time
 from types import coroutine
 from typing import Any
@@ -158,16 +158,23 @@ class Journal:
                 waiter.set_result(None)
 
 
-@asynccontextmanager
-async def owning(committer: Committer, thread_id: str, create_as: str | None = None) -> AsyncIterator[Journal]:
-    """Raises `ThreadBusy` if another executor has it. With `create_as`, a workflow's name, it may be a new thread."""
-    journal = Journal(committer, await committer.carry_out(Claim(committer.store, thread_id, create_as)))
-    try:
-        yield journal
-    except BaseException as error:
+class owning:
+    """Raises `ThreadBusy` if another executor has it. With `create_as`, a workflow's name, it may be a new thread.
+
+    It is a class because the event loop keeps track of each async generator, which every turn would pay for.
+    """
+
+    def __init__(self, committer: Committer, thread_id: str, create_as: str | None = None) -> None:
+        self._committer, self._claim = committer, Claim(committer.store, thread_id, create_as)
+
+    async def __aenter__(self) -> Journal:
+        self._journal = Journal(self._committer, await self._committer.carry_out(self._claim))
+        return self._journal
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None:
+            return await self._journal.release()
         if isinstance(error, RatoonError):
-            error.thread_id = thread_id
+            error.thread_id = self._claim.thread_id
         with suppress(RatoonError):
-            await journal.release()
-        raise
-    await journal.release()
+            await self._journal.release()
