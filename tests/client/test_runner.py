@@ -259,3 +259,25 @@ def test_state_that_a_first_node_lacks_begins_no_turn(chain):
     with pytest.raises(UsageError, match="'unit'"):
         thread.with_runner(lambda runner: runner.submit(3, thread_id=thread.id))
     assert thread.with_runner(lambda runner: runner.threads()) == []
+
+
+def test_threads_that_start_together_keep_their_order_and_one_id_has_one_owner(thread_of):
+    @node(rerun_on_resume=True)
+    async def wait(ctx, node_input):
+        return await ctx.ask("Go on?", timeout=node_input) if node_input != 0 else "done"
+
+    async def main(runner):
+        await runner.run(0, thread_id="old")
+        given = [("a", 0), ("old", None), ("b", 3600), ("c", None), ("b", 3600)]
+        ended = await asyncio.gather(*(runner.run(n, thread_id=name) for name, n in given), return_exceptions=True)
+        assert [each.status for each in ended[:4]] == ["completed", "paused", "paused", "paused"]
+        assert isinstance(ended[4], ThreadBusy)
+        heads = [(each.thread_id, each.head.questions, each.head.wake_at) for each in await runner.threads()]
+        assert heads[::-1] == [
+            ("old", 1, None),
+            ("a", 0, None),
+            ("b", 1, pytest.approx(ended[2].wake_at.timestamp(), abs=0.001)),
+            ("c", 1, None),
+        ]
+
+    thread_of(wait).with_runner(main)

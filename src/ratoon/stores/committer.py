@@ -39,7 +39,7 @@ class _Submitted(asyncio.Future[Any]):
     def __init__(self, job: Job, store: Store) -> None:
         super().__init__()
         self._job, self._store, self._value, self._is_wanted = job, store, None, True
-        self.is_claim = type(job) is Claim
+        self.claim = job if type(job) is Claim else None
 
     def __call__(self) -> Any:
         self._value = self._job()
@@ -218,8 +218,8 @@ class Committer:
         try:
             if sent and sent.wait(None):
                 return {}, []
-            if not batches and all(job.is_claim for job in jobs):
-                return self.store.commit_claims(jobs)
+            if not batches and len(claims := [job.claim for job in jobs if job.claim]) == len(jobs):
+                return self.store.commit_claims(jobs, claims)
             return self.store.commit(batches, jobs)
         except BaseException as error:
             return error

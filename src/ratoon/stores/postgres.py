@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from hashlib import sha256
 from itertools import count
-from time import perf_counter
+from time import perf_counter, time
 from typing import Any, ClassVar, TypeVar
 
 from psycopg.errors import InsufficientPrivilege
@@ -20,8 +20,8 @@ from ratoon.stores.appending import CAN_POLL, SentAppend
 from ratoon.stores.committer import LOCK_TIMEOUT
 from ratoon.stores.connections import Connection, Connections, without_password
 from ratoon.stores.lease import Heartbeat, died_here, lease_seconds, log
-from ratoon.stores.protocol import Batch, Lease, Sent
-from ratoon.stores.sql import Cursor, SqlStore, named_statements, shared_queries, thread_id_of
+from ratoon.stores.protocol import Batch, Claim, Committed, Job, Lease, Sent
+from ratoon.stores.sql import Cursor, SqlStore, name_of, named_statements, shared_queries, thread_id_of
 from ratoon.values.packing import unpack
 
 T = TypeVar("T")
@@ -72,6 +72,9 @@ class PostgresStore(SqlStore):
     def execute_many(self, sql: str, rows: Sequence[Sequence[Any]]) -> None:
         if len(rows) == 1:
             self.execute(sql, rows[0])
+        elif rows and sql == _SHARED["head"]:  # As text, since psycopg takes no array of both ints and floats.
+            columns = [[None if each is None else str(each) for each in column] for column in zip(*rows, strict=True)]
+            self.execute(_OWN["head_at_once"], columns)
         elif rows and sql in _AT_ONCE:
             self.execute(_AT_ONCE[sql], [list(column) for column in zip(*rows, strict=True)])
         elif rows:
@@ -105,6 +108,27 @@ class PostgresStore(SqlStore):
                 return outcome[0]
 
             return self.connections.use(transaction)
+
+    def commit_claims(self, jobs: Sequence[Job], claims: Sequence[Claim]) -> Committed:
+        """Threads that start together are made by one statement, which saves a round trip for each."""
+        if len(claims) < 2 or not all(claim.workflow for claim in claims):
+            return self.commit((), jobs)
+
+        def create_all() -> None:
+            names, now = [name_of(claim.thread_id) for claim in claims], time()
+            given = now, now, self.owner(), names, [claim.workflow for claim in claims]
+            made = self.execute(_OWN["create_at_once"], given).fetchall()
+            self._local.created = {name: (key, at) for name, key, at in made}
+
+        try:
+            fenced, results = self.commit((), [create_all, *jobs])
+        finally:
+            self._local.created = None
+        return fenced, results[1:]
+
+    def create(self, name: bytes, workflow: str) -> tuple[int, float] | None:
+        created: dict[bytes, tuple[int, float]] | None = getattr(self._local, "created", None)
+        return super().create(name, workflow) if created is None else created.pop(name, None)
 
     def may_be_due(self, key: int) -> None:
         self._local.touched.add(key)
@@ -212,10 +236,10 @@ class PostgresStore(SqlStore):
         """In the same transaction as whatever made them due. A thread has one job at most."""
         if due := self.execute(_OWN["to_wake"].format(which=which), (argument,)).fetchall():
             from procrastinate.exceptions import ConnectorException
-            from procrastinate.jobs import Job
+            from procrastinate.jobs import Job as QueuedJob
 
             jobs = [
-                Job(
+                QueuedJob(
                     queue=queue_of(workflow),
                     task_name=WAKE,
                     lock=None,

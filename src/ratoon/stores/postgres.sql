@@ -84,6 +84,23 @@ INSERT INTO ratoon.ledger (id, records) SELECT * FROM unnest(%b::bigint[], %b::b
 UPDATE ratoon.threads t SET owner = NULL FROM unnest(?::bigint[], ?::bigint[]) AS given (id, epoch)
 WHERE t.id = given.id AND t.epoch = given.epoch
 
+-- name: head_at_once
+UPDATE ratoon.threads t SET status = h.status, turn = h.turn::bigint, questions = h.questions::bigint,
+    tokens = h.tokens::bigint, wake_at = h.wake_at::float8, seen = h.seen::bigint, caller = h.caller::bigint,
+    misfit = h.misfit, tried_by = h.tried_by, updated_at = h.updated_at::float8
+FROM unnest(
+    ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[]
+) AS h (status, turn, questions, tokens, wake_at, seen, caller, misfit, tried_by, updated_at, id)
+WHERE t.id = h.id::bigint
+
+-- name: create_at_once
+INSERT INTO ratoon.threads
+(name, workflow, created_at, updated_at, status, turn, questions, tokens, seen, posted, owner, epoch)
+SELECT given.name, given.workflow, ?, ?, 'running', 0, 0, 0, 0, 0, ?, 1
+FROM unnest(%b::bytea[], ?::text[]) WITH ORDINALITY AS given (name, workflow, place)
+WHERE NOT EXISTS (SELECT FROM ratoon.threads t WHERE t.name = given.name) ORDER BY given.place
+ON CONFLICT (name) DO NOTHING RETURNING name, id, created_at
+
 -- name: limit_waits
 -- For the statements that follow in one pipeline. A setting of the session would stay behind on a pooler.
 SELECT set_config('lock_timeout', '2s', true)

@@ -204,8 +204,8 @@ class Store(ABC):
         """Starts a commit without waiting, if it is likely to be quick. If it is not committed, `commit` follows."""
         return None
 
-    def commit_claims(self, jobs: Sequence[Job]) -> Committed:
-        """The same as `commit`, where each job is a `Claim`."""
+    def commit_claims(self, jobs: Sequence[Job], claims: Sequence[Claim]) -> Committed:
+        """The same as `commit`, where each job makes one of the claims."""
         return self.commit((), jobs)
 
     @abstractmethod

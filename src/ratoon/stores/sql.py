@@ -179,7 +179,7 @@ class SqlStore(Store, ForkAware):
                 continue
             changes["consume"] += [(key << 32 | number,) for number in batch.consumed]
             changes["add_mail"] += [(key << 32 | number, self._row(key, item)) for number, item in batch.returned]
-            changes["add_request"] += [(key, _name(name), turn) for name, turn in batch.requests]
+            changes["add_request"] += [(key, name_of(name), turn) for name, turn in batch.requests]
             if batch.head:
                 changes["head"].append((*batch.head, now, key))
             if snapshot := batch.snapshot:
@@ -242,11 +242,9 @@ class SqlStore(Store, ForkAware):
         return []
 
     def claim(self, thread_id: str, workflow: str | None) -> Lease:
-        queries, name, now = self.queries, _name(thread_id), time.time()
-        if workflow and (
-            made := self.execute(queries["create"], (name, workflow, now, now, self.owner(), name)).fetchall()
-        ):
-            lease = Lease(ThreadInfo(thread_id, made[0][0], workflow, now, now, Head()), 1)
+        queries, name = self.queries, name_of(thread_id)
+        if workflow and (made := self.create(name, workflow)):
+            lease = Lease(ThreadInfo(thread_id, made[0], workflow, made[1], made[1], Head()), 1)
             if (lease.thread.key, 1) in self._held:
                 lease = self._take(lease.thread, 1)
         elif found := self.execute(queries["find"] + self.for_update, (name,)).fetchall():
@@ -262,6 +260,12 @@ class SqlStore(Store, ForkAware):
         self.hold(lease, True)
         return lease
 
+    def create(self, name: bytes, workflow: str) -> tuple[int, float] | None:
+        """Makes the thread as this object's, unless it is there. Returns its key and the time."""
+        now = time.time()
+        made = self.execute(self.queries["create"], (name, workflow, now, now, self.owner(), name)).fetchall()
+        return (made[0][0], now) if made else None
+
     def _take(self, thread: ThreadInfo, epoch: int) -> Lease:
         # A failover may have lost a claim that this process still acts on. That one must not pass for the new one.
         while (thread.key, epoch) in self._held:
@@ -276,7 +280,7 @@ class SqlStore(Store, ForkAware):
         )
 
     def find(self, thread_id: str) -> ThreadInfo | None:
-        found = [_info(row) for row in self._select(self.queries["find"], _name(thread_id))]
+        found = [_info(row) for row in self._select(self.queries["find"], name_of(thread_id))]
         return found[0] if found and found[0].head.turn else None
 
     def read(self, key: int, after: int) -> list[Row]:
@@ -316,7 +320,7 @@ class SqlStore(Store, ForkAware):
             "posted <= seen AND (wake_at IS NULL OR wake_at > ?)": at if status == "paused" else None,
             "workflow = ?": only.get("workflow"),
             "id < ?": only.get("before"),
-            self.contains: _name(search) if (search := only.get("search")) else None,
+            self.contains: name_of(search) if (search := only.get("search")) else None,
         }
         filters = {test: value for test, value in given.items() if value is not None}
         tests = [*filters, "questions > 0"] if only.get("asking") else filters
@@ -358,7 +362,7 @@ class SqlStore(Store, ForkAware):
         return [_info(row) for row in self._select(self.queries["calls_of"], key)]
 
     def request(self, key: int, request_id: str) -> int:
-        return next((row[0] for row in self._select(self.queries["request"], key, _name(request_id))), 0)
+        return next((row[0] for row in self._select(self.queries["request"], key, name_of(request_id))), 0)
 
     def cached(self, key: bytes, now: float) -> bytes | None:
         return next((self._verified(row[0]) for row in self._select(self.queries["cached"], key, now)), None)
@@ -448,7 +452,7 @@ def _rows(records: list[Row], last: int, needed: Needed) -> Iterator[tuple[int, 
     yield from _rows(records[-half:], last, needed)
 
 
-def _name(thread_id: str) -> bytes:
+def name_of(thread_id: str) -> bytes:
     return thread_id.encode("utf-8", "surrogatepass")
 
 

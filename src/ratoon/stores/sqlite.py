@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from ratoon.errors import StoreError
 from ratoon.stores.guards import guard_for, in_transaction
 from ratoon.stores.presence import Presence, is_present
-from ratoon.stores.protocol import Committed, Durability, Job, Lease, Locked
+from ratoon.stores.protocol import Claim, Committed, Durability, Job, Lease, Locked
 from ratoon.stores.sql import Cursor, SqlStore, named_statements, shared_queries
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ class SqliteStore(SqlStore):
         self.quick = self._commit_time < _SLOW
         return outcome
 
-    def commit_claims(self, jobs: Sequence[Job]) -> Committed:
+    def commit_claims(self, jobs: Sequence[Job], claims: Sequence[Claim]) -> Committed:
         if not self._lock.acquire(blocking=False):
             raise Locked
         try:
