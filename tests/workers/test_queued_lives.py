@@ -257,3 +257,19 @@ def test_prune_drops_the_queued_calls_of_the_rounds_that_it_drops(postgres_url, 
             await become(runner, "paused", *["completed"] * (11 - gone))
 
     asyncio.run(main())
+
+
+def test_a_queued_call_is_sent_a_large_input_that_its_caller_has_not_read(postgres_url, queue):
+    data = os.urandom(10**5)
+
+    @node(queue=queue)
+    async def scan():
+        return "clean"
+
+    async def main():
+        workflow = Workflow("w", [("START", scan)])
+        async with working(workflow, postgres_url, "default", queue), Runner(workflow, store=postgres_url) as runner:
+            assert (await runner.wait(await runner.submit(data))).output == "clean"
+            assert [(await runner.history(each.thread_id)).input for each in await runner.threads()] == [data] * 2
+
+    asyncio.run(main())

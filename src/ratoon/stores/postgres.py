@@ -81,6 +81,9 @@ class PostgresStore(SqlStore):
             self._local.connection.cursor().executemany(sql.replace("?", "%s"), rows)
 
     def reading(self, work: Callable[[], T], if_missing: T) -> T:
+        # A commit may read a large value, to store it for another thread. A pooler may have no second connection.
+        if getattr(self._local, "connection", None):
+            return work()
         return self.connections.use(partial(self._on_connection, work))
 
     def writing(self, work: Callable[[], T], statements: int) -> T:
@@ -202,13 +205,11 @@ class PostgresStore(SqlStore):
 
     def _on_connection(self, work: Callable[[], T], connection: Connection, *, limits_waits: bool = False) -> T:
         """`limits_waits` says that the work sets its own limit on waiting for a lock."""
-        local = self._local  # A commit may have to read a large value, to store it for another thread.
-        outer = getattr(local, "connection", None), getattr(local, "limits_waits", False)
-        local.connection, local.limits_waits = connection, limits_waits
+        self._local.connection, self._local.limits_waits = connection, limits_waits
         try:
             return work()
         finally:
-            local.connection, local.limits_waits = outer
+            self._local.connection = None
 
     def _renew(self, name: str) -> None:
         def work() -> None:
