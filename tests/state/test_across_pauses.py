@@ -309,3 +309,21 @@ def test_an_edit_does_not_make_a_repeated_increment_count_again(old, new, n):
     paused = (before := runner(REVIEW, "memory")).run_sync(thread_id="t")
     after = runner(REVIEW.replace(old, new), before.store)
     assert after.resume_sync("t", {paused.questions[0].id: "yes"}).state == {"n": n}
+
+
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_decorator_that_a_deploy_adds_or_removes_does_not_move_a_place(chain, is_added):
+    def logged(func):
+        return lambda *args, **kwargs: func(*args, **kwargs)
+
+    versions = [count, logged(count)] if is_added else [logged(count), count]
+
+    @parent
+    def review(ctx: Context):
+        versions[0](ctx)
+        return None if ctx.resume_inputs else RequestInput("Go on?")
+
+    thread = chain(review, state_schema=State)
+    thread.run(state={"balance": 100})
+    versions.reverse()
+    assert thread.answer("yes").state == {"n": 1, "balance": 90}

@@ -7,6 +7,7 @@ the function's sites that read alike. Lines play no part. A *place* is the sites
 import dis
 from collections import defaultdict
 from functools import lru_cache
+from inspect import CO_VARARGS, CO_VARKEYWORDS
 from types import CodeType, FrameType
 from typing import TypeAlias
 from zlib import crc32
@@ -18,14 +19,22 @@ Stack: TypeAlias = tuple[tuple[CodeType, int, bool], ...]
 _Span: TypeAlias = tuple[tuple[int, int], tuple[int, int]]
 _OUTSIDE = ("ratoon.", "asyncio.", "concurrent.")
 _SITES = ("CALL", "STORE_SUBSCR", "SEND", "FOR_ITER")
+_TAKES_ANYTHING = CO_VARARGS | CO_VARKEYWORDS
 
 
 def stack_at(frame: FrameType | None) -> Stack:
     """Empty if it is ratoon that writes."""
     stack: Stack = ()
     while frame and not (module := frame.f_globals.get("__name__", "")).startswith(_OUTSIDE):
-        stack, frame = ((frame.f_code, frame.f_lasti, False), *stack), frame.f_back
+        if not (stack and _is_wrapper(frame.f_code)):
+            stack = (frame.f_code, frame.f_lasti, False), *stack
+        frame = frame.f_back
     return ((*stack[0][:2], True), *stack[1:]) if stack and not module.startswith("ratoon.") else stack
+
+
+def _is_wrapper(code: CodeType) -> bool:
+    """A decorator's, which a deploy may add or remove."""
+    return code.co_flags & _TAKES_ANYTHING == _TAKES_ANYTHING and bool(code.co_freevars)
 
 
 @lru_cache(1024)
