@@ -1,9 +1,12 @@
 """What a callable holds is input, where it tells calls apart."""
 
 import asyncio
+import sys
 import uuid
 from dataclasses import dataclass
-from functools import partial
+from enum import Enum
+from functools import cache, lru_cache, partial
+from types import ModuleType
 
 import pytest
 
@@ -340,3 +343,201 @@ def test_a_dict_that_children_fill_raises_no_alarm(chain):
 
     thread = chain(watch)
     assert (thread.run().status, thread.answer(True).status) == ("paused", "completed")
+
+
+class Kind(Enum):
+    CRM = 1
+
+
+class Container:
+    shared = None
+
+    def __init__(self):
+        self._services = {}
+
+    def get(self, key):
+        return self._services[key]
+
+    @property
+    def crm(self):
+        return self._services["hidden"]
+
+    @classmethod
+    def instance(cls):
+        return cls.shared
+
+
+CONTAINER, SERVICE_KEY, SETTINGS = Container(), "by a constant", {}
+
+
+@cache
+def only_client():
+    return Service(SETTINGS["host"])
+
+
+@lru_cache
+def client_for(name):
+    return Service(name + SETTINGS["host"])
+
+
+def imports_its_client(ctx):
+    from wiring import client
+
+    return ctx.run_node(client.fetch)
+
+
+LOOKUPS = {
+    "class": lambda ctx: ctx.run_node(CONTAINER.get(Service).fetch),
+    "enum": lambda ctx: ctx.run_node(CONTAINER.get(Kind.CRM).fetch),
+    "constant": lambda ctx: ctx.run_node(CONTAINER.get(SERVICE_KEY).fetch),
+    "property": lambda ctx: ctx.run_node(CONTAINER.crm.fetch),
+    "singleton": lambda ctx: ctx.run_node(Container.instance().fetch),
+    "cache": lambda ctx: ctx.run_node(only_client().fetch),
+    "cache by name": lambda ctx: ctx.run_node(client_for("crm").fetch),
+    "import": imports_its_client,
+}
+
+
+@pytest.mark.parametrize("way", LOOKUPS)
+def test_a_client_that_is_looked_up_by_a_constant_may_be_set_up_anew(chain, monkeypatch, way):
+    def deploy(host):
+        CONTAINER._services = {key: Service(host) for key in (Service, Kind.CRM, SERVICE_KEY, "hidden")}
+        monkeypatch.setitem(sys.modules, "wiring", wiring := ModuleType("wiring"))
+        SETTINGS["host"], Container.shared, wiring.client = host, Service(host), Service(host)
+        only_client.cache_clear()
+        client_for.cache_clear()
+
+    deploy("old.example")
+    thread = payroll_of(chain, lambda ctx, _: LOOKUPS[way](ctx), ["ann"])
+    deploy("new.example")
+    assert thread.answer(True).output == {"ann": "fetched"}
+
+
+@pytest.mark.parametrize("size", [None, 10])
+def test_another_object_from_a_cache_is_a_divergence_in_a_new_process(chain, size):
+    account = lru_cache(size)(Payee)
+    thread = payroll_of(chain, lambda ctx, who: ctx.run_node(account(who).pay), rows := ["ann"])
+    account.cache_clear()
+    rows[0] = "cy"
+    with pytest.raises(ReplayDivergence):
+        thread.answer(True)
+
+
+def test_clients_in_two_lambdas_may_be_set_up_anew(chain):
+    crm, bank = Service("crm"), Service("bank")
+
+    @parent
+    async def watch(ctx: Context):
+        seen = [await ctx.run_node(lambda: crm.fetch()), await ctx.run_node(lambda: bank.fetch().upper())]
+        await ctx.ask("Again?")
+        return seen
+
+    thread = chain(watch)
+    thread.run()
+    crm.host, bank.host = "new crm", "new bank"
+    assert thread.answer(True).output == ["fetched", "FETCHED"]
+
+
+class Meter:
+    def __init__(self, count=0):
+        self.count = count
+
+    def tick(self):
+        self.count += 1
+        return self.count
+
+    __call__ = tick
+
+
+def collector(seen):
+    return lambda: seen.append("called") or len(seen)
+
+
+METER, COLLECT = Meter(), collector(["start"])
+COLLECTING = node(collector(["start"]), name="collect")
+HANDLERS = {"ann": (shared := Meter()), "bob": shared}
+
+
+def with_a_timeout(ctx, func):
+    return ctx.run_node(node(func, name="job", timeout=60))
+
+
+def get_meter():
+    return METER
+
+
+WRAPPED = {
+    "node from a getter": lambda ctx, _: ctx.run_node(node(get_meter(), name="tick")),
+    "node from a table": lambda ctx, who: ctx.run_node(node(HANDLERS[who], name="tick")),
+    "node of an argument": lambda ctx, _: with_a_timeout(ctx, COLLECT),
+    "partial": lambda ctx, _: ctx.run_node(partial(METER.tick)),
+    "node": lambda ctx, _: ctx.run_node(node(METER.tick, timeout=60)),
+    "node of a partial": lambda ctx, _: ctx.run_node(node(partial(METER.tick))),
+    "node of an object": lambda ctx, _: ctx.run_node(node(METER, name="tick")),
+    "node of a closure": lambda ctx, _: ctx.run_node(node(COLLECT, name="collect")),
+    "workflow of a closure": lambda ctx, _: ctx.run_node(Workflow("job", [("START", COLLECT)])),
+    "workflow of a node": lambda ctx, _: ctx.run_node(Workflow("job", [("START", COLLECTING)])),
+}
+
+
+@pytest.mark.parametrize("way", WRAPPED)
+def test_a_long_lived_object_may_change_inside_something_made_for_the_call(chain, way):
+    thread = payroll_of(chain, WRAPPED[way], ["ann", "bob"])
+    first, second = thread.answer(True).output.values()
+    assert second == first + 1
+
+
+class Refund:
+    def __init__(self, amount):
+        self.amount = amount
+
+    def send(self):
+        return self.amount
+
+    __call__ = send
+
+
+def node_of_a_variable(ctx, amount):
+    refund = Refund(amount)
+    return ctx.run_node(node(refund.send, timeout=60))
+
+
+def partial_of_a_variable(ctx, amount):
+    refund = Refund(amount)
+    return ctx.run_node(partial(refund.send))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        node_of_a_variable,
+        partial_of_a_variable,
+        lambda ctx, amount: ctx.run_node(node(Refund(amount).send)),
+        lambda ctx, amount: ctx.run_node(partial(Refund(amount).send)),
+        lambda ctx, amount: ctx.run_node(node(Refund(amount), name="send")),
+        lambda ctx, amount: ctx.run_node(node(partial(pay, amount))),
+    ],
+)
+def test_an_amount_inside_something_made_for_the_call_is_input(chain, call):
+    amounts = {"ann": 5}
+    thread = payroll_of(chain, lambda ctx, who: call(ctx, amounts[who]), ["ann"])
+    amounts["ann"] = 7
+    with pytest.raises(ReplayDivergence):
+        thread.answer(True)
+
+
+def test_each_of_two_objects_in_variables_is_input(chain):
+    amounts = [5, 6]
+
+    @parent
+    async def refunds(ctx: Context):
+        first, second = Refund(amounts[0]), Refund(amounts[1])
+        sent = [await ctx.run_node(first), await ctx.run_node(second.send)]
+        await ctx.ask("Close the books?")
+        return sent
+
+    thread = chain(refunds)
+    thread.run()
+    amounts[1] = 7
+    with pytest.raises(ReplayDivergence):
+        thread.answer(True)

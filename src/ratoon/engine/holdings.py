@@ -4,7 +4,7 @@ It is read as plain values, each with a label. Three rules say which of them tel
 
 1. What was made for the call is input.
 2. Anything else may live long and change, so it is read once in each attempt, apart from what the caller refills. It
-   counts where it differs between calls of one name, or from the record because the parent has picked another object.
+   counts where it differs between calls of one function, or from the record because the parent picked another object.
 3. What changes by itself (a secret, a time, a count, a collection) counts only between calls that are otherwise alike.
 """
 
@@ -23,7 +23,15 @@ from uuid import UUID
 
 from ratoon.engine.bytecode import EVERY_KEY, facts_about, facts_about_class
 from ratoon.engine.checksums import attributes_of, checksum, is_plain
-from ratoon.engine.provenance import Reach, held_alone, is_from_ratoon, is_in_a_variable, was_made_for_the_call
+from ratoon.engine.provenance import (
+    Reach,
+    has_by_name,
+    held_alone,
+    is_from_ratoon,
+    is_in_a_variable,
+    is_in_brackets,
+    references_to,
+)
 from ratoon.ledger.matching import Matcher
 from ratoon.ledger.records import Held
 from ratoon.values.secrets import is_secret_name
@@ -72,18 +80,29 @@ class Holdings:
         """`given` is what `run_node` got, with so many references to it."""
         if self._last[0] is holder and self._last[1] == name:
             return self._last[2]
+        is_kept = is_in_a_variable(given, references, called_in)  # Before anything else looks at the variables.
         self._called_in, self._is_lasting = f"{called_in.f_code.co_qualname}.", True
         self._fresh: set[int] = set()
         self._code_seen = [facts_about(called_in.f_code)]
         self._refilled = self._refilled_in(called_in)
         self._rows: dict[str, Mapping[str, Any]] = {}
-        is_made = was_made_for_the_call(given, references, called_in)
-        self._kept = id(getattr(given, "__self__", given)) if is_in_a_variable(references) else 0
+        is_made = is_kept or is_in_brackets(references)
+        self._kept = id(getattr(given, "__self__", given)) if is_kept else 0
+        self._frame: FrameType | None = called_in
+        if is_made and holder is not given and is_from_ratoon(given):
+            is_made = self._came_with_its_node(holder)
+        elif is_made and type(holder) is MethodType:
+            self._fresh.add(id(holder.__self__))
         values = list(islice(chain(self._read("", holder, is_made, _DEPTH), self._read_rows()), _MOST_VALUES))
+        self._frame = None
         self._rows.clear()
         picked = self._picked_anew(name, values, called_in) if type(given) is not str else ()
         steady = {label: mark for label, mark, tells, _ in values if tells}
-        first = self._first.setdefault(name, steady)
+        code = {label: mark for label, mark in steady.items() if label.endswith((".code", ".method"))}
+        first_code = self._first.setdefault(name, code)
+        first = self._first.setdefault((name, frozenset(code.items())), steady)
+        if code != first_code:  # The code tells it from that one, so the rest is compared among calls of this code.
+            first = {label: mark for label, mark in first.items() if label not in code} | first_code
         like_it = self._first.setdefault((name, *steady.items()), {label: mark for label, mark, _, _ in values})
         held = tuple(
             (
@@ -135,9 +154,21 @@ class Holdings:
                 refilled.setdefault(id(thing), {}).setdefault(key, place < frame.f_lasti)
         return refilled
 
+    def _came_with_its_node(self, func: object) -> bool:
+        """A node that is made for the call, as by `node(fetch, timeout=5)`, may stand for something long-lived."""
+        return type(func) is MethodType or not has_by_name(func, self._frame)
+
+    def _came_with_its_method(self, method: MethodType) -> bool:
+        """Each mention of `client.fetch` makes a new method, which says nothing about the client."""
+        if id(method.__self__) in self._fresh:
+            return True
+        if is_kept := bool(self._frame and is_in_a_variable(method, references_to(method), self._frame)):
+            self._kept = id(method.__self__)
+        return is_kept
+
     def _read(self, label: str, thing: Any, is_fresh: bool, depth: int, owner: object = None) -> Iterator[_Value]:
         kind, is_fresh = type(thing), is_fresh or id(thing) in self._fresh
-        if is_fresh and (depth == _DEPTH or isinstance(thing, FunctionType | partial)):
+        if is_fresh and (depth == _DEPTH or isinstance(thing, FunctionType | MethodType | partial)):
             self._fresh |= held_alone(thing)
         if is_plain(thing):
             yield label, checksum(thing), _how_it_tells(label, thing, is_fresh), owner
@@ -147,6 +178,7 @@ class Holdings:
             yield from self._read_function(label, thing, is_fresh, depth - 1)
         elif depth and kind is MethodType:
             yield f"{label}.method", checksum(getattr(thing, "__qualname__", "")), _Tells.IF_IT_DIFFERS, None
+            is_fresh = is_fresh and self._came_with_its_method(thing)
             yield from self._read(f"{label}.self", thing.__self__, is_fresh, depth - 1)
         elif depth and isinstance(thing, partial):
             arguments = {f"args[{at}]": each for at, each in enumerate(thing.args)} | thing.keywords
@@ -200,7 +232,8 @@ class Holdings:
         elif is_from_ratoon(thing):  # An instruction may have been edited, so it is never fresh.
             for name, value in thing._holds().items() if hasattr(type(thing), "_holds") else ():
                 is_code = is_from_ratoon(value) or isinstance(value, FunctionType | partial)
-                yield from self._read(f".{name}", value, is_fresh and is_code, depth + is_code, thing)
+                is_new = is_fresh and is_code and self._came_with_its_node(value)
+                yield from self._read(f".{name}", value, is_new, depth + is_code, thing)
         else:
             own = facts_about_class(type(thing))  # type: ignore[arg-type]
             for name, value in (thing._holds() if hasattr(type(thing), "_holds") else attributes_of(thing)).items():

@@ -5,7 +5,9 @@ import sys
 from collections import deque
 from collections.abc import Iterable
 from contextvars import ContextVar
-from itertools import islice
+from enum import Enum
+from functools import cache
+from itertools import islice, pairwise
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -13,6 +15,8 @@ from ratoon.engine.bytecode import facts_about
 from ratoon.engine.checksums import attributes_of, is_plain
 
 _MOST_ITEMS, _MOST_IN_REACH, _DEPTH = 1000, 50_000, 8
+_ROUNDS = 3
+_CACHED: type = type(cache(len))
 
 
 def references_to(thing: object) -> int:
@@ -34,18 +38,39 @@ _IN_BRACKETS, _IN_A_VARIABLE = _Probe().counts()[:2], _Probe().counts()[2:]
 same for something that one variable holds."""
 
 
-def is_in_a_variable(references: int) -> bool:
-    return references in _IN_A_VARIABLE
+def is_in_brackets(references: int) -> bool:
+    """Whether nothing holds it but the call's own brackets."""
+    return references in _IN_BRACKETS
 
 
-def was_made_for_the_call(given: object, references: int, called_in: FrameType) -> bool:
-    """Whether nothing holds it but the call's own brackets, or one variable of the calling function."""
-    if references in _IN_BRACKETS:
-        return True
-    if not is_in_a_variable(references):
+def is_in_a_variable(given: object, references: int, called_in: FrameType) -> bool:
+    """Whether nothing holds it, or a method's object, but one variable of the calling function."""
+    if references not in _IN_A_VARIABLE and references - 1 not in _IN_A_VARIABLE:
         return False
     thing, outer = given.__self__ if type(given) is MethodType else given, called_in.f_code.co_freevars
-    return any(value is thing and name not in outer for name, value in called_in.f_locals.items())
+    # Before Python 3.13, each look at a frame's variables leaves a copy of them there. That is no holder.
+    before = sys.getrefcount(thing)
+    variables = called_in.f_locals
+    was_copied = type(variables) is dict and sys.getrefcount(thing) == before
+    is_local = any(value is thing and name not in outer for name, value in variables.items())
+    return is_local and references - was_copied in _IN_A_VARIABLE
+
+
+def has_by_name(thing: object, frame: FrameType | None) -> bool:
+    """Whether it is a global, an outer variable or `self` of the calling code, or directly in one of those."""
+    while frame and not frame.f_globals.get("__name__", "").startswith(("ratoon.", "asyncio.")):
+        if id(thing) in map(id, list(frame.f_globals.values())):
+            return True
+        words = facts_about(frame.f_code).words
+        named = [*map(frame.f_globals.get, words), *map(frame.f_locals.get, ("self", *frame.f_code.co_freevars))]
+        for each in [each for each in named if each is not None]:
+            has_dict = type(each).__dictoffset__  # A proxy without one would pass the question on, and may fail.
+            attributes = map(getattr(each, "__dict__", {}).get, ("func", *words)) if has_dict else ()
+            items = list(islice(each.values(), _MOST_ITEMS)) if type(each) is dict else ()
+            if id(thing) in map(id, (each, *attributes, *items)):
+                return True
+        frame = frame.f_back
+    return False
 
 
 def held_alone(holder: object, most: int | None = None) -> set[int]:
@@ -64,11 +89,15 @@ class Reach:
     """The objects that a parent's code can get at. That takes a search, so it is only for a call that differs."""
 
     def __init__(self, parent: object, called_in: FrameType) -> None:
-        self._things: dict[int, object] = {}
-        self._words = set(facts_about(called_in.f_code).words)
-        self._items: list[object] = []
-        used = [called_in.f_globals.get(word) for word in self._words]
-        self._follow([parent, *used], to_items=False)
+        self._words: set[str] = set()
+        used = self._used_by(called_in.f_code, called_in.f_globals)
+        for _ in range(_ROUNDS):  # A getter's words are found only after the object that they lead into.
+            self._things: dict[int, object] = {}
+            self._items: list[object] = []
+            known = len(self._words)
+            self._follow([parent, *used], to_items=False)
+            if len(self._words) == known:
+                break
         self._named = {*self._things, *map(id, called_in.f_globals.values())}
         self._follow(self._items, to_items=True)
         self._in_tables = set(self._things)
@@ -97,18 +126,36 @@ class Reach:
                 queue += [(each, depth - 1) for each in found]
                 room -= len(found)
 
+    def _used_by(self, code: CodeType, names: dict[str, Any]) -> list[object]:
+        """The globals that it names, and the modules that it may import."""
+        words = facts_about(code).words
+        self._words.update(words, (each for word in words if word.isupper() and type(each := names.get(word)) is str))
+        modules = [*words, *(f"{names.get('__package__')}.{word}" for word in words)]
+        return [*map(names.get, words), *map(sys.modules.get, modules)]
+
+    def _is_spelt_out(self, key: Any) -> bool:
+        """Whether the code has the key as a constant: a text, a class, a member of an enum, or a tuple of those."""
+        if type(key) is tuple:
+            return all(map(self._is_spelt_out, key))
+        word = key.__name__ if isinstance(key, type) else key.name if isinstance(key, Enum) else key
+        return type(word) is str and word in self._words
+
     def _inside(self, thing: Any) -> tuple[Iterable[object], Iterable[object]]:
         """What it holds by name, and as items to pick from."""
         kind = type(thing)
         if issubclass(kind, dict):
-            return [dict.get(thing, word) for word in self._words], list(dict.values(thing))
+            entries = list(islice(dict.items(thing), _MOST_IN_REACH))
+            return [each for key, each in entries if self._is_spelt_out(key)], [each for _, each in entries]
         if issubclass(kind, list | tuple | set | frozenset | deque):
             return (), list(thing)
         if kind is FunctionType:
             is_ours = thing.__globals__.get("__name__", "").startswith("ratoon.")
-            self._words |= (words := frozenset[str]() if is_ours else facts_about(thing.__code__).words)
-            cells = gc.get_referents(*thing.__closure__ or ())
-            return [*cells, *(thing.__defaults__ or ()), *map(thing.__globals__.get, words)], ()
+            used = () if is_ours else self._used_by(thing.__code__, thing.__globals__)
+            return [*gc.get_referents(*thing.__closure__ or ()), *(thing.__defaults__ or ()), *used], ()
+        if kind is _CACHED:  # Its results are in a dict or, if it has a size, each just after its key.
+            parts = gc.get_referents(thing)
+            named = [each for key, each in pairwise(parts) if self._is_spelt_out(key)]
+            return [*named, *(each for each in parts if type(each) in (dict, FunctionType))], parts
         if issubclass(kind, type | ModuleType):
             return list(map(vars(thing).get, self._words)), ()
         if kind is ContextVar:
@@ -116,7 +163,7 @@ class Reach:
         if is_from_ratoon(thing):  # The rest of the engine is nothing that a parent picks from.
             held = thing._holds().values() if hasattr(kind, "_holds") else ()
             return [getattr(thing, "__dict__", {}).get("func"), *held], ()
-        if kind is MethodType or kind.__module__ == "functools":
+        if kind in (MethodType, classmethod, staticmethod, property) or kind.__module__ == "functools":
             return [*gc.get_referents(thing), *getattr(thing, "args", ())], ()
         return ([] if kind in (FrameType, CodeType) else [kind, *attributes_of(thing).values()]), ()
 
