@@ -108,12 +108,10 @@ def write(ctx):
     ctx.state["log"] = [1]
 
 
-def test_a_missing_reducer_for_the_state_of_an_earlier_turn_waits_for_other_code(place):
+def test_a_missing_reducer_for_what_the_turn_has_added_waits_for_other_code(place):
     async def main():
-        async with Runner(Workflow("w", [("START", write)], state_schema=Log), store=place) as runner:
-            await runner.run(thread_id="t")
-        await answered(fit := Workflow("w", [("START", approve)], state_schema=Log), place)
-        return await handed_over(fit, Workflow("w", [("START", approve)]), place)
+        await answered(fit := Workflow("w", [("START", write, approve)], state_schema=Log), place)
+        return await handed_over(fit, Workflow("w", [("START", write, approve)]), place)
 
     why, output = asyncio.run(main())
     assert "reducer" in why and output == "yes"
