@@ -1,5 +1,6 @@
 """Changes the status of an owned thread's latest turn. Every turn ends here, whoever ends it."""
 
+from collections.abc import Iterable
 from typing import Self
 
 from ratoon.engine.caught import records_to_retry
@@ -7,11 +8,12 @@ from ratoon.engine.loading import LoadedThread
 from ratoon.engine.mailbox import Mailbox
 from ratoon.engine.outcome import Outcome
 from ratoon.ledger.mail import WITHDRAWN, Answer, Reply, mail_row
-from ratoon.ledger.records import Asked, Failure, OnDivergence, Status, StatusChanged, Totals
+from ratoon.ledger.records import Asked, Failure, Labelled, OnDivergence, Status, StatusChanged, Totals
 from ratoon.ledger.results import Usage, spent_records, stored_usage, usage_in
 from ratoon.ledger.writes import Write
 from ratoon.stores.journal import Journal
 from ratoon.stores.protocol import Head
+from ratoon.values.classes.label_search import labels_in_large
 from ratoon.values.packing import pack
 
 
@@ -21,7 +23,7 @@ class TurnWriter:
     def __init__(self, journal: Journal, loaded: LoadedThread) -> None:
         self._journal, self.turn = journal, loaded.history.turns[-1]
         self.mailbox = Mailbox(journal, loaded)
-        self.usage = self.turn.total
+        self.usage, self.labels = self.turn.total, set(loaded.history.labels)
         self.open_questions = set(self.turn.open)
         self._earlier_tokens = journal.head.tokens - self.usage.total_tokens
 
@@ -51,6 +53,12 @@ class TurnWriter:
     def thread_usage(self) -> Usage:
         return self.turn.spent_before + self.usage if self.turn.spent_before else self.usage
 
+    def note_classes(self, blobs: Iterable[bytes]) -> None:
+        """Before these values are recorded."""
+        if new := labels_in_large(blobs) - self.labels:
+            self.labels |= new
+            self._journal.append(Labelled(self.turn.id, [*new]))
+
     def retry_caught(self) -> None:
         """Lets the caught failures that led to the turn's own run again, whoever takes it up next."""
         for record in records_to_retry(self.turn):
@@ -72,20 +80,20 @@ class TurnWriter:
         progress = None if writes is None else self.turn.progress.changes(writes)
         self._stop(StatusChanged(self.turn.id, "paused", questions, progress, wake_at=wake_at, totals=totals))
 
-    def complete(self, outcome: Outcome) -> None:
-        self._stop(StatusChanged(self.turn.id, "completed", ()))
+    def complete(self, outcome: Outcome, totals: Totals | None = None) -> None:
+        self._stop(StatusChanged(self.turn.id, "completed", (), totals=totals))
         if self.turn.origin:
             writes = [write.entry() for write in outcome.writes]
             reply = Reply(stored_usage(self.usage), None, outcome.output, outcome.steering, writes, read=outcome.read)
             self._reply(pack(reply))
 
-    def fail(self, failure: Failure, *, overdue: bool = False) -> None:
+    def fail(self, failure: Failure, *, overdue: bool = False, totals: Totals | None = None) -> None:
         """Its questions stay open, and its mail stays, for the resume that tries again."""
-        self._stop(StatusChanged(self.turn.id, "failed", failure=failure))
+        self._stop(StatusChanged(self.turn.id, "failed", failure=failure, totals=totals))
         self._reply(pack(Reply(failure=failure, overdue=overdue)))
 
-    def cancel(self, *, by_caller: bool) -> None:
-        self._stop(StatusChanged(self.turn.id, "cancelled", ()))
+    def cancel(self, *, by_caller: bool, totals: Totals | None = None) -> None:
+        self._stop(StatusChanged(self.turn.id, "cancelled", (), totals=totals))
         self._reply(WITHDRAWN if by_caller else None)
 
     def summarise(self, status: Status = "running", wake_at: float | None = None) -> None:

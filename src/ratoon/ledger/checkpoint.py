@@ -20,7 +20,7 @@ _STARTS = kind_of(r.TurnStarted), kind_of(r.CallStarted)
 _STATUS, _RESTARTED, _ABANDONED = kind_of(r.StatusChanged), kind_of(r.Restarted), kind_of(r.Abandoned)
 _CLAIMED, _SUPERSEDED = kind_of(r.Claimed), {*map(kind_of, (r.Summed, r.Bookmarked, r.Pruned, r.Dropped))}
 _WRITES_AT = {kind_of(cls): cls._fields.index("writes") + 2 for cls in (r.Wrote, r.Requested, r.StateGiven, r.Parked)}
-_PARKED = kind_of(r.Parked)
+_PARKED, _TOTALLED = kind_of(r.Parked), kind_of(r.Totalled)
 
 
 class Abridged(NamedTuple):
@@ -86,7 +86,7 @@ class AbridgedHistory(History):
         progress = stored(turn.progress.writes())
         pointing = [progress, *(row[_WRITES_AT[row[0]]] for _, row in rows if row[0] in _WRITES_AT)]
         places = {(entry[0], entry[1]) for entries in pointing for entry in entries if len(entry) == 2}
-        places.update((seq, index) for call in calls if call.bookmark for seq, index, _ in call.bookmark.writes)
+        places.update((seq, index) for call in calls if call.bookmark for seq, index, _ in call.bookmark.places())
         kept = {seq for seq, _ in rows}
         writes = [(seq, i, (w := self._writes[seq][i]).by, w.entry()) for seq, i in places if seq not in kept]
         standing = Standing(
@@ -101,7 +101,7 @@ class AbridgedHistory(History):
             yield row
 
     def _leave_out_past(self, graph: Recorded, bookmark: Bookmark) -> None:
-        past = [each for each in graph.children if each.id <= bookmark.passed and each.id not in bookmark.unclaimed]
+        past = [self.calls[each] for each in bookmark.leaves_out([each.id for each in graph.children])]
         for call in past:
             past += call.children
             del self.calls[call.id]
@@ -137,6 +137,8 @@ class AbridgedHistory(History):
             if about not in calls or (kind == _CLAIMED and about == turn):
                 continue
             if kind == _PARKED and not ((parked := calls[about].parked) and parked.seq == seq):
+                continue
+            if kind == _TOTALLED and calls[about].totalled_at != seq:
                 continue
             if kind == _ABANDONED and (record := r.Abandoned(*row[2:])).replaced_by not in calls:
                 if children := [child for child in record.children if child in calls]:

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from ratoon.ledger import records as r
-from ratoon.ledger.past import Bookmark
+from ratoon.ledger.past import Bookmark, Shortcut
 from ratoon.ledger.records import (
     Bound,
     Failure,
@@ -96,6 +96,9 @@ class Recorded:
     """The children that it has cancelled since it last went on."""
     caught: Sequence[int] = ()
     """See `Blamed`."""
+    totals: r.Totals | None = None
+    """For a turn or a subgraph, those of its last pause. A subgraph's were noted at the seq `totalled_at`."""
+    totalled_at = 0
     usage: Usage | None = None
     job: bytes | None = None
     has_work = False
@@ -105,6 +108,8 @@ class Recorded:
     bookmark: Bookmark | None = None
     """For a graph whose past steps were not loaded, where it stood. `bookmarked` has what they wrote."""
     bookmarked: Sequence[Write] = ()
+    shortcuts: Mapping[int, tuple[Shortcut, Sequence[Write]]] = {}
+    """Those of the bookmark, by the call that each comes after, and with what the skipped steps wrote."""
     _path = ""
     withdrawn = False
     """Whether its parent cancelled it and went on, so that it must not start again."""
@@ -127,6 +132,11 @@ class Recorded:
                 path, above = f"{above.name}@{above.start.run_id}/{path}", above.parent
             self._path = f"{above._path}/{path}" if above._path else path
         return self._path
+
+    @property
+    def past_writes(self) -> list[Write]:
+        """Those of all of a graph's steps that were not loaded."""
+        return [*self.bookmarked, *(write for _, writes in self.shortcuts.values() for write in writes)]
 
     @property
     def settled(self) -> bool:
@@ -174,7 +184,8 @@ class Turn(Recorded):
     wake_at: datetime | None = None
     progress = Progress([], {})
     """The writes up to the last pause."""
-    totals: r.Totals | None = None
+    last_totals: r.Totals | None = None
+    """Those of the last stop that noted any, which need not be a pause."""
     on_divergence: OnDivergence = "fail"
     """What whoever resubmitted it chose, until it next stops."""
     restarts = 0
@@ -214,4 +225,5 @@ class Turn(Recorded):
         if self.status == "paused":
             return self.progress.writes()
         finished = sorted((call for call in root.children if call.output is not None), key=lambda c: c.end)
-        return [*root.bookmarked, *(write for call in finished for write in call.writes)]
+        skipped = {after: writes for after, (_, writes) in root.shortcuts.items()}
+        return [*root.bookmarked, *(write for call in finished for write in (*call.writes, *skipped.get(call.id, ())))]

@@ -92,6 +92,8 @@ class TurnStarted(NamedTuple):
     origin: tuple[Any, ...] | None
     given: Sequence[str] | None = None
     """With a request id, the keys among `writes` that the request gave. None in format 1."""
+    labels: Sequence[bytes] = ()
+    """As in `Labelled`, for the whole thread so far."""
     spent_before: Sequence[Any] | None = None
     """The usage of the turns before it or, for a remote call, of its caller's thread. None in format 1."""
 
@@ -250,8 +252,17 @@ class Spent(NamedTuple):
     cost: float | None = None
 
 
-Totals: TypeAlias = Sequence[tuple[str, str, bytes | None]]
-"""For each key with a reducer: the key, a mark of the reducer, and a sample of the total. See `reducer_changes`."""
+class Total(NamedTuple):
+    """A key's reducer, and what that made of so many increments. See `reducer_changes`."""
+
+    key: str
+    mark: str
+    increments: int
+    sample: bytes | None = None
+    whole: bytes | None = None
+
+
+Totals: TypeAlias = Sequence[tuple[str, str, int, bytes | None, bytes | None]]
 
 
 class StatusChanged(NamedTuple):
@@ -267,7 +278,7 @@ class StatusChanged(NamedTuple):
     on_divergence: OnDivergence | None = None
     """For a turn that is handed to a worker. Other rows end before it, unless they have `totals`."""
     totals: Totals | None = None
-    """Those that go with `progress`."""
+    """At a pause, those that go with `progress`. At any other stop, those of the writes that the thread keeps."""
 
 
 class Waiting(NamedTuple):
@@ -338,6 +349,33 @@ class Parked(NamedTuple):
     writes: StoredWrites
 
 
+class Totalled(NamedTuple):
+    """At a pause, what the finished steps of a subgraph have added to keys whose reducers the root does not have."""
+
+    call: int
+    totals: Totals
+
+
+ValuePlace: TypeAlias = tuple[int, int | str]
+"""A record's seq and the index of its write, a call's id and "output", a turn's and "input", or 0 and a state key."""
+Fill: TypeAlias = tuple[ValuePlace, bytes, Sequence[tuple[str, str]]]
+"""Where a value is stored, that value with its defaults filled in, and which those are. See `old_objects`."""
+
+
+class Labelled(NamedTuple):
+    """The thread's large values hold objects of these classes too. A resume need not read them to learn that."""
+
+    turn: int
+    labels: Sequence[bytes]
+
+
+class Filled(NamedTuple):
+    """Stored objects were given the defaults of new fields, which would be others at each reading."""
+
+    turn: int
+    fills: Sequence[Fill]
+
+
 class JobChanged(NamedTuple):
     """The call has started a job at a provider, which it polls and does not start again. None once that has ended."""
 
@@ -348,7 +386,8 @@ class JobChanged(NamedTuple):
 Record: TypeAlias = (
     TurnStarted | CallStarted | Restarted | Wrote | Finished | Failed | Retried | Cancelled | Emitted | Asked
     | Requested | Handled | Blamed | Abandoned | Claimed | Refused | Spent | StatusChanged | Waiting | StateGiven
-    | StateRead | Patched | Summed | Bookmarked | Pruned | Dropped | Parked | JobChanged
+    | StateRead | Patched | Summed | Bookmarked | Pruned | Dropped | Parked | Totalled | Filled | Labelled
+    | JobChanged
 )  # fmt: skip
 """In the order of their kinds, from 0."""
 _TYPES: tuple[Any, ...] = get_args(Record)

@@ -204,8 +204,8 @@ class Store(ABC):
         """Starts a commit without waiting, if it is likely to be quick. If it is not committed, `commit` follows."""
         return None
 
-    def commit_claims(self, jobs: Sequence[Job]) -> Committed:
-        """The same as `commit`, where each job is a `Claim`."""
+    def commit_claims(self, jobs: Sequence[Job], claims: Sequence[Claim]) -> Committed:
+        """The same as `commit`, where each job makes one of the claims."""
         return self.commit((), jobs)
 
     @abstractmethod
@@ -298,8 +298,11 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def rewrite(self, thread: ThreadInfo, records: list[Row], snapshot: Snapshot) -> None:
-        """A job: replaces all of a thread's records. It refuses one that has an owner, and leaves one that has more."""
+    def rewrite(self, thread: ThreadInfo, records: list[Row], snapshot: Snapshot, calls: Sequence[int]) -> int:
+        """A job: replaces all of a thread's records. It refuses one that has an owner, and leaves one that has more.
+
+        `calls` are the keys of queued calls' threads that go with the old records. Returns how many threads went.
+        """
 
     @abstractmethod
     def shrink(self) -> None:
