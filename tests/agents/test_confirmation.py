@@ -1,5 +1,7 @@
 """Whether a tool call needs a person's yes is decided once. The person may edit the call, or say why not."""
 
+from collections.abc import Callable
+
 import pydantic_ai
 import pytest
 from pydantic import BaseModel, SecretStr, field_validator
@@ -171,3 +173,12 @@ def test_a_question_that_was_asked_as_a_plain_yes_or_no_is_not_asked_anew(thread
     thread.workflow = FunctionTool(lambda amount: amount, True, name="pay")
     assert thread.resume().questions == asked
     assert thread.answer(True).output == 90
+
+
+def test_a_tool_without_a_json_schema_can_be_confirmed(thread_of):
+    def pay(amount: int, done: Callable[[], None] = print):
+        return amount
+
+    thread = thread_of(FunctionTool(pay, True))
+    thread.run({"amount": 90})
+    assert thread.answer({"approved": True, "arguments": {"amount": 5}}).output == 5

@@ -167,3 +167,27 @@ def test_other_tools_run_together(kind):
     model = ScriptedModel([[ToolCall("meet", {"input": "Go."} if kind == "agent" else {})] * 2, "Done."])
     agent = Agent("desk", "Help.", model=model, tools=[tools.get(kind, meet)], timeout=30, **hooks)
     assert Runner(agent, store="memory").run_sync("Go.").output == "Done."
+
+
+def test_a_tool_that_has_slept_goes_on_where_it_was(thread_of):
+    begun = []
+
+    async def step(ctx, name: str, seconds: float):
+        begun.append(ctx.state["user"] + name)
+        if seconds:
+            await ctx.sleep(seconds)
+        ctx.state[name] = True
+
+    calls = [ToolCall("step", {"name": "a", "seconds": 0.05}), ToolCall("step", {"name": "b", "seconds": 0})]
+    thread = thread_of(Agent("desk", "Help.", model=ScriptedModel([calls, "Done."]), tools=[step]))
+    assert thread.run("Go.", state={"user": "u"}).state == {"user": "u", "a": True, "b": True}
+    assert begun == ["ua", "ub"]
+
+
+def test_a_great_many_waiting_calls_share_one_budget(thread_of):
+    desk = Desk(*[30] * 110)
+    thread = thread_of(desk.agent("confirmed", lambda amount: True))
+    ids = [question.id for question in thread.run("Go.").questions]
+    thread.resume({ids[-1]: True})
+    thread.resume(dict.fromkeys(ids[:-1], True))
+    assert (closed(thread), desk.paid) == (20, [30])

@@ -16,6 +16,7 @@ from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import request
 from ratoon.engine.questions import Ask
 from ratoon.engine.runnable import Runnable
+from ratoon.errors import UsageError
 from ratoon.ledger.recorded import ASK, Recorded
 from ratoon.values.codec import NONE, decode
 from ratoon.values.conversion import Unfit
@@ -82,7 +83,7 @@ async def confirmed(call: Call, tool: str, shown: Any, takes: Arguments, origina
 
     `original` is what is shown, with all that its class hides.
     """
-    question = _Confirm(request(call, [_message(tool), shown], _answers(takes.schema)))
+    question = _Confirm(request(call, [_message(tool), shown], _answers(takes)))
     while True:
         decision = Decision.of(decode(await run_built_in(call, Runnable(ASK, question), question.request.shown)), shown)
         try:
@@ -93,8 +94,12 @@ async def confirmed(call: Call, tool: str, shown: Any, takes: Arguments, origina
             question = replace(question, changed=f"The last answer's arguments do not fit: {error}.")
 
 
-def _answers(arguments: dict[str, Any]) -> dict[str, Any]:
-    fields = {"approved": {"type": "boolean"}, "arguments": checkable(arguments, "#/properties/arguments")}
+def _answers(takes: Arguments) -> dict[str, Any]:
+    try:
+        arguments = checkable(takes.schema, "#/properties/arguments")
+    except UsageError:  # A tool that only code calls need have no JSON Schema.
+        arguments = {"type": "object"}
+    fields = {"approved": {"type": "boolean"}, "arguments": arguments}
     fields["reason"] = {"type": "string"}
     return {
         "type": ["boolean", "object"],

@@ -9,6 +9,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from ratoon.agents.confirmation import Decision, recorded_decision
@@ -19,6 +20,7 @@ from ratoon.engine.child_calls import _child_spec
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.lifecycle import FinalError, run_call
 from ratoon.engine.outcome import Outcome
+from ratoon.engine.questions import Ask
 from ratoon.engine.runnable import CallSpec, Policy, Runnable
 from ratoon.errors import UsageError
 from ratoon.ledger.matching import NOTHING_WRITTEN
@@ -69,7 +71,7 @@ class ToolRun:
         """Its first attempt."""
         self.decision: Decision | None = None
         """What a person said to it."""
-        self._has_waited = False
+        self._has_waited = self._has_asked = False
         self._seen: object = None
         """The agent's state as the running call last took it over."""
 
@@ -178,7 +180,7 @@ class ToolRun:
             spec = replace(spec, written=NOTHING_WRITTEN, seen=0)
         call = self.call = Call(agent.execution, agent, spec)
         if takes_turns:
-            call.watch(self._on_waiting)
+            call.watch(partial(self._on_waiting, call))
         if record and record.settled:
             queue.join(call, at_front=True)  # Nothing goes on until these writes are back.
         (scope := agent.open_scope()).open_child(call)
@@ -205,26 +207,26 @@ class ToolRun:
             if not self._has_waited:
                 return
             await self._queue.take(self)
-            self._has_waited = False
+            has_asked, self._has_waited, self._has_asked = self._has_asked, False, False
             if self._agent.open_scope().cells() is self._seen:
                 return
             if call.scope is None:
                 self._look_afresh(call)
-            else:  # What it has read may be out of date. It starts over, as it would after a pause.
+            elif has_asked:  # What it has read may be out of date. A tool that asks is written to start over.
                 call.rewind("kept")
                 await asyncio.sleep(0)
 
         if call is not self.call:
-            call.watch(self._on_waiting)
+            call.watch(partial(self._on_waiting, call))
         await self._take_turn()
-        self._has_waited = False
+        self._has_waited = self._has_asked = False
         self._look_afresh(call)
         with call.enclosed(call.enclosure._replace(permits=(*call.enclosure.permits, go_on_after_waiting))):
             return await go_on()
 
-    def _on_waiting(self, is_waiting: bool) -> None:
+    def _on_waiting(self, call: Call, is_waiting: bool) -> None:
         if is_waiting:
-            self._has_waited = True
+            self._has_waited, self._has_asked = True, _asks(call)
             self._queue.leave(self)
 
     def _look_afresh(self, call: Call) -> None:
@@ -232,6 +234,14 @@ class ToolRun:
         self._seen = scope.cells()
         call.spec = replace(call.spec, cells=without_arguments(self._seen))
         scope.move_to_now(self.call)
+
+
+def _asks(call: Call) -> bool:
+    """Whether a question is open in it, at any depth."""
+    calls = [call]
+    for each in calls:
+        calls += each.children.open if each.children else ()
+    return any(isinstance(each.node.start, Ask) for each in calls)
 
 
 def _began_unchecked(record: Recorded | None) -> bool:
