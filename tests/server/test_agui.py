@@ -162,6 +162,7 @@ def exchanges(seen):
     "make",
     [
         lambda m: Agent("bot", "Help.", model=m, tools=[refund]),
+        lambda m: Agent("bot", "Help.", model=m, tools=[refund], before_tool=lambda *_: None),
         lambda m: pydantic_ai.Agent(m, name="bot", tools=[refund]),
     ],
 )

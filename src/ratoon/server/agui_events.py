@@ -13,6 +13,7 @@ from uuid import uuid4
 from ag_ui import core as ag
 
 from ratoon.agents.retries import REQUEST
+from ratoon.agents.tool_runs import BEFORE
 from ratoon.client.runner import Runner
 from ratoon.client.service import ThreadService
 from ratoon.client.shown_state import shown_state
@@ -55,7 +56,7 @@ class EventTranslator:
 
     def _tool_call(self, event: StreamEvent) -> str | None:
         """The id of the tool call that this begins. A model's own ids need not be unique in a thread."""
-        if event.kind == "started" and event.name != REQUEST and _parent(event) in self._agents:
+        if event.kind == "started" and event.name not in (REQUEST, BEFORE) and _parent(event) in self._agents:
             self._tools[event.path] = event.seq
         if event.kind in ("started", "resumed") and event.path in self._tools and event.path not in self._awaited:
             return self._awaited.setdefault(event.path, f"call-{event.seq}")
