@@ -3,12 +3,15 @@
 import asyncio
 
 import pytest
+from fastapi.testclient import TestClient
 from provider import Reply
 from pydantic_ai.messages import ModelResponse, TextPart
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.usage import RequestUsage
 
 from ratoon import Agent, Budget, Context, LimitExceeded, Usage, UsageError, node
+from ratoon.ledger.records import Spent, TurnStarted, to_row
+from ratoon.server import create_app
 from ratoon.testing import ScriptedModel, ToolCall
 
 EACH = 0.00125 + 0.001
@@ -106,3 +109,29 @@ def test_a_cost_budget_stops_once_a_reply_could_not_be_priced(sdks, provider, th
 def test_a_limit_that_makes_no_sense_is_refused(limit):
     with pytest.raises(UsageError, match="Budget"):
         Budget(**limit)
+
+
+def test_a_server_shows_costs_and_holds_a_budget(store):
+    app = create_app(Agent("a", "Hi"), store=store, token="made-up", model=priced(), budget=Budget(requests=1))
+    with TestClient(app, base_url="http://127.0.0.1", headers={"Authorization": "Bearer made-up"}) as client:
+        first, second = (
+            client.post("/api/threads?wait=60", json={"input": "Hi", "thread_id": "t"}).json() for _ in range(2)
+        )
+    assert first["usage"]["cost"] == first["thread_usage"]["by_model"]["gpt-5"]["cost"] == pytest.approx(EACH)
+    assert "Budget(requests=1)" in second["error"]
+
+
+def test_turns_that_format_1_stored_count_towards_the_thread(thread_of, monkeypatch):
+    def as_format_1(record, time):
+        return to_row(record, time)[: {TurnStarted: 10, Spent: 7}.get(type(record))]
+
+    thread = thread_of(Agent("a", "Hi"), model=priced())
+    with monkeypatch.context() as patch:
+        patch.setattr("ratoon.stores.journal.to_row", as_format_1)
+        for _ in range(12):
+            thread.run("Hi")
+    assert thread.get().thread_usage == Usage(12, 12000, 1200, cost=None)
+    thread.options["budget"] = Budget(cost=12.5 * EACH)
+    assert thread.run("Hi").thread_usage.requests == 13
+    with pytest.raises(LimitExceeded, match="has spent"):
+        thread.run("Hi")

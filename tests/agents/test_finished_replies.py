@@ -9,7 +9,7 @@ from provider import Call, Refusal, Reply
 from pydantic_ai.capabilities import ModelFallback
 from pydantic_ai.exceptions import ContentFilterError, OutputTokenLimitExceeded
 
-from ratoon import Agent, NodeFailed, RetryConfig, Runner
+from ratoon import Agent, NodeFailed, PydanticAgent, RetryConfig, Runner
 from ratoon.agents.retries import is_too_long
 from ratoon.testing import Clock, ScriptedModel, ToolCall
 
@@ -194,3 +194,18 @@ def test_text_that_cannot_be_encoded_is_mended_in_every_message(model, provider,
     assert thread_of(desk(), model=model).run("caf\udce9\0").output == "Fine"
     for request in provider.requests[1:]:
         assert not re.search(r"(?<!\\)\\(udce9|ud83d|x00)", ascii(request.body))
+
+
+def test_text_that_is_only_white_space_is_not_sent(sdks, provider, desk, thread_of):
+    def look():
+        return "seen"
+
+    provider.will(Reply("\n\n", call=Call("look")), "Done")
+    thread_of(desk(tools=[look]), model="anthropic:small").run(" ")
+    blocks = [block for message in provider.requests[1].body["messages"] for block in message["content"]]
+    assert [block["text"] for block in blocks if block["type"] == "text"] == ["(no text)"]
+
+
+def test_a_retry_of_a_pydantic_ai_agent_asks_again_for_the_reply_that_it_gave_up_on(thread_of):
+    agent = PydanticAgent(pydantic_ai.Agent(name="a", retries=0), retry_config=RetryConfig(initial_delay=0))
+    assert thread_of(agent, model=ScriptedModel(["", "", "Done"])).run("Hi").output == "Done"

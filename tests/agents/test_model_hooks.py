@@ -5,6 +5,7 @@ from provider import Call, Reply
 from pydantic_ai.messages import ModelResponse, TextPart
 
 from ratoon import Agent, FunctionTool, NodeFailed, UsageError
+from ratoon.client.checking import check_threads
 from ratoon.testing import ScriptedModel, ToolCall
 
 
@@ -95,6 +96,21 @@ def test_before_model_may_call_nodes_and_ask(desk, thread_of):
     assert thread.run("Hi").status == "paused"
     done = thread.answer(True)
     assert (done.output, done.usage.requests) == ("Hello", 2)
+
+
+def test_a_check_sends_no_request_whose_hook_has_called_a_node(desk, thread_of):
+    async def guard(ctx, request):
+        await ctx.run_node(lookup)
+
+    async def verdicts(runner):
+        return [each async for each in check_threads(runner)]
+
+    model = ScriptedModel([ValueError("Down"), "Hello"])
+    thread = thread_of(desk(before_model=guard), model=model)
+    with pytest.raises(NodeFailed):
+        thread.run("Hi")
+    assert len(thread.with_runner(verdicts)) == 1
+    assert (len(model.requests), thread.resume().output) == (1, "Hello")
 
 
 def test_a_hook_that_raises_lets_nothing_through(desk, thread_of):

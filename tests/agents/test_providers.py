@@ -10,6 +10,7 @@ import textwrap
 
 import pytest
 from anthropic import AsyncAnthropic
+from google import genai
 from openai import AsyncOpenAI
 from provider import KEY, Call, Cut, Refusal
 from pydantic import BaseModel, create_model
@@ -342,11 +343,14 @@ def test_a_schema_goes_under_a_name_that_providers_allow(provider, ask, title):
     assert re.fullmatch(r"[A-Za-z0-9_-]{1,64}", provider.requests[0].body["response_format"]["json_schema"]["name"])
 
 
-@pytest.mark.parametrize("kind", ["openai", "anthropic"])
+@pytest.mark.parametrize("kind", ["openai", "anthropic", "google"])
 def test_ones_own_client_serves_one_run_sync_after_another(provider, desk, kind):
     if kind == "openai":
         client = AsyncOpenAI(base_url=provider.url, api_key=KEY)
         model = OpenAIChatModel("small", provider=OpenAIProvider(openai_client=client))
+    elif kind == "google":
+        client = genai.Client(api_key=KEY, http_options={"base_url": f"http://{provider.host}"})
+        model = GoogleModel("small", provider=GoogleProvider(client=client))
     else:
         client = AsyncAnthropic(base_url=f"http://{provider.host}", api_key=KEY)
         model = AnthropicModel("small", provider=AnthropicProvider(anthropic_client=client))

@@ -93,3 +93,15 @@ root_agent = FunctionTool(lambda amount: amount, True, name="pay")
     (question,) = ratoon.json("run", "app.py", '{"amount": 90}', "--thread", "t", code=3)["questions"]
     edit = question["id"] + '={"approved": true, "arguments": {"amount": 25}}'
     assert ratoon("resume", "app.py", "t", "--answer", edit).stdout == "25\n"
+
+
+def test_show_has_the_cost_of_each_request_the_turn_and_the_thread(ratoon):
+    ratoon.app("""
+from ratoon.testing import ScriptedModel
+desk = Agent("desk", "Help.", model=ScriptedModel(["Hello."], model_name="gpt-4o"))
+""")
+    for _ in range(2):
+        ratoon("run", "app.py", "Hi", "--thread", "t")
+    shown, data = ratoon("show", "t").stdout, ratoon.json("show", "t")
+    assert (shown.count("out), $0.0"), shown.count(" with the turns before")) == (2, 1)
+    assert data["thread_usage"]["by_model"]["gpt-4o"]["cost"] > data["usage"]["cost"] > 0

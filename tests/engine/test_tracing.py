@@ -46,6 +46,14 @@ def test_spans_nest_as_calls_do_and_follow_the_genai_conventions(chain, spans):
     assert not any("secret" in span.to_json() for span in ended)
 
 
+def test_a_provider_has_the_name_that_the_conventions_give_it(chain, spans):
+    class Gemini(ScriptedModel):
+        system = "google"
+
+    chain(Agent("clerk", "Help.", model=Gemini(["Hello"]))).run("Hi")
+    assert spans()[0].attributes["gen_ai.provider.name"] == "gcp.gemini"
+
+
 def test_a_pause_is_no_error_and_a_replayed_call_has_no_span(chain, spans):
     @node(rerun_on_resume=True)
     async def parent(ctx):

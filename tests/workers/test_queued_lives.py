@@ -7,8 +7,9 @@ import pytest
 from postgres import sql
 from working import until, working
 
-from ratoon import JoinNode, NodeTimeoutError, RetryConfig, Runner, Threads, Workflow, node
+from ratoon import Agent, Budget, JoinNode, NodeTimeoutError, RetryConfig, Runner, Threads, Workflow, node
 from ratoon.stores.sql import named_statements
+from ratoon.testing import ScriptedModel
 
 
 @pytest.fixture
@@ -273,3 +274,17 @@ def test_a_queued_call_is_sent_a_large_input_that_its_caller_has_not_read(postgr
             assert [(await runner.history(each.thread_id)).input for each in await runner.threads()] == [data] * 2
 
     asyncio.run(main())
+
+
+def test_a_queued_agents_cost_reaches_its_caller_and_its_budget_counts_the_callers(postgres_url, queue):
+    model = ScriptedModel(["One", "Two"], model_name="gpt-4o")
+    flow = Workflow("w", [("START", Agent("far", "Count.", model=model, queue=queue))])
+
+    async def main():
+        worker = working(flow, postgres_url, "default", queue, budget=Budget(requests=1))
+        async with Runner(flow, store=postgres_url) as runner, worker:
+            return [await runner.wait(await runner.submit("Go", thread_id="t")) for _ in range(2)]
+
+    first, second = asyncio.run(main())
+    assert first.usage.cost == first.usage.by_model["gpt-4o"].cost > 0
+    assert "Budget(requests=1)" in second.error

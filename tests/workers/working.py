@@ -7,8 +7,8 @@ from ratoon import Worker
 
 
 @asynccontextmanager
-async def working(workflow, store, *queues):
-    worker = Worker([workflow], store=store, queues=queues or ["default"], grace=0)
+async def working(workflow, store, *queues, **options):
+    worker = Worker([workflow], store=store, queues=queues or ["default"], grace=0, **options)
     running = asyncio.create_task(worker.run())
     await worker.ready.wait()
     try:

@@ -26,6 +26,7 @@ from ratoon.agents.streaming import Streamer
 from ratoon.agents.tracing import request_span, trace_reply
 from ratoon.engine.call import Call
 from ratoon.engine.context import Context, call_of
+from ratoon.engine.dry_run import DryRun
 from ratoon.engine.policies.retry import RetryConfig
 from ratoon.engine.runnable import Runnable
 from ratoon.errors import NodeFailed, RatoonError
@@ -102,6 +103,8 @@ class Requests:
             made = [child.start.input or b"" for child in record.children if child.name == REQUEST]
             self._rejected = {before for before, after in pairwise(made) if isinstance(decode(after), list)}
             failure, last = record.failure, record.children[-1] if record.children else None
+            if not failure and record.retries and last and last.id < record.started_over:
+                failure = record.retries[-1][1]
             is_own = failure and failure.path == record.path and NodeFailed(*failure).caused_by(UnexpectedModelBehavior)
             if is_own and last and last.name == REQUEST and last.output is not None:
                 self._rejected.add(last.start.input)
@@ -149,6 +152,8 @@ class _Request:
 
     async def _run(self, call: Call) -> dict[str, Any]:
         ctx, options, hooks = Context(call), self._options, self._requests.hooks
+        if isinstance(dry_run := call.execution.settings.dry_run, DryRun):
+            await dry_run.hold_back(call)  # It gets this far if a hook has children on record.
         current_request.set((call.key, ctx.attempt_count))
         given = Outgoing(options.messages(), options.settings, options.parameters)
         outgoing = await before_model(hooks.before_model, ctx, given) if hooks.before_model else given

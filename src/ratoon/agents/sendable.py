@@ -5,13 +5,15 @@ Otherwise one such tool result in a chat would fail every later turn.
 
 import re
 from copy import copy
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from pydantic_ai.messages import ModelMessage
+from pydantic_ai.messages import ModelMessage, TextPart, UserPromptPart
 
 T = TypeVar("T")
 _HAS_SURROGATE = re.compile("[\ud800-\udfff]").search
-_NEVER_TEXT = frozenset({type(None), bool, int, float, bytes})
+_FOR_BLANK = {TextPart: "", UserPromptPart: "(no text)"}
+"""Anthropic refuses text that is only white space. pydantic-ai leaves an empty part out."""
 
 
 def sendable(messages: list[ModelMessage]) -> list[ModelMessage]:
@@ -19,36 +21,58 @@ def sendable(messages: list[ModelMessage]) -> list[ModelMessage]:
     result = messages
     for index, message in enumerate(messages):
         for part in message.parts:
-            text = getattr(part, "content", None)
-            if type(text) is str and text.isascii() and "\0" not in text:
+            said = getattr(part, "content", None)
+            if type(said) is str and said.isascii() and "\0" not in said and not said.isspace():
                 continue
-            if mended(part) is not part:
+            if _is_blank(part) or not _is_sound(getattr(part, "args", None) if said is None else said):
                 result = messages.copy() if result is messages else result
-                result[index] = mended(message)
+                parts: Any = [_filled(each) if _is_blank(each) else each for each in message.parts]
+                result[index] = mended(replace(message, parts=parts))
                 break
     return result
 
 
+def _is_blank(part: Any) -> bool:
+    return type(part) in _FOR_BLANK and isinstance(part.content, str) and part.content.isspace()
+
+
+def _filled(part: Any) -> Any:
+    return replace(part, content=_FOR_BLANK[type(part)])
+
+
+def _is_sound(value: Any) -> bool:
+    found = [value]
+    for each in found:
+        if each is None:
+            continue
+        if isinstance(each, str):
+            if "\0" in each or (not each.isascii() and _HAS_SURROGATE(each)):
+                return False
+        elif isinstance(each, list | tuple):
+            found += each
+        elif isinstance(each, dict):
+            found += each
+            found += each.values()
+        elif _has_fields(each):
+            found += vars(each).values()
+    return True
+
+
+def _has_fields(value: Any) -> bool:
+    return hasattr(type(value), "__dataclass_fields__") and hasattr(value, "__dict__")
+
+
 def mended(value: T, nul: str = "\ufffd") -> T:
     """The value itself if nothing in it needs mending, and else a copy."""
-    given: Any = value
+    if _is_sound(value):
+        return value
     new: Any
-    if isinstance(given, str):
-        new = given.replace("\0", nul) if "\0" in given and nul != "\0" else given
-        if not new.isascii() and _HAS_SURROGATE(new):  # Two halves that arrived apart are joined.
-            new = new.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    elif type(given) in _NEVER_TEXT:
-        new = given
-    elif isinstance(given, list | tuple):
-        items = [mended(each, nul) for each in given]
-        new = given if all(a is b for a, b in zip(items, given, strict=True)) else items
-    elif isinstance(given, dict):
-        pairs = [(mended(key, nul), mended(each, nul)) for key, each in given.items()]
-        new = given if all(a[0] is b and a[1] is given[b] for a, b in zip(pairs, given, strict=True)) else dict(pairs)
-    elif hasattr(given, "__dataclass_fields__") and hasattr(given, "__dict__") and not isinstance(given, type):
-        new = given
-        if (fields := mended(vars(given), nul)) is not vars(given):
-            vars(new := copy(given)).update(fields)
+    if isinstance(value, str):  # Two halves of one character that arrived apart are joined.
+        new = value.replace("\0", nul).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    elif isinstance(value, list | tuple):
+        new = [mended(each, nul) for each in value]
+    elif isinstance(value, dict):
+        new = {mended(key, nul): mended(each, nul) for key, each in value.items()}
     else:
-        new = given
+        vars(new := copy(value)).update(mended(vars(value), nul))
     return new  # type: ignore[no-any-return]
