@@ -3,6 +3,7 @@
 import asyncio
 
 import fleet_app as app
+import psycopg
 import pytest
 from postgres import sql
 
@@ -19,6 +20,21 @@ SELECT (SELECT jsonb_object_agg(name, setting) FROM pg_settings WHERE name NOT L
 def shared_url(behind_pgbouncer):
     """Every client gets the same server connection, which nothing resets."""
     return behind_pgbouncer(default_pool_size=1)
+
+
+def test_closing_a_runner_does_not_hold_up_the_task_that_has_the_poolers_connection(shared_url):
+    async def main():
+        runner = Runner(app.double, store=shared_url)
+        await runner.run(1)
+        async with await psycopg.AsyncConnection.connect(shared_url) as other:
+            await other.execute("SET LOCAL idle_in_transaction_session_timeout = '20s'")
+            closing = asyncio.create_task(runner.close())
+            await asyncio.sleep(0.1)
+            found = await (await other.execute("SELECT 1")).fetchall()
+        await closing
+        return found
+
+    assert asyncio.run(main()) == [(1,)]
 
 
 def test_a_worker_without_direct_works_and_leaves_nothing_on_shared_connections(shared_url):

@@ -58,7 +58,7 @@ class Threads:
 
     async def close(self) -> None:
         """Frees the store's files. Forgetting it loses nothing."""
-        self.store.close()
+        await self._committer.read(self.store.close)  # A pooler may be waiting for another task of this loop.
 
     async def info(self, thread_id: str) -> ThreadInfo:
         """The thread as a list shows it."""

@@ -27,6 +27,8 @@ _FINISH_TRIES = 4
 """One more than the pool has connections, each of which may have been lost."""
 _LOOK, _LOOK_UNTOLD = 1.0, 0.2
 """Seconds between looks for jobs, where the server tells of new ones and where it cannot."""
+_BEGIN = "SET LOCAL search_path = ratoon; SET LOCAL idle_in_transaction_session_timeout = '10s'"
+"""The event loop may be held up by a commit, which at a full pooler waits for this very connection."""
 _ADOPT_TICKS = """
 UPDATE procrastinate_periodic_defers SET periodic_id = %(id)s WHERE task_name = %(task)s AND periodic_id = ''
 AND NOT EXISTS (SELECT FROM procrastinate_periodic_defers WHERE task_name = %(task)s AND periodic_id = %(id)s)
@@ -45,7 +47,7 @@ class _Pool(AsyncConnectionPool[Any]):
     async def connection(self, timeout: float | None = None) -> AsyncIterator[Any]:
         """One transaction in our schema. Behind a pooler, a setting of the session would reach other programs."""
         async with super().connection(timeout) as connection:
-            await connection.execute("SET LOCAL search_path = ratoon")
+            await connection.execute(_BEGIN)
             try:
                 yield connection
             except psycopg.errors.ReadOnlySqlTransaction:
