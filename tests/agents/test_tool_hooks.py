@@ -6,11 +6,11 @@ import pydantic_ai
 import pytest
 from langchain_core.tools import tool as langchain_tool
 
-from ratoon import Agent, CachePolicy, FunctionTool, NodeFailed, RetryConfig, UsageError, Workflow, node
+from ratoon import Agent, CachePolicy, FunctionTool, NodeFailed, PydanticAgent, RetryConfig, UsageError, Workflow, node
 from ratoon.testing import ScriptedModel, ToolCall
 
-KINDS = ["function", "their tool", "langchain", "workflow", "cached"]
-OF_BOTH_LIBRARIES = pytest.mark.parametrize("kind", ["function", "their tool"])
+KINDS = ["function", "their tool", "langchain", "workflow", "cached", "their agent"]
+OF_BOTH_AGENTS = pytest.mark.parametrize("kind", ["function", "their agent"])
 
 
 @pytest.fixture
@@ -34,6 +34,10 @@ class Desk:
             self.paid.append((amount, ref) if ref else amount)
             return {"card": "4111-1111"}
 
+        if kind == "their agent":
+            last = pydantic_ai.Tool(lambda: "closed", name="close", requires_approval=True)
+            tools = [pydantic_ai.Tool(pay, requires_approval=confirm), last]
+            return PydanticAgent(pydantic_ai.Agent(self.model, name="desk", tools=tools), **hooks)
         tool = {
             "function": FunctionTool(pay, confirm),
             "their tool": pydantic_ai.Tool(pay, requires_approval=confirm),
@@ -64,7 +68,7 @@ def test_hooks_change_arguments_and_results_and_do_not_run_on_replay(thread_of, 
     assert seen == ["pay", ("pay", {"amount": 20}), "close", ("close", {})]
 
 
-@pytest.mark.parametrize("kind", ["function", "their tool", "langchain"])
+@pytest.mark.parametrize("kind", ["function", "their tool", "langchain", "their agent"])
 def test_a_result_that_was_changed_is_neither_streamed_nor_stored(thread_of, tmp_path, kind):
     thread = thread_of(Desk().agent(kind, after_tool=lambda *_: "redacted"))
 
@@ -80,7 +84,7 @@ def refuse(*_):
 
 
 @pytest.mark.parametrize("guard", [refuse, lambda *_: "Not today."])
-@OF_BOTH_LIBRARIES
+@OF_BOTH_AGENTS
 def test_a_guard_stands_in_for_the_tool_and_its_question(thread_of, guard, kind):
     desk = Desk()
     assert thread_of(desk.agent(kind, confirm=True, before_tool=guard)).run("Go.").output == "Done."
@@ -94,7 +98,7 @@ def test_changed_arguments_are_checked_again(thread_of):
     assert desk.paid == []
 
 
-@pytest.mark.parametrize("kind", ["function", "their tool"])
+@pytest.mark.parametrize("kind", ["function", "their tool", "their agent"])
 def test_a_person_confirms_the_arguments_that_run(thread_of, kind):
     def stamp(ctx, name, arguments):
         arguments.update({"ref": uuid.uuid4().hex} if name == "pay" else {})
@@ -106,7 +110,7 @@ def test_a_person_confirms_the_arguments_that_run(thread_of, kind):
     assert desk.paid == [(20, shown["ref"])]
 
 
-@OF_BOTH_LIBRARIES
+@OF_BOTH_AGENTS
 def test_the_hooks_of_one_reply_see_each_others_writes(thread_of, kind):
     def count(ctx, *_):
         ctx.state["count"] += 1
@@ -117,7 +121,7 @@ def test_the_hooks_of_one_reply_see_each_others_writes(thread_of, kind):
 
 
 @pytest.mark.parametrize(("first", "then"), [({}, {"before_tool": cap}), ({"before_tool": cap}, {})])
-@OF_BOTH_LIBRARIES
+@OF_BOTH_AGENTS
 def test_a_paused_thread_goes_on_when_hooks_are_added_or_removed(thread_of, kind, first, then):
     desk = Desk()
     thread = thread_of(desk.agent(kind, **first))

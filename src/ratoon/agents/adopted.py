@@ -27,6 +27,8 @@ class PydanticAgent(ModelNode[Any]):
         deps: Any = None,
         before_model: Hook | Sequence[Hook] | None = None,
         after_model: Hook | Sequence[Hook] | None = None,
+        before_tool: Hook | Sequence[Hook] | None = None,
+        after_tool: Hook | Sequence[Hook] | None = None,
         **options: Unpack[NodeOptions],
     ) -> None:
         if not _is_theirs(agent):
@@ -34,7 +36,13 @@ class PydanticAgent(ModelNode[Any]):
         description = getattr(agent, "description", None)
         super().__init__(name or agent.name or "agent", description=description, **options)
         self.agent, self.deps = agent, deps
-        self._hooks = Hooks.of(self.name, before_model=before_model, after_model=after_model)
+        self._hooks = Hooks.of(
+            self.name,
+            before_model=before_model,
+            after_model=after_model,
+            before_tool=before_tool,
+            after_tool=after_tool,
+        )
 
     async def run(self, ctx: Context, node_input: Any) -> Any:
         from ratoon.agents.capability import run_recorded
