@@ -19,7 +19,8 @@ def no_real_provider(monkeypatch):
 
 
 @pytest.fixture
-def provider():
+def provider(monkeypatch):
+    monkeypatch.setattr("ratoon.agents.pacing._paces", {})  # An earlier test's server may have had the same port.
     with Provider() as server:
         yield server
         server.shutdown()

@@ -101,12 +101,10 @@ class Pace:
     def _learn(self, now: float) -> None:
         """The provider's window is unknown, so this takes the stretch in which it accepted most for its length."""
         accepted = [start.at for start in reversed(self._starts) if not start.is_refused]
-        if accepted:
-            self._first_rate = _MARGIN * max(count / max(now - at, 1) for count, at in enumerate(accepted, 1))
-        elif self._first_rate:
-            self._first_rate /= 2
-        elif self._had_company:  # One request alone is slowed by its own retries.
-            self._first_rate = 1.0
+        if self._had_company or self._first_rate:  # One request alone is slowed by its own retries.
+            seen = max((count / max(now - at, 1) for count, at in enumerate(accepted, 1)), default=0)
+            # Few requests in a quiet hour say nothing of the limit, so the pace is at most halved.
+            self._first_rate = max(_MARGIN * seen, self._first_rate / 2 if self._first_rate else 1.0)
         self._starts.clear()
         self._must_learn, self._had_company, self._learnt_at = False, False, now
 

@@ -16,7 +16,7 @@ from ratoon.agents.confirmation import Decision, recorded_decision
 from ratoon.agents.hooks import Hooks, call_hook
 from ratoon.agents.turn_taking import TurnQueue
 from ratoon.engine.call import Call
-from ratoon.engine.child_calls import _child_spec
+from ratoon.engine.child_calls import child_spec
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.lifecycle import FinalError, run_call
 from ratoon.engine.outcome import Outcome
@@ -173,7 +173,7 @@ class ToolRun:
             await self._take_turn()
             if self._in_order and self.runs.failure:
                 raise self.runs.failure
-        spec = _child_spec(
+        spec = child_spec(
             agent, _with_policy(node, self._in_turn) if takes_turns else node, given, None, None, True, ()
         )
         if spec.written or spec.seen:

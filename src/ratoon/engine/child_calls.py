@@ -63,7 +63,7 @@ def node_named(parent: Call, name: str) -> Runnable:
         raise
 
 
-def _child_spec(
+def child_spec(
     parent: Call,
     node: Runnable,
     node_input: Any,
@@ -149,7 +149,7 @@ async def run_node(
         holdings = children.holdings or children.open_holdings(parent.node.source)
         held = holdings.of(node.name, node.holder, given, references, called_in)
     node = settings.substitute(node) if settings.substitute else node
-    spec = _child_spec(parent, node, node_input, run_id, branch, has_sub_branch, held)
+    spec = child_spec(parent, node, node_input, run_id, branch, has_sub_branch, held)
     call = (_IsolatedCall if isolated else Call)(parent.execution, parent, spec)
     if as_output:
         if draft.delegate is not None:
