@@ -147,6 +147,36 @@ def test_a_retry_may_call_other_children(chain, step, log):
     assert log == [("query", 1), "engine_1", ("query", 2), "engine_2"]
 
 
+def test_a_payment_that_was_cut_off_binds_though_its_next_run_failed(chain):
+    payee, tries, began = ["ann"], [], []
+
+    async def pay(node_input):
+        tries.append(node_input)
+        if len(tries) > 1:
+            raise ConnectionError
+        began[0].set()
+        await asyncio.Event().wait()
+
+    async def trouble():
+        if len(began) == 1:
+            await began[0].wait()
+            raise ValueError
+
+    @parent
+    async def order(ctx: Context):
+        began.append(asyncio.Event())
+        await asyncio.gather(ctx.run_node(pay, payee[0]), ctx.run_node(trouble))
+
+    thread = chain(order)
+    for go in (thread.run, thread.resume):
+        with pytest.raises(NodeFailed):
+            go()
+    payee[0] = "bob"
+    with pytest.raises(ReplayDivergence):
+        thread.resume()
+    assert tries == ["ann", "ann"]
+
+
 def test_a_retry_does_not_charge_again_at_another_price(chain, step, log):
     prices = [10, 12]
 

@@ -4,8 +4,11 @@ import os
 from functools import partialmethod
 
 import pytest
+from scripts import Script
 from soak import script_trials
+from steps import Each, Lanes, Sequence
 from trials import run_batch
+from verdicts import try_script
 
 from ratoon import ReplayDivergence, Runner
 from ratoon.graph import walk
@@ -26,6 +29,15 @@ def small_environment(monkeypatch):
 def test_a_script_has_its_models_effects_or_a_due_error_whatever_changes_at_a_cut(first_seed):
     found = {seed: findings[0] for seed, _, _, findings in script_trials(first_seed, 500) if findings}
     assert found == {}
+
+
+def test_a_cut_off_call_behind_a_semaphore_keeps_its_key_while_other_lanes_write_state():
+    lanes = [
+        Sequence("a", (Each("by state", ("ann", "bob", "cy"), "state", "pool"),)),
+        Sequence("b", (Each("by mapping", ("ann", "bob", "cy", "di", "ed"), "mapping", "pool"),)),
+    ]
+    script = Script(Sequence("root", (Lanes("both", tuple(lanes)),)), uses_keys=True, outage_rate=0)
+    assert [finding.kind for seed in range(12) for finding in try_script(script, seed)[1]] == []
 
 
 def test_a_resume_that_passes_over_its_records_is_caught(monkeypatch):

@@ -109,8 +109,12 @@ class HeldCalls:
     async def resolve(self, call: CallStarted, written: Written, schema: bytes | None, lane: Task) -> Found | None:
         """For a call that matches nothing. None if it is new work that nothing holds back."""
         among = group(call)
-        if call.name in _NEVER_HELD or (self._mode == "checked" and lane is not self._parent.task):
+        if call.name in _NEVER_HELD:
             return None
+        if self._mode == "checked" and lane is not self._parent.task:
+            # The lanes come in another order than in the look, so other lanes may have written other state by now.
+            record = self._claim(call, written, Leeway.OTHER_STATE) if written else None
+            return Found(record) if record else None
         if self._parent.varies:
             self._binding.note_drift(call)
         if not (self._is_looking or self._in_the_way(among)):

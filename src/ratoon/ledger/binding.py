@@ -93,7 +93,7 @@ class Binding:
             is_open = not (record.cancelled or record.failure)
             return Weight.ANSWER if self._is_answer(record) else Weight.QUESTION if is_open else Weight.NOTHING
         is_on_other_queue = record.wait and not record.built_in
-        if record.has_work or record.handled or is_on_other_queue:
+        if record.has_work or record.handled or is_on_other_queue or (record.may_have_acted and not record.children):
             return Weight.WORK
         if record.built_in or record.failure or (record.stretch.has_paused and not record.cancelled):
             return Weight.NOTHING

@@ -166,6 +166,7 @@ class History:
 
     def _restarted(self, call: Recorded, record: r.Restarted) -> None:
         call.retried += call.failure is not None
+        call.may_have_acted |= call.was_cut_off and (call.cancelled or not call.stretch.has_paused)
         call.output = call.steering = call.failure = call.ended_at = call.parked = None
         call.handled = call.is_caught = call.refused = call.cancelled = call.withdrawn = False
         call.writes, call.read, call.stretch, call.cancelled_at = (), (), self._stretch, 0

@@ -60,10 +60,12 @@ class Leeway(IntEnum):
     """What a call may take that fits it only as far as the record shows. Another call might fit it better."""
 
     NONE = 0
-    OTHER_CODE = 1
+    OTHER_STATE = 1
+    """Only the record of a call that was cut off before it had read state, at a time when state was otherwise."""
+    OTHER_CODE = 2
     """The record of a function of its name with other code, which may have been edited."""
-    CUT_OFF = 2
-    """Also that of a call that was cut off in other circumstances, before it had shown what it reads."""
+    CUT_OFF = 3
+    """Both, and that of a call that was cut off in other circumstances, before it had shown what it reads."""
 
 
 class Matcher:
@@ -164,7 +166,7 @@ class Matcher:
                     holds_other = bool(found.matched_by.held) and _marks(found.matched_by) != _marks(call)
                     sees_other = bool(written) and not found.state_read and found.start.seen != call.seen
                     if found.was_cut_off and found.matched_by is found.start and (holds_other or sees_other):
-                        if leeway < Leeway.CUT_OFF:
+                        if leeway < Leeway.CUT_OFF and (holds_other or leeway is not Leeway.OTHER_STATE):
                             return None
                     elif holds_other and leeway < Leeway.OTHER_CODE and _code_of(found.matched_by) != _code_of(call):
                         return None

@@ -103,6 +103,8 @@ class Recorded:
     job: bytes | None = None
     has_work = False
     """Whether it, or a call below it, did work that must not be done again."""
+    may_have_acted = False
+    """Whether an earlier run of it was cut off in its own code. That a later one failed does not undo that."""
     has_waited = False
     """Whether a call below it is a question, a sleep or a wait for a message."""
     bookmark: Bookmark | None = None
