@@ -2,9 +2,11 @@
 
 from ratoon.agents.adopted import PydanticAgent
 from ratoon.agents.agent import Agent
+from ratoon.agents.history import History
 from ratoon.agents.hooks import PendingRequest
 from ratoon.agents.mcp import MCPServer
 from ratoon.agents.tools import BaseTool, FunctionTool
+from ratoon.client.messages import ChatMessage
 from ratoon.client.runner import Runner
 from ratoon.client.threads import Threads
 from ratoon.engine.budget import Budget
@@ -53,12 +55,14 @@ __all__ = [
     "CachePolicy",
     "CallError",
     "CallTree",
+    "ChatMessage",
     "Context",
     "Edge",
     "Event",
     "FunctionNode",
     "FunctionTool",
     "GraphError",
+    "History",
     "InvalidAnswer",
     "JoinNode",
     "LimitExceeded",

@@ -127,7 +127,7 @@ def test_a_chat_sees_earlier_turns_and_a_single_turn_does_not(chain):
     thread = chain(SubgraphNode(inner, isolated=True), Agent("single", "Note.", model=single))
     thread.run("first")
     assert thread.run("second").state == {}
-    assert said(chat.requests[1]) == ["first", "one", "one", "x", "second"]
+    assert said(chat.requests[1]) == ["first", "one", "second"]
     assert said(single.requests[1]) == ["two"]
 
 

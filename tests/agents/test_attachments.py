@@ -1,7 +1,10 @@
+import asyncio
+import os
+
 import pydantic_ai
 import pytest
 from pydantic import BaseModel, Field
-from pydantic_ai import BinaryContent, ImageUrl
+from pydantic_ai import BinaryContent, ImageUrl, ModelHTTPError
 
 from ratoon import Agent, Runner
 from ratoon.testing import ScriptedModel
@@ -41,3 +44,27 @@ def test_files_in_an_input_reach_the_model_as_files(agent, given, expected):
 def test_a_file_inside_a_value_follows_its_text_unless_its_class_hides_it(given):
     text, _, photo = sent(Agent("desk", "Look."), given)
     assert (text, photo.data) == (f'{{"photo": "See file {PHOTO.identifier}."}}', PHOTO.data)
+
+
+@pytest.mark.parametrize("agent", [Agent("desk", "Look."), pydantic_ai.Agent(name="desk")], ids=["ours", "theirs"])
+def test_a_file_stays_in_the_conversation_and_is_stored_once(agent, tmp_path):
+    scan = BinaryContent(os.urandom(300_000), media_type="application/pdf", identifier="scan")
+    model, path = ScriptedModel(["Seen."] * 12), tmp_path / "store.db"
+
+    async def say(given):
+        async with Runner(agent, store=path, model=model) as runner:
+            await runner.run(given, thread_id="t")
+            return await runner.messages("t")
+
+    said = [asyncio.run(say(given)) for given in [["Read this", scan, LINK], *["More"] * 11]][-1]
+    assert model.requests[-1].messages[0].parts[0].content == ["Read this", scan, LINK]
+    assert (said[0].content, said[0].files, said[0].files[0].identifier) == ("Read this", [scan, LINK], "scan")
+    assert path.stat().st_size < 1.9 * len(scan.data)
+
+
+def test_a_file_that_can_no_longer_be_sent_is_left_out_from_then_on():
+    model = ScriptedModel(["A kettle.", ModelHTTPError(400, "m", "The link has expired."), "Red.", "Welcome."])
+    runner = Runner(Agent("desk", "Look."), store="memory", model=model)
+    for given in (["What is it?", LINK], "Which colour?", "Thanks"):
+        runner.run_sync(given, thread_id="t")
+    assert model.requests[-1].messages[0].parts[0].content == "What is it?\n[A file is left out here.]"

@@ -2,11 +2,14 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Unpack
 
-from ratoon.agents.agent import ModelNode
+from ratoon.agents.agent import Mode, ModelNode
+from ratoon.agents.history import History
 from ratoon.agents.hooks import Hook, Hooks
 from ratoon.engine.context import Context
+from ratoon.engine.runnable import Runnable
 from ratoon.errors import UsageError
 from ratoon.nodes.function import adapters
 from ratoon.nodes.options import NodeOptions
@@ -16,7 +19,8 @@ class PydanticAgent(ModelNode[Any]):
     """Runs a pydantic-ai `Agent` with its model requests and tool calls as children in the ledger.
 
     Such an agent can stand wherever a node does; wrap it yourself only to give it `deps` or options. If its
-    `deps_type` is ratoon's `Context`, each tool finds its own in `ctx.deps`.
+    `deps_type` is ratoon's `Context`, each tool finds its own in `ctx.deps`. `mode` and `history` are as for
+    an `Agent`.
     """
 
     def __init__(
@@ -29,6 +33,8 @@ class PydanticAgent(ModelNode[Any]):
         after_model: Hook | Sequence[Hook] | None = None,
         before_tool: Hook | Sequence[Hook] | None = None,
         after_tool: Hook | Sequence[Hook] | None = None,
+        mode: Mode | None = None,
+        history: History | None = None,
         **options: Unpack[NodeOptions],
     ) -> None:
         if not _is_theirs(agent):
@@ -43,6 +49,10 @@ class PydanticAgent(ModelNode[Any]):
             before_tool=before_tool,
             after_tool=after_tool,
         )
+        self._set_chat_options(mode, history)
+
+    def _as_runnable(self) -> Runnable:
+        return replace(super()._as_runnable(), takes_upstream=True)
 
     async def run(self, ctx: Context, node_input: Any) -> Any:
         from ratoon.agents.capability import run_recorded

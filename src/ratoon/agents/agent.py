@@ -1,13 +1,15 @@
 """A model with an instruction, as a node."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from typing_extensions import TypeVar
 
+from ratoon.agents.history import History
 from ratoon.agents.hooks import Hook, HookOptions, Hooks
 from ratoon.agents.mcp import MCPServer, is_mcp
+from ratoon.agents.members import Team
 from ratoon.agents.prompts import filled, placeholders
 from ratoon.agents.retries import AgentRetries
 from ratoon.agents.tools import as_tool, tools_by_name
@@ -15,7 +17,7 @@ from ratoon.engine.context import Context
 from ratoon.engine.policies.retry import check_count
 from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.errors import UsageError
-from ratoon.nodes.base import BaseNode
+from ratoon.nodes.base import BaseNode, policies_of
 from ratoon.nodes.options import NodeOptions
 from ratoon.state.cells import arguments_in, public_keys
 
@@ -24,10 +26,24 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", default=str)
 Mode = Literal["single_turn", "chat"]
+Instruction = str | Callable[[Context], str | Awaitable[str | None] | None]
 
 
 class ModelNode(BaseNode[T]):
     """What ratoon's agents and pydantic-ai's have in common as nodes."""
+
+    mode: Mode | None
+    history: History
+
+    def _set_chat_options(self, mode: Mode | None, history: History | None) -> None:
+        if mode not in ("single_turn", "chat", None):
+            raise UsageError(f"The agent {self.name!r} takes 'single_turn' or 'chat' as its mode, not {mode!r}.")
+        if not isinstance(history, History | None):
+            raise UsageError(f"The agent {self.name!r} takes a `History(...)` as its history, not {history!r}.")
+        self.mode, self.history = mode, history or History()
+
+    def _chats(self, ctx: Context) -> bool:
+        return self.mode == "chat" if self.mode else "/" not in ctx.node_path
 
     def _as_runnable(self) -> Runnable:
         span = f"invoke_agent {self.name}", {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": self.name}
@@ -43,7 +59,9 @@ class _AgentOptions(NodeOptions, HookOptions, total=False):
     description: str | None
     output_key: str | None
     tools: Iterable[Any]
-    mode: Mode
+    mode: Mode | None
+    history: History | None
+    sub_agents: "Iterable[Agent[Any]]"
     model_settings: Mapping[str, Any] | None
     max_requests: int
 
@@ -54,33 +72,43 @@ class Agent(ModelNode[T]):
         grader = Agent("grader", "Grade this essay on {topic}.", output_schema=Grade)
 
     `{key}` in the instruction is filled from state, and `{key?}` may be missing. `output_key` also writes
-    the output to state. With `mode="chat"` it sees the thread's earlier messages on its branch. Each request
-    and each tool call is a child in the ledger, so none that finished is made again.
+    the output to state. The instruction may also be a function of `ctx`. Each request and each tool call is a
+    child in the ledger, so none that finished is made again.
+
+    With `mode="chat"` it sees the thread's earlier messages on its branch, and adds its own. That is the default for a
+    runner's root, and for an agent that can hand the conversation to its `sub_agents`.
     """
 
     @overload
     def __init__(
-        self, name: str, instruction: str, *, output_schema: type[T], **options: Unpack[_AgentOptions]
+        self, name: str, instruction: Instruction = "", *, output_schema: type[T], **options: Unpack[_AgentOptions]
     ) -> None: ...
     @overload
     def __init__(
-        self, name: str, instruction: str, *, output_schema: None = None, **options: Unpack[_AgentOptions]
+        self, name: str, instruction: Instruction = "", *, output_schema: None = None, **options: Unpack[_AgentOptions]
     ) -> None: ...
     @overload
     def __init__(
-        self: "Agent[Any]", name: str, instruction: str, *, output_schema: Any, **options: Unpack[_AgentOptions]
+        self: "Agent[Any]",
+        name: str,
+        instruction: Instruction = "",
+        *,
+        output_schema: Any,
+        **options: Unpack[_AgentOptions],
     ) -> None: ...
     def __init__(
         self,
         name: str,
-        instruction: str,
+        instruction: Instruction = "",
         *,
         output_schema: Any = None,
         model: "str | Model | None" = None,
         description: str | None = None,
         output_key: str | None = None,
         tools: Iterable[Any] = (),
-        mode: Mode = "single_turn",
+        mode: Mode | None = None,
+        history: History | None = None,
+        sub_agents: "Iterable[Agent[Any]]" = (),
         model_settings: Mapping[str, Any] | None = None,
         max_requests: int = 50,
         before_model: Hook | Sequence[Hook] | None = None,
@@ -92,8 +120,8 @@ class Agent(ModelNode[T]):
         super().__init__(name, description=description, **options)
         check_count("max_requests", max_requests)
         for option, value, fits, wanted in (
-            ("instruction", instruction, isinstance(instruction, str), "text"),
-            ("mode", mode, mode in ("single_turn", "chat"), "'single_turn' or 'chat'"),
+            ("instruction", instruction, isinstance(instruction, str) or callable(instruction), "text or a function"),
+            ("sub_agents", sub_agents, isinstance(sub_agents, Iterable), "a list"),
             ("output_key", output_key, isinstance(output_key, str | None), "a state key"),
             ("output_schema", output_schema, not isinstance(output_schema, dict | str), "a type"),
             ("model_settings", model_settings, isinstance(model_settings, Mapping | None), "a dict"),
@@ -101,7 +129,8 @@ class Agent(ModelNode[T]):
         ):
             if not fits:
                 raise UsageError(f"The agent {name!r} takes {wanted} as its {option}, not {value!r}.")
-        self.instruction, self.model, self.mode, self.max_requests = instruction, model, mode, max_requests
+        self.instruction, self.model, self.max_requests = instruction, model, max_requests
+        self._set_chat_options(mode, history)
         self.output_schema, self.output_key = None if output_schema is str else output_schema, output_key
         self.model_settings = dict(model_settings or {})
         self._hooks = Hooks.of(
@@ -110,13 +139,25 @@ class Agent(ModelNode[T]):
         given = list(tools)
         self._servers = [each if isinstance(each, MCPServer) else MCPServer(each) for each in given if is_mcp(each)]
         self.tools = tools_by_name(name, [as_tool(each) for each in given if not is_mcp(each)])
+        self.sub_agents = tuple(map(self._checked_member, sub_agents))
+        if self.sub_agents:
+            Team(self)  # It refuses members that do not fit together.
+
+    def _checked_member(self, given: object) -> "Agent[Any]":
+        if not isinstance(given, Agent) or policies_of(given).queue or policies_of(given).parallel_worker:
+            raise UsageError(
+                f"The sub_agents of {self.name!r} are ratoon Agents without a queue or parallel_worker, but one is "
+                f"{given!r}. Put any other node in `tools=`."
+            )
+        return given
 
     def _as_runnable(self) -> Runnable:
         def check_input(spec: CallSpec, path: str, _: object) -> None:
-            filled(self.instruction, dict.fromkeys([*public_keys(spec.cells), *arguments_in(spec.cells)], ""), path)
+            filled(text, dict.fromkeys([*public_keys(spec.cells), *arguments_in(spec.cells)], ""), path)
 
-        keys, plain = placeholders(self.instruction), super()._as_runnable()
-        return replace(plain, binds=keys, fills=keys, check_input=check_input)
+        text = self.instruction if isinstance(self.instruction, str) else ""
+        keys, plain = placeholders(text), super()._as_runnable()
+        return replace(plain, binds=keys, fills=keys, takes_upstream=not keys, check_input=check_input)
 
     async def run(self, ctx: Context, node_input: Any) -> Any:
         from ratoon.agents.loop import converse

@@ -15,20 +15,22 @@ from typing import Any
 import pydantic_ai
 from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, exceptions
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, ToolCallPart
 from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import AbstractToolset
 
 from ratoon.agents.adopted_tools import RecordedTools
+from ratoon.agents.agent import ModelNode
 from ratoon.agents.approvals import Approvals, marking_allowed
 from ratoon.agents.content import as_content
-from ratoon.agents.conversation import add_exchange
+from ratoon.agents.conversation import Viewer
 from ratoon.agents.deps import DepsWatch
+from ratoon.agents.dialogue import Dialogue
 from ratoon.agents.hooks import Hooks
 from ratoon.agents.models import model_for
-from ratoon.agents.prompts import as_text
 from ratoon.agents.requests import Requests
+from ratoon.agents.sizes import as_words
 from ratoon.engine.context import Context
 from ratoon.engine.policies.retry import RetryConfig
 from ratoon.errors import NodeFailed
@@ -51,24 +53,33 @@ async def run_recorded(
     retry_config: RetryConfig | None,
     ctx: Context,
     node_input: Any,
-    node: object,
+    node: ModelNode[Any],
     hooks: Hooks,
 ) -> Any:
     pydantic_ai.BANNER_ENABLED = False  # The banner also starts a version check over the network.
     prompt = None if node_input is None else as_content(node_input)
     requests, watch = Requests(ctx, retry_config, hooks), DepsWatch(node, deps)
-    async with model_for(agent.model, ctx) as model, _failing_as_its_request():
-        result = await agent.run(
-            prompt,
-            model=model,
-            deps=ctx if agent.deps_type is Context else deps,
-            capabilities=[_Recording(requests, Approvals(requests), watch)],
-            infer_name=False,
-        )
-    watch.check()
-    if prompt:
-        add_exchange(ctx, name, prompt, as_text(result.output), [])
+    viewer = Viewer(frozenset([name]), has_tools=True) if node._chats(ctx) else None
+    with Dialogue(requests, viewer, node.history, prompt or "") as dialogue:
+        async with model_for(agent.model, ctx) as model, _failing_as_its_request():
+            result = await agent.run(
+                prompt,
+                model=model,
+                deps=ctx if agent.deps_type is Context else deps,
+                capabilities=[_Recording(requests, Approvals(requests), watch, dialogue)],
+                infer_name=False,
+            )
+        watch.check()
+        if viewer:
+            dialogue.finish(as_words(as_content(result.output)), _working(result.new_messages()))
     return result.output
+
+
+def _working(messages: list[ModelMessage]) -> list[ModelMessage]:
+    """What came between the prompt and the last reply."""
+    replies = [at for at, message in enumerate(messages) if isinstance(message, ModelResponse)]
+    between = messages[replies[0] : replies[-1]] if replies else []
+    return [each if isinstance(each, ModelResponse) else ModelRequest(parts=each.parts) for each in between]
 
 
 @asynccontextmanager
@@ -87,9 +98,10 @@ class _Recording(AbstractCapability[Any]):
     requests: Requests
     approvals: Approvals
     watch: DepsWatch
+    dialogue: Dialogue
 
     def get_wrapper_model(self, model: Model) -> Model:
-        return _RecordedModel(model, self.requests)
+        return _RecordedModel(model, self.dialogue)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return RecordedTools(marking_allowed(toolset), self.requests.ctx, self.approvals, self.watch)
@@ -111,17 +123,16 @@ class _Recording(AbstractCapability[Any]):
 
 
 class _RecordedModel(WrapperModel):
-    def __init__(self, wrapped: Model, requests: Requests) -> None:
+    def __init__(self, wrapped: Model, dialogue: Dialogue) -> None:
         super().__init__(wrapped)
-        self._requests = requests
+        self._dialogue = dialogue
 
     async def request(
         self, messages: list[ModelMessage], model_settings: Any, model_request_parameters: ModelRequestParameters
     ) -> ModelResponse:
-        requests = self._requests
-        lent = partial(deepcopy, messages) if requests.hooks.before_model else messages.copy
+        lent = partial(deepcopy, messages) if self._dialogue.hooks.before_model else messages.copy
         try:
-            return await requests.send(
+            return await self._dialogue.send(
                 self.wrapped, lent, model_settings, model_request_parameters, is_judged_later=True
             )
         except NodeFailed as failed:

@@ -1,56 +1,134 @@
 """The thread's messages. They are state under a key of ratoon's own, so they flow, merge and replay as state does.
 
-An agent adds one entry when it finishes. One that fails or is cancelled adds none, so a history never ends
-in a tool call without its result.
-
 Decoding every entry for every turn would cost more than the turn, so recent chats are kept decoded. State stays the
 truth: a kept chat is used only if its entries are still the first ones there.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
-from pydantic_ai.messages import (
-    ModelMessage,
-    ModelMessagesTypeAdapter,
-    ModelRequest,
-    ModelResponse,
-    TextPart,
-    UserPromptPart,
-)
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, TextPart, UserPromptPart
 
+from ratoon.agents.entries import messages_in
+from ratoon.agents.sizes import tokens_in, without_files
 from ratoon.agents.transcript import Transcript
 from ratoon.engine.context import Context, call_of
+from ratoon.ledger.conversation import Entry
 from ratoon.ledger.writes import MESSAGES
 
 _MOST_KEPT_BYTES = 64_000_000
 _BYTES_PER_MESSAGE = 2_000
 """About what a decoded message takes besides its text."""
+NO_FILES, NOTHING = 1, 2
+"""What is sent of an entry that a provider has refused."""
+_WITHHELD = "[A message that could not be sent is left out here.]"
+_CHANGE_THE_PAST = frozenset({"until", "withheld", "unsent"})
+"""The notes that change how the entries before them are shown."""
 
-_Key: TypeAlias = tuple[str, str | None, str | None]
-"""The thread, the branch, and the agent whose tool calls are shown."""
+
+class Viewer(NamedTuple):
+    """An agent, or all of a team. Tool calls and summaries are shown only to the viewer that made them."""
+
+    names: frozenset[str]
+    has_tools: bool
+
+
+@dataclass(slots=True)
+class Shown:
+    """An entry that is sent to the model."""
+
+    index: int
+    entry: Entry
+    begin: int
+    """Where its messages are in the transcript."""
+    end: int
+    tokens: int
 
 
 class Chat:
-    """Some entries, and their messages as one agent sees them."""
+    """Owns the messages that a viewer is shown on one branch: its latest summary, and the entries that this lacks."""
 
-    def __init__(self, agent: str | None) -> None:
-        self.transcript, self.size, self._agent = Transcript(), _BYTES_PER_MESSAGE, agent
-        self.entries: list[Any] = []
+    def __init__(self, ctx: Context, viewer: Viewer, withheld: Mapping[int, int] | None = None) -> None:
+        self.viewer, self.entries = viewer, entries_of(ctx).copy()
+        self.transcript, self.tokens, self.size, self.summary = Transcript(), 0, _BYTES_PER_MESSAGE, ""
+        self.shown: list[Shown] = []
+        self._withheld: dict[int, int] = {}
+        visible, until, depth = list(_visible(ctx, self.entries, 0)), 0, 0
+        for index, entry in visible:
+            if "unsent" in entry.notes:
+                self._withheld[_last_prompt(visible, index)] = NOTHING
+            if entry.notes and entry.agent in viewer.names:
+                self._withheld.update(entry.notes.get("withheld", ()))
+                if "until" in entry.notes:
+                    self.summary, until, depth = entry.notes["summary"], entry.notes["until"], len(entry.branch or "")
+        self._withheld |= {at: max(level, self._withheld.get(at, 0)) for at, level in (withheld or {}).items()}
+        if self.summary:
+            said = UserPromptPart(f"This is a summary of the conversation so far:\n{self.summary}")
+            self._extend([ModelRequest(parts=[said]), ModelResponse(parts=[TextPart("I will go on from there.")])])
+        for index, entry in visible:
+            if index >= until or len(entry.branch or "") > depth:  # A summary knows nothing of branches below its own.
+                self._show(index, entry)
 
-    def add(self, entry: list[Any], decoded: list[ModelMessage] | None = None) -> None:
-        """`decoded` is what came between the entry's prompt and reply, if that is at hand."""
-        _, speaker, prompt, reply, working = entry
-        messages: list[ModelMessage] = [ModelRequest(parts=[UserPromptPart(prompt)])]
-        if working and speaker == self._agent:
-            messages += decoded or ModelMessagesTypeAdapter.validate_json(working)
-        messages.append(ModelResponse(parts=[TextPart(reply or "(no reply)")]))
+    def catch_up(self, ctx: Context) -> bool:
+        """Takes the entries that have been added. False if it has to be made anew."""
+        entries, known = entries_of(ctx), len(self.entries)
+        if self.entries != entries[:known]:
+            return False
+        if len(entries) > known:
+            added = list(_visible(ctx, entries, known))
+            if any(entry.notes.keys() & _CHANGE_THE_PAST for _, entry in added):
+                return False
+            for index, entry in added:
+                self._show(index, entry)
+            self.entries += entries[known:]
+        return True
+
+    def add(self, entry: Entry, working: Sequence[ModelMessage]) -> None:
+        """Spares the next turn from decoding it."""
+        if _CHANGE_THE_PAST.isdisjoint(entry.notes):
+            self._show(len(self.entries), entry, working)
+            self.entries.append(entry.stored())
+
+    def _show(self, index: int, entry: Entry, working: Sequence[ModelMessage] | None = None) -> None:
+        shows_tools = self.viewer.has_tools and entry.agent in self.viewer.names
+        messages = messages_in(entry, shows_tools, working)
+        if level := self._withheld.get(index):
+            messages = without_files(messages)
+            if level == NOTHING and entry.prompt is not None:
+                messages[0] = ModelRequest(parts=[UserPromptPart(_WITHHELD)])
+        if messages:
+            begin, tokens = len(self.transcript), self._extend(messages)
+            self.shown.append(Shown(index, entry, begin, begin + len(messages), tokens))
+            self.size += _bytes_of_files(entry)
+
+    def _extend(self, messages: list[ModelMessage]) -> int:
         self.transcript.extend(messages)
-        self.entries.append(entry)
-        self.size += len(prompt) + len(reply) + 2 * len(working or "") + len(messages) * _BYTES_PER_MESSAGE
+        self.tokens += (tokens := tokens_in(messages))
+        self.size += 12 * tokens + len(messages) * _BYTES_PER_MESSAGE
+        return tokens
+
+
+def _last_prompt(visible: list[tuple[int, Entry]], index: int) -> int:
+    return max((at for at, entry in visible if at <= index and entry.prompt is not None), default=index)
+
+
+def _bytes_of_files(entry: Entry) -> int:
+    contents = [entry.prompt, *(each[2] for each in (entry.working[1] if isinstance(entry.working, list) else ()))]
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return sum(len(part.get("data", b"")) for part in parts if isinstance(part, dict))
+
+
+def _visible(ctx: Context, entries: list[Any], start: int) -> Iterator[tuple[int, Entry]]:
+    """Those on this branch and its ancestors, each with its index."""
+    branches = {branch for branch in {entry[0] for entry in entries[start:]} if ctx.is_within(branch)}
+    return ((at, Entry(*entry)) for at, entry in enumerate(entries[start:], start) if entry[0] in branches)
+
+
+_Key: TypeAlias = tuple[str, str | None, Viewer]
+"""The thread, the branch and the viewer."""
 
 
 class _RecentChats:
@@ -77,35 +155,30 @@ class _RecentChats:
 _recent: "WeakKeyDictionary[object, _RecentChats]" = WeakKeyDictionary()
 
 
-@contextmanager
-def open_chat(ctx: Context, agent: str | None) -> Iterator[Chat]:
-    """The entries on this branch and its ancestors. Tool calls are shown only to the agent that made them.
-
-    The block cuts off what it adds to the transcript. If it fails, a model may still be at work on the messages,
-    so they are not kept.
-    """
-    execution, entries = call_of(ctx).execution, _visible_entries(ctx)
-    recent, key = _recent.setdefault(execution.committer, _RecentChats()), (execution.thread_id, ctx.branch, agent)
-    chat = recent.take(key)
-    if chat is None or chat.entries != entries[: len(chat.entries)]:
-        chat = Chat(agent)
-    for entry in entries[len(chat.entries) :]:
-        chat.add(entry)
-    yield chat
-    recent.put_back(key, chat)
+def take_chat(ctx: Context, viewer: Viewer) -> Chat:
+    execution = call_of(ctx).execution
+    recent = _recent.get(execution.committer)
+    chat = recent.take((execution.thread_id, ctx.branch, viewer)) if recent else None
+    return chat if chat and chat.catch_up(ctx) else Chat(ctx, viewer)
 
 
-def _visible_entries(ctx: Context) -> list[Any]:
-    """State's own, not copies, so nothing may change them."""
-    cell = call_of(ctx).open_scope().cell(MESSAGES) if MESSAGES in ctx.state else None
-    entries = cell.value if cell else []
-    visible = {branch for branch in {entry[0] for entry in entries} if ctx.is_within(branch)}
-    return [entry for entry in entries if entry[0] in visible]
+def keep_chat(ctx: Context, chat: Chat) -> None:
+    """Not after a failure, when a model may still be at work on the messages."""
+    execution = call_of(ctx).execution
+    if (recent := _recent.get(execution.committer)) is None:
+        recent = _recent[execution.committer] = _RecentChats()
+    recent.put_back((execution.thread_id, ctx.branch, chat.viewer), chat)
 
 
-def add_exchange(ctx: Context, agent: str, prompt: Any, reply: str, working: list[ModelMessage]) -> list[Any]:
-    """`working` is what came between the prompt and the reply. Returns the entry."""
-    between = ModelMessagesTypeAdapter.dump_json(working, exclude_none=True) if working else None
-    entry = [ctx.branch, agent, prompt, reply, between]
-    ctx.state[MESSAGES] = [entry]
-    return entry
+def entries_of(ctx: Context) -> list[Any]:
+    """Those of all branches. They are state's own, not copies, so nothing may change them."""
+    (call := call_of(ctx)).depends_on(MESSAGES)
+    cell = call.open_scope().cell(MESSAGES)
+    return cell.value if cell else []
+
+
+def add_entry(ctx: Context, entry: Entry) -> None:
+    """Not by way of `ctx.state`: an entry holds times, which would become part of later children's identities."""
+    call = call_of(ctx)
+    scope, encode = call.open_scope(), call.execution.encoder.encode
+    scope.add([call.spec.schema.write_checked(MESSAGES, [entry.stored()], call.path, encode, scope.cell)])

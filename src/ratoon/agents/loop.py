@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any, Protocol
 
 from pydantic_ai.exceptions import UnexpectedModelBehavior
@@ -16,55 +17,76 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import Model
 
 from ratoon.agents.content import as_content
-from ratoon.agents.conversation import add_exchange, open_chat
-from ratoon.agents.hooks import Hooks
+from ratoon.agents.conversation import Viewer
+from ratoon.agents.dialogue import Dialogue
+from ratoon.agents.history import History
+from ratoon.agents.hooks import Hooks, call_hook
 from ratoon.agents.mcp import MCPServer
+from ratoon.agents.members import TRANSFER, Member, Team
 from ratoon.agents.models import model_for
-from ratoon.agents.prompts import as_text, filled
+from ratoon.agents.prompts import filled, sendable
 from ratoon.agents.replies import Expected
 from ratoon.agents.requests import Requests
+from ratoon.agents.sizes import as_words
+from ratoon.agents.team import Stint, Transfer, lead, stint_of
 from ratoon.agents.tool_calls import ToolCalls, told
 from ratoon.agents.tools import BaseTool, tools_by_name
 from ratoon.agents.transcript import Transcript
 from ratoon.engine.context import Context
 from ratoon.engine.policies.retry import RetryConfig
-from ratoon.errors import LimitExceeded
+from ratoon.errors import LimitExceeded, UsageError
 from ratoon.values.conversion import Unfit
 
 REPAIRS = 2
 """How often a reply that does not fit is sent back."""
 
 
-class AgentSettings(Protocol):
+class AgentSettings(Member, Protocol):
     """What the loop needs of an `Agent`."""
 
-    name: str
-    instruction: str
+    instruction: Any
     model: Any
     output_schema: Any
-    tools: dict[str, BaseTool]
+    history: History
     _hooks: Hooks
     _servers: list[MCPServer]
     model_settings: dict[str, Any]
-    max_requests: int
     retry_config: RetryConfig | None
 
-    @property
-    def mode(self) -> str: ...
+    def _chats(self, ctx: Context) -> bool: ...
 
 
 async def converse(agent: AgentSettings, ctx: Context, node_input: Any) -> Any:
-    instruction = filled(agent.instruction, ctx.state, ctx.node_path)
-    prompt = "" if node_input is None else as_content(node_input)
-    if not prompt:
+    if (stint := stint_of(ctx)) or not agent.sub_agents:
+        return await _speak(agent, ctx, node_input, stint)
+    return await lead(Team(agent), ctx, node_input, partial(_speak, agent, ctx, node_input))
+
+
+async def _speak(agent: AgentSettings, ctx: Context, node_input: Any, stint: Stint | None) -> Any:
+    instruction = await _instruction(agent, ctx)
+    prompt = None if node_input is None else as_content(node_input)
+    if not prompt and not (stint and stint.takes_over):
         prompt, instruction = instruction, ""
+        if not prompt:
+            raise UsageError(f"{ctx.node_path} has neither an input nor an instruction, so it has nothing to send.")
     async with AsyncExitStack() as stack:
         model = await stack.enter_async_context(model_for(agent.model, ctx))
         served = [
             tool for server in agent._servers for tool in await stack.enter_async_context(server._tools(ctx, model))
         ]
-        tools = tools_by_name(agent.name, [*agent.tools.values(), *served])
-        return await _Exchange(agent, ctx, model, tools, instruction or None).run(prompt)
+        transfers = [Transfer(stint.team, ctx, agent.name)] if stint else []
+        tools = tools_by_name(agent.name, [*agent.tools.values(), *served, *transfers])
+        exchange = _Exchange(agent, ctx, model, tools, instruction or None)
+        names = stint.team.names if stint else frozenset([agent.name])
+        return await exchange.run(prompt, Viewer(names, bool(tools)) if stint or agent._chats(ctx) else None)
+
+
+async def _instruction(agent: AgentSettings, ctx: Context) -> str:
+    if isinstance(agent.instruction, str):
+        return sendable(filled(agent.instruction, ctx.state, ctx.node_path))
+    if not isinstance(text := await call_hook(agent.instruction, ctx), str | None):
+        raise UsageError(f"The instruction of {ctx.node_path} returned a {type(text).__name__}. Return text or None.")
+    return sendable(text or "")
 
 
 class _Exchange:
@@ -77,23 +99,19 @@ class _Exchange:
         self._tool_calls = ToolCalls(ctx, tools, agent._hooks, self._expected.is_final)
         self._parameters = self._expected.parameters(model, self._tool_calls.definitions(), instruction)
         self._repairs = 0
+        self._handed_to: str | None = None
 
-    async def run(self, prompt: str | list[UserContent]) -> Any:
-        ctx, name = self._ctx, self._agent.name
-        if self._agent.mode != "chat":
-            output, text = await self._answer(Transcript(), prompt)
-            add_exchange(ctx, name, prompt, text, [])
-            return output
-        with open_chat(ctx, name if self._tools else None) as chat:
-            begin = len(chat.transcript)
-            output, text = await self._answer(chat.transcript, prompt)
-            working = chat.transcript.cut(begin)[1:]
-            chat.add(add_exchange(ctx, name, prompt, text, working), working)
+    async def run(self, prompt: str | list[UserContent] | None, viewer: Viewer | None) -> Any:
+        """`prompt` is None if the agent takes the turn over from another."""
+        transcript = Transcript()
+        with Dialogue(self._requests, viewer, self._agent.history, prompt) as self._dialogue:
+            output, text = await self._answer(transcript, [UserPromptPart(prompt)] if prompt else [])
+            if viewer:
+                self._dialogue.finish(text, transcript.lend()[bool(prompt) :], self._handed_to)
         return output
 
-    async def _answer(self, transcript: Transcript, prompt: str | list[UserContent]) -> tuple[Any, str]:
+    async def _answer(self, transcript: Transcript, parts: Sequence[ModelRequestPart]) -> tuple[Any, str | None]:
         """The output, and the same as text. The last reply is not added to the transcript."""
-        parts: Sequence[ModelRequestPart] = [UserPromptPart(prompt)]
         while True:
             reply = await self._ask(transcript, parts)
             if self._calls_tools(reply):
@@ -101,7 +119,11 @@ class _Exchange:
                 parts = await self._tool_calls.run(reply.tool_calls)
                 if self._tool_calls.has_ended:
                     transcript.extend([ModelRequest(parts=parts)])
-                    return (output := self._tool_calls.output), "" if output is None else as_text(output)
+                    return (output := self._tool_calls.output), "" if output is None else as_words(as_content(output))
+                if isinstance(transfer := self._tools.get(TRANSFER), Transfer) and (to := transfer.made(self._ctx)):
+                    transcript.extend([ModelRequest(parts=parts)])
+                    self._handed_to = to
+                    return None, None
                 continue
             try:
                 return self._expected.output(reply)
@@ -109,8 +131,8 @@ class _Exchange:
                 transcript.extend([reply])
                 self._repairs += 1
                 complaint = f"Your reply cannot be used: {error}. Reply again, with that mended."
-                parts = [told(call, complaint) for call in reply.tool_calls]
-                parts = parts or [UserPromptPart(complaint)]
+                refusals: list[ModelRequestPart] = [told(call, complaint) for call in reply.tool_calls]
+                parts = refusals or [UserPromptPart(complaint)]
 
     async def _ask(self, transcript: Transcript, parts: Sequence[ModelRequestPart]) -> ModelResponse:
         agent = self._agent
@@ -119,15 +141,16 @@ class _Exchange:
                 f"{self._ctx.node_path} has no answer after max_requests={agent.max_requests} requests. "
                 "If the model is not going round in circles, raise Agent(max_requests=) and resume."
             )
-        transcript.extend([ModelRequest(parts=parts)])
+        transcript.extend([ModelRequest(parts=parts)] if parts else [])
 
         def messages() -> list[ModelMessage]:
             lent = transcript.lend()
-            lent[-1] = ModelRequest(parts=parts, instructions=self._instruction)
+            if parts:
+                lent[-1] = ModelRequest(parts=parts, instructions=self._instruction)
             return lent
 
         check = self._insist if self._repairs >= REPAIRS else None
-        return await self._requests.send(self._model, messages, agent.model_settings, self._parameters, check)
+        return await self._dialogue.send(self._model, messages, agent.model_settings, self._parameters, check)
 
     def _calls_tools(self, reply: ModelResponse) -> bool:
         return not all(map(self._expected.is_final, reply.tool_calls))

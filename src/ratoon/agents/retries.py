@@ -4,8 +4,9 @@ from dataclasses import asdict
 
 from ratoon.engine.policies.retry import RetryConfig
 from ratoon.errors import NodeFailed, RatoonError
+from ratoon.ledger.recorded import MODEL_REQUEST
 
-REQUEST = "model_request"
+REQUEST = MODEL_REQUEST
 _LONGEST_RETRY_AFTER = 600
 _PASSING = ("ModelRateLimitError", "ModelUnavailableError", "ModelServerError", "ModelConnectionError")
 _ALSO_PASSING = ("ModelRequestTimeout", "ModelEmptyResponseError")

@@ -20,8 +20,6 @@ class Transcript:
         self._messages: list[ModelMessage] = []
         self._containers: list[Any] = []
         self._copies: list[Any] = []
-        self._starts: list[int] = []
-        """For each message, where its containers begin."""
 
     def __len__(self) -> int:
         return len(self._messages)
@@ -29,7 +27,6 @@ class Transcript:
     def extend(self, messages: Iterable[ModelMessage]) -> None:
         for message in messages:
             self._messages.append(message)
-            self._starts.append(len(self._containers))
             self._watch(message)
 
     def lend(self) -> list[ModelMessage]:
@@ -38,15 +35,8 @@ class Transcript:
         except Exception:  # Something that cannot be compared was put in, such as an array.
             is_intact = False
         if not is_intact:
-            self._restore(0)
+            self._restore()
         return self._messages.copy()
-
-    def cut(self, length: int) -> list[ModelMessage]:
-        """Removes the messages after the first `length`, of which there are some, and returns them as they came."""
-        self._restore(start := self._starts[length])
-        removed = self._messages[length:]
-        del self._messages[length:], self._starts[length:], self._containers[start:], self._copies[start:]
-        return removed
 
     def _watch(self, message: ModelMessage) -> None:
         found: list[Any] = [message]
@@ -58,7 +48,7 @@ class Transcript:
                 inside = container.values() if isinstance(container, dict) else container
                 found += [each for each in inside if each is not None and type(each) not in _FIXED]
 
-    def _restore(self, start: int) -> None:
-        for container, copy in zip(self._containers[start:], self._copies[start:], strict=True):
+    def _restore(self) -> None:
+        for container, copy in zip(self._containers, self._copies, strict=True):
             container.clear()
             (container.update if isinstance(container, dict) else container.extend)(copy)

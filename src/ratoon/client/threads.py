@@ -11,6 +11,7 @@ from time import monotonic, time
 from typing import Any, Self
 
 from ratoon.client.following import ThreadFollower
+from ratoon.client.messages import ChatMessage, messages_of
 from ratoon.engine.answering import Answers
 from ratoon.engine.cancelling import CANCEL_TIMEOUT, cancel_unowned, withdraw_calls_of
 from ratoon.engine.clock import Clock, Span, seconds
@@ -88,6 +89,10 @@ class Threads:
     async def questions(self, thread_id: str) -> list[Question]:
         """The open questions. One is listed as soon as it is asked, even while other branches still run."""
         return (await self._latest(thread_id)).questions(plain=self._plain)
+
+    async def messages(self, thread_id: str) -> list[ChatMessage]:
+        """The whole conversation of the agents that chat, oldest first, with that of an unfinished turn so far."""
+        return messages_of(await LoadedThread.with_state(self._committer, await self.info(thread_id), None, None))
 
     async def history(self, thread_id: str, *, turn: int | None = None) -> CallTree | None:
         """The root call of the latest turn, or of the one with that number. None if it has not started."""

@@ -41,6 +41,11 @@ class _IsolatedCall(Call):
         return ()
 
 
+def isolated_around(call: Call) -> Call | None:
+    """The nearest call, from this one up, whose writes its caller drops."""
+    return next((each for each in (call, *call.ancestors()) if type(each) is _IsolatedCall), None)
+
+
 def check_may_call(parent: Call, what: str) -> None:
     if not parent.node.rerun_on_resume:
         raise UsageError(

@@ -35,6 +35,10 @@ class Runnable:
     binds: tuple[str, ...] = ()
     """The state keys that it takes. What its caller wrote to them is part of a call's identity."""
     takes_input: bool = True
+    takes_upstream: bool = False
+    """Whether, as a step that is given no input, it takes the nearest value upstream instead."""
+    hands_down_upstream: bool = False
+    """Whether it is a graph with such a step."""
     lays_input_over_state: bool = False
     """Whether a mapping input hides state from it, since it has no other way to take one."""
     fills: tuple[str, ...] = ()
@@ -83,6 +87,8 @@ class CallSpec:
     """For a child that can read state, what its caller has itself written."""
     ends_turn: bool = False
     """Whether it is the turn's last node, unless its result has a route or a goto."""
+    upstream: bytes | None = None
+    """For a step that hands it down, the nearest value upstream."""
 
     def start(self, parent: int, after: int) -> CallStarted:
         """The record that it would have, to look for among those that there are."""

@@ -8,6 +8,7 @@ from typing import Any
 from ratoon.engine.loading import LoadedThread
 from ratoon.engine.old_objects import fill_old_objects
 from ratoon.ledger.checkpoint import Abridged, AbridgedHistory, Checkpoint
+from ratoon.ledger.conversation import with_conversation
 from ratoon.ledger.failures import error_of
 from ratoon.ledger.history import History
 from ratoon.ledger.past import Bookmark
@@ -161,7 +162,7 @@ class ThreadState:
 
     def _after(self, turn: Turn, before: Cells) -> Cells:
         """If the turn has ended, each total is what its own reducers made it."""
-        cells = applied(before, writes := self._kept_writes(turn), self._adding)
+        cells = applied(before, writes := with_conversation(turn, self._kept_writes(turn)), self._adding)
         for key, *_ in (turn.last_totals or ()) if self._in_doubt else ():
             if all(total.key != key for total in self._changed):
                 self._in_doubt.pop(key, None)  # Today's reducer has been found to agree before that turn began.

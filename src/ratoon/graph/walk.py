@@ -48,7 +48,7 @@ class Branch:
 class Step:
     """A node that is due to run."""
 
-    __slots__ = ("branch", "input", "late", "node", "order", "place", "reach", "version", "via")
+    __slots__ = ("branch", "input", "late", "node", "order", "place", "reach", "upstream", "version", "via")
 
     def __init__(
         self, node: str, blob: bytes, via: Via, version: Version, branch: Branch, order: str, reach: int
@@ -57,6 +57,8 @@ class Step:
         self.branch, self.order, self.reach = branch, order, reach
         self.place = 0
         """A checksum of the way that led here. It is the same whenever the same results are walked again."""
+        self.upstream = blob
+        """Its input or, if that is None, the nearest value on the way here."""
         self.late = 0
         """The bits of the joins that have gone on without this branch."""
 
@@ -91,9 +93,9 @@ class Walk:
         self.leaving = False
         """Whether a goto_parent has ended the graph."""
 
-    def start(self, blob: bytes, cells: Cells, label: str | None) -> list[Step]:
+    def start(self, blob: bytes, cells: Cells, label: str | None, upstream: bytes | None = None) -> list[Step]:
         (branch := Branch(None)).name(label)
-        start = Step(START, blob, 0, Version(cells), branch, "", 0)
+        start = Step(START, upstream or blob, 0, Version(cells), branch, "", 0)
         self.running[start] = None
         return self.advance(start, 0, blob, (), None, self._graph.successors(START, None))
 
@@ -105,6 +107,7 @@ class Walk:
         reach = self._graph.reach[bookmark.node] | (0 if bookmark.node in self._graph.declared else bookmark.reach)
         step = Step(bookmark.node, bookmark.input, bookmark.via, version, branch, "", reach)
         step.place, self.counted = bookmark.place, bookmark.counted
+        step.upstream = bookmark.upstream or bookmark.input
         self.keys_read = dict.fromkeys(bookmark.keys_read)
         return [self._enter(step)]
 
@@ -173,6 +176,8 @@ class Walk:
         if len(targets) == 1 and not graph.joins:  # As below, for the step of a plain chain or cycle.
             after = Step(targets[0], output, call, version, step.branch, step.order, 0)
             after.place = hash((step.place, 0))
+            if output == NONE:
+                after.upstream = step.upstream
             return [self._add(after)]
         steps, branch, order = [], step.branch, step.order
         others = self._met_again(targets) if len(targets) > 1 else None
@@ -190,6 +195,8 @@ class Walk:
             reach = graph.reach[target] | (0 if target in graph.declared else step.reach)
             after = Step(target, output, call, version, branch, order, reach & ~step.late)
             after.late, after.place = step.late, hash((step.place, index))
+            if output == NONE:
+                after.upstream = step.upstream
             steps.append(self._add(after))
         return steps + self._ready_joins() if self._joining else steps
 

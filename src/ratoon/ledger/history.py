@@ -19,7 +19,7 @@ from ratoon.ledger.records import (
 )
 from ratoon.ledger.results import NO_USAGE, moment, read_usage, usage_in
 from ratoon.ledger.writes import Progress, Write, compacted, stored_at, without_repeats
-from ratoon.values.codec import NONE
+from ratoon.values.codec import NONE, decode
 
 T = TypeVar("T")
 _WAITS = (ASK, REQUEST, "$sleep", "$receive", "$before", "$after", "$timeout")
@@ -282,6 +282,16 @@ class History:
 
     def _patched(self, call: Recorded, record: r.Patched) -> None:
         call.patches = {**call.patches, record.name: record.applies}
+
+    def _chatted(self, call: Recorded, record: r.Chatted) -> None:
+        if record.what == "streamed":
+            call.streamed = self.seq, decode(record.value)
+        elif record.what == "unsent":
+            call.is_unsent = True
+        elif record.what == "apart":
+            call.is_apart = True
+        elif call.prompt is None:
+            call.prompt, self.turns[-1].chats = record.value, _with(self.turns[-1].chats, call)
 
     def _abandoned(self, call: Recorded, record: r.Abandoned) -> None:
         for child in record.children:

@@ -52,6 +52,8 @@ class Bookmark(NamedTuple):
     skipped_until: int = 0
     """They lead over the children after `passed` up to this id, except for the `kept`."""
     kept: Sequence[int] = ()
+    upstream: bytes | None = None
+    """If its input is None and the graph has a use for it, the nearest value before."""
 
     def leaves_out(self, children: Iterable[int]) -> set[int]:
         return {each for each in children if each <= max(self.passed, self.skipped_until)} - {

@@ -23,6 +23,7 @@ from ratoon.values.json.outward import readable
 
 ASK, REQUEST = "$ask", "$request"
 """The names of the built-in calls for `ctx.ask` and for a RequestInput."""
+MODEL_REQUEST = "model_request"
 
 
 class StandingRequest(NamedTuple):
@@ -110,6 +111,14 @@ class Recorded:
     bookmarked: Sequence[Write] = ()
     shortcuts: Mapping[int, tuple[Shortcut, Sequence[Write]]] = {}
     """Those of the bookmark, by the call that each comes after, and with what the skipped steps wrote."""
+    prompt: bytes | None = None
+    """For an agent that chats, the message that it answers."""
+    streamed: tuple[int, str] = (0, "")
+    """What it had streamed of a reply when it was last stopped, after the seq of that."""
+    is_unsent = False
+    """Whether a guard kept that message from the model."""
+    is_apart = False
+    """Whether it is an isolated call with such an agent in it."""
     _path = ""
     withdrawn = False
     """Whether its parent cancelled it and went on, so that it must not start again."""
@@ -191,6 +200,8 @@ class Turn(Recorded):
     restarts = 0
     """How often in a row it was taken up while it still stood as running, with nothing finished in between."""
     total = NO_USAGE
+    chats: Sequence[Recorded] = ()
+    """The calls of agents that chat."""
     pruned = 0
     """How many of its calls were pruned."""
     pruned_seqs = range(0)

@@ -383,11 +383,19 @@ class JobChanged(NamedTuple):
     job: bytes | None
 
 
+class Chatted(NamedTuple):
+    """What the conversation needs to know of a call, should that be stopped. See `ledger.conversation`."""
+
+    call: int
+    what: Literal["began", "streamed", "unsent", "apart"]
+    value: bytes
+
+
 Record: TypeAlias = (
     TurnStarted | CallStarted | Restarted | Wrote | Finished | Failed | Retried | Cancelled | Emitted | Asked
     | Requested | Handled | Blamed | Abandoned | Claimed | Refused | Spent | StatusChanged | Waiting | StateGiven
     | StateRead | Patched | Summed | Bookmarked | Pruned | Dropped | Parked | Totalled | Filled | Labelled
-    | JobChanged
+    | JobChanged | Chatted
 )  # fmt: skip
 """In the order of their kinds, from 0."""
 _TYPES: tuple[Any, ...] = get_args(Record)

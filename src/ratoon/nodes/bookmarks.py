@@ -133,7 +133,11 @@ class Bookmarker:
         return Bookmark(
             passed, unclaimed, step.node, step.input, step.via, step.place, step.reach, counted,
             _places(self._added_up(writes, version.cells, schemas)), sorted(version.reads), read, children.numbers,
+            upstream=self._upstream_of(step),
         )  # fmt: skip
+
+    def _upstream_of(self, step: Step) -> bytes | None:
+        return step.upstream if step.input == NONE and self._call.node.hands_down_upstream else None
 
     def _with_shortcuts(
         self, start: Bookmark, ways: list[tuple[_Row, list[Write]]], schemas: Sequence[Schema] | None
@@ -143,7 +147,9 @@ class Bookmarker:
             end, places = row.end, _places(self._added_up(writes, None, schemas))
             assert isinstance(end.via, int)
             read = sorted(row.version.read_alone)
-            shortcuts.append(Shortcut(row.after, end.node, end.input, end.via, end.place, places, read))
+            shortcuts.append(
+                Shortcut(row.after, end.node, end.input, end.via, end.place, places, read, self._upstream_of(end))
+            )
         known = {each.id for each in call.open_children().open}
         known.update(each.id for each in (call.record.children if call.record else ()))
         others = known.union(self._finished).difference(*(row.calls for row, _ in ways))

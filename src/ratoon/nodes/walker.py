@@ -65,6 +65,10 @@ class Plan:
         """Those that nothing follows, unless by a route or a goto."""
         return frozenset(name for name in self.nodes if not (self.graph.usual[name, None] or self.graph.routes(name)))
 
+    @property
+    def needs_upstream(self) -> bool:
+        return any(each.takes_upstream or each.hands_down_upstream for each in map(runnable_of, self.nodes.values()))
+
     @cached_property
     def early_joins(self) -> dict[str, JoinNode]:
         """Those that may go on without some of their branches."""
@@ -97,7 +101,7 @@ class Plan:
             for name, node in self.nodes.items()
         ]
         joins, links = (list(self.graph.joins), list(self.early_joins)), self.graph.links
-        pauses = sorted(self.interrupt_before), sorted(self.interrupt_after)
+        pauses = sorted(self.interrupt_before), sorted(self.interrupt_after), self.needs_upstream
         return sha256(
             repr((links, nodes, joins, pauses, self.max_steps, reducers, self.boundary.described())).encode()
         ).digest()
@@ -148,7 +152,7 @@ class Walker:
             self._bookmarker.go_on_from(bookmark)
             steps = walk.start_at(bookmark, call.record.bookmarked, self._cells, call.start.branch)
         else:
-            steps = walk.start(call.spec.input, self._cells, call.start.branch)
+            steps = walk.start(call.spec.input, self._cells, call.start.branch, call.spec.upstream)
         while len(steps) == 1 and not self._stragglers:
             steps = await self._take(steps[0])
         if steps:
@@ -227,9 +231,11 @@ class Walker:
             node = runnable_of(plan.nodes[step.node])
             is_new_branch = branch.label is None and branch.parent is not None
             spec = CallSpec(
-                self._substitute(node) if self._substitute else node, step.input, step.version.cells, self._schema,
+                self._substitute(node) if self._substitute else node,
+                step.upstream if node.takes_upstream else step.input, step.version.cells, self._schema,
                 branch.within() if is_new_branch else branch.label, is_new_branch, 0, step.via, None, 0, step.place,
                 (), NOTHING_WRITTEN, step.node in self._last_nodes and walk.has_one_step_left(),
+                step.upstream if node.hands_down_upstream else None,
             )  # fmt: skip
             outcome = await run_call(call := Call(parent.execution, parent, spec))
             self._bookmarker.note_finished(step, call.id)

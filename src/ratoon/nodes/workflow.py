@@ -109,6 +109,7 @@ class Workflow(BaseNode[Out, In]):
             walk,
             rerun_on_resume=True,
             has_context=True,
+            hands_down_upstream=plan.needs_upstream,
             binds=plan.boundary.outer_keys(binds),
             lays_input_over_state=any(each.lays_input_over_state for each in first),
             fills=tuple(dict.fromkeys(key for each in first for key in each.fills)),

@@ -9,6 +9,7 @@ from urllib.parse import parse_qs, unquote
 from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
+from ratoon.client.messages import ChatMessage
 from ratoon.client.service import ThreadService, summary
 from ratoon.client.shown_state import with_shown_state
 from ratoon.errors import Damaged, NodeNotFound, RatoonError, ThreadNotFound, UnsupportedValue
@@ -193,6 +194,12 @@ async def history(service: Service, thread: Thread, turn: TurnNumber = None, fil
     if turn is not None:
         await service.load_turn(thread, turn)  # A turn that is not there is a 404.
     return await _shown(service, thread, await (await service.reader_of(thread)).history(thread, turn=turn), files)
+
+
+@router.get("/threads/{thread_id}/messages", response_model=list[ChatMessage])
+async def messages(service: Service, thread: Thread) -> Response:
+    """The whole conversation, oldest first."""
+    return as_json(jsonable(await service.messages(thread)))
 
 
 @router.get("/threads/{thread_id}/calls", response_model=Outline)

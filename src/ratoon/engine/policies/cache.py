@@ -76,6 +76,7 @@ class Cache:
         given = settings.encoder.encode(self._key_of(call), "The cache key", call)
         setting = [self._code(call, node.source, model), settings.cache_label, call.spec.via is None]
         bound = [(key, self._digest(call, key)) for key in (*node.binds, ARGUMENTS)]
+        setting += [] if call.spec.upstream is None else [fingerprint(call.spec.upstream)]
         return sha256(pack([node.name, setting, fingerprint(given), fingerprint(call.spec.input), bound])).digest()
 
     def _code(self, call: Call, *parts: object) -> bytes:

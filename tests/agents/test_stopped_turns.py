@@ -1,0 +1,162 @@
+"""What the next turn knows of one that was stopped."""
+
+import asyncio
+import os
+import subprocess
+import sys
+
+import pydantic_ai
+import pytest
+from chatting import Chatting, texts
+from pydantic_ai import BinaryContent, ModelHTTPError
+from pydantic_ai.models.function import FunctionModel
+
+from ratoon import Agent, Context, FunctionTool, NodeFailed, Workflow, node
+from ratoon.testing import ScriptedModel, ToolCall
+
+CUT_OFF = "[This reply was cut off before it was finished.]"
+
+
+def refund(amount: int = 5):
+    return f"paid {amount}"
+
+
+def email():
+    raise OSError("The mail server is down.")
+
+
+def desk(**options):
+    return Agent("desk", "Help.", tools=[refund, email], mode="chat", **options)
+
+
+def under_a_parent(agent, **options):
+    @node(rerun_on_resume=True)
+    async def parent(ctx: Context, node_input):
+        return await ctx.run_node(agent, node_input, **options)
+
+    return Workflow("w", [("START", parent)])
+
+
+@pytest.mark.parametrize(
+    "root",
+    [desk(), under_a_parent(desk()), pydantic_ai.Agent(name="desk", tools=[refund, email])],
+    ids=["root", "child", "theirs"],
+)
+def test_a_turn_that_failed_and_was_given_up_keeps_its_message_and_its_tools(root, tmp_path):
+    calls = [ToolCall("refund", {"amount": "much"}), ToolCall("refund", {"amount": 7})]
+    chat = Chatting(root, ScriptedModel([calls, ToolCall("email"), *["Yes."] * 12]), tmp_path)
+    with pytest.raises(NodeFailed):
+        chat.say("Refund me")
+    chat.cancel()
+    for _ in range(12):
+        chat.say("Was I?")
+    message, unfit, paid, unknown, reply, *later = texts(chat.model.requests[-1])
+    assert (message, paid, reply, len(later)) == ("Refund me", "paid 7", CUT_OFF, 23)
+    assert "did not run" in unfit
+    assert "may or may not" in unknown
+    assert [each.cut_off for each in chat.messages()[:4]] == [False, True, False, False]
+
+
+def test_a_turn_that_is_resumed_is_remembered_once_and_whole(tmp_path):
+    chat = Chatting(desk(), ScriptedModel([ToolCall("refund"), ValueError(), "Done.", "Yes."]), tmp_path)
+    with pytest.raises(NodeFailed):
+        chat.say("Refund me")
+    chat.resume()
+    chat.say("Was I?")
+    assert texts(chat.model.requests[-1]) == ["Refund me", "paid 5", "Done.", "Was I?"]
+
+
+@pytest.mark.parametrize("ending", ["cancel", "fail"])
+@pytest.mark.parametrize("fans_out", [False, True])
+def test_the_text_that_was_streamed_is_kept(ending, fans_out, tmp_path):
+    async def pieces(messages, info):
+        yield "Your order"
+        yield " is in"
+        if ending == "fail":
+            raise ValueError("No more.")
+        await asyncio.Event().wait()
+
+    async def listen(runner):
+        async for event in runner.stream("Where?", thread_id="t"):
+            if event.data == " is in" and ending == "cancel":
+                await runner.cancel("t")
+
+    root = Workflow("w", [("START", desk()), ("START", refund)]) if fans_out else desk()
+    chat = Chatting(root, FunctionModel(stream_function=pieces), tmp_path)
+    if ending == "fail":
+        with pytest.raises(NodeFailed):
+            chat.do(listen)
+    else:
+        chat.do(listen)
+    chat.cancel()
+    chat.model = ScriptedModel(["Leeds."])
+    chat.say("Go on")
+    assert texts(chat.model.requests[0]) == ["Where?", f"Your order is in\n{CUT_OFF}", "Go on"]
+
+
+KILLED = """
+import os, sys
+from ratoon import Agent, Runner
+from ratoon.testing import ScriptedModel, ToolCall
+
+def refund():
+    return "paid 5"
+
+model = ScriptedModel([ToolCall("refund"), lambda request: os._exit(9)])
+Runner(Agent("desk", "Help.", tools=[refund]), store=sys.argv[1], model=model).run_sync("Refund me", thread_id="t")
+"""
+
+
+def test_a_turn_that_was_killed_and_then_cancelled_is_remembered(tmp_path):
+    chat = Chatting(desk(), ScriptedModel(["Yes."]), tmp_path)
+    assert subprocess.run([sys.executable, "-c", KILLED, os.fspath(chat.path)], check=False).returncode == 9
+    chat.cancel()
+    chat.say("Was I?")
+    assert texts(chat.model.requests[0]) == ["Refund me", "paid 5", CUT_OFF, "Was I?"]
+
+
+def test_a_tool_that_was_never_allowed_is_not_taken_for_done(tmp_path):
+    agent = Agent("desk", tools=[FunctionTool(refund, require_confirmation=True)])
+    chat = Chatting(agent, ScriptedModel([ToolCall("refund"), "No."]), tmp_path)
+    chat.say("Refund me")
+    chat.cancel()
+    chat.say("Was I?")
+    assert "waited for a person's answer" in texts(chat.model.requests[1])[1]
+
+
+@pytest.mark.parametrize(("isolated", "seen"), [(False, ["Hi", "Hello.", "Again"]), (True, ["Again"])])
+def test_a_reply_is_remembered_though_the_node_around_it_did_not_finish(isolated, seen, tmp_path):
+    @node(rerun_on_resume=True)
+    async def parent(ctx: Context, node_input):
+        await ctx.run_node(desk(), node_input, isolated=isolated)
+        await ctx.ask("Send it?")
+
+    chat = Chatting(Workflow("w", [("START", parent)]), ScriptedModel(["Hello.", "Hello."]), tmp_path)
+    chat.say("Hi")
+    chat.cancel()
+    chat.say("Again")
+    assert texts(chat.model.requests[1]) == seen
+
+
+def test_tools_that_ran_before_a_fallback_are_remembered(tmp_path):
+    model = ScriptedModel([ToolCall("refund"), ToolCall("email"), "Yes."])
+    chat = Chatting(desk(on_error=lambda: "Sorry."), model, tmp_path)
+    assert chat.say("Refund me").output == "Sorry."
+    chat.say("Was I?")
+    assert texts(model.requests[-1])[:2] == ["Refund me", "paid 5"]
+
+
+@pytest.mark.parametrize(
+    ("given", "left"),
+    [(["Look", BinaryContent(b"BAD", media_type="image/png")], "Look\n[A file is"), ("BAD", "[A message that")],
+)
+def test_a_message_that_the_provider_refuses_does_not_spoil_later_turns(given, left, tmp_path):
+    def answer(request):
+        return ModelHTTPError(400, "m", "Refused.") if "BAD" in str(texts(request)) else "Fine."
+
+    chat = Chatting(desk(), ScriptedModel([answer] * 4), tmp_path)
+    with pytest.raises(NodeFailed):
+        chat.say(given)
+    chat.cancel()
+    assert [chat.say("Hi").output for _ in range(2)] == ["Fine."] * 2
+    assert texts(chat.model.requests[-1])[0].startswith(left)
