@@ -197,9 +197,10 @@ async def history(service: Service, thread: Thread, turn: TurnNumber = None, fil
 
 
 @router.get("/threads/{thread_id}/messages", response_model=list[ChatMessage])
-async def messages(service: Service, thread: Thread) -> Response:
+async def messages(service: Service, thread: Thread, files: Files = False) -> Response:
     """The whole conversation, oldest first."""
-    return as_json(jsonable(await service.messages(thread)))
+    plain = jsonable(await service.messages(thread))
+    return as_json(plain if files else without_bytes(plain))
 
 
 @router.get("/threads/{thread_id}/calls", response_model=Outline)
