@@ -3,7 +3,7 @@
 import pytest
 from chatting import Chatting, texts
 
-from ratoon import Agent, FunctionTool, LimitExceeded, NodeFailed, ReplayDivergence, UsageError, Workflow
+from ratoon import Agent, FunctionTool, LimitExceeded, NodeFailed, NodeOutput, ReplayDivergence, UsageError, Workflow
 from ratoon.testing import ScriptedModel, ToolCall
 
 
@@ -106,3 +106,26 @@ def test_a_specialist_that_fails_goes_on_at_a_resume(tmp_path):
 def test_members_that_do_not_fit_are_refused(members, error):
     with pytest.raises(UsageError, match=error):
         Agent("triage", sub_agents=members)
+
+
+def test_each_member_has_its_own_hooks_and_a_hook_can_refuse_a_transfer(tmp_path):
+    def no_tech(ctx, name, arguments):
+        return "Tech is closed." if arguments == {"agent_name": "tech"} else None
+
+    seen = []
+    billing = Agent("billing", "Bill.", before_model=lambda ctx, request: seen.append(request.prompt))
+    triage = Agent("triage", "Sort.", sub_agents=[billing, Agent("tech")], before_tool=no_tech)
+    chat = Chatting(triage, ScriptedModel([to("tech"), to("billing"), "Paid."]), tmp_path)
+    assert (chat.say("Refund").output, speakers(chat), seen) == ("Paid.", ["Sort.", "Sort.", "Bill."], ["Refund"])
+
+
+def test_a_specialists_tool_can_steer_the_graph(tmp_path):
+    def escalate():
+        return NodeOutput(output="urgent", goto="person")
+
+    def person(node_input):
+        return f"A person takes the {node_input} case."
+
+    flow = Workflow("w", [("START", team(escalate))], nodes=[person])
+    chat = Chatting(flow, ScriptedModel([to("billing"), ToolCall("escalate")]), tmp_path)
+    assert chat.say("Refund").output == "A person takes the urgent case."

@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pydantic_ai
 import pytest
@@ -124,6 +125,17 @@ def test_a_tool_that_was_never_allowed_is_not_taken_for_done(tmp_path):
     assert "waited for a person's answer" in texts(chat.model.requests[1])[1]
 
 
+def test_a_stopped_turn_says_that_a_person_changed_the_arguments(tmp_path):
+    agent = Agent("desk", tools=[FunctionTool(refund, require_confirmation=True)])
+    chat = Chatting(agent, ScriptedModel([ToolCall("refund", {"amount": 90}), ValueError(), "Nine."]), tmp_path)
+    question = chat.say("Refund me").questions[0]
+    with pytest.raises(NodeFailed):
+        chat.resume({question.id: {"approved": True, "arguments": {"amount": 9}}})
+    chat.cancel()
+    chat.say("How much?")
+    assert 'ran with {"amount": 9}' in texts(chat.model.requests[-1])[1]
+
+
 @pytest.mark.parametrize(("isolated", "seen"), [(False, ["Hi", "Hello.", "Again"]), (True, ["Again"])])
 def test_a_reply_is_remembered_though_the_node_around_it_did_not_finish(isolated, seen, tmp_path):
     @node(rerun_on_resume=True)
@@ -160,3 +172,29 @@ def test_a_message_that_the_provider_refuses_does_not_spoil_later_turns(given, l
     chat.cancel()
     assert [chat.say("Hi").output for _ in range(2)] == ["Fine."] * 2
     assert texts(chat.model.requests[-1])[0].startswith(left)
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_message_that_a_guard_kept_from_the_model_never_reaches_it(raises, tmp_path):
+    def guard(ctx, request):
+        if "4111" in request.prompt and raises:
+            raise PermissionError("A card number.")
+        return "Please send no card numbers." if "4111" in request.prompt else None
+
+    chat = Chatting(desk(before_model=guard), ScriptedModel(["Fine."]), tmp_path)
+    with pytest.raises(NodeFailed) if raises else nullcontext():
+        chat.say("My card is 4111")
+    chat.cancel()
+    chat.say("Sorry")
+    assert "4111" not in str(texts(chat.model.requests[0]))
+    assert chat.messages()[0].content == "My card is 4111"
+
+
+def test_a_stopped_turn_keeps_a_result_as_its_hook_left_it(tmp_path):
+    hooks = {"before_tool": lambda ctx, name, arguments: None, "after_tool": lambda ctx, name, arguments, result: "***"}
+    chat = Chatting(desk(**hooks), ScriptedModel([ToolCall("refund"), ValueError(), "Yes."]), tmp_path)
+    with pytest.raises(NodeFailed):
+        chat.say("Refund me")
+    chat.cancel()
+    chat.say("Was I?")
+    assert texts(chat.model.requests[-1]) == ["Refund me", "***", CUT_OFF, "Was I?"]

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from pydantic_ai import messages as ai
 
-from ratoon.agents.prompts import sendable
+from ratoon.agents.sendable import mended
 from ratoon.errors import UsageError
 from ratoon.nodes.base import BaseNode, input_type_of
 from ratoon.nodes.inputs import fitted_input
@@ -46,7 +46,7 @@ def file_attachment(whose: str, data: bytes, name: str | None, media_type: str |
             raise UsageError(f"{whose} is text, but not UTF-8 ({error.reason}). Save it as UTF-8.") from None
     if not data:
         raise UsageError(f"{whose} is empty.")
-    return ai.BinaryContent(data, media_type=media_type, identifier=sendable(name) if name else None)
+    return ai.BinaryContent(data, media_type=media_type, identifier=mended(name) if name else None)
 
 
 def url_attachment(whose: str, url: str, name: str | None, media_type: str | None) -> ai.FileUrl:
@@ -61,7 +61,7 @@ def url_attachment(whose: str, url: str, name: str | None, media_type: str | Non
         media_type = "video/mp4"
     media_type = _media_type(whose, name if name and "." in name else parts.path, media_type)
     cls = _URL_CLASSES.get(media_type.partition("/")[0], ai.DocumentUrl)
-    return cls(url, media_type=media_type, identifier=sendable(name) if name else None)
+    return cls(url, media_type=media_type, identifier=mended(name) if name else None)
 
 
 def input_with_files(root: BaseNode[Any], parts: Sequence[Any]) -> Any:
@@ -79,7 +79,7 @@ def _media_type(whose: str, name: str, given: str | None) -> str:
     found = (given or "").partition(";")[0].strip().lower()
     if found in ("", "application/octet-stream"):  # The latter is a browser's word for "unknown".
         with suppress(ValueError):  # pydantic-ai's table of extensions is the same on every machine, unlike Python's.
-            found = ai.DocumentUrl(f"file{PurePosixPath(sendable(name)).suffix.lower()}").media_type
+            found = ai.DocumentUrl(f"file{PurePosixPath(mended(name)).suffix.lower()}").media_type
     found = _SAME_AS.get(found, found)
     if found in _KNOWN or found.startswith("text/") or found in _TEXTS:
         return found

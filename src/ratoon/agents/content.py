@@ -13,7 +13,7 @@ _PARTS: Any = (*MULTI_MODAL_CONTENT_TYPES, TextContent, CachePoint)
 def as_content(value: Any) -> str | list[UserContent]:
     """Text, unless the value holds files. A file inside a dict or an object is named there, and follows the text."""
     if type(value) is str:
-        return as_text(value)
+        return value
     items = value if isinstance(value, list | tuple) else [value]
     if not any(isinstance(item, _PARTS) for item in items):
         return parts if len(parts := _text_and_files(value)) > 1 else as_text(parts[0])

@@ -24,7 +24,7 @@ from ratoon.agents.hooks import Hooks, call_hook
 from ratoon.agents.mcp import MCPServer
 from ratoon.agents.members import TRANSFER, Member, Team
 from ratoon.agents.models import model_for
-from ratoon.agents.prompts import filled, sendable
+from ratoon.agents.prompts import filled
 from ratoon.agents.replies import Expected
 from ratoon.agents.requests import Requests
 from ratoon.agents.sizes import as_words
@@ -83,10 +83,10 @@ async def _speak(agent: AgentSettings, ctx: Context, node_input: Any, stint: Sti
 
 async def _instruction(agent: AgentSettings, ctx: Context) -> str:
     if isinstance(agent.instruction, str):
-        return sendable(filled(agent.instruction, ctx.state, ctx.node_path))
+        return filled(agent.instruction, ctx.state, ctx.node_path)
     if not isinstance(text := await call_hook(agent.instruction, ctx), str | None):
         raise UsageError(f"The instruction of {ctx.node_path} returned a {type(text).__name__}. Return text or None.")
-    return sendable(text or "")
+    return text or ""
 
 
 class _Exchange:

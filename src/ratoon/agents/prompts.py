@@ -43,9 +43,4 @@ def filled(instruction: str, state: Mapping[str, Any], path: str) -> str:
 def as_text(value: Any) -> str:
     """Text as it is, and anything else as JSON."""
     plain = jsonable(value)
-    return sendable(plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False))
-
-
-def sendable(text: str) -> str:
-    """No provider takes a lone surrogate, such as Python puts in a file name that is not UTF-8."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)

@@ -144,7 +144,6 @@ class _Request:
         )
 
     def _delay_after(self, attempt: int, error: RatoonError) -> float | None:
-        self._requests.streamer.start_over()
         if isinstance(cause := error.__cause__, UnusableReply) and len(self._problems) < _MOST_ASKED_AGAIN:
             self._problems.append(cause.problem)
             return 0
@@ -154,6 +153,7 @@ class _Request:
         ctx, options, hooks = Context(call), self._options, self._requests.hooks
         if isinstance(dry_run := call.execution.settings.dry_run, DryRun):
             await dry_run.hold_back(call)  # It gets this far if a hook has children on record.
+        self._requests.streamer.start_over()
         current_request.set((call.key, ctx.attempt_count))
         given = Outgoing(options.messages(), options.settings, options.parameters)
         outgoing = await before_model(hooks.before_model, ctx, given) if hooks.before_model else given

@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelRequest, ToolCallPart, ToolReturnPart
+from pydantic_ai.messages import ModelMessage, ModelRequest, ToolCallPart, ToolReturnPart
 
 from ratoon.agents.adopted_tools import _RETURN
+from ratoon.agents.confirmation import Decision
 from ratoon.agents.content import as_content
+from ratoon.agents.sending import read_reply
+from ratoon.agents.tool_calls import with_edit
 from ratoon.errors import UnsupportedValue
 from ratoon.values.codec import decode
 from ratoon.values.json.outward import readable
@@ -25,11 +28,12 @@ class _Run(NamedTuple):
     output: bytes | None
     refusal: str | None
     awaits_leave: bool
+    answer: Any
 
 
 def messages_until_stop(rounds: Sequence[Any]) -> Iterator[ModelMessage]:
     for stored, runs in rounds:
-        reply: Any = ModelMessagesTypeAdapter.validate_python([stored])[0]
+        reply = read_reply(stored)
         if calls := reply.tool_calls:
             found = _paired(calls, [_Run(*each) for each in runs])
             yield reply
@@ -69,6 +73,8 @@ def _result(call: ToolCallPart, run: _Run | None) -> ToolReturnPart:
             content: Any = "The call finished, but its result cannot be read."
             with suppress(UnsupportedValue):
                 content = as_content(_returned(output) if isinstance(_given(run), list) else output)
+            if isinstance(run.answer, dict) and run.answer.get("approved") is True:
+                content = with_edit(content, Decision.of(run.answer, _given(run)))
             return ToolReturnPart(call.tool_name, content, call.tool_call_id)
     return ToolReturnPart(call.tool_name, as_content(told), call.tool_call_id, outcome="failed")
 

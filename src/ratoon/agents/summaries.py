@@ -18,7 +18,6 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import Model, ModelRequestParameters
 
 from ratoon.agents.conversation import Chat, add_entry
-from ratoon.agents.prompts import sendable
 from ratoon.agents.refusals import is_refusal
 from ratoon.agents.requests import Requests
 from ratoon.agents.retries import is_too_long
@@ -54,7 +53,7 @@ class Cut(NamedTuple):
 
 
 async def shorten(requests: Requests, chat: Chat, cut: Cut, model: Model, settings: Any) -> None:
-    agent = call_of(requests.ctx).node.name
+    agent = call_of(requests.ctx).node
     settings = {name: value for name, value in (settings or {}).items() if name not in _FOR_ANSWERS}
 
     async def body(call: Call) -> str:
@@ -64,10 +63,11 @@ async def shorten(requests: Requests, chat: Chat, cut: Cut, model: Model, settin
             own.retries, messages = requests.retries, chat.transcript.lend()
             turns = [_in_words(messages[each.begin : each.end]) for each in chat.shown if each.index < cut.until]
             summary = await _summary(own, model, settings, chat.summary, turns, cut)
-        add_entry(Context(call), Entry(call.start.branch, agent, notes={"summary": summary, "until": cut.until}))
+        add_entry(Context(call), Entry(call.start.branch, agent.name, notes={"summary": summary, "until": cut.until}))
         return summary
 
-    await requests.ctx.run_node(cast(Any, Runnable(SHORTEN, body, rerun_on_resume=True, has_context=True)), list(cut))
+    node = Runnable(SHORTEN, body, agent.source, rerun_on_resume=True, has_context=True, paces_requests=True)
+    await requests.ctx.run_node(cast(Any, node), list(cut))
 
 
 def _in_words(messages: Sequence[ModelMessage]) -> tuple[list[str], str]:
@@ -97,7 +97,7 @@ async def _summary(
         messages, taken, size = _first_of(earlier, turns, room)
         try:
             reply = await requests.send(model, partial(deepcopy, [*messages, ask]), settings, parameters, is_quiet=True)
-            summary = clipped(sendable(reply.text or "").strip(), 2 * longest) or f"{summary}\n{_LOST}"
+            summary = clipped((reply.text or "").strip(), 2 * longest) or f"{summary}\n{_LOST}"
         except NodeFailed as error:
             if is_too_long(error) and min(size, room) > _LEAST_ROOM:
                 room = max(min(size, room) // 2, _LEAST_ROOM)

@@ -47,7 +47,7 @@ async def lead(team: Team, ctx: Context, node_input: Any, speak: Callable[[Stint
             _called_by.set((call, stint))
             call.draft.delegate_to(None)
             # The lead's timeout, limits and cache are around all of this already.
-            node: Any = replace(holder._as_runnable(), retry=None) if holder is team.lead else holder
+            node: Any = replace(holder._as_runnable(), retry=None, source=holder) if holder is team.lead else holder
             output = await ctx.run_node(node, None if count else node_input, use_as_output=True)
         if (name := _transfer_since(ctx, before, ctx.branch)) is None:
             return output

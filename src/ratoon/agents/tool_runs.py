@@ -24,12 +24,12 @@ from ratoon.engine.questions import Ask
 from ratoon.engine.runnable import CallSpec, Policy, Runnable
 from ratoon.errors import UsageError
 from ratoon.ledger.matching import NOTHING_WRITTEN
-from ratoon.ledger.recorded import Recorded
+from ratoon.ledger.recorded import BEFORE_TOOL, Recorded
 from ratoon.state.cells import without_arguments
 from ratoon.values.codec import decode
 from ratoon.values.conversion import Unfit
 
-BEFORE = "before_tool"
+BEFORE = BEFORE_TOOL
 current_run: "ContextVar[ToolRun | None]" = ContextVar("current_run", default=None)
 
 

@@ -116,7 +116,7 @@ class Walk:
         self._remove(step)
         version = step.version.after(writes, self._schema).having_read(shortcut.read)
         later = Step(shortcut.node, shortcut.input, shortcut.via, version, step.branch, step.order, step.reach)
-        later.place = shortcut.place
+        later.place, later.upstream = shortcut.place, shortcut.upstream or shortcut.input
         self.keys_read.update(dict.fromkeys(keys_read))
         return self._enter(later)
 

@@ -8,7 +8,7 @@ Entries are plain data, since they are read and copied where no agent's classes 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ratoon.ledger.recorded import MODEL_REQUEST, Recorded, Turn
+from ratoon.ledger.recorded import BEFORE_TOOL, MODEL_REQUEST, Recorded, Turn
 from ratoon.ledger.writes import MESSAGES, Write
 from ratoon.values.codec import decode, encode
 
@@ -80,7 +80,7 @@ def _is_remembered(call: Recorded, turn: Turn) -> bool:
 
 
 def _is_tool(call: Recorded) -> bool:
-    return call.parent is not None and call.start.branch != call.parent.start.branch
+    return call.parent is not None and call.start.branch != call.parent.start.branch and call.name != BEFORE_TOOL
 
 
 def _entry_of(call: Recorded, turn: Turn) -> Entry:
@@ -96,7 +96,7 @@ def _entry_of(call: Recorded, turn: Turn) -> Entry:
         elif rounds and _is_tool(child):
             given, output = (None if blob is None else bytes(blob) for blob in (child.start.input, child.output))
             refusal = child.failure.message if child.failure and child.handled else None
-            rounds[-1][1].append([child.name, given, output, refusal, _awaits_leave(child)])
+            rounds[-1][1].append([child.name, given, output, refusal, _awaits_leave(child), _first_answer(child)])
     is_over = turn.status in ("cancelled", "failed") or _was_left_behind(call)
     reply = text if is_over and not _has_handed_on(call) else None
     notes = {"stopped": rounds, "unsent": True} if call.is_unsent else {"stopped": rounds}
@@ -112,3 +112,9 @@ def _final_text(parts: Sequence[Mapping[str, Any]]) -> str:
 def _awaits_leave(tool: Recorded) -> bool:
     """Whether it got no further than a question."""
     return len(tool.children) == 1 and tool.children[0].asked is not None and tool.children[0].output is None
+
+
+def _first_answer(tool: Recorded) -> Any:
+    """That to its confirmation may have changed its arguments."""
+    first = tool.children[0] if tool.children else None
+    return decode(first.output, plain=True) if first and first.asked and first.output else None

@@ -22,6 +22,8 @@ class Shortcut(NamedTuple):
     writes: Places
     read: Sequence[str]
     """The keys that the branch has read since it began."""
+    upstream: bytes | None = None
+    """As in a bookmark."""
 
 
 class Bookmark(NamedTuple):

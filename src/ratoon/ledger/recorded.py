@@ -23,7 +23,8 @@ from ratoon.values.json.outward import readable
 
 ASK, REQUEST = "$ask", "$request"
 """The names of the built-in calls for `ctx.ask` and for a RequestInput."""
-MODEL_REQUEST = "model_request"
+MODEL_REQUEST, BEFORE_TOOL = "model_request", "before_tool"
+"""Those of an agent's children that are no tools."""
 
 
 class StandingRequest(NamedTuple):
