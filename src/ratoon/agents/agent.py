@@ -8,11 +8,12 @@ from typing_extensions import TypeVar
 
 from ratoon.agents.history import History
 from ratoon.agents.hooks import Hook, HookOptions, Hooks
-from ratoon.agents.mcp import MCPServer, is_mcp
+from ratoon.agents.mcp import MCPServer, is_toolset
 from ratoon.agents.members import Team
 from ratoon.agents.prompts import filled, placeholders
 from ratoon.agents.retries import AgentRetries
-from ratoon.agents.tools import as_tool, tools_by_name
+from ratoon.agents.tool_kinds import as_tool
+from ratoon.agents.tools import tools_by_name
 from ratoon.engine.context import Context
 from ratoon.engine.policies.retry import check_count
 from ratoon.engine.runnable import CallSpec, Runnable
@@ -137,8 +138,8 @@ class Agent(ModelNode[T]):
             name, before_model=before_model, after_model=after_model, before_tool=before_tool, after_tool=after_tool
         )
         given = list(tools)
-        self._servers = [each if isinstance(each, MCPServer) else MCPServer(each) for each in given if is_mcp(each)]
-        self.tools = tools_by_name(name, [as_tool(each) for each in given if not is_mcp(each)])
+        self._servers = [each if isinstance(each, MCPServer) else MCPServer(each) for each in given if is_toolset(each)]
+        self.tools = tools_by_name(name, [as_tool(each) for each in given if not is_toolset(each)])
         self.sub_agents = tuple(map(self._checked_member, sub_agents))
         if self.sub_agents:
             Team(self)  # It refuses members that do not fit together.

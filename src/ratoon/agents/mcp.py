@@ -37,7 +37,7 @@ class MCPServer:
     ) -> None:
         is_url = isinstance(server, str) and server.startswith(("http://", "https://"))
         is_command = isinstance(server, list | tuple) and len(server) > 0
-        if not (is_url or is_command or is_mcp(server)):
+        if not (is_url or is_command or is_toolset(server)):
             raise UsageError(f'MCPServer takes a URL or a command such as ["python", "server.py"], not {server!r}.')
         if (headers and not is_url) or (env and not is_command):
             raise UsageError("An MCPServer takes headers= with a URL, and env= with a command.")
@@ -64,7 +64,7 @@ class MCPServer:
     def _toolset(self) -> Any:
         from pydantic_ai import FunctionToolset, Tool
 
-        if is_mcp(self._server):
+        if is_toolset(self._server):
             return FunctionToolset([self._server]) if isinstance(self._server, Tool) else self._server
         with needs_extra("mcp", "An MCP server"):
             from fastmcp.client.transports import StdioTransport
@@ -76,7 +76,7 @@ class MCPServer:
         return MCPToolset(transport, init_timeout=_SECONDS_TO_START)
 
 
-def is_mcp(given: object) -> bool:
+def is_toolset(given: object) -> bool:
     """Whether an `MCPServer` can stand for it: its tools are listed only once the agent runs."""
     theirs = sys.modules.get("pydantic_ai")
     return isinstance(given, (MCPServer, getattr(theirs, "AbstractToolset", ()), getattr(theirs, "Tool", ())))

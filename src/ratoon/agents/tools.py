@@ -1,7 +1,6 @@
 """Tools. Each is a node whose input is a dict of arguments, so it can also stand in edges or be a child."""
 
 import inspect
-import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
@@ -20,8 +19,8 @@ from ratoon.engine.dry_run import hold_back_tool
 from ratoon.engine.outputs import collect_all
 from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.errors import UsageError
-from ratoon.nodes.base import BaseNode, copy_of_node, input_type_of, policies_of, runnable_of
-from ratoon.nodes.function import FunctionNode, as_node, parameters_of_node
+from ratoon.nodes.base import BaseNode, copy_of_node, input_type_of, runnable_of
+from ratoon.nodes.function import FunctionNode, parameters_of_node
 from ratoon.nodes.function_body import FunctionBody
 from ratoon.nodes.options import NodeOptions
 from ratoon.nodes.parameters import Parameter, parameters_of
@@ -261,25 +260,6 @@ def tool_runnable(plain: Runnable) -> Runnable:
         return f"execute_tool {plain.name}", attributes
 
     return replace(plain, rerun_on_resume=True, span=span)
-
-
-def as_tool(given: Any) -> BaseTool:
-    if isinstance(given, getattr(sys.modules.get("langchain_core.tools.base"), "BaseTool", ())):
-        from ratoon.agents.langchain_tools import LangChainTool
-
-        return LangChainTool(given)
-    node = as_node(given)
-    if isinstance(node, FunctionNode) and not (policies_of(node).parallel_worker or policies_of(node).queue):
-        plain = FunctionTool(
-            node.func,
-            name=node.name,
-            description=node.description,
-            retry_config=node.retry_config,
-            timeout=node.timeout,
-        )
-        # With the same policies, so that it has one limit whether an agent calls it or anything else does.
-        return cast(BaseTool, copy_of_node(plain, policies_of(node)))
-    return node if isinstance(node, BaseTool) and not policies_of(node).parallel_worker else NodeTool(node)
 
 
 def _of_signature(name: str, parameters: list[Parameter], docstring: str | None) -> Arguments:
