@@ -129,3 +129,13 @@ def test_a_client_cannot_have_a_private_address_downloaded(serve):
         result = start(client, attachments=[{"url": f"http://127.1:{private.server_port}/a.png"}]).json()
         private.shutdown()
     assert "private" in result["error"] and asked == []
+
+
+def test_the_conversation_shows_a_files_data_only_when_asked(serve):
+    client = serve(Agent("desk", "Look.", model=ScriptedModel(["A kettle."])))
+    start(client, input="What is it?", attachments=[PHOTO])
+    asked, answered = client.get("/api/threads/t/messages").json()
+    assert (asked["role"], asked["content"], asked["files"][0]["size"]) == ("user", "What is it?", len(PNG))
+    assert (answered["role"], answered["agent"], answered["content"]) == ("assistant", "desk", "A kettle.")
+    whole = client.get("/api/threads/t/messages?files=true").json()[0]["files"][0]
+    assert base64.urlsafe_b64decode(whole["data"]) == PNG

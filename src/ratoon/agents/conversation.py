@@ -13,11 +13,13 @@ from weakref import WeakKeyDictionary
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, TextPart, UserPromptPart
 
 from ratoon.agents.entries import messages_in
+from ratoon.agents.sendable import sendable
 from ratoon.agents.sizes import tokens_in, without_files
 from ratoon.agents.transcript import Transcript
 from ratoon.engine.context import Context, call_of
 from ratoon.ledger.conversation import Entry
-from ratoon.ledger.writes import MESSAGES
+from ratoon.ledger.writes import MESSAGES, Write
+from ratoon.state.cells import root_of
 
 _MOST_KEPT_BYTES = 64_000_000
 _BYTES_PER_MESSAGE = 2_000
@@ -55,6 +57,8 @@ class Chat:
         self.viewer, self.entries = viewer, entries_of(ctx).copy()
         self.transcript, self.tokens, self.size, self.summary = Transcript(), 0, _BYTES_PER_MESSAGE, ""
         self.shown: list[Shown] = []
+        self._saved = _saved_in(ctx)
+        self.size += len(self._saved.blob) * 3 if self._saved else 0
         self._withheld: dict[int, int] = {}
         visible, until, depth = list(_visible(ctx, self.entries, 0)), 0, 0
         for index, entry in visible:
@@ -74,7 +78,9 @@ class Chat:
 
     def catch_up(self, ctx: Context) -> bool:
         """Takes the entries that have been added. False if it has to be made anew."""
-        entries, known = entries_of(ctx), len(self.entries)
+        if (saved := _saved_in(ctx)) and self._saved:
+            saved.take_value_from(self._saved)
+        entries, known, self._saved = entries_of(ctx), len(self.entries), saved
         if self.entries != entries[:known]:
             return False
         if len(entries) > known:
@@ -83,7 +89,7 @@ class Chat:
                 return False
             for index, entry in added:
                 self._show(index, entry)
-            self.entries += entries[known:]
+        self.entries = entries.copy()  # Next time most will be the same objects, which are quick to compare.
         return True
 
     def add(self, entry: Entry, working: Sequence[ModelMessage]) -> None:
@@ -105,10 +111,17 @@ class Chat:
             self.size += _bytes_of_files(entry)
 
     def _extend(self, messages: list[ModelMessage]) -> int:
-        self.transcript.extend(messages)
+        self.transcript.extend(sendable(messages))
         self.tokens += (tokens := tokens_in(messages))
         self.size += 12 * tokens + len(messages) * _BYTES_PER_MESSAGE
         return tokens
+
+
+def _saved_in(ctx: Context) -> Write | None:
+    """The entries that a snapshot holds. Each turn loads that anew, though it seldom changes."""
+    cell = call_of(ctx).open_scope().cell(MESSAGES)
+    root = root_of(cell) if cell else None
+    return root if isinstance(root, Write) and not root.adds else None
 
 
 def _last_prompt(visible: list[tuple[int, Entry]], index: int) -> int:

@@ -13,6 +13,7 @@ from ratoon.agents.history import History
 from ratoon.agents.refusals import is_refusal, what_to_withhold
 from ratoon.agents.requests import Requests
 from ratoon.agents.retries import is_too_long
+from ratoon.agents.sendable import mended
 from ratoon.agents.sizes import SHORTEST_CLIP, tokens_in, tokens_of, with_results_clipped
 from ratoon.agents.summaries import SHORTEN, Cut, shorten
 from ratoon.engine.child_calls import isolated_around
@@ -101,8 +102,9 @@ class Dialogue:
             if self._chat and (cut := self._next_cut(self._chat, model, own, settings, parameters)):
                 await shorten(self._requests, self._chat, cut, model, settings)
                 self._chat = Chat(self._ctx, self._chat.viewer, self._withheld)
+            sound = len(self._chat.transcript) if self._chat else 0
             try:
-                reply = await self._requests.send(model, messages, settings, parameters, check, **options)
+                reply = await self._requests.send(model, messages, settings, parameters, check, sound=sound, **options)
             except NodeFailed as error:
                 if self._can_send_less(error, own(), parameters):
                     continue
@@ -201,5 +203,5 @@ def _room(model: Model, settings: Any, parameters: ModelRequestParameters) -> in
 def _with_system_prompts_first(earlier: list[Any], own: list[Any]) -> list[ModelMessage]:
     """Moves them from a pydantic-ai agent's first message to the first of the `earlier` ones."""
     system = [part for part in own[0].parts if isinstance(part, SystemPromptPart)]
-    earlier[0] = replace(earlier[0], parts=[*system, *earlier[0].parts])
+    earlier[0] = replace(earlier[0], parts=[*mended(system), *earlier[0].parts])
     return [replace(own[0], parts=[part for part in own[0].parts if not isinstance(part, SystemPromptPart)]), *own[1:]]

@@ -21,6 +21,8 @@ class Outgoing:
     parameters: ModelRequestParameters
     withheld: frozenset[str] = frozenset()
     """The tools that a hook took out."""
+    sound: int = 0
+    """How many of the first messages are known to be sendable."""
 
     @property
     def instruction(self) -> str | None:

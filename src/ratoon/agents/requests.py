@@ -65,15 +65,17 @@ class Requests:
         *,
         is_quiet: bool = False,
         is_judged_later: bool = False,
+        sound: int = 0,
     ) -> ModelResponse:
         """Returns a finished reply. Each attempt calls `messages`, and a hook may change what that gives.
 
         `check` may refuse a reply before it is recorded, so a resume asks again. Listeners hear nothing of a quiet
-        request. A reply that is judged later, by pydantic-ai's loop, may be empty.
+        request. A reply that is judged later, by pydantic-ai's loop, may be empty. The first `sound` messages are
+        known to be sendable.
         """
         self.count += 1
         options = _Options(
-            messages, {"max_retries": 0, **(settings or {})}, parameters, check, is_quiet, is_judged_later
+            messages, {"max_retries": 0, **(settings or {})}, parameters, check, is_quiet, is_judged_later, sound
         )
         self._latest, repeats = self.count, 0
         while True:
@@ -119,6 +121,7 @@ class _Options:
     check: Callable[[ModelResponse], None] | None
     is_quiet: bool
     may_be_empty: bool
+    sound: int
 
 
 class _Request:
@@ -155,7 +158,7 @@ class _Request:
             await dry_run.hold_back(call)  # It gets this far if a hook has children on record.
         self._requests.streamer.start_over()
         current_request.set((call.key, ctx.attempt_count))
-        given = Outgoing(options.messages(), options.settings, options.parameters)
+        given = Outgoing(options.messages(), options.settings, options.parameters, sound=options.sound)
         outgoing = await before_model(hooks.before_model, ctx, given) if hooks.before_model else given
         if isinstance(outgoing, ModelResponse):
             reply, sent = outgoing, []

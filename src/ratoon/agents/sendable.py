@@ -16,10 +16,10 @@ _FOR_BLANK = {TextPart: "", UserPromptPart: "(no text)"}
 """Anthropic refuses text that is only white space. pydantic-ai leaves an empty part out."""
 
 
-def sendable(messages: list[ModelMessage]) -> list[ModelMessage]:
-    """It runs over the whole history for each request, so plain text takes a short cut."""
+def sendable(messages: list[ModelMessage], sound: int = 0) -> list[ModelMessage]:
+    """The first `sound` of them have been through here before."""
     result = messages
-    for index, message in enumerate(messages):
+    for index, message in enumerate(messages[sound:], sound):
         for part in message.parts:
             said = getattr(part, "content", None)
             if type(said) is str and said.isascii() and "\0" not in said and not said.isspace():

@@ -56,7 +56,7 @@ class Sender:
         self._has_read_record = False
 
     async def whole_reply(self, call: Call, outgoing: Outgoing) -> ModelResponse:
-        model, messages, parameters = self._model, sendable(outgoing.messages), outgoing.parameters
+        model, messages, parameters = self._model, sendable(outgoing.messages, outgoing.sound), outgoing.parameters
         if (parts := mended(parameters.instruction_parts)) is not parameters.instruction_parts:
             parameters = replace(parameters, instruction_parts=parts)
         options = {"model_settings": outgoing.settings, "model_request_parameters": parameters, "instrument": False}

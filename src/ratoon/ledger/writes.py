@@ -74,6 +74,11 @@ class Write:
         """For one that was just read from the ledger."""
         self.blob, self._value = blob, UNSET
 
+    def take_value_from(self, other: "Write") -> None:
+        """Spares decoding it, if the other has the same bytes."""
+        if self._value is UNSET and self.blob == other.blob:
+            self._value = other._value
+
     def entry(self) -> tuple[Any, ...]:
         if not (self.adds or self.never_updates):
             return self.key, self.blob, self.adds, self.rule, self.is_update
