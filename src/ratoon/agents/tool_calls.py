@@ -37,8 +37,6 @@ class ToolCalls:
         self._tools = tools | self._sent  # A recorded reply may call a tool by its own name.
         self._replies = 0
         self._jumps: dict[int, Outcome] = {}
-        self.finished: list[ToolReturnPart] = []
-        """The results of the latest reply's calls that have finished so far."""
         self.has_ended = False
         """Whether a tool has ended the agent with a goto. The agent's call has that goto by then."""
         self.output: Any = None
@@ -49,12 +47,12 @@ class ToolCalls:
 
     async def run(self, calls: Sequence[ToolCallPart]) -> list[ModelRequestPart]:
         """If one fails, those that have started still finish, since they may have acted already."""
-        self.finished, self._replies = [], self._replies + 1
+        self._replies += 1
         parts: list[ModelRequestPart] = []
         if len(calls) == 1:
-            parts.append(await self._finish(calls[0], alone=True))
+            parts.append(await self._answer(calls[0], alone=True))
         else:
-            for result in await asyncio.gather(*map(self._finish, calls), return_exceptions=True):
+            for result in await asyncio.gather(*map(self._answer, calls), return_exceptions=True):
                 if isinstance(result, BaseException):
                     raise result
                 parts.append(result)
@@ -65,12 +63,7 @@ class ToolCalls:
             self.has_ended, self.output, self._jumps = True, decode(first.output), {}
         return parts
 
-    async def _finish(self, call: ToolCallPart, alone: bool = False) -> ToolReturnPart:
-        part = await self._answer(call, alone)
-        self.finished.append(part)
-        return part
-
-    async def _answer(self, call: ToolCallPart, alone: bool) -> ToolReturnPart:
+    async def _answer(self, call: ToolCallPart, alone: bool = False) -> ToolReturnPart:
         if self._is_final(call):
             return told(call, "Give the final answer by itself, once you have the other tools' results.")
         if (tool := self._tools.get(call.tool_name)) is None:
