@@ -96,6 +96,12 @@ def test_a_record_that_read_its_callers_state_fits_only_the_same_value(ledger):
     assert ledger.matcher().claim(start("pay"), {"who": encode("ann"), "other": NONE}).id == call
 
 
+def test_what_a_record_read_counts_for_more_than_a_checksum_of_state(ledger):
+    ledger.add(r.StateRead(ann := ledger.finished(start("pay", seen=1)), (("who", encode("ann")),)))
+    ledger.add(start("pay", seen=2))
+    assert ledger.matcher().claim(start("pay", seen=2), {"who": encode("ann")}).id == ann
+
+
 def test_a_call_in_flight_binds_and_a_failure_does_once_it_is_handled(ledger):
     failed = ledger.failed(start("quote"))
     assert ledger.first_that_binds() is None

@@ -97,7 +97,9 @@ class Matcher:
         while self._next < len(records):
             if (first := records[self._next]).id not in unclaimed:
                 self._next += 1
-            elif _is_repeated_by(first, call) and first.id not in self._abandoned:
+            elif (
+                _is_repeated_by(first, call) and first.id not in self._abandoned and not (written and first.was_cut_off)
+            ):
                 self._next += 1
                 return unclaimed.pop(first.id)  # No other can fit better. Most replays need no more than this.
             else:
@@ -163,6 +165,8 @@ class Matcher:
         for told in (self._told_by(call), None):
             for circumstance in _circumstances(call):
                 if (queue := queues.get((told, circumstance))) and (found := self._first_that_fits(queue, written)):
+                    if written and found.was_cut_off and not found.state_read:
+                        found = self._first_that_read(queues[told, None], written) or found
                     holds_other = bool(found.matched_by.held) and _marks(found.matched_by) != _marks(call)
                     sees_other = bool(written) and not found.state_read and found.start.seen != call.seen
                     if found.was_cut_off and found.matched_by is found.start and (holds_other or sees_other):
@@ -180,6 +184,12 @@ class Matcher:
         while queue and queue[0].id not in self.unclaimed:
             queue.popleft()
         return next((each for each in queue if each.id in self.unclaimed and not _misread(each, written)), None)
+
+    def _first_that_read(self, queue: deque[Recorded], written: Written) -> Recorded | None:
+        """What a call has read says more than the checksum of what it saw, in which two changes can cancel out."""
+        reading = (each for each in queue if each.id in self.unclaimed and each.state_read)
+        known = (each for each in reading if all(key in written for key, _ in each.state_read))
+        return next((each for each in known if not _misread(each, written)), None)
 
     def _told_by(self, call: CallStarted) -> object:
         """None for a record of format 1, which any of the identical calls may take."""
