@@ -32,6 +32,10 @@ class Handler(BaseHTTPRequestHandler):
                 return server.closing.wait()
             if isinstance(server.trouble, int):
                 return self.reply(server.trouble)
+            if isinstance(server.trouble, tuple):
+                status, code = server.trouble
+                error = {"code": code, "message": "The upstream server timed out."}
+                return self.reply(status, {"jsonrpc": "2.0", "id": request["id"], "error": error})
             body = server.trouble or {"result": {"content": [{"type": "text", "text": "ok"}]}}
         return self.reply(200, {"jsonrpc": "2.0", "id": request["id"], **body})
 
@@ -75,7 +79,7 @@ def clerk(model, *tools):
 
 
 @pytest.mark.parametrize("kind", ["ratoon", "pydantic-ai"])
-@pytest.mark.parametrize("trouble", [401, 404, 502, 504, "hang up"])
+@pytest.mark.parametrize("trouble", [401, 404, 502, 504, "hang up", (504, -32603), (200, -32603), (502, 502)])
 def test_a_call_whose_outcome_is_unknown_fails_the_agent(server, thread_of, trouble, kind):
     server.trouble, model = trouble, ScriptedModel([ToolCall("pay", {}), ToolCall("pay", {}), "Paid."])
     theirs = pydantic_ai.Agent(model, name="clerk", toolsets=[MCPToolset(server.url)])
@@ -91,7 +95,7 @@ def test_a_call_that_times_out_fails_the_agent(server, thread_of):
     assert len(model.requests) <= 1
 
 
-@pytest.mark.parametrize("code", [-32602, -32603, 17])
+@pytest.mark.parametrize("code", [-32602, 17])
 def test_an_error_that_the_server_answers_with_is_told_to_the_model(server, thread_of, code):
     server.trouble = {"error": {"code": code, "message": "No such account."}}
     model = ScriptedModel([ToolCall("pay", {}), lambda request: request.prompt])

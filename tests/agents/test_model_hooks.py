@@ -1,10 +1,13 @@
 """before_model and after_model, for both kinds of agent."""
 
+import asyncio
+import threading
+
 import pytest
 from provider import Call, Reply
 from pydantic_ai.messages import ModelResponse, TextPart
 
-from ratoon import Agent, FunctionTool, NodeFailed, UsageError
+from ratoon import Agent, FunctionTool, NodeFailed, Runner, UsageError
 from ratoon.client.checking import check_threads
 from ratoon.testing import ScriptedModel, ToolCall
 
@@ -123,3 +126,43 @@ def test_a_hook_that_raises_lets_nothing_through(desk, thread_of):
 def test_a_hook_that_returns_something_else_is_told_what_to_return(desk, thread_of):
     with pytest.raises(UsageError, match=r"before_model of desk@1.* returned a bool"):
         thread_of(desk(before_model=lambda ctx, request: False), model=ScriptedModel([])).run("Hi")
+
+
+def test_a_hook_that_blocks_holds_up_no_other_thread(desk):
+    both_are_in = threading.Barrier(2, timeout=30)
+
+    def blocks(ctx, request):
+        both_are_in.wait()
+        ctx.state["seen"] = True
+
+    async def main():
+        runner = Runner(desk(before_model=blocks), store="memory", model=ScriptedModel(["Hi", "Hi"]))
+        return await asyncio.gather(runner.run("One"), runner.run("Two"))
+
+    assert [each.state for each in asyncio.run(main())] == [{"seen": True}] * 2
+
+
+def test_after_model_may_not_ask_since_the_answer_would_stand_for_another_reply(desk, thread_of):
+    async def review(ctx, reply):
+        await ctx.ask("Allow it?")
+
+    with pytest.raises(UsageError, match="Ask in before_tool or before_model"):
+        thread_of(desk(after_model=review), model=ScriptedModel(["Hello"])).run("Hi")
+
+
+def test_a_reply_that_is_asked_for_again_is_judged_again(desk, thread_of):
+    outages = [OSError("Down.")]
+
+    def is_rude(node_input):
+        return "fool" in node_input
+
+    async def review(ctx, reply):
+        verdict = await ctx.run_node(is_rude, reply.text)
+        if outages:
+            raise outages.pop()
+        return "Sorry." if verdict else None
+
+    thread = thread_of(desk(after_model=review), model=ScriptedModel(["Hello.", "You fool."]))
+    with pytest.raises(NodeFailed, match="Down"):
+        thread.run("Hi")
+    assert thread.resume().output == "Sorry."

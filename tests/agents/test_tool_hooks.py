@@ -137,3 +137,54 @@ def test_a_hook_that_fails_does_not_set_off_the_tools_retries(thread_of):
     with pytest.raises(NodeFailed, match="ZeroDivisionError"):
         thread_of(agent).run("Go.")
     assert paid == [1]
+
+
+@OF_BOTH_AGENTS
+def test_a_hook_that_fails_does_not_set_off_the_agents_retries(thread_of, kind):
+    desk = Desk()
+    agent = desk.agent(kind, after_tool=lambda *_: 1 / 0, retry_config=RetryConfig(initial_delay=0))
+    with pytest.raises(NodeFailed, match="ZeroDivisionError"):
+        thread_of(agent).run("Go.")
+    assert desk.paid == [90]
+
+
+@OF_BOTH_AGENTS
+def test_after_tool_may_call_a_node(thread_of, kind):
+    def mask(node_input):
+        return {"card": node_input["card"][-4:]}
+
+    desk = Desk()
+    thread_of(desk.agent(kind, after_tool=lambda ctx, name, arguments, result: ctx.run_node(mask, result))).run("Go.")
+    assert "1111" in desk.told and "4111" not in desk.told
+
+
+@OF_BOTH_AGENTS
+def test_after_tool_may_not_ask_since_the_tool_would_run_again(thread_of, kind):
+    async def review(ctx, *_):
+        await ctx.ask("Show it?")
+
+    with pytest.raises(UsageError, match="Ask in before_tool"):
+        thread_of(Desk().agent(kind, after_tool=review)).run("Go.")
+
+
+@OF_BOTH_AGENTS
+def test_a_guard_gets_a_number_that_the_model_sent_as_text(thread_of, kind):
+    desk = Desk()
+    desk.model = ScriptedModel([ToolCall("pay", {"amount": "90", "ref": "7"}), "Done."])
+    thread_of(desk.agent(kind, before_tool=cap)).run("Go.")
+    assert desk.paid == [(20, "7")]
+
+
+@OF_BOTH_AGENTS
+def test_a_guard_that_has_asked_may_find_the_budget_spent(thread_of, kind):
+    async def guard(ctx, name, arguments):
+        if name == "pay":
+            if arguments["amount"] > ctx.state["budget"]:
+                raise pydantic_ai.ToolFailed("Over the budget.")
+            await ctx.ask("Pay?")
+            ctx.state["budget"] -= arguments["amount"]
+
+    desk = Desk(calls=2)
+    thread = thread_of(desk.agent(kind, before_tool=guard))
+    thread.resume({each.id: True for each in thread.run("Go.", state={"budget": 100}).questions})
+    assert (thread.answer(True).state, desk.paid) == ({"budget": 10}, [90])

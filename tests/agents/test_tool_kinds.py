@@ -12,7 +12,7 @@ from langchain_core.tools import InjectedToolArg, StructuredTool, ToolException,
 from pydantic import BaseModel, Field, field_validator
 from pydantic_ai import BinaryContent, ImageUrl
 
-from ratoon import Agent, FunctionTool, NodeFailed, NodeOutput, Runner, Workflow
+from ratoon import Agent, FunctionTool, NodeFailed, NodeOutput, RequestInput, Runner, UsageError, Workflow
 from ratoon.testing import ScriptedModel, ToolCall
 
 PHOTO = BinaryContent(b"\x89PNG" + bytes(range(256)), media_type="image/png")
@@ -173,3 +173,11 @@ def test_an_agent_with_tools_imports_no_other_library():
     code = "import sys, ratoon; ratoon.Agent('a', 'b', tools=[lambda: 1]); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"langchain_core", "pydantic_ai"} & set(loaded)
+
+
+@pytest.mark.parametrize("result", [NodeOutput(goto="manager"), RequestInput(message="Who?")], ids=["goto", "question"])
+def test_a_pydantic_ai_agents_tool_is_told_that_it_cannot_steer_the_graph(thread_of, result):
+    escalate = pydantic_ai.Tool(lambda: result, name="escalate")
+    agent = pydantic_ai.Agent(ScriptedModel([ToolCall("escalate", {})]), name="desk", tools=[escalate])
+    with pytest.raises(UsageError, match="Give the tool to ratoon's Agent"):
+        thread_of(agent).run("Go.")

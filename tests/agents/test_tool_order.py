@@ -191,3 +191,40 @@ def test_a_great_many_waiting_calls_share_one_budget(thread_of):
     thread.resume({ids[-1]: True})
     thread.resume(dict.fromkeys(ids[:-1], True))
     assert (closed(thread), desk.paid) == (20, [30])
+
+
+def test_a_tool_that_has_asked_may_find_the_budget_spent_and_end_before_its_question(thread_of):
+    async def credit(ctx: pydantic_ai.RunContext[Context], amount: int):
+        if amount > ctx.deps.state["budget"]:
+            return "Over the budget."
+        await ctx.deps.ask("Pay?")
+        ctx.deps.state["budget"] -= amount
+
+    ours = Agent("desk", "Help.", tools=[pydantic_ai.Tool(credit)])
+    for agent in ours, pydantic_ai.Agent(name="desk", tools=[credit], deps_type=Context):
+        model = ScriptedModel([[ToolCall("credit", {"amount": 40})] * 2, lambda request: request.prompt])
+        thread = thread_of(agent, model=model)
+        done = thread.resume({each.id: True for each in thread.run("Go.", state={"budget": 50}).questions})
+        assert done.state == {"budget": 10} and "Over the budget." in done.output
+
+
+def test_a_payment_under_way_finishes_and_is_kept_when_another_tool_fails(desk, thread_of):
+    paid, outages, has_begun, has_failed = [], [OSError("Down.")], asyncio.Event(), asyncio.Event()
+
+    async def pay():
+        paid.append(1)
+        has_begun.set()
+        await has_failed.wait()
+        await asyncio.sleep(0.05)
+
+    async def notify():
+        if outages:
+            await has_begun.wait()
+            has_failed.set()
+            raise outages.pop()
+
+    model = ScriptedModel([[ToolCall("notify", {}), ToolCall("pay", {})], "Done."])
+    thread = thread_of(desk(tools=[pay, notify]), model=model)
+    with pytest.raises(NodeFailed, match="Down"):
+        thread.run("Go.")
+    assert (thread.resume().output, paid) == ("Done.", [1])

@@ -17,7 +17,7 @@ import msgpack
 import pytest
 from preloading import POSTGRES
 
-from ratoon import Runner, Threads
+from ratoon import Agent, InvalidAnswer, Runner, Threads
 from ratoon.ledger import records
 from ratoon.testing import Clock, ScriptedModel
 from ratoon.values.codec import encode
@@ -114,6 +114,22 @@ def test_every_thread_goes_on_and_repeats_no_finished_work(app, store):
             assert "order 7 cost 40" in repr(request.messages)
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("hooks", [{}, {"before_tool": lambda *_: None, "after_tool": lambda *_: None}])
+def test_a_confirmation_that_was_asked_as_yes_or_no_is_answered(app, file, hooks):
+    model = ScriptedModel([lambda request: request.prompt])
+    clerk = Agent("clerk", "Help with orders.", tools=app.clerk.tools.values(), model=model, **hooks)
+
+    async def main():
+        async with Runner(clerk, store=file) as runner:
+            (question,) = (await runner.get("agent")).questions
+            with pytest.raises(InvalidAnswer):
+                await runner.resume("agent", {question.id: {"approved": True, "arguments": {"amount": 15}}})
+            assert app.ran == []
+            return await runner.resume("agent", {question.id: True})
+
+    assert (asyncio.run(main()).output, app.ran) == ("refunded", ["refund 40"])
 
 
 def test_the_store_can_be_read_as_the_manual_says_and_holds_every_form(app, file):

@@ -21,7 +21,9 @@ from ratoon.agents.tools import tool_runnable
 from ratoon.agents.unknown_outcomes import failing_if_unknown
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.dry_run import hold_back_tool
+from ratoon.engine.results import Event, NodeOutput, RequestInput
 from ratoon.engine.runnable import Runnable
+from ratoon.errors import UsageError
 from ratoon.nodes.base import BaseNode, runnable_of
 from ratoon.values.codec import decode
 from ratoon.values.json.outward import has_fields, jsonable
@@ -45,11 +47,21 @@ class RecordedTools(WrapperToolset[Any]):
         return tools
 
     async def call_tool(self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: Any) -> Any:
+        # A tool that calls another would wait for its own turn.
+        is_inner = (outer := current_run.get()) is not None and outer.runs is self.approvals.runs
+        try:
+            return await self._answer(name, tool_args, ctx, tool, is_inner)
+        except Exception:
+            if not is_inner:  # pydantic-ai would cancel the reply's other calls, which may have acted already.
+                await self.approvals.runs.all_ended()
+            raise
+
+    async def _answer(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: Any, is_inner: bool
+    ) -> Any:
         # As the model sent them: validation may add defaults that differ each time, such as a new id.
         calls = [part for part in ctx.messages[-1].parts if isinstance(part, ToolCallPart)] if ctx.messages else []
         sent = next((part.args_as_dict() for part in calls if part.tool_call_id == ctx.tool_call_id), tool_args)
-        # A tool that calls another would wait for its own turn.
-        is_inner = (outer := current_run.get()) is not None and outer.runs is self.approvals.runs
         in_order = ctx.deps is self.agent and takes_context(tool)
         with ToolRun(self.approvals.runs, name, ctx.tool_call_id, in_order=in_order, alone=is_inner) as run:
             admitted = await self.approvals.admit(run, sent)
@@ -82,6 +94,12 @@ class RecordedTools(WrapperToolset[Any]):
             theirs = await before_the_rules(call_of(own), self.wrapped, theirs)
             with failing_if_unknown():
                 result = await self.wrapped.call_tool(run.name, checked, theirs, tool)
+            if isinstance(result, NodeOutput | Event | RequestInput):
+                raise UsageError(
+                    f"The tool {run.name!r} returned a {type(result).__name__}, but a pydantic-ai agent's tool cannot "
+                    "steer the graph. Give the tool to ratoon's Agent, or route in a node after this agent. To write "
+                    "state or ask, use `ctx.deps` with deps_type=Context."
+                )
             return await run.reviewed(call_of(own), arguments, result)
 
         node = runnable_of(_ToolCall(run.name, call, self.watch))

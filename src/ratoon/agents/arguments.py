@@ -84,6 +84,20 @@ class Arguments:
         return arguments
 
 
+def with_numbers_read(sent: dict[str, Any], converted: Any) -> dict[str, Any]:
+    """What a model sent, but with "90" as 90 and "false" as False where the tool takes them so.
+
+    Not the converted values themselves, which a validator may have changed and would change again.
+    """
+    taken = converted if isinstance(converted, dict) else getattr(converted, "__dict__", {})
+    read = dict(sent)
+    for name, value in sent.items():
+        if type(value) is str and (kind := type(taken.get(name))) in (int, float, bool):
+            with suppress(Unfit):
+                read[name] = Converter(kind)(value)
+    return read
+
+
 def problems_of(error: Any) -> str:
     """What pydantic found, without the values."""
     return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}".lstrip(": ") for each in error.errors()[:10])

@@ -1,11 +1,16 @@
 """Functions that stand between an agent and its model or its tools."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict, Unpack
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias, TypedDict, Unpack
 
+from ratoon.engine.call import Call
+from ratoon.engine.context import Context, call_of
 from ratoon.errors import UsageError
+from ratoon.ledger.recorded import Recorded
+from ratoon.nodes.function_body import _on_thread
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
@@ -60,6 +65,36 @@ def _listed(given: Any) -> tuple[Any, ...]:
     return () if given is None else tuple(given) if isinstance(given, list | tuple) else (given,)
 
 
-async def call_hook(hook: Hook, *arguments: Any) -> Any:
-    result = hook(*arguments)
+async def call_hook(hook: Hook, ctx: Context, *arguments: Any) -> Any:
+    """One that is not async runs on a thread, as a node does, since it may block."""
+    bound = partial(hook, ctx, *arguments)
+    is_async = inspect.iscoroutinefunction(hook) or inspect.iscoroutinefunction(type(hook).__call__)
+    result = bound() if is_async else await _on_thread(call_of(ctx), bound)
     return await result if inspect.isawaitable(result) else result
+
+
+class ReviewContext(Context):
+    """What `after_model` and `after_tool` get. What they review is not on record, so a pause would lose it."""
+
+    __slots__ = ()
+
+    def ask(self, *_: Any, **__: Any) -> NoReturn:
+        raise UsageError(
+            f"after_model and after_tool cannot use ctx.ask, as one does at {self.node_path}: after the pause the "
+            "model or the tool would run again, and the answer would stand for a result that nobody has seen. "
+            "Ask in before_tool or before_model, or give the tool require_confirmation."
+        )
+
+
+def start_review(call: Call) -> ReviewContext:
+    """The children that an earlier attempt's hook has on record were about another result, so they do not bind."""
+    call.node = replace(call.node, rerun_on_resume=True)  # The hook may call children, though its tool does not.
+    if replay := call.record and call.open_children().replay:
+        leave_behind(call, replay.matcher.ahead())
+    return ReviewContext(call)
+
+
+def leave_behind(call: Call, records: Iterable[Recorded]) -> None:
+    """The call may go on or end without these children. It can still claim them."""
+    if (replay := call.open_children().replay) and (left := list(records)):
+        replay.held.abandon(left)

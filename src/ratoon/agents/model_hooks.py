@@ -7,8 +7,8 @@ from typing import Any
 from pydantic_ai.messages import InstructionPart, ModelMessage, ModelRequest, ModelResponse, TextPart
 from pydantic_ai.models import ModelRequestParameters
 
-from ratoon.agents.hooks import Hook, PendingRequest, call_hook
-from ratoon.engine.context import Context
+from ratoon.agents.hooks import Hook, PendingRequest, call_hook, start_review
+from ratoon.engine.context import Context, call_of
 from ratoon.errors import UsageError
 
 
@@ -55,11 +55,12 @@ async def before_model(hooks: tuple[Hook, ...], ctx: Context, given: Outgoing) -
 
 
 async def after_model(hooks: tuple[Hook, ...], ctx: Context, reply: ModelResponse) -> ModelResponse:
-    said, reply = reply.text, deepcopy(reply)  # A stand-in for a model may give the same object again.
+    said, reply = reply, deepcopy(reply)  # A stand-in for a model may give the same object again.
+    ctx = start_review(call_of(ctx))
     for hook in hooks:
         if (returned := await call_hook(hook, ctx, reply)) is not None:
             reply = _as_reply(returned, reply, "after_model", ctx)
-    if reply.text == said:
+    if reply.parts == said.parts:
         return reply
     # Details such as log probabilities spell out the old text, and the ids would fetch it from the provider again.
     parts = [TextPart(part.content) if isinstance(part, TextPart) else part for part in reply.parts]

@@ -1,12 +1,12 @@
 """What ratoon needs to know of one pydantic-ai tool, whichever kind of agent has it."""
 
+from inspect import isawaitable
 from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.toolsets import ToolsetTool
 
 from ratoon.agents.arguments import Arguments
-from ratoon.agents.hooks import call_hook
 
 
 def arguments_of(tool: ToolsetTool[Any]) -> Arguments:
@@ -22,8 +22,8 @@ def takes_context(tool: ToolsetTool[Any]) -> bool:
 async def validate(tool: ToolsetTool[Any], arguments: dict[str, Any], ctx: RunContext[Any]) -> dict[str, Any]:
     """The arguments for `call_tool`. The tool's `args_validator` may raise `ModelRetry` or `ApprovalRequired`."""
     validated: dict[str, Any] = arguments_of(tool).converted(arguments)
-    if (check := tool.args_validator_func) is not None:
-        await call_hook(lambda: check(ctx, **validated))
+    if (check := tool.args_validator_func) is not None and isawaitable(checking := check(ctx, **validated)):
+        await checking
     return validated
 
 

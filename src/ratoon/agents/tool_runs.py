@@ -6,14 +6,18 @@ as it would be under `ctx.run_node`. The model's reply alone says which calls th
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from contextvars import ContextVar
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
+from ratoon.agents.arguments import with_numbers_read
 from ratoon.agents.confirmation import Decision, recorded_decision
-from ratoon.agents.hooks import Hooks, call_hook
+from ratoon.agents.hooks import Hooks, call_hook, leave_behind, start_review
+from ratoon.agents.retries import TOOL_HAS_RUN
 from ratoon.agents.turn_taking import TurnQueue
 from ratoon.engine.call import Call
 from ratoon.engine.child_calls import child_spec
@@ -21,7 +25,7 @@ from ratoon.engine.context import Context, call_of
 from ratoon.engine.lifecycle import FinalError, run_call
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.questions import Ask
-from ratoon.engine.runnable import CallSpec, Policy, Runnable
+from ratoon.engine.runnable import Body, CallSpec, Policy, Runnable
 from ratoon.errors import UsageError
 from ratoon.ledger.matching import NOTHING_WRITTEN
 from ratoon.ledger.recorded import BEFORE_TOOL, Recorded
@@ -50,6 +54,12 @@ class ToolRuns:
         self.agent, self.hooks, self.queue = call_of(ctx), hooks, TurnQueue()
         self.failure: Exception | None = None
         """That of a tool which takes turns. Those behind it do not start."""
+        self.open: dict[ToolRun, asyncio.Event] = {}
+        """Each with what is set when it ends."""
+
+    async def all_ended(self) -> None:
+        while self.open:
+            await next(iter(self.open.values())).wait()
 
     def record_of(self, node: Runnable, given: Any) -> Recorded | None:
         """One that such a call would claim."""
@@ -78,11 +88,12 @@ class ToolRun:
     def __enter__(self) -> Self:
         if self._in_order or (self._hooks.before_tool and not self._alone):
             self._queue.join(self)
-        self._token = current_run.set(self)
+        self._token, self.runs.open[self] = current_run.set(self), asyncio.Event()
         return self
 
     def __exit__(self, *_: object) -> None:
         current_run.reset(self._token)
+        self.runs.open.pop(self).set()
         self._queue.leave(self)
 
     def note_failure(self, error: Exception) -> None:
@@ -118,12 +129,17 @@ class ToolRun:
         from pydantic_ai.exceptions import ModelRetry, ToolFailed
 
         ctx, arguments = Context(call), decode(call.spec.input)[-1]
+        with suppress(Unfit):
+            arguments = with_numbers_read(arguments, check(deepcopy(arguments)))
         for hook in self._hooks.before_tool:
             try:
-                if (stand_in := await call_hook(hook, ctx, self.name, arguments)) is not None:
-                    return {"arguments": arguments, "stand_in": stand_in}
+                if (stand_in := await call_hook(hook, ctx, self.name, arguments)) is None:
+                    continue
+                blocked = {"stand_in": stand_in}
             except (ModelRetry, ToolFailed) as error:
-                return {"arguments": arguments, "complaint": error.message}
+                blocked = {"complaint": error.message}
+            self._excuse_answers(call)
+            return {"arguments": arguments, **blocked}
         try:
             check(arguments)
         except Unfit as error:
@@ -138,7 +154,11 @@ class ToolRun:
                 self._look_afresh(call)
                 call.restart_scope(())
         for hook in self._hooks.after_tool:
-            replaced = await call_hook(hook, Context(call), self.name, arguments, result)
+            try:
+                replaced = await call_hook(hook, start_review(call), self.name, arguments, result)
+            except Exception as error:
+                error.add_note(TOOL_HAS_RUN)
+                raise
             result = result if replaced is None else replaced
         return result
 
@@ -163,6 +183,8 @@ class ToolRun:
         """Unlike `ctx.run_node`, it lets the tool have a goto."""
         if substitute := self._agent.execution.settings.substitute:
             node = substitute(node)
+        if self._in_order:
+            node = replace(node, start=partial(self._start_excusing, node.start))
         return await self._run(_with_policy(node, policy) if policy else node, given, takes_turns=self._in_order)
 
     async def _run(self, node: Runnable, given: Any, *, takes_turns: bool) -> Outcome:
@@ -196,6 +218,20 @@ class ToolRun:
             if call.record and not self.decision:
                 self.decision = recorded_decision(call.record, node.name)
         return outcome
+
+    def _start_excusing(self, start: Callable[[Call], Body], call: Call) -> Body:
+        async def excusing(body: Awaitable[Any]) -> Any:
+            result = await body
+            self._excuse_answers(call)
+            return result
+
+        body = start(call)
+        return excusing(body) if call.record and isinstance(body, Coroutine) else body
+
+    def _excuse_answers(self, call: Call) -> None:
+        """One that starts over may find the budget spent by another meanwhile, and end before its question."""
+        if call.record and self._agent.open_scope().so_far() and (replay := call.open_children().replay):
+            leave_behind(call, (each for each in replay.matcher.ahead() if each.asked))
 
     async def _take_turn(self) -> None:
         if replay := self._agent.open_children().replay:

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_INVALID_PARAMS, _INTERNAL_ERROR = -32602, -32603
+_INVALID_PARAMS = -32602
 _OF_THE_PROTOCOL = range(-32768, -31999)
-_FOR_AN_HTTP_STATUS = "Server returned an error response"
-"""What the MCP client makes of a status such as 401 or 504. It keeps nothing else of it."""
+"""Among them is the internal error, -32603. The client reports an HTTP status such as 401 or 504 as that, a gateway
+sends it when it loses its server, and a server when it cannot send the result of a tool that has run."""
+_OF_HTTP = frozenset({401, 408, *range(500, 600)})
+"""Some gateways give their status as the code."""
 
 
 @contextmanager
@@ -22,7 +24,8 @@ def failing_if_unknown() -> Iterator[None]:
             raise TimeoutError(f"{error.message} The tool may have acted.") from None
         if _is_no_answer(error.__cause__):
             raise ConnectionError(
-                f"The MCP server did not answer, or refused the connection's credentials: {error.message}"
+                "The MCP server did not answer, broke down or refused the credentials, so the tool may have acted: "
+                + error.message
             ) from error.__cause__
         raise
 
@@ -33,6 +36,4 @@ def _is_no_answer(error: Any) -> bool:
     mcp_error: Any = getattr(sys.modules.get("mcp.shared.exceptions"), "MCPError", ())
     if not isinstance(error, mcp_error):
         return False
-    if error.code == _INTERNAL_ERROR:
-        return bool(error.message == _FOR_AN_HTTP_STATUS)
-    return error.code in _OF_THE_PROTOCOL and error.code != _INVALID_PARAMS
+    return error.code in _OF_HTTP or (error.code in _OF_THE_PROTOCOL and error.code != _INVALID_PARAMS)
