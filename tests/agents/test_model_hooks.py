@@ -5,7 +5,8 @@ import threading
 
 import pytest
 from provider import Call, Reply
-from pydantic_ai.messages import ModelResponse, TextPart
+from pydantic_ai.messages import ModelResponse, TextPart, ThinkingPart
+from pydantic_ai.models.function import FunctionModel
 
 from ratoon import Agent, FunctionTool, NodeFailed, Runner, UsageError
 from ratoon.client.checking import check_threads
@@ -166,3 +167,13 @@ def test_a_reply_that_is_asked_for_again_is_judged_again(desk, thread_of):
     with pytest.raises(NodeFailed, match="Down"):
         thread.run("Hi")
     assert thread.resume().output == "Sorry."
+
+
+def test_thinking_that_a_hook_changes_is_not_kept_in_its_details(desk, thread_of):
+    def hide(ctx, reply):
+        reply.parts[0].content = "[hidden]"
+
+    thought = ThinkingPart("4111-1111", provider_name="openai", provider_details={"raw_content": ["4111-1111"]})
+    model = FunctionModel(lambda *_: ModelResponse([thought, TextPart("Hello")]))
+    events = repr(thread_of(desk(after_model=hide), model=model).events("Hi"))
+    assert "[hidden]" in events and "4111-1111" not in events

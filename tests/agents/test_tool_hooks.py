@@ -1,12 +1,24 @@
 """`before_tool` and `after_tool`."""
 
+import asyncio
 import uuid
 
 import pydantic_ai
 import pytest
 from langchain_core.tools import tool as langchain_tool
 
-from ratoon import Agent, CachePolicy, FunctionTool, NodeFailed, PydanticAgent, RetryConfig, UsageError, Workflow, node
+from ratoon import (
+    Agent,
+    CachePolicy,
+    Context,
+    FunctionTool,
+    NodeFailed,
+    PydanticAgent,
+    RetryConfig,
+    UsageError,
+    Workflow,
+    node,
+)
 from ratoon.testing import ScriptedModel, ToolCall
 
 KINDS = ["function", "their tool", "langchain", "workflow", "cached", "their agent"]
@@ -188,3 +200,29 @@ def test_a_guard_that_has_asked_may_find_the_budget_spent(thread_of, kind):
     thread = thread_of(desk.agent(kind, before_tool=guard))
     thread.resume({each.id: True for each in thread.run("Go.", state={"budget": 100}).questions})
     assert (thread.answer(True).state, desk.paid) == ({"budget": 10}, [90])
+
+
+@pytest.mark.parametrize("order", [["pay", "slow"], ["slow", "pay"]], ids=" ".join)
+def test_a_payment_does_not_wait_off_the_record_for_its_hooks_turn(thread_of, order):
+    paid, outages = [], []
+
+    async def pay():
+        paid.append(1)
+
+    async def slow(ctx: pydantic_ai.RunContext[Context]):
+        if outages:
+            await asyncio.sleep(0.05)
+            outages.pop().cancel()
+            await asyncio.Event().wait()
+
+    async def crash(runner):
+        outages.append(running := asyncio.create_task(runner.run("Go.", thread_id=thread.id)))
+        await asyncio.wait([running])
+
+    ours = Agent("desk", "Help.", tools=[pay, pydantic_ai.Tool(slow)], after_tool=lambda *_: None)
+    theirs = pydantic_ai.Agent(name="desk", tools=[pay, slow], deps_type=Context)
+    for agent in ours, PydanticAgent(theirs, after_tool=lambda *_: None):
+        paid.clear()
+        thread = thread_of(agent, model=ScriptedModel([[ToolCall(name, {}) for name in order], "Done."]))
+        thread.with_runner(crash)
+        assert (thread.resume().output, paid) == ("Done.", [1])

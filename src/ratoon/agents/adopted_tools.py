@@ -62,7 +62,8 @@ class RecordedTools(WrapperToolset[Any]):
         # As the model sent them: validation may add defaults that differ each time, such as a new id.
         calls = [part for part in ctx.messages[-1].parts if isinstance(part, ToolCallPart)] if ctx.messages else []
         sent = next((part.args_as_dict() for part in calls if part.tool_call_id == ctx.tool_call_id), tool_args)
-        in_order = ctx.deps is self.agent and takes_context(tool)
+        called = (takes_context(self.approvals.tools.get(part.tool_name)) for part in calls)
+        in_order = ctx.deps is self.agent and (takes_context(tool) or self.approvals.runs.all_take_turns(called))
         with ToolRun(self.approvals.runs, name, ctx.tool_call_id, in_order=in_order, alone=is_inner) as run:
             admitted = await self.approvals.admit(run, sent)
             if admitted.complaint is not None:

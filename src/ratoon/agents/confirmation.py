@@ -17,6 +17,7 @@ from ratoon.engine.outputs import request
 from ratoon.engine.questions import Ask
 from ratoon.engine.runnable import Runnable
 from ratoon.errors import UsageError
+from ratoon.ledger.history import History
 from ratoon.ledger.recorded import ASK, Recorded
 from ratoon.values.codec import NONE, decode
 from ratoon.values.conversion import Unfit
@@ -54,6 +55,7 @@ async def _nothing(call: Call) -> None:
 
 
 _NOT_NEEDED = Runnable("$allowed", _nothing)
+_DECIDED = "$decided"
 
 
 async def must_ask(call: Call, tool: str, needed: bool | Callable[[], Any]) -> bool:
@@ -109,8 +111,28 @@ def _answers(takes: Arguments) -> dict[str, Any]:
     }
 
 
+async def decision_on_its_queue(call: Call, tool: str) -> Decision | None:
+    """For a call that another worker has run as a thread of its own. That may be deleted, so a child keeps a copy."""
+
+    async def look_up(_: Call) -> Any:
+        committer, wait = call.execution.committer, (await call.execution.recorded(call.id)).wait
+        if not (wait and wait.topic and (thread := await committer.read(committer.store.find, wait.topic))):
+            return None
+        turn = History(0, await committer.read(committer.store.read, thread.key, 0)).turns[-1]
+        decision = recorded_decision(turn.children[-1], tool) if turn.children else None
+        return decision and vars(decision)
+
+    return _kept_decision(await run_built_in(call, Runnable(_DECIDED, look_up)))
+
+
+def _kept_decision(blob: bytes) -> Decision | None:
+    return Decision(**fields) if (fields := decode(blob)) else None
+
+
 def recorded_decision(record: Recorded, tool: str) -> Decision | None:
     for each in reversed(record.children):
+        if each.output and each.name == _DECIDED:
+            return _kept_decision(each.output)
         if each.output and each.start.input and is_confirmation(each, tool):
             return Decision.of(decode(each.output), decode(each.start.input, plain=True)[1])
     return None

@@ -4,7 +4,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic_ai.messages import InstructionPart, ModelMessage, ModelRequest, ModelResponse, TextPart
+from pydantic_ai.messages import InstructionPart, ModelMessage, ModelRequest, ModelResponse, TextPart, ThinkingPart
 from pydantic_ai.models import ModelRequestParameters
 
 from ratoon.agents.hooks import Hook, PendingRequest, call_hook, start_review
@@ -63,7 +63,12 @@ async def after_model(hooks: tuple[Hook, ...], ctx: Context, reply: ModelRespons
     if reply.parts == said.parts:
         return reply
     # Details such as log probabilities spell out the old text, and the ids would fetch it from the provider again.
-    parts = [TextPart(part.content) if isinstance(part, TextPart) else part for part in reply.parts]
+    parts = list(reply.parts)
+    for index, part in enumerate(parts):
+        if isinstance(part, TextPart) and reply.text != said.text:
+            parts[index] = TextPart(part.content)
+        elif isinstance(part, ThinkingPart) and part not in said.parts:  # Nor would its signature fit any more.
+            parts[index] = ThinkingPart(part.content)
     return replace(reply, parts=parts, provider_details=None, provider_response_id=None, history_digest=None)
 
 

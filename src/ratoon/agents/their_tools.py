@@ -15,7 +15,7 @@ def arguments_of(tool: ToolsetTool[Any]) -> Arguments:
     return Arguments(tool.tool_def.parameters_json_schema, tool.tool_def.name, validator)
 
 
-def takes_context(tool: ToolsetTool[Any]) -> bool:
+def takes_context(tool: ToolsetTool[Any] | None) -> bool:
     return bool(getattr(_function_of(tool), "takes_ctx", False))
 
 

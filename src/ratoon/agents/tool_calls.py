@@ -35,7 +35,7 @@ class ToolCalls:
         sent = sent_names(tools, lambda name: is_final(ToolCallPart(name, tool_call_id="")))
         self._sent = {sent[name]: tool for name, tool in tools.items()}
         self._tools = tools | self._sent  # A recorded reply may call a tool by its own name.
-        self._replies = 0
+        self._replies, self._all_in_order = 0, False
         self._jumps: dict[int, Outcome] = {}
         self.has_ended = False
         """Whether a tool has ended the agent with a goto. The agent's call has that goto by then."""
@@ -52,6 +52,8 @@ class ToolCalls:
         if len(calls) == 1:
             parts.append(await self._answer(calls[0], alone=True))
         else:
+            called = (tool for call in calls if (tool := self._tools.get(call.tool_name)))
+            self._all_in_order = self._runs.all_take_turns(tool._takes_turns() for tool in called)
             for result in await asyncio.gather(*map(self._answer, calls), return_exceptions=True):
                 if isinstance(result, BaseException):
                     raise result
@@ -75,7 +77,7 @@ class ToolCalls:
             arguments = tool._arguments.as_meant(arguments)
         except (ValueError, RecursionError, Unfit) as error:
             return told(call, f"The arguments cannot be used: {error}.")
-        in_order = not alone and tool._takes_turns()
+        in_order = not alone and (self._all_in_order or tool._takes_turns())
         with ToolRun(
             self._runs, tool._full_name or tool.name, call.tool_call_id, in_order=in_order, alone=alone
         ) as run:

@@ -6,7 +6,7 @@ as it would be under `ctx.run_node`. The model's reply alone says which calls th
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from copy import deepcopy
@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, Self
 
 from ratoon.agents.arguments import with_numbers_read
-from ratoon.agents.confirmation import Decision, recorded_decision
+from ratoon.agents.confirmation import Decision, decision_on_its_queue, recorded_decision
 from ratoon.agents.hooks import Hooks, call_hook, leave_behind, start_review
 from ratoon.agents.retries import TOOL_HAS_RUN
 from ratoon.agents.turn_taking import TurnQueue
@@ -56,6 +56,13 @@ class ToolRuns:
         """That of a tool which takes turns. Those behind it do not start."""
         self.open: dict[ToolRun, asyncio.Event] = {}
         """Each with what is set when it ends."""
+
+    def all_take_turns(self, use_state: Iterable[bool]) -> bool:
+        """Whether all of a reply's calls do, given which of them use state.
+
+        A tool that had finished would otherwise wait, off the record, for a slow one to let `after_tool` have a turn.
+        """
+        return bool(self.hooks.after_tool) and any(use_state)
 
     async def all_ended(self) -> None:
         while self.open:
@@ -182,7 +189,9 @@ class ToolRun:
     async def run(self, node: Runnable, given: Any, policy: Policy | None = None) -> Outcome:
         """Unlike `ctx.run_node`, it lets the tool have a goto."""
         if substitute := self._agent.execution.settings.substitute:
+            may_ask_elsewhere = node.queue and getattr(node.source, "require_confirmation", False)
             node = substitute(node)
+            node = _with_policy(node, self._learning_decision) if may_ask_elsewhere and not node.queue else node
         if self._in_order:
             node = replace(node, start=partial(self._start_excusing, node.start))
         return await self._run(_with_policy(node, policy) if policy else node, given, takes_turns=self._in_order)
@@ -217,6 +226,11 @@ class ToolRun:
             queue.leave(call)
             if call.record and not self.decision:
                 self.decision = recorded_decision(call.record, node.name)
+        return outcome
+
+    async def _learning_decision(self, call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        outcome = await go_on()
+        self.decision = await decision_on_its_queue(call, call.node.name)
         return outcome
 
     def _start_excusing(self, start: Callable[[Call], Body], call: Call) -> Body:
