@@ -51,6 +51,31 @@ def test_a_files_only_top_agent_runs_and_its_requests_are_shown_readably(ratoon)
     assert [row.split()[-1] for row in ratoon("ls").stdout.splitlines()] == ["TOKENS", str(total)]
 
 
+@pytest.mark.parametrize(
+    ("answer", "told"),
+    [
+        ("yes", "Paid 90."),
+        ('{"approved": true, "arguments": {"dollars": 20}}', "Paid 20."),
+        ('{"approved": false, "reason": "Too late."}', "Too late."),
+    ],
+)
+def test_a_confirmation_can_be_edited_or_refused_with_a_reason(ratoon, answer, told):
+    ratoon.app("""
+        from pydantic_ai import ModelResponse, TextPart, ToolCallPart
+        from pydantic_ai.models.function import FunctionModel
+        def pay(dollars: int):
+            return f"Paid {dollars}."
+        def reply(messages, info):
+            said = TextPart(messages[-1].parts[-1].content)
+            return ModelResponse([said if len(messages) > 1 else ToolCallPart("pay", {"dollars": 90})])
+        desk = Agent("desk", model=FunctionModel(reply), tools=[FunctionTool(pay, require_confirmation=True)])
+    """)
+    [question] = ratoon.json("run", "app.py", "Pay me.", "--thread", "t", code=3)["questions"]
+    unfit = '{"approved": true, "arguments": {"dollars": "all"}}'
+    assert "dollars" in ratoon("answer", "t", f"{question['id']}={unfit}", code=2).stderr
+    assert told in ratoon("resume", "app.py", "t", "--answer", f"{question['id']}={answer}").stdout
+
+
 def test_several_top_agents_must_be_told_apart(ratoon):
     ratoon.app('a, b = Agent("a", "A."), Agent("b", "B.")')
     assert "app.py:a, app.py:b" in ratoon("run", "app.py", code=2).stderr

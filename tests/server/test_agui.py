@@ -21,7 +21,7 @@ import uvicorn
 from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.models.function import DeltaThinkingPart, FunctionModel
 
-from ratoon import Agent, Event, FunctionTool, RetryConfig, UsageError, Workflow, node
+from ratoon import Agent, Event, FunctionTool, History, RetryConfig, UsageError, Workflow, node
 from ratoon.server import create_app
 from ratoon.testing import ScriptedModel, ToolCall
 
@@ -303,6 +303,36 @@ def test_reasoning_that_a_failure_cuts_off_is_closed(front_end):
     seen = front_end(Agent("desk", "Help.", model=model, retry_config=RetryConfig(initial_delay=0.01)))("So?")
     assert [m["content"] for m in seen.messages[-2:]] == ["Well.", "Yes."]
     assert len(seen.of("REASONING_START")) == len(seen.of("REASONING_END"))
+
+
+def pay(dollars: int):
+    return f"Paid {dollars}."
+
+
+@pytest.mark.parametrize(
+    ("answer", "told"),
+    [({"approved": True, "arguments": {"dollars": 20}}, "Paid 20."), ({"approved": False, "reason": "Late."}, "Late.")],
+)
+def test_a_specialist_speaks_under_its_name_and_its_tool_call_can_be_edited(front_end, answer, told):
+    calls = [ToolCall("transfer_to_agent", {"agent_name": "billing"}), ToolCall("pay", {"dollars": 90})]
+    model = ScriptedModel([*calls, "Done."])
+    billing = Agent("billing", model=model, tools=[FunctionTool(pay, require_confirmation=True)])
+    run = front_end(Agent("desk", model=model, sub_agents=[billing]))
+    paused = run("Pay me.")
+    assert [event["toolCallName"] for event in paused.of("TOOL_CALL_START")] == ["transfer_to_agent", "pay"]
+    done = run(resume=answering(paused, answer))
+    assert told in model.requests[2].prompt and told in done.of("TOOL_CALL_RESULT")[0]["content"]
+    assert (done.texts, done.messages[-1]["name"]) == (["Done."], "billing")
+
+
+def test_a_summary_of_older_turns_is_not_told_as_a_message(serve):
+    def reply(messages, info):
+        return pydantic_ai.ModelResponse([pydantic_ai.TextPart("Yes." if info.instructions == "Help." else "Summary.")])
+
+    url = serve(Agent("desk", "Help.", model=FunctionModel(reply), history=History(max_tokens=1000)))
+    events = [event for turn in range(5) for event in post(url, str(turn), "Many words. " * 100)]
+    assert any("shorten_history" in event.get("stepName", "") for event in events)
+    assert [event["delta"] for event in events if "delta" in event] == ["Yes."] * 5
 
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))

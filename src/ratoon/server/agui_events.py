@@ -12,6 +12,7 @@ from uuid import uuid4
 
 from ag_ui import core as ag
 
+from ratoon.agents.members import TRANSFER
 from ratoon.agents.retries import REQUEST
 from ratoon.agents.tool_runs import BEFORE
 from ratoon.client.runner import Runner
@@ -32,8 +33,8 @@ class EventTranslator:
         self._state: dict[str, Any] = {}
         self._steps: dict[str, None] = {}
         self._names: dict[str, str | None] = {}
-        self._agents: set[str] = set()
-        """The paths that a model has replied to. Their other children are tools."""
+        self._agents: dict[str, set[str]] = {}
+        """The paths that a model has replied to, each with the names of the tools that its last reply called."""
         self._tools: dict[str, int] = {}
         """By path, the seq of each tool's start."""
         self._awaited: dict[str, str] = {}
@@ -56,20 +57,30 @@ class EventTranslator:
 
     def _tool_call(self, event: StreamEvent) -> str | None:
         """The id of the tool call that this begins. A model's own ids need not be unique in a thread."""
-        if event.kind == "started" and event.name not in (REQUEST, BEFORE) and _parent(event) in self._agents:
+        if event.kind == "started" and self._is_tool(event):
             self._tools[event.path] = event.seq
         if event.kind in ("started", "resumed") and event.path in self._tools and event.path not in self._awaited:
             return self._awaited.setdefault(event.path, f"call-{event.seq}")
         return None
 
+    def _is_tool(self, event: StreamEvent) -> bool:
+        """An agent's other children are its requests, hooks, summaries, and the agents that it has handed over to."""
+        called = self._agents.get(_parent(event))
+        if called is None or event.name in (REQUEST, BEFORE) or _is_summary(event.name):
+            return False
+        return TRANSFER not in called or event.name in called
+
     def _told(self, event: StreamEvent, is_new: bool) -> Iterator[ag.BaseEvent]:
         path, reply = event.path, _reply(event, "text")
+        if reply is not None and _is_summary(self._names.get(_parent(event))):
+            reply = None
         has_ended = event.kind == "output" or (event.kind == "failed" and not event.data["retry"])
         call_id = self._awaited.pop(path, None) if has_ended else None
         if event.kind == "started":
             self._names[path] = event.name
         if reply is not None:
-            self._agents.add(_parent(event))
+            parts = event.data["reply"]["parts"]
+            self._agents[_parent(event)] = {part["tool_name"] for part in parts if part["part_kind"] == "tool-call"}
             self._note(reply)
         if not is_new:
             return
@@ -155,6 +166,12 @@ class EventTranslator:
 
 def _parent(event: StreamEvent) -> str:
     return event.path.rpartition("/")[0]
+
+
+def _is_summary(name: str | None) -> bool:
+    from ratoon.agents.summaries import SHORTEN  # It imports pydantic-ai, which a server without agents is spared.
+
+    return name == SHORTEN
 
 
 def _reply(event: StreamEvent, kind: str) -> str | None:

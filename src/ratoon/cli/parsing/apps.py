@@ -133,11 +133,12 @@ def _why_not(source: str, error: BaseException) -> str:
 
 
 def _outermost(nodes: Collection[BaseNode[Any]]) -> list[BaseNode[Any]]:
-    """The workflows that are part of no other or, if there are none, the agents that are nobody's tool."""
+    """The workflows that are part of no other or, if there are none, the agents that no other agent calls."""
     workflows = [each for each in nodes if isinstance(each, Workflow)]
     # A SubgraphNode is another object than the workflow that it wraps, but has the same graph.
     inner = {plan.graph for workflow in workflows for each in nodes_within(workflow) if (plan := plan_of(each))}
     tools = {name for each in nodes if isinstance(each, Agent) for name in each.tools}
+    tools |= {member.name for each in nodes if isinstance(each, Agent) for member in each.sub_agents}
     tops: list[BaseNode[Any]] = [each for each in workflows if not ((plan := plan_of(each)) and plan.graph in inner)]
     agents = [each for each in nodes if isinstance(each, ModelNode)]
     return [each for each in tops if each.name not in tools] or [each for each in agents if each.name not in tools]
