@@ -125,17 +125,49 @@ def test_the_essay_stops_after_its_rounds_and_says_that_it_did_not_pass():
     assert len(model.requests) == 4
 
 
-@pytest.mark.parametrize("allowed", [True, False])
-def test_the_desk_remembers_the_chat_and_refunds_only_with_approval(allowed):
-    replies = [ToolCall("lookup", {"order": 1001}), "Delivered.", ToolCall("refund", {"order": 1001}), "Done."]
+TO_REFUNDS = ToolCall("transfer_to_agent", {"agent_name": "refunds"})
+
+
+@pytest.mark.parametrize(
+    ("answer", "paid", "told"),
+    [
+        (True, 39, "Refunded $39."),
+        (False, None, "refused"),
+        ({"approved": True, "arguments": {"order": 1001, "dollars": 20}}, 20, "Refunded $20."),
+        ({"approved": True, "arguments": {"order": 1001, "dollars": 40}}, None, "Only $39"),
+        ({"approved": False, "reason": "Offer a new one first."}, None, "Offer a new one first."),
+    ],
+)
+def test_the_desk_hands_a_refund_to_a_specialist_who_pays_what_a_person_allows(answer, paid, told):
+    asked = {"order": 1001, "dollars": 39}
+    replies = [
+        ToolCall("lookup", {"order": 1001}),
+        "Delivered.",
+        TO_REFUNDS,
+        ToolCall("refund", asked),
+        "Done.",
+        "Bye.",
+    ]
     runner, model = scripted("support.py", "desk", replies)
     assert runner.run_sync("Where is 1001?", thread_id="t", state={"customer": "c-1"}).output == "Delivered."
     paused = runner.run_sync("Refund it.", thread_id="t")
-    assert paused.questions[0].payload == {"order": 1001} and "refund_1001" not in paused.state
-    assert "kettle" in str(model.requests[2].messages)
-    done = runner.resume_sync("t", {paused.questions[0].id: allowed})
-    assert done.state.get("refund_1001") == ("39.00" if allowed else None)
-    assert ("Refunded 39.00" if allowed else "refused") in model.requests[3].prompt
+    assert paused.questions[0].payload == asked and "refunded_1001" not in paused.state
+    assert "Where is 1001?" in str(model.requests[3].messages)
+    assert runner.resume_sync("t", {paused.questions[0].id: answer}).state.get("refunded_1001") == paid
+    assert told in model.requests[4].prompt
+    runner.run_sync("Thanks.", thread_id="t")
+    assert ["refund" in request.tools for request in model.requests] == [False] * 3 + [True] * 3
+
+
+@pytest.mark.parametrize("first", [[], [TO_REFUNDS]], ids=["triage", "specialist"])
+def test_the_desk_repeats_no_card_number(first):
+    runner, _ = scripted("support.py", "desk", [*first, "1001 was paid with 4111 1111 1111 1111."])
+    assert runner.run_sync("Which card?", state={"customer": "c-1"}).output == "1001 was paid with [card number]."
+
+
+def test_the_command_line_finds_the_desk_and_not_its_specialist():
+    drawn = subprocess.run([*RATOON, "graph", EXAMPLES / "support.py"], capture_output=True, text=True)
+    assert "desk" in drawn.stdout, drawn.stderr
 
 
 def test_the_desk_does_not_show_another_customers_order():
