@@ -10,6 +10,7 @@ from uuid import UUID
 
 ROWS = 5_000
 TEXT_BYTES = 1_000_000
+PHOTO_BYTES = 20_000
 LINES = 20
 WORDS = [f" word{i}" for i in range(50)]
 
@@ -70,6 +71,11 @@ def agent_reply(earlier_turns: int, found: str) -> str:
     return f"After {earlier_turns} turns: {found}"
 
 
+def photo(turn: int) -> bytes:
+    """They differ, so that no store gains from sharing them."""
+    return turn.to_bytes(4) * (PHOTO_BYTES // 4)
+
+
 def order_status(order: int) -> str:
     return f"Order {order} ships today."
 
@@ -90,6 +96,11 @@ SHAPES = {
         "a chat agent: {} turns with a tool round each",
         60,
         lambda size: [agent_reply(i, order_status(i)) for i in range(size)],
+    ),
+    "desk": Shape(
+        "a guarded desk: {} turns with a photo, a handoff and a tool round each",
+        60,
+        lambda size: [f"{order_status(i)} [card]" for i in range(size)],
     ),
     "threads": Shape(
         "{} threads of three nodes, one after another", 200, lambda size: [f"total {2 * i}" for i in range(size)]

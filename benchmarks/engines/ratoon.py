@@ -23,9 +23,9 @@ async def nothing() -> None:
 
 
 @asynccontextmanager
-async def runner_of(trial: Trial, workflow: Any) -> AsyncIterator[Runner]:
+async def runner_of(trial: Trial, workflow: Any, **options: Any) -> AsyncIterator[Runner]:
     """A store is created by its first run, so one is made here, before any clock starts."""
-    async with Runner(workflow, store=trial.location) as runner:
+    async with Runner(workflow, store=trial.location, **options) as runner:
         await Runner(nothing, store=runner.store).run()
         yield runner
 

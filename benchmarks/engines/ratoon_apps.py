@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypedDict
 
 import uvicorn
 from pydantic import BaseModel
-from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
+from pydantic_ai.messages import BinaryContent, ModelMessage, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import AgentInfo, FunctionModel
 from pydantic_ai.usage import RequestUsage
 
@@ -15,8 +15,8 @@ from benchmarks import shapes
 from benchmarks.engines.ratoon import STORES as STORES
 from benchmarks.engines.ratoon import cycle, runner_of, timed
 from benchmarks.http import TOKEN, Client
-from benchmarks.trial import Trial, text_of
-from ratoon import END, Agent, Context, Event, Worker, Workflow, node
+from benchmarks.trial import Trial, check, text_of
+from ratoon import END, Agent, Budget, Context, Event, History, Worker, Workflow, node
 from ratoon.server import create_app
 
 
@@ -123,6 +123,45 @@ async def agent(trial: Trial) -> list[str]:
     async with runner_of(trial, clerk) as runner:
         with trial.clock():
             return [(await runner.run(f"Where is order {i}?", thread_id="chat")).output for i in range(trial.calls)]
+
+
+async def desk(trial: Trial) -> list[str]:
+    """Every feature of a chat at once. In each turn one agent hands over to the other, which looks an order up."""
+    card, turn = "4111-1111", 0
+
+    async def lookup(order: int) -> str:
+        """Finds an order."""
+        return trial.work(shapes.order_status(order))
+
+    async def answer(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
+        last = messages[-1].parts[-1]
+        if not info.function_tools:
+            part = TextPart("The customer has asked about orders.")  # A summary of older turns.
+        elif not isinstance(last, ToolReturnPart):
+            check("The photo", last.content[1].data, shapes.photo(turn))
+            part = ToolCallPart("transfer_to_agent", {"agent_name": "triage" if turn % 2 else "orders"}, f"to_{turn}")
+        elif last.tool_name != "lookup":
+            part = ToolCallPart("lookup", {"order": turn}, f"call_{turn}")
+        else:
+            part = TextPart(f"{last.content} {card}")
+        return ModelResponse([part], usage=RequestUsage(input_tokens=1, output_tokens=1))
+
+    async def look(*_: Any) -> None:
+        """Allows everything."""
+
+    async def redact(ctx: Context, reply: ModelResponse) -> str | None:
+        return reply.text.replace(card, "[card]") if reply.text else None
+
+    options = {"model": FunctionModel(answer), "tools": [lookup], "history": History(max_tokens=20_000)}
+    options |= {"before_model": look, "after_model": redact, "before_tool": look, "after_tool": look}
+    triage = Agent("triage", "Sort.", sub_agents=[Agent("orders", "Help with orders.", **options)], **options)
+    replies = []
+    async with runner_of(trial, triage, budget=Budget(tokens=10**9, requests=10**9)) as runner:
+        with trial.clock():
+            for turn in range(trial.calls):
+                said = [f"Where is order {turn}?", BinaryContent(shapes.photo(turn), media_type="image/png")]
+                replies.append((await runner.run(said, thread_id="chat")).output)
+    return replies
 
 
 def ordering(trial: Trial) -> Workflow:

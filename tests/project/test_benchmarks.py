@@ -45,7 +45,7 @@ def test_every_workload_is_right_on_both_stores_and_a_missing_peer_is_named(rows
 
 def test_every_application_is_right_on_both_stores_and_has_a_stored_size(rows_of):
     rows = [row for row in rows_of("apps", "--engines", "ratoon", "--scale", "0.03") if " " in row[0]]
-    assert len(rows) == 3 * 14
+    assert len(rows) == 3 * 15
     assert all(is_figure(row[1]) for row in rows)
 
 
