@@ -154,10 +154,13 @@ class Agent(ModelNode[T]):
 
     def _as_runnable(self) -> Runnable:
         def check_input(spec: CallSpec, path: str, _: object) -> None:
-            filled(text, dict.fromkeys([*public_keys(spec.cells), *arguments_in(spec.cells)], ""), path)
+            filled(text(), dict.fromkeys([*public_keys(spec.cells), *arguments_in(spec.cells)], ""), path)
 
-        text = self.instruction if isinstance(self.instruction, str) else ""
-        keys, plain = placeholders(text), super()._as_runnable()
+        def text() -> str:
+            """Not kept in a variable: replay knows an instruction that was made for the call by its one holder."""
+            return self.instruction if isinstance(self.instruction, str) else ""
+
+        keys, plain = placeholders(text()), super()._as_runnable()
         return replace(plain, binds=keys, fills=keys, takes_upstream=not keys, check_input=check_input)
 
     async def run(self, ctx: Context, node_input: Any) -> Any:
