@@ -9,7 +9,8 @@ import pytest
 from pydantic import BaseModel
 
 from ratoon import InvalidAnswer, Question, UsageError, Workflow, node
-from ratoon.cli.parsing.values import answer_value, input_text, input_value, state_values
+from ratoon.cli.parsing.files import input_text
+from ratoon.cli.parsing.values import answer_value, input_value, state_values
 from ratoon.values.answers import expectation
 from ratoon.values.codec import decode
 

@@ -10,7 +10,7 @@ from ratoon.engine.call import Call
 from ratoon.engine.context import Context, call_of
 from ratoon.errors import UsageError
 from ratoon.ledger.recorded import Recorded
-from ratoon.nodes.function_body import _on_thread
+from ratoon.nodes.function_body import on_thread
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
@@ -69,7 +69,7 @@ async def call_hook(hook: Hook, ctx: Context, *arguments: Any) -> Any:
     """One that is not async runs on a thread, as a node does, since it may block."""
     bound = partial(hook, ctx, *arguments)
     is_async = inspect.iscoroutinefunction(hook) or inspect.iscoroutinefunction(type(hook).__call__)
-    result = bound() if is_async else await _on_thread(call_of(ctx), bound)
+    result = bound() if is_async else await on_thread(call_of(ctx), bound)
     return await result if inspect.isawaitable(result) else result
 
 

@@ -56,7 +56,7 @@ class FunctionBody:
         ordered = [named.pop(p.name) for p in parameters if p.positional] if named and parameters[0].positional else ()
         if self._is_async:
             return self.func(*ordered, **named)  # type: ignore[no-any-return]
-        return _on_thread(call, partial(self.func, *ordered, **named))
+        return on_thread(call, partial(self.func, *ordered, **named))
 
 
 @cache
@@ -73,7 +73,7 @@ _left_running: "dict[str, Future[Any]]" = {}
 """By idempotency key, the bodies that timed out or were cancelled. A thread cannot be stopped."""
 
 
-async def _on_thread(call: Call, body: Callable[[], Any]) -> Any:
+async def on_thread(call: Call, body: Callable[[], Any]) -> Any:
     call.set_thread_job(job := ThreadJob(monotonic()))
     try:
         if _left_running and not call.attempt.error and (earlier := _left_running.get(call.key)):

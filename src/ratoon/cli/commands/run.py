@@ -30,7 +30,8 @@ from ratoon.cli.parsing.arguments import (
     Store,
     Thread,
 )
-from ratoon.cli.parsing.values import answer_values, input_text, input_value, pairs, state_values
+from ratoon.cli.parsing.files import input_text
+from ratoon.cli.parsing.values import answer_values, input_value, pairs, state_values
 from ratoon.cli.render.output import dim, line, remark, reserve_stdout, safe, say_json
 from ratoon.cli.render.pauses import prompt, question_list, question_text, say_result, waits
 from ratoon.cli.render.shell import command, model_options

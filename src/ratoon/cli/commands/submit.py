@@ -19,7 +19,8 @@ from ratoon.cli.parsing.arguments import (
     Store,
     with_service,
 )
-from ratoon.cli.parsing.values import answer_values, input_text, input_value, pairs, state_values
+from ratoon.cli.parsing.files import input_text
+from ratoon.cli.parsing.values import answer_values, input_value, pairs, state_values
 from ratoon.cli.render.output import coloured, dim, line, remark, reserve_stdout, safe, say, say_json
 from ratoon.cli.render.pauses import question_list, say_result, waits
 from ratoon.cli.render.shell import command

@@ -4,7 +4,7 @@ import os
 import re
 
 from ratoon.agents.attachments import Attachment, file_attachment, url_attachment
-from ratoon.cli.parsing.values import file_bytes
+from ratoon.cli.parsing.files import file_bytes
 
 
 def attachment(given: str) -> Attachment:

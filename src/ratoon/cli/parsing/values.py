@@ -1,6 +1,5 @@
 """Command-line text as values. It stays text (`007`, `no`) unless an annotation or a schema asks for more."""
 
-import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +18,7 @@ from ratoon.nodes.inputs import needs_input
 from ratoon.nodes.parameters import parameters_of
 from ratoon.nodes.walker import plan_of
 from ratoon.nodes.workflow import nodes_within
-from ratoon.values.codec import Encoder, encode
+from ratoon.values.codec import encode
 from ratoon.values.conversion import Converter, Unfit
 from ratoon.values.fingerprint import brief
 
@@ -33,30 +32,6 @@ _KINDS: dict[str, tuple[type, str]] = {
     "string": (str, "text"),
 }
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-
-
-def input_text(text: str | None, path: str | None) -> str | None:
-    if path is None:
-        return text
-    if text is not None:
-        raise UsageError("Give INPUT or --input-file, not both.")
-    data = file_bytes(f"--input-file {path}", 0 if path == "-" else path, "Give its path as INPUT instead.")
-    try:
-        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        raise UsageError(f"--input-file {path} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
-
-
-def file_bytes(whose: str, path: str | int, if_too_large: str) -> bytes:
-    most = Encoder().max_bytes
-    try:
-        with open(path, "rb", closefd=isinstance(path, str)) as file:
-            data = file.read(most + 1)
-    except OSError as error:
-        raise UsageError(f"{whose} cannot be read: {error.strerror}.") from None
-    if len(data) > most:
-        raise LimitExceeded(f"{whose} is larger than {most:,} bytes. {if_too_large}")
-    return data
 
 
 def pairs(option: str, form: str, given: Sequence[str]) -> dict[str, str]:
