@@ -122,3 +122,12 @@ def test_an_instruction_may_be_a_function(instruction, tmp_path):
 def test_an_agent_needs_something_to_send(instruction, error):
     with pytest.raises(UsageError, match=error):
         Runner(Agent("desk", instruction), store="memory", model=ScriptedModel([])).run_sync()
+
+
+@pytest.mark.parametrize("nothing", [None, ""])
+def test_an_instruction_that_stands_in_for_the_message_is_not_shown_as_the_users(nothing, tmp_path):
+    chat = Chatting(Agent("desk", "Greet. Never offer over 20%."), ScriptedModel(["Hello.", "No."]), tmp_path)
+    chat.say(nothing)
+    chat.say("30%?")
+    assert [each.content for each in chat.messages()] == ["Hello.", "30%?", "No."]
+    assert texts(chat.model.requests[1]) == ["(no message)", "Hello.", "30%?"]

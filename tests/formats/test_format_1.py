@@ -17,7 +17,7 @@ import msgpack
 import pytest
 from preloading import POSTGRES
 
-from ratoon import Agent, InvalidAnswer, Runner, Threads
+from ratoon import Agent, History, InvalidAnswer, Runner, Threads
 from ratoon.ledger import records
 from ratoon.testing import Clock, ScriptedModel
 from ratoon.values.codec import encode
@@ -161,3 +161,23 @@ def test_the_manual_lists_every_kind_of_record_and_every_form():
 def test_the_store_is_one_file_and_names_no_folder_of_the_machine_that_made_it():
     assert [each.name for each in FOLDER.glob("store.db*")] == ["store.db"]
     assert set(re.findall(rb'File "([^"]*)"', (FOLDER / "store.db").read_bytes())) == {b"format1_app.py"}
+
+
+def test_a_paused_chat_goes_on_and_its_old_turns_are_summarised(app, tmp_path):
+    model = ScriptedModel(["Refunded.", "Eight orders cost 40 each.", "You are welcome."])
+    clerk = Agent("clerk", "Help.", tools=app.clerk.tools.values(), history=History(max_tokens=1000))
+    store = shutil.copy(FOLDER / "chat.db", tmp_path)
+
+    async def main():
+        async with Runner(clerk, store=store, model=model) as runner:
+            (question,) = (await runner.get("chat")).questions
+            assert (await runner.resume("chat", {question.id: True})).output == "Refunded."
+            assert (await runner.run("Thanks. " * 450, thread_id="chat")).output == "You are welcome."
+            return await runner.messages("chat")
+
+    said = asyncio.run(main())
+    resumed, summarised, last = (repr(request.messages) for request in model.requests)
+    assert app.ran == ["refund 40"]
+    assert all("order 0 cost 40" in each and "order 7 cost 40" in each for each in (resumed, summarised))
+    assert ("Eight orders" in last, "order 0" in last) == (True, False)
+    assert (len(said), said[0].content, said[17].content) == (20, "What did order 0 cost?", "Refunded.")

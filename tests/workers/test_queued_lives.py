@@ -7,7 +7,7 @@ import pytest
 from postgres import sql
 from working import until, working
 
-from ratoon import Agent, Budget, JoinNode, NodeTimeoutError, RetryConfig, Runner, Threads, Workflow, node
+from ratoon import Agent, Budget, Event, JoinNode, NodeTimeoutError, RetryConfig, Runner, Threads, Workflow, node
 from ratoon.stores.sql import named_statements
 from ratoon.testing import ScriptedModel
 
@@ -288,3 +288,20 @@ def test_a_queued_agents_cost_reaches_its_caller_and_its_budget_counts_the_calle
     first, second = asyncio.run(main())
     assert first.usage.cost == first.usage.by_model["gpt-4o"].cost > 0
     assert "Budget(requests=1)" in second.error
+
+
+@pytest.mark.parametrize("message", ["Where?", "Where? " * 5000], ids=["short", "long"])
+def test_the_value_upstream_reaches_an_agent_in_a_queued_subgraph(postgres_url, queue, message):
+    def router():
+        return Event(route="help")
+
+    inner = Workflow("inner", [("START", Agent("desk", "Help.", model=(model := ScriptedModel(["Soon."]))))])
+    workflow = Workflow("w", [("START", router, {"help": node(inner, queue=queue)})])
+
+    async def main():
+        async with working(workflow, postgres_url, "default", queue), Runner(workflow, store=postgres_url) as runner:
+            await runner.submit(message, thread_id="t")
+            assert (await runner.wait("t")).output == "Soon."
+
+    asyncio.run(main())
+    assert model.requests[0].prompt == message

@@ -13,6 +13,7 @@ from ratoon.agents.history import History
 from ratoon.agents.refusals import is_refusal, what_to_withhold
 from ratoon.agents.requests import Requests
 from ratoon.agents.retries import is_too_long
+from ratoon.agents.screening import Screening
 from ratoon.agents.sendable import mended
 from ratoon.agents.sizes import SHORTEST_CLIP, tokens_in, tokens_of, with_results_clipped
 from ratoon.agents.summaries import SHORTEN, Cut, shorten
@@ -47,7 +48,8 @@ class Dialogue:
         self._clip_to = history.max_tokens
         self._to_withhold: Iterator[dict[int, int]] | None = None
         self._withheld: dict[int, int] = {}
-        self._is_unsent = False
+        self._screening = Screening(requests) if viewer else None
+        self._is_summary_declined = False
 
     def __enter__(self) -> Self:
         call, execution = self._call, self._call.execution
@@ -59,6 +61,8 @@ class Dialogue:
             if not (call.record and call.record.prompt is not None):
                 prompt = execution.encoder.encode(self._prompt, "The message", call)
                 execution.journal.append(Chatted(call.id, "began", prompt))
+                if self._screening:
+                    self._screening.begin()
             execution.ended.add_done_callback(self._note_streamed)  # The call itself may hear of a cancel too late.
         return self
 
@@ -74,8 +78,10 @@ class Dialogue:
         """Adds the call to the conversation. `working` is what came between the prompt and the reply."""
         if chat := self._chat:
             notes: dict[str, Any] = {"to": handed_to} if handed_to else {}
-            if self._is_unsent:
-                notes["unsent"] = True
+            if screening := self._screening:
+                if handed_to:  # A hook may do that without the model. The next member's own hooks take over.
+                    screening.let_through()
+                notes |= screening.notes
             if self._withheld:
                 notes["withheld"] = [[*pair] for pair in self._withheld.items()]
             between = stored_working(working) if working else None
@@ -100,7 +106,8 @@ class Dialogue:
 
         while True:
             if self._chat and (cut := self._next_cut(self._chat, model, own, settings, parameters)):
-                await shorten(self._requests, self._chat, cut, model, settings)
+                is_made = await shorten(self._requests, self.hooks, self._chat, cut, model, settings)
+                self._is_summary_declined = not is_made
                 self._chat = Chat(self._ctx, self._chat.viewer, self._withheld)
             sound = len(self._chat.transcript) if self._chat else 0
             try:
@@ -108,18 +115,12 @@ class Dialogue:
             except NodeFailed as error:
                 if self._can_send_less(error, own(), parameters):
                     continue
-                if not any(name.startswith("pydantic_ai.") for name in error.lineage):
-                    self._note_unanswered()
+                if self._screening:
+                    self._screening.end_request(None)
                 raise
-            if reply.model_name is None:
-                self._note_unanswered()
+            if self._screening:
+                self._screening.end_request(reply)
             return reply
-
-    def _note_unanswered(self) -> None:
-        """If a guard has kept the user's message from the model, no later turn may bring it there either."""
-        if self._chat and self._requests.hooks.before_model and self._requests.count == 1:
-            self._is_unsent = True
-            self._call.execution.journal.append(Chatted(self._call.id, "unsent", NONE))
 
     def _messages(self, own: list[ModelMessage], parameters: ModelRequestParameters) -> list[ModelMessage]:
         messages = self._chat.transcript.lend() if self._chat else []
@@ -151,7 +152,7 @@ class Dialogue:
     ) -> Cut | None:
         if ahead := self._ahead():
             return Cut(*decode(ahead.start.input or NONE)) if ahead.name == SHORTEN else None
-        if not chat.shown:
+        if not chat.shown or (self._is_summary_declined and not self._refused_at):
             return None
         room = _room(model, settings, parameters)
         room = min(room, self._refused_at * 3 // 4) if self._refused_at else room
@@ -160,7 +161,7 @@ class Dialogue:
             return None
         until = self._first_to_keep(chat, limit // 2 - used)  # Half, so that the next turns need no new summary.
         summary_tokens = max(limit // 8, SHORTEST_CLIP) if self._history.summarise else 0
-        return None if until is None else Cut(until, summary_tokens, room)
+        return None if until is None else Cut(until, summary_tokens, room, bool(self._refused_at))
 
     def _first_to_keep(self, chat: Chat, tokens: int) -> int | None:
         """The index of an entry that begins with a message of the user. None if there is nothing to leave out."""

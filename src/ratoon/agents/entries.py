@@ -24,6 +24,7 @@ from ratoon.ledger.conversation import Entry
 from ratoon.values.attachments import content_in, stored_content
 
 _CUT_OFF = "[This reply was cut off before it was finished.]"
+_HELD = "[The call was made. Its result is left out here.]"
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -36,6 +37,8 @@ def messages_in(entry: Entry, shows_tools: bool, working: Sequence[ModelMessage]
         messages += map(_with_fit_names, messages_until_stop(entry.notes["stopped"]))
     elif shows_tools and entry.working:
         messages += map(_with_fit_names, working or _working_in(entry.working))
+    if "held" in entry.notes and messages and isinstance(last := messages[-1], ModelRequest):
+        messages[-1] = replace(last, parts=list(map(_without_result, last.parts)))
     if entry.reply is not None:
         reply = f"{entry.reply}\n{_CUT_OFF}".lstrip() if "stopped" in entry.notes else entry.reply
         messages.append(ModelResponse(parts=[TextPart(reply if reply.strip() else "(no reply)")]))
@@ -65,6 +68,11 @@ def _working_in(stored: Any) -> list[ModelMessage]:
     for at, place, content in apart:
         messages[at].parts[place].content = content_in(content)
     return messages
+
+
+def _without_result(part: Any) -> Any:
+    is_result = isinstance(part, ToolReturnPart)
+    return ToolReturnPart(part.tool_name, _HELD, part.tool_call_id, outcome=part.outcome) if is_result else part
 
 
 def _with_fit_names(message: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from pydantic_ai.exceptions import UnexpectedModelBehavior
 from pydantic_ai.messages import (
@@ -39,6 +39,8 @@ from ratoon.values.conversion import Unfit
 
 REPAIRS = 2
 """How often a reply that does not fit is sent back."""
+_Prompt = str | list[UserContent] | None
+"""None if the agent takes the turn over from another."""
 
 
 class AgentSettings(Member, Protocol):
@@ -65,8 +67,9 @@ async def converse(agent: AgentSettings, ctx: Context, node_input: Any) -> Any:
 async def _speak(agent: AgentSettings, ctx: Context, node_input: Any, stint: Stint | None) -> Any:
     instruction = await _instruction(agent, ctx)
     prompt = None if node_input is None else as_content(node_input)
+    said = prompt
     if not prompt and not (stint and stint.takes_over):
-        prompt, instruction = instruction, ""
+        prompt, instruction, said = instruction, "", ""  # Users can read the conversation, so it stays out of that.
         if not prompt:
             raise UsageError(f"{ctx.node_path} has neither an input nor an instruction, so it has nothing to send.")
     async with AsyncExitStack() as stack:
@@ -78,7 +81,7 @@ async def _speak(agent: AgentSettings, ctx: Context, node_input: Any, stint: Sti
         tools = tools_by_name(agent.name, [*agent.tools.values(), *served, *transfers])
         exchange = _Exchange(agent, ctx, model, tools, instruction or None)
         names = stint.team.names if stint else frozenset([agent.name])
-        return await exchange.run(prompt, Viewer(names, bool(tools)) if stint or agent._chats(ctx) else None)
+        return await exchange.run(prompt, said, Viewer(names, bool(tools)) if stint or agent._chats(ctx) else None)
 
 
 async def _instruction(agent: AgentSettings, ctx: Context) -> str:
@@ -101,10 +104,10 @@ class _Exchange:
         self._repairs = 0
         self._handed_to: str | None = None
 
-    async def run(self, prompt: str | list[UserContent] | None, viewer: Viewer | None) -> Any:
-        """`prompt` is None if the agent takes the turn over from another."""
+    async def run(self, prompt: _Prompt, said: _Prompt, viewer: Viewer | None) -> Any:
+        """`prompt` is sent, and `said` is kept in the conversation."""
         transcript = Transcript()
-        with Dialogue(self._requests, viewer, self._agent.history, prompt) as self._dialogue:
+        with Dialogue(self._requests, viewer, self._agent.history, said) as self._dialogue:
             output, text = await self._answer(transcript, [UserPromptPart(prompt)] if prompt else [])
             if viewer:
                 self._dialogue.finish(text, transcript.lend()[bool(prompt) :], self._handed_to)
@@ -146,7 +149,7 @@ class _Exchange:
         def messages() -> list[ModelMessage]:
             lent = transcript.lend()
             if parts:
-                lent[-1] = ModelRequest(parts=parts, instructions=self._instruction)
+                lent[-1] = ModelRequest(parts=cast(Any, lent[-1].parts), instructions=self._instruction)
             return lent
 
         check = self._insist if self._repairs >= REPAIRS else None

@@ -5,7 +5,9 @@ same objects are lent each time. Beside each of their dicts and lists lies a sha
 """
 
 from collections.abc import Iterable
+from copy import deepcopy
 from datetime import datetime, timedelta
+from itertools import pairwise
 from typing import Any
 
 from pydantic_ai.messages import ModelMessage
@@ -14,12 +16,14 @@ _FIXED = frozenset({type(None), str, bytes, int, float, bool, datetime, timedelt
 
 
 class Transcript:
-    """Owns its messages. Whatever was done to them since they were last lent is undone before they are lent again."""
+    """Owns its messages. One that was changed since it was last lent gives way to a copy of how it was."""
 
     def __init__(self) -> None:
         self._messages: list[ModelMessage] = []
         self._containers: list[Any] = []
         self._copies: list[Any] = []
+        self._bounds = [0]
+        """Where the containers of each message begin and end."""
 
     def __len__(self) -> int:
         return len(self._messages)
@@ -30,11 +34,7 @@ class Transcript:
             self._watch(message)
 
     def lend(self) -> list[ModelMessage]:
-        try:
-            is_intact = self._containers == self._copies
-        except Exception:  # Something that cannot be compared was put in, such as an array.
-            is_intact = False
-        if not is_intact:
+        if not _are_equal(self._containers, self._copies):
             self._restore()
         return self._messages.copy()
 
@@ -47,8 +47,34 @@ class Transcript:
                 self._copies.append(container.copy())
                 inside = container.values() if isinstance(container, dict) else container
                 found += [each for each in inside if each is not None and type(each) not in _FIXED]
+        self._bounds.append(len(self._containers))
 
     def _restore(self) -> None:
-        for container, copy in zip(self._containers, self._copies, strict=True):
-            container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(copy)
+        """The changed ones stay as they are, since a model may have kept them to show what it was sent."""
+        messages, containers, copies, bounds = self._messages, self._containers, self._copies, self._bounds
+        self._messages, self._containers, self._copies, self._bounds = [], [], [], [0]
+        for message, (begin, end) in zip(messages, pairwise(bounds), strict=True):
+            own, before = containers[begin:end], copies[begin:end]
+            if _are_equal(own, before):
+                self._messages.append(message)
+                self._containers += own
+                self._copies += before
+                self._bounds.append(len(self._containers))
+            else:
+                changed = [each.copy() for each in own]
+                _fill(own, before)
+                self.extend([deepcopy(message)])
+                _fill(own, changed)
+
+
+def _are_equal(containers: list[Any], copies: list[Any]) -> bool:
+    try:
+        return containers == copies
+    except Exception:  # Something that cannot be compared was put in, such as an array.
+        return False
+
+
+def _fill(containers: list[Any], contents: list[Any]) -> None:
+    for container, content in zip(containers, contents, strict=True):
+        container.clear()
+        (container.update if isinstance(container, dict) else container.extend)(content)

@@ -34,9 +34,9 @@ def messages_of(loaded: LoadedThread) -> list[ChatMessage]:
 
 
 def _said_in(entry: Entry) -> Iterator[ChatMessage]:
-    if isinstance(entry.prompt, str):
+    if entry.prompt and isinstance(entry.prompt, str):
         yield ChatMessage("user", entry.agent, entry.prompt, [], entry.branch)
-    elif entry.prompt is not None:
+    elif entry.prompt:
         from ratoon.values.attachments import content_in
 
         parts = content_in(entry.prompt)

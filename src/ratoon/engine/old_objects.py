@@ -6,6 +6,7 @@ The records themselves stay as they are, so the code from before the deploy can 
 
 from ratoon.ledger.history import History
 from ratoon.ledger.records import Fill, ValuePlace
+from ratoon.ledger.writes import MESSAGES
 from ratoon.values.classes.made_up import note_lasting
 from ratoon.values.filling import filled, may_lack_defaults
 
@@ -27,7 +28,8 @@ def fill_old_objects(history: History, state: dict[str, bytes]) -> list[Fill]:
         new.append(fill)
         return found[0]
 
-    if may_lack_defaults([*state.values(), *history.values()], history.labels):
+    with_objects = [blob for key, blob in state.items() if key != MESSAGES]  # That is plain data, and often the most.
+    if may_lack_defaults([*with_objects, *history.values()], history.labels):
         history.replace_values(lasting)
         state.update({key: lasting((0, key), blob) for key, blob in state.items()})
     return new

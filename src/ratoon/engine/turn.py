@@ -115,6 +115,7 @@ class TurnRun:
         self._spec = CallSpec(
             program.root, turn.start.input or NONE, state.cells, state.schema, branch, False, run_id, via
         )
+        self._spec.upstream = origin.upstream if origin else None
         self._top = Call.of_turn(execution, CallSpec(_TURN, NONE, self._spec.cells, state.schema, None))
         self._replays, self._state = bool(self._turn.children), state
 

@@ -99,7 +99,7 @@ def _entry_of(call: Recorded, turn: Turn) -> Entry:
             rounds[-1][1].append([child.name, given, output, refusal, _awaits_leave(child), _first_answer(child)])
     is_over = turn.status in ("cancelled", "failed") or _was_left_behind(call)
     reply = text if is_over and not _has_handed_on(call) else None
-    notes = {"stopped": rounds, "unsent": True} if call.is_unsent else {"stopped": rounds}
+    notes = {"stopped": rounds, **dict.fromkeys(sorted(call.marks), True)}
     return Entry(call.start.branch, call.name, decode(call.prompt or b""), reply, None, notes)
 
 

@@ -287,8 +287,10 @@ class History:
     def _chatted(self, call: Recorded, record: r.Chatted) -> None:
         if record.what == "streamed":
             call.streamed = self.seq, decode(record.value)
-        elif record.what == "unsent":
-            call.is_unsent = True
+        elif record.what in ("unsent", "held"):
+            call.marks |= {record.what}
+        elif record.what == "sent":
+            call.marks = frozenset()
         elif record.what == "apart":
             call.is_apart = True
         elif call.prompt is None:

@@ -118,8 +118,8 @@ class Recorded:
     """For an agent that chats, the message that it answers."""
     streamed: tuple[int, str] = (0, "")
     """What it had streamed of a reply when it was last stopped, after the seq of that."""
-    is_unsent = False
-    """Whether a guard kept that message from the model."""
+    marks: frozenset[str] = frozenset()
+    """What a guard has not let through: "unsent" for that message, and "held" for the latest tool results."""
     is_apart = False
     """Whether it is an isolated call with such an agent in it."""
     _path = ""

@@ -68,6 +68,8 @@ class Origin(NamedTuple):
     names: Sequence[str]
     """Those of the nodes above it, by which its state schema is found."""
     reducers: Sequence[str]
+    upstream: bytes | None = None
+    """For a graph that is given no input, the nearest value upstream, which its agents take."""
 
 
 class Request(NamedTuple):
@@ -387,7 +389,7 @@ class Chatted(NamedTuple):
     """What the conversation needs to know of a call, should that be stopped. See `ledger.conversation`."""
 
     call: int
-    what: Literal["began", "streamed", "unsent", "apart"]
+    what: Literal["began", "streamed", "unsent", "held", "sent", "apart"]
     value: bytes
 
 

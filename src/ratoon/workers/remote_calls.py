@@ -227,6 +227,7 @@ def _origin(call: Call) -> Origin:
         is_step=call.spec.via is not None,
         names=[*(home.names if home else ()), *reversed(names)],
         reducers=[key for key, field in call.spec.schema.fields.items() if field.reducer],
+        upstream=call.spec.upstream if call.spec.input == NONE else None,
     )
 
 
