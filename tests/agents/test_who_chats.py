@@ -131,3 +131,16 @@ def test_an_instruction_that_stands_in_for_the_message_is_not_shown_as_the_users
     chat.say("30%?")
     assert [each.content for each in chat.messages()] == ["Hello.", "30%?", "No."]
     assert texts(chat.model.requests[1]) == ["(no message)", "Hello.", "30%?"]
+
+
+@pytest.mark.parametrize("message", [None, "And this?"])
+def test_a_file_that_fills_a_placeholder_is_sent_as_a_file_and_once(message, tmp_path):
+    photo = pydantic_ai.BinaryContent(b"\x89PNG" * 100, media_type="image/png", identifier="door")
+    chat = Chatting(Agent("desk", "Describe {photo}"), ScriptedModel(["A door.", "Red."]), tmp_path)
+    chat.say(message, state={"photo": photo})
+    chat.say("Which colour?")
+    first, second = chat.model.requests
+    (sent,) = texts(first)
+    assert (sent[:2], sent[2].data) == ([message or "Describe See file door.", "This is file door:"], photo.data)
+    assert second.instruction == "Describe See file door."
+    assert [type(each) for each in texts(second)] == [str, str, list]

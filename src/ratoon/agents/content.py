@@ -21,6 +21,15 @@ def as_content(value: Any) -> str | list[UserContent]:
     return [part for item in items for part in ([item] if isinstance(item, _PARTS) else _text_and_files(item)) if part]
 
 
+def as_text_apart(files: list[UserContent], value: Any) -> str:
+    """For where only text can stand. The value's files are named in it, and added to `files`."""
+    if type(value) is str:
+        return value
+    text, *found = _text_and_files(value)
+    files += found
+    return str(text)
+
+
 def _text_and_files(value: Any) -> list[UserContent]:
     """The files are looked for in the value's JSON, so that one in a field that its class hides is not sent."""
     files: list[Any] = [each for each in objects_in(value) if isinstance(each, MULTI_MODAL_CONTENT_TYPES)]

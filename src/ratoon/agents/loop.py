@@ -16,7 +16,7 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.models import Model
 
-from ratoon.agents.content import as_content
+from ratoon.agents.content import as_content, as_text_apart
 from ratoon.agents.conversation import Viewer
 from ratoon.agents.dialogue import Dialogue
 from ratoon.agents.history import History
@@ -65,13 +65,16 @@ async def converse(agent: AgentSettings, ctx: Context, node_input: Any) -> Any:
 
 
 async def _speak(agent: AgentSettings, ctx: Context, node_input: Any, stint: Stint | None) -> Any:
-    instruction = await _instruction(agent, ctx)
+    files: list[UserContent] = []
+    instruction = await _instruction(agent, ctx, files)
     prompt = None if node_input is None else as_content(node_input)
     said = prompt
     if not prompt and not (stint and stint.takes_over):
         prompt, instruction, said = instruction, "", ""  # Users can read the conversation, so it stays out of that.
         if not prompt:
             raise UsageError(f"{ctx.node_path} has neither an input nor an instruction, so it has nothing to send.")
+    if files:
+        prompt = [*([prompt] if isinstance(prompt, str) else prompt or ()), *files]
     async with AsyncExitStack() as stack:
         model = await stack.enter_async_context(model_for(agent.model, ctx))
         served = [
@@ -84,9 +87,9 @@ async def _speak(agent: AgentSettings, ctx: Context, node_input: Any, stint: Sti
         return await exchange.run(prompt, said, Viewer(names, bool(tools)) if stint or agent._chats(ctx) else None)
 
 
-async def _instruction(agent: AgentSettings, ctx: Context) -> str:
+async def _instruction(agent: AgentSettings, ctx: Context, files: list[UserContent]) -> str:
     if isinstance(agent.instruction, str):
-        return filled(agent.instruction, ctx.state, ctx.node_path)
+        return filled(agent.instruction, ctx.state, ctx.node_path, partial(as_text_apart, files))
     if not isinstance(text := await call_hook(agent.instruction, ctx), str | None):
         raise UsageError(f"The instruction of {ctx.node_path} returned a {type(text).__name__}. Return text or None.")
     return text or ""

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ratoon.errors import UsageError, near_misses
@@ -19,7 +19,13 @@ def placeholders(instruction: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(match[1] for match in _PLACEHOLDER.finditer(instruction) if match[1]))
 
 
-def filled(instruction: str, state: Mapping[str, Any], path: str) -> str:
+def as_text(value: Any) -> str:
+    """Text as it is, and anything else as JSON."""
+    plain = jsonable(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def filled(instruction: str, state: Mapping[str, Any], path: str, show: Callable[[Any], str] = as_text) -> str:
     """One pass, so that what is filled in is never expanded again. A mapping input fills what state lacks."""
     if isinstance(state, Scope):
         state = ChainMap(state, arguments_in(state.cells()))
@@ -35,12 +41,6 @@ def filled(instruction: str, state: Mapping[str, Any], path: str) -> str:
                 f"The instruction of {path} has {{{key}}}, and the state has no such key. "
                 f"{near_misses(key, state)} Set the key, or write {{{key}?}} if it may be missing."
             )
-        return as_text(state[key])
+        return show(state[key])
 
     return _PLACEHOLDER.sub(fill, instruction)
-
-
-def as_text(value: Any) -> str:
-    """Text as it is, and anything else as JSON."""
-    plain = jsonable(value)
-    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
