@@ -1,8 +1,11 @@
 """A chat goes on when it outgrows the model."""
 
+import json
+
 import pydantic_ai
 import pytest
 from chatting import Chatting, texts
+from provider import Call, Refusal
 from pydantic_ai.exceptions import ModelContextWindowExceededError
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import FunctionModel
@@ -138,3 +141,23 @@ def test_each_member_of_a_team_goes_on_from_the_same_summary():
 def test_unfit_limits_are_refused(options):
     with pytest.raises(UsageError, match=next(iter(options))):
         History(**options)
+
+
+TOO_LONG = {
+    "openai-chat": "This model's maximum context length is 1000 tokens.",
+    "openai": "Your input exceeds the context window of this model.",
+    "anthropic": "prompt is too long: 3000 tokens > 1000 maximum",
+    "google": "The input token count (3000) exceeds the maximum number of tokens allowed (1000).",
+}
+
+
+def test_a_team_goes_on_when_a_gateway_says_in_words_alone_that_the_chat_is_too_long(model, provider, tmp_path):
+    def answer(request):
+        if len(body := json.dumps(request.body)) > 6000:
+            return Refusal(400, message=TOO_LONG[model.partition(":")[0]])
+        return "The user is Ann." if "Summarise" in body and "Ann" in body else "Fine."
+
+    provider.will(Call("transfer_to_agent", {"agent_name": "billing"}), *[answer] * 10)
+    chat = Chatting(Agent("triage", sub_agents=[Agent("billing")]), model, tmp_path)
+    assert [chat.say(name + "z" * 2000).output for name in ("Ann", "", "")] == ["Fine."] * 3
+    assert "The user is Ann." in json.dumps(provider.requests[-1].body)

@@ -12,6 +12,8 @@ TOOL_HAS_RUN = "The tool had run when after_tool failed. A resume runs it again.
 _LONGEST_RETRY_AFTER = 600
 _PASSING = ("ModelRateLimitError", "ModelUnavailableError", "ModelServerError", "ModelConnectionError")
 _ALSO_PASSING = ("ModelRequestTimeout", "ModelEmptyResponseError")
+_TOO_LONG = ("maximum context length", "exceeds the context window", "prompt is too long", "number of tokens allowed")
+"""The providers' own words, which a gateway may pass on without the error's type that pydantic-ai goes by."""
 
 
 class RequestRetries(RetryConfig):
@@ -76,4 +78,6 @@ def is_rate_limit(error: BaseException) -> bool:
 
 def is_too_long(error: NodeFailed) -> bool:
     """Whether the provider said that the model's context window is exceeded. A replayed failure says so too."""
-    return any(name.endswith(":ModelContextWindowExceededError") for name in error.lineage)
+    kinds = {name.rpartition(":")[2] for name in error.lineage}
+    is_rejected = "ModelRequestRejectedError" in kinds
+    return "ModelContextWindowExceededError" in kinds or (is_rejected and any(map(error.message.count, _TOO_LONG)))
