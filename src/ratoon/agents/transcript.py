@@ -11,8 +11,10 @@ from itertools import pairwise
 from typing import Any
 
 from pydantic_ai.messages import ModelMessage
+from pydantic_ai.usage import RequestUsage
 
-_FIXED = frozenset({type(None), str, bytes, int, float, bool, datetime, timedelta})
+_UNWATCHED = frozenset({str, bytes, int, float, bool, datetime, timedelta, RequestUsage})
+"""What cannot change, and a reply's usage, which no provider is sent."""
 
 
 class Transcript:
@@ -46,7 +48,7 @@ class Transcript:
                 self._containers.append(container)
                 self._copies.append(container.copy())
                 inside = container.values() if isinstance(container, dict) else container
-                found += [each for each in inside if each is not None and type(each) not in _FIXED]
+                found += [each for each in inside if each is not None and type(each) not in _UNWATCHED]
         self._bounds.append(len(self._containers))
 
     def _restore(self) -> None:
