@@ -19,6 +19,7 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from ratoon.agents.finishing import UnusableReply, check_finished, complaint
 from ratoon.agents.hooks import Hooks
 from ratoon.agents.model_hooks import Outgoing, after_model, before_model
+from ratoon.agents.renaming import as_sent, renamed
 from ratoon.agents.retries import REQUEST, RequestRetries
 from ratoon.agents.sendable import mended
 from ratoon.agents.sending import Sender, read_reply, stored_reply
@@ -120,7 +121,7 @@ class _Options:
     parameters: ModelRequestParameters
     check: Callable[[ModelResponse], None] | None
     is_quiet: bool
-    may_be_empty: bool
+    is_judged_later: bool
     sound: int
 
 
@@ -182,10 +183,14 @@ class _Request:
             outgoing.messages = [*outgoing.messages[:-1], told]
 
     async def _finished_reply(self, ctx: Context, outgoing: Outgoing) -> ModelResponse:
-        reply = await self._sender.whole_reply(call_of(ctx), outgoing)
+        # ratoon's own loop has chosen names that providers accept.
+        sent, own_names = as_sent(outgoing, self._model) if self._options.is_judged_later else (outgoing, {})
+        reply = await self._sender.whole_reply(call_of(ctx), sent)
+        if own_names:
+            reply = renamed(reply, own_names)
         if ctx.is_traced:
             trace_reply(reply)
-        check_finished(reply, self._model, outgoing.settings, may_be_empty=self._options.may_be_empty)
+        check_finished(reply, self._model, outgoing.settings, may_be_empty=self._options.is_judged_later)
         if withheld := outgoing.withheld and outgoing.withheld & {call.tool_name for call in reply.tool_calls}:
             raise UnusableReply(f"the tool {min(withheld)} is not on offer", "A before_model hook took it out.")
         return reply

@@ -11,12 +11,16 @@ _ACCEPTED = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 def sent_names(names: Collection[str], is_taken: Callable[[str], bool]) -> dict[str, str]:
     """For each name, one of its own. They do not depend on the order, since a recorded reply holds them."""
-    safe = {name: name if _ACCEPTED.fullmatch(name) else _accepted(name) for name in names}
+    safe = {name: name if is_accepted(name) else _accepted(name) for name in names}
     every = list(safe.values())
     return {
         name: set_apart(sent, name) if is_taken(sent) or (sent != name and every.count(sent) > 1) else sent
         for name, sent in safe.items()
     }
+
+
+def is_accepted(name: str) -> bool:
+    return _ACCEPTED.fullmatch(name) is not None
 
 
 def plain_name(name: str) -> str:
