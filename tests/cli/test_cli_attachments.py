@@ -36,6 +36,8 @@ def test_a_submitted_file_is_printed_as_its_name_type_and_size(ratoon):
     assert ratoon("resume", "app.py", "t").stdout == '[\n  "<a.png, image/png, 264 bytes>"\n]\n'
     [shown] = ratoon.json("run", "app.py", "--attach", "a.png")["output"]
     assert (shown["identifier"], shown["size"], "data" in shown) == ("a.png", 264, False)
+    assert "<a.png, image/png, 264 bytes>" in ratoon("show", "t").stdout
+    assert ratoon.json("show", "t")["root"]["input"] == [shown]
     for command in (["show", "t", "--all"], ["show", "t", "--json"], ["events", "t", "--json"]):
         assert "iVBOR" not in ratoon(*command).stdout
 

@@ -9,6 +9,7 @@ an old object another value at each reading. See `made_up` and `filling` for tho
 """
 
 import dataclasses
+from base64 import urlsafe_b64encode
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
@@ -20,10 +21,11 @@ from typing import Any, NamedTuple
 from ratoon.errors import UnsupportedValue
 from ratoon.values.classes import made_up
 from ratoon.values.classes.annotations import adapter_for, fits, hints_of, parts_of
-from ratoon.values.classes.labels import Label
+from ratoon.values.classes.labels import Label, ShownObject
 from ratoon.values.classes.shapes import Declared, Shape, is_dataclass, is_model, is_named_tuple
 
 _UNEXPECTED = ("extra_forbidden", "unexpected_keyword_argument")
+_FILE_KINDS = ("binary", "image-url", "audio-url", "video-url", "document-url")
 _RESHAPING = ("AfterValidator", "PlainValidator", "WrapValidator")
 _new, _set = object.__new__, object.__setattr__
 
@@ -125,8 +127,18 @@ def _unmarked_attributes(shape: Shape, stored: dict[str, Any]) -> list[str]:
 
 
 def show_dataclass(label: Label, fields: dict[str, Any], others: list[str] | None = None) -> Any:
+    if label.name.startswith("pydantic_ai.messages:") and fields.get("kind") in _FILE_KINDS:
+        return _shown_file(fields)
     hidden = (others or ()) if label.digest else [name for name in fields if name.startswith("_")]
     return label.shown({name: item for name, item in fields.items() if name not in hidden})
+
+
+def _shown_file(fields: dict[str, Any]) -> ShownObject:
+    """pydantic-ai's files have a serializer, which would get all their fields masked, though it hides nothing."""
+    shown = ShownObject({name.removeprefix("_"): item for name, item in fields.items()})
+    if isinstance(data := shown.get("data"), bytes):
+        shown["data"] = urlsafe_b64encode(data).decode()
+    return shown
 
 
 def build_named_tuple(label: Label, fields: dict[str, Any]) -> Any:
