@@ -30,6 +30,7 @@ def sent(agent, given):
     [
         (PHOTO, [PHOTO]),
         (["Broken?", PHOTO, "", LINK, {"order": 7}], ["Broken?", PHOTO, LINK, '{"order": 7}']),
+        (BinaryContent(b"a,b", media_type="text/csv"), [BinaryContent(b"a,b", media_type="text/plain")]),
         (["a", "b"], '["a", "b"]'),
         ("caf\udce9", "caf\ufffd"),
     ],

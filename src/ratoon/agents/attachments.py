@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from pydantic_ai import messages as ai
 
+from ratoon.agents.content import TEXT_TYPES
 from ratoon.agents.sendable import mended
 from ratoon.errors import UsageError
 from ratoon.nodes.base import BaseNode, input_type_of
@@ -25,7 +26,6 @@ _KNOWN = {
     for kind in (ai.ImageMediaType, ai.AudioMediaType, ai.VideoMediaType, ai.DocumentMediaType)
     for media_type in get_args(kind)
 }
-_TEXTS = ("text/", "application/json", "application/xml", "application/yaml", "application/toml")
 _SAME_AS = {
     "image/jpg": "image/jpeg",
     "audio/mp3": "audio/mpeg",
@@ -39,7 +39,7 @@ _SAME_AS = {
 def file_attachment(whose: str, data: bytes, name: str | None, media_type: str | None) -> ai.BinaryContent:
     """`whose` names it in an error. Without a `media_type`, the name's extension tells it."""
     media_type = _media_type(whose, name or "", media_type)
-    if media_type.startswith(_TEXTS):
+    if media_type.startswith(TEXT_TYPES):
         try:
             data = data.decode("utf-8-sig").encode()
         except UnicodeDecodeError as error:
@@ -81,7 +81,7 @@ def _media_type(whose: str, name: str, given: str | None) -> str:
         with suppress(ValueError):  # pydantic-ai's table of extensions is the same on every machine, unlike Python's.
             found = ai.DocumentUrl(f"file{PurePosixPath(mended(name)).suffix.lower()}").media_type
     found = _SAME_AS.get(found, found)
-    if found in _KNOWN or found.startswith("text/") or found in _TEXTS:
+    if found in _KNOWN or found.startswith("text/") or found in TEXT_TYPES:
         return found
     cause = f"has the type {found[:80]!r}, which models do not read" if found else "has no known type or extension"
     raise UsageError(

@@ -1,13 +1,23 @@
 """A value as a model is sent it: text, and files as the images and documents that they are."""
 
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from pydantic_ai.messages import MULTI_MODAL_CONTENT_TYPES, CachePoint, TextContent, UserContent
+from pydantic_ai.messages import (
+    MULTI_MODAL_CONTENT_TYPES,
+    BinaryContent,
+    CachePoint,
+    DocumentUrl,
+    TextContent,
+    UserContent,
+)
 
 from ratoon.agents.prompts import as_text
 from ratoon.values.json.outward import jsonable, objects_in
 
 _PARTS: Any = (*MULTI_MODAL_CONTENT_TYPES, TextContent, CachePoint)
+TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml", "application/toml")
 
 
 def as_content(value: Any) -> str | list[UserContent]:
@@ -18,7 +28,22 @@ def as_content(value: Any) -> str | list[UserContent]:
     if not any(isinstance(item, _PARTS) for item in items):
         return parts if len(parts := _text_and_files(value)) > 1 else as_text(parts[0])
     # Some providers refuse an empty text.
-    return [part for item in items for part in ([item] if isinstance(item, _PARTS) else _text_and_files(item)) if part]
+    return [
+        part
+        for item in items
+        for part in ([_readable(item)] if isinstance(item, _PARTS) else _text_and_files(item))
+        if part
+    ]
+
+
+def _readable(part: Any) -> Any:
+    """Anthropic takes CSV, Markdown or JSON only as plain text, which every provider reads."""
+    if isinstance(part, BinaryContent) and part.media_type.startswith(TEXT_TYPES):
+        return replace(part, media_type="text/plain")
+    with suppress(ValueError):  # A URL may not tell its type.
+        if isinstance(part, DocumentUrl) and part.media_type.startswith(TEXT_TYPES):
+            return replace(part, _media_type="text/plain")
+    return part
 
 
 def as_text_apart(files: list[UserContent], value: Any) -> str:
@@ -48,4 +73,4 @@ def _text_and_files(value: Any) -> list[UserContent]:
         return f"See file {key[1]}."
 
     text = as_text(named(jsonable(value)))
-    return [text, *(part for file in shown.values() for part in (f"This is file {file.identifier}:", file))]
+    return [text, *(part for file in shown.values() for part in (f"This is file {file.identifier}:", _readable(file)))]
