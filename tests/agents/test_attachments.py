@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 from pydantic_ai import BinaryContent, ImageUrl, ModelHTTPError
 
 from ratoon import Agent, Runner
+from ratoon.agents.content import as_content
 from ratoon.testing import ScriptedModel
 
 PHOTO = BinaryContent(b"\x89PNG\r\n\x1a\n" + bytes(range(256)), media_type="image/png")
@@ -69,3 +70,10 @@ def test_a_file_that_can_no_longer_be_sent_is_left_out_from_then_on():
     for given in (["What is it?", LINK], "Which colour?", "Thanks"):
         runner.run_sync(given, thread_id="t")
     assert model.requests[-1].messages[0].parts[0].content == "What is it?\n[A file is left out here.]"
+
+
+def test_two_files_of_one_name_inside_a_dict_are_both_sent():
+    before, after = (BinaryContent(data, media_type="image/png", identifier="photo.png") for data in (b"1", b"2"))
+    text, *parts = as_content({"before": before, "after": after})
+    assert text == '{"before": "See file photo.png.", "after": "See file photo.png (2)."}'
+    assert parts == ["This is file photo.png:", before, "This is file photo.png (2):", after]

@@ -58,19 +58,23 @@ def as_text_apart(files: list[UserContent], value: Any) -> str:
 def _text_and_files(value: Any) -> list[UserContent]:
     """The files are looked for in the value's JSON, so that one in a field that its class hides is not sent."""
     files: list[Any] = [each for each in objects_in(value) if isinstance(each, MULTI_MODAL_CONTENT_TYPES)]
-    if not (held := {(file.kind, file.identifier): file for file in files}):
+    if not files:
         return [as_text(value)]
-    shown: dict[object, Any] = {}
+    held: dict[tuple[str, str], list[Any]] = {}
+    for file in files:
+        held.setdefault((file.kind, file.identifier), []).append(file)
+    shown: dict[str, Any] = {}
 
     def named(plain: Any) -> Any:
         if isinstance(plain, list):
             return list(map(named, plain))
         if not isinstance(plain, dict):
             return plain
-        if (key := (str(plain.get("kind")), str(plain.get("identifier")))) not in held:
+        if not (namesakes := held.get((str(plain.get("kind")), str(plain.get("identifier"))))):
             return {name: named(item) for name, item in plain.items()}
-        shown[key] = held[key]
-        return f"See file {key[1]}."
+        at = next((at for at, file in enumerate(namesakes) if jsonable(file) == plain), 0) if namesakes[1:] else 0
+        shown[name := namesakes[at].identifier + (f" ({at + 1})" if at else "")] = namesakes[at]
+        return f"See file {name}."
 
     text = as_text(named(jsonable(value)))
-    return [text, *(part for file in shown.values() for part in (f"This is file {file.identifier}:", _readable(file)))]
+    return [text, *(part for name, file in shown.items() for part in (f"This is file {name}:", _readable(file)))]

@@ -143,7 +143,7 @@ class TurnRun:
             if not execution.halted:
                 await self._stopped
         finally:
-            execution.committer.unwatch(journal.thread.key)
+            execution.committer.unwatch(journal.thread.key, execution.notice_mail)
             execution.halt(asyncio.CancelledError())
             if not top.task.done():
                 await asyncio.wait([top.task], timeout=_CLEAN_UP)

@@ -106,8 +106,10 @@ class Committer:
         if not (self._next_look or self._looking):
             self._next_look = self.loop.call_later(POLL, self.look_for_mail)
 
-    def unwatch(self, key: int) -> None:
-        del self.mailboxes[key]
+    def unwatch(self, key: int, notice: Callable[[int], None]) -> None:
+        """A run that has lost its thread may end after the next one on this loop has begun."""
+        if self.mailboxes.get(key) == notice:
+            del self.mailboxes[key]
 
     def look_for_mail(self) -> None:
         """One query for all threads that run on this loop."""
