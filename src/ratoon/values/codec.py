@@ -258,7 +258,7 @@ def _plain_size(items: Collection[Any], levels: int) -> int:
                 size += (length := sum(map(len, texts)))
                 if length >= LARGE and max(map(len, texts)) >= LARGE:
                     return 0
-        keys, items, levels = joined(dicts), joined([*lists, *map(dict.values, dicts)]), levels - 1
+        keys, items, levels = joined(dicts), joined(lists) + joined(map(dict.values, dicts)), levels - 1
     return size + seen
 
 
