@@ -146,6 +146,32 @@ def test_a_single_call_that_holds_something_else_is_a_divergence(chain, kind):
     assert thread.resume(on_divergence="reuse").output == {"cy": "paid ann"}
 
 
+def test_the_only_object_of_a_list_that_the_parent_made_is_known_by_its_amount(chain):
+    amounts = [10]
+
+    @parent
+    async def payroll(ctx: Context):
+        payees = [Payee(amount) for amount in amounts]
+        receipts = [await ctx.run_node(payee.pay) for payee in payees]
+        await ctx.ask("Close the books?")
+        return receipts
+
+    async def in_a_loop(ctx: Context):
+        for payee in [Payee(amount) for amount in amounts]:
+            receipt = await ctx.run_node(payee.pay)
+        await ctx.ask("Close the books?")
+        return [receipt]
+
+    for each in (payroll, parent(in_a_loop)):
+        thread = chain(each)
+        thread.run()
+        amounts[0] = 12
+        with pytest.raises(ReplayDivergence):
+            thread.answer(True)
+        amounts[0] = 10
+        assert thread.resume().output == ["paid 10"]
+
+
 def test_long_lived_objects_and_an_edited_instruction_raise_no_alarm(chain):
     class Client:
         def __init__(self, region):

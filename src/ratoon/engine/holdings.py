@@ -121,13 +121,21 @@ class Holdings:
             return []
         picked, reach = [], None
         for label, mark, tells, owner in values:
-            old = recorded.get(_stored(label), mark)
-            if old == mark or not tells or owner is None or self._changes_later(owner, label.rpartition(".")[2]):
+            old, part = recorded.get(_stored(label), mark), label.rpartition(".")[2]
+            if (
+                old == mark
+                or owner is None
+                or not (tells or _is_amount(owner, part))
+                or self._changes_later(owner, part)
+            ):
                 continue
             if (key := (name, label, mark)) not in self._is_another:
                 reach = reach or Reach(self._parent, called_in)
                 others = (self._read_other(each) for each in reach.others_like(owner))
-                self._is_another[key] = reach.shows_picked(owner) or any(old in marks for marks in others)
+                if tells:
+                    self._is_another[key] = reach.shows_picked(owner) or any(old in marks for marks in others)
+                else:
+                    self._is_another[key] = reach.is_only_local(owner)
             if self._is_another[key]:
                 self._matcher.tell_apart(name, _stored(label))
                 picked.append(label)
@@ -285,6 +293,11 @@ def _how_it_tells(label: str, value: Any, is_fresh: bool) -> _Tells:
         return _Tells.ALWAYS
     is_count = isinstance(value, int | float) and not _NAMES_AN_ID.search(label)
     return _Tells.AS_LAST_RESORT if is_count or value is None or not is_plain(value) else _Tells.IF_IT_DIFFERS
+
+
+def _is_amount(owner: object, name: str) -> bool:
+    value = attributes_of(owner).get(name)
+    return type(value) in (int, float) and _how_it_tells(name, value, True) is _Tells.ALWAYS
 
 
 def _is_made_up(value: Any) -> bool:

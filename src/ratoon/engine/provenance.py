@@ -111,6 +111,10 @@ class Reach:
         # A function in a long-lived table is more likely a handler whose settings have changed.
         return id(thing) not in self._in_tables or type(thing) is not FunctionType
 
+    def is_only_local(self, thing: object) -> bool:
+        """Whether only the calling function's variables lead to it, so that it was made in this run of the parent."""
+        return self._is_users and id(thing) in self._things and id(thing) not in self._in_tables | self._named
+
     def others_like(self, thing: object) -> list[object]:
         return [each for each in self._things.values() if type(each) is type(thing) and each is not thing]
 
