@@ -243,6 +243,9 @@ def in_context(context: Context, body: Any) -> Generator[Any, Any, Any]:
         value = None  # An error that is thrown in would keep itself alive through this frame.
 
 
+_EAGER_CODE = getattr(getattr(asyncio, "eager_task_factory", None), "__code__", False)
+
+
 class TaskExit(Exception):
     """Stands for the `SystemExit` of a task that a node started, which asyncio would raise out of the event loop."""
 
@@ -251,13 +254,27 @@ def _step_guarded(loop: Any, step: Callable[[Any], Any], value: Any) -> Any:
     """The loop has ratoon's task factory only while a node's code runs, so nobody else's tasks are touched."""
     if getattr(theirs := loop.get_task_factory(), "func", theirs) is _guarded_task:
         return step(value)
-    loop.set_task_factory(ours := partial(_guarded_task, factory=theirs) if theirs else _guarded_task)
+    loop.set_task_factory(ours := _guarding(theirs) if theirs else _guarded_task)
     try:
         return step(value)
     finally:
         value = None  # As in `in_context`.
         if loop.get_task_factory() is ours:
             loop.set_task_factory(theirs)
+
+
+def _guarding(theirs: Any) -> Any:
+    """anyio knows an eager factory by its code, and must then start its own tasks late. So ours is one too."""
+    if getattr(theirs, "__code__", None) is not _EAGER_CODE:
+        return partial(_guarded_task, factory=theirs)
+    make = theirs.__closure__[0].cell_contents
+
+    def guarded(work: Any, *, loop: asyncio.AbstractEventLoop, **options: Any) -> Any:
+        return _guarded_task(loop, work, lambda loop, work: make(work, loop=loop, **options))
+
+    ours = vars(asyncio)["create_eager_task_factory"](guarded)
+    ours.func = _guarded_task
+    return ours
 
 
 def _guarded_task(loop: asyncio.AbstractEventLoop, work: Any, factory: Any = None, **options: Any) -> Any:
