@@ -79,7 +79,9 @@ def test_a_paused_thread_holds_no_memory_task_or_file_handle(path):
 
     def handles():
         # Commits to a busy disk go to asyncio's own pool, which grows to its fixed size whenever that happens.
-        others = [each for each in threading.enumerate() if not each.name.startswith("asyncio_")]
+        others = [
+            each for each in threading.enumerate() if not each.name.startswith(("asyncio_", "ThreadPoolExecutor"))
+        ]
         return len(asyncio.all_tasks()), len(others), len(os.listdir("/dev/fd"))
 
     async def main():

@@ -1,6 +1,7 @@
 """Gives values that are too deep or too large at every place that takes one, in a process with little memory."""
 
 import asyncio
+import gc
 import resource
 from dataclasses import dataclass
 from typing import Any
@@ -99,6 +100,8 @@ async def main():
     for kind, value in excessive():
         for place, attempt in (await places(value)).items():
             await expect_refusal(f"{kind} as {place}", attempt())
+            if len(value) > 2:  # The cap is for one refusal. Its error holds a few large lists until it is collected.
+                gc.collect()
 
 
 if __name__ == "__main__":
