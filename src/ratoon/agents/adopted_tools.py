@@ -28,7 +28,7 @@ from ratoon.nodes.base import BaseNode, runnable_of
 from ratoon.values.codec import decode
 from ratoon.values.json.outward import has_fields, jsonable
 
-_RETURN = TypeAdapter(ToolReturn)
+TOOL_RETURN = TypeAdapter(ToolReturn)
 _SIGNALS: dict[str, type[Exception]] = {
     cls.__name__: cls for cls in (ModelRetry, ToolFailed, ApprovalRequired, CallDeferred)
 }
@@ -79,7 +79,7 @@ class RecordedTools(WrapperToolset[Any]):
         if "raised" in recorded:
             detail = recorded["with"]
             raise _SIGNALS[recorded["raised"]](with_edit(detail, decision) if isinstance(detail, str) else detail)
-        returned = _RETURN.validate_python(recorded["returned"])
+        returned = TOOL_RETURN.validate_python(recorded["returned"])
         if decision and decision.arguments is not None:
             returned = replace(returned, return_value=with_edit(as_content(returned.return_value), decision))
         return returned if recorded["whole"] else returned.return_value
@@ -136,7 +136,7 @@ class _ToolCall(BaseNode[dict[str, Any]]):
         whole = isinstance(result, ToolReturn)
         given = result if whole else ToolReturn(result)
         shown = replace(given, return_value=_by_class_rules(given.return_value))
-        return {"returned": _RETURN.dump_python(shown, mode="json", fallback=jsonable), "whole": whole}
+        return {"returned": TOOL_RETURN.dump_python(shown, mode="json", fallback=jsonable), "whole": whole}
 
 
 def _by_class_rules(value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic_ai.messages import ModelMessage, ModelRequest, ToolCallPart, ToolReturnPart
 
-from ratoon.agents.adopted_tools import _RETURN
+from ratoon.agents.adopted_tools import TOOL_RETURN
 from ratoon.agents.confirmation import Decision
 from ratoon.agents.content import as_content
 from ratoon.agents.sending import read_reply
@@ -80,4 +80,4 @@ def _result(call: ToolCallPart, run: _Run | None) -> ToolReturnPart:
 
 
 def _returned(output: dict[str, Any]) -> Any:
-    return _RETURN.validate_python(output["returned"]).return_value
+    return TOOL_RETURN.validate_python(output["returned"]).return_value

@@ -33,7 +33,6 @@ from ratoon.state.cells import without_arguments
 from ratoon.values.codec import decode
 from ratoon.values.conversion import Unfit
 
-BEFORE = BEFORE_TOOL
 current_run: "ContextVar[ToolRun | None]" = ContextVar("current_run", default=None)
 
 
@@ -122,9 +121,9 @@ class ToolRun:
         one that began before the agent had hooks goes on without them.
         """
         hooks = self._hooks.before_tool
-        if not hooks and BEFORE not in self._agent.open_children().numbers:
+        if not hooks and BEFORE_TOOL not in self._agent.open_children().numbers:
             return Admitted(arguments)
-        node = Runnable(BEFORE, lambda call: self._before(call, check), rerun_on_resume=True, has_context=True)
+        node = Runnable(BEFORE_TOOL, lambda call: self._before(call, check), rerun_on_resume=True, has_context=True)
         given, admitted = [reply, self.call_id, self.name, arguments], Admitted(arguments)
         if self.runs.record_of(node, given) or (hooks and not _began_unchecked(begun())):
             admitted = Admitted(**decode((await self._run(node, given, takes_turns=not self._alone)).output))
@@ -298,7 +297,7 @@ def _began_unchecked(record: Recorded | None) -> bool:
     """Otherwise it may be that of an identical call in the same reply."""
     if record is None or record.parent is None:
         return False
-    return not any(each.id == record.start.after and each.name == BEFORE for each in record.parent.children)
+    return not any(each.id == record.start.after and each.name == BEFORE_TOOL for each in record.parent.children)
 
 
 def _with_policy(node: Runnable, policy: Policy) -> Runnable:

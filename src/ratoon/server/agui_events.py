@@ -14,11 +14,11 @@ from ag_ui import core as ag
 
 from ratoon.agents.members import TRANSFER
 from ratoon.agents.retries import REQUEST
-from ratoon.agents.tool_runs import BEFORE
 from ratoon.client.runner import Runner
 from ratoon.client.service import ThreadService
 from ratoon.client.shown_state import shown_state
 from ratoon.ledger.events import LIVE, StreamEvent
+from ratoon.ledger.recorded import BEFORE_TOOL
 from ratoon.ledger.results import Question, RunResult
 from ratoon.server.texts import sendable, text_of
 
@@ -66,7 +66,7 @@ class EventTranslator:
     def _is_tool(self, event: StreamEvent) -> bool:
         """An agent's other children are its requests, hooks, summaries, and the agents that it has handed over to."""
         called = self._agents.get(_parent(event))
-        if called is None or event.name in (REQUEST, BEFORE) or _is_summary(event.name):
+        if called is None or event.name in (REQUEST, BEFORE_TOOL) or _is_summary(event.name):
             return False
         return TRANSFER not in called or event.name in called
 

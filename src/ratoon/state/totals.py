@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from ratoon.errors import UsageError
-from ratoon.values.copies import copy_of, looks_unchanged
+from ratoon.values.copies import copy_of
 from ratoon.values.forms import BUILT_IN
 from ratoon.values.json.outward import fields_of, has_fields
 
@@ -195,7 +195,7 @@ def increment_like(total: Any) -> str:
 def _gives(reducer: Callable[[Any, Any], Any], total: Any, increment: Any) -> bool:
     """Whether the increment is itself the new total."""
     try:
-        return looks_unchanged(reducer(copy_of(total), copy_of(increment)), increment)
+        return bool(reducer(copy_of(total), copy_of(increment)) == increment)
     except Exception:
         return False
 

@@ -7,7 +7,7 @@ from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
 
 from ratoon.errors import UsageError
-from ratoon.values.classes.annotations import _portable, adapter_for
+from ratoon.values.classes.annotations import adapter_for, portable
 from ratoon.values.copies import copy_of, unchanged
 from ratoon.values.json.incoming import Incoming
 from ratoon.values.json.outward import brief_outward
@@ -103,4 +103,4 @@ class Converter:
         # A class with fields takes no settings from outside, but a wrapper does.
         wrap: Any = typing.NewType
         config = self.config | {"arbitrary_types_allowed": True}
-        return TypeAdapter(wrap("Value", _portable(self.annotation, ())), config=config)
+        return TypeAdapter(wrap("Value", portable(self.annotation, ())), config=config)

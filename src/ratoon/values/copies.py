@@ -89,14 +89,6 @@ def _builder(form: Form, cls: type) -> Callable[..., Any]:
     return form.build if form.plain is None else partial(form.build, Label(label_of(cls).encode(), cls))
 
 
-def looks_unchanged(copy: Any, original: Any) -> bool:
-    """`==`, for values on which that may fail."""
-    try:
-        return bool(copy == original)
-    except Exception:  # An array compares item by item.
-        return False
-
-
 def unchanged(copy: Any, original: Any) -> bool:
     """Stricter than `==`, which takes 1 for True, ignores a dict's order and can be overridden."""
     try:

@@ -16,7 +16,7 @@ class _Items:
 
     def __init__(self, blob: bytes) -> None:
         self.own, self.parts = apart(blob)
-        self.is_map = self.own[0] in _MAPS
+        self.is_map = is_plain_dict(self.own)
         self._reader, self._passed = Unpacker(max_buffer_size=len(self.own), read_size=len(self.own)), 0
         self._reader.feed(self.own)
         self.count = self._reader.read_map_header() if self.is_map else self._reader.read_array_header()

@@ -145,7 +145,7 @@ def adapter_for(hint: Any) -> "TypeAdapter[Any]":
     """pydantic's TypeAdapter, also for the annotations that pydantic refuses as they are."""
     from pydantic import ConfigDict, PydanticSchemaGenerationError, TypeAdapter
 
-    annotation = _portable(hint, ())
+    annotation = portable(hint, ())
     try:
         return TypeAdapter(annotation)
     except PydanticSchemaGenerationError:
@@ -154,7 +154,7 @@ def adapter_for(hint: Any) -> "TypeAdapter[Any]":
         return TypeAdapter(wrap("Value", annotation), config=ConfigDict(arbitrary_types_allowed=True))
 
 
-def _portable(hint: Any, within: tuple[Any, ...]) -> Any:
+def portable(hint: Any, within: tuple[Any, ...]) -> Any:
     """Before Python 3.12 pydantic refuses `typing.TypedDict`, so each is rebuilt from typing_extensions."""
     if sys.version_info >= (3, 12):
         return hint
@@ -162,12 +162,12 @@ def _portable(hint: Any, within: tuple[Any, ...]) -> Any:
         if hint in within:
             return dict[str, Any]
         fields = {
-            key: _presence(hint, key, field)[_portable(without_required(field), (*within, hint))]
+            key: _presence(hint, key, field)[portable(without_required(field), (*within, hint))]
             for key, field in typing.get_type_hints(hint, include_extras=True).items()
         }
         return typing_extensions.TypedDict(hint.__name__, fields)  # type: ignore[operator]
     origin, arguments = get_origin(hint), get_args(hint)
-    rebuilt = tuple(_portable(argument, within) for argument in arguments)
+    rebuilt = tuple(portable(argument, within) for argument in arguments)
     if all(new is old for new, old in zip(rebuilt, arguments, strict=True)):
         return hint
     return reduce(operator.or_, rebuilt) if origin is UnionType else origin[rebuilt]
