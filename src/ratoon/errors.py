@@ -21,6 +21,10 @@ class RequestReused(UsageError):
     """A request id came again with another input or state."""
 
 
+class NotAllowed(UsageError):
+    """The thread is another user's, or the question is addressed to somebody else."""
+
+
 class GraphError(UsageError):
     """A workflow's edges are wrong in a way that shows when it is built."""
 
@@ -59,6 +63,10 @@ class LimitExceeded(RatoonError):
 
 class ThreadBusy(RatoonError):
     """The thread is unfinished, or another executor owns it."""
+
+
+class ThreadExists(ThreadBusy):
+    """A new thread was asked for, under an id that one has already."""
 
 
 class ThreadNotFound(RatoonError, LookupError):

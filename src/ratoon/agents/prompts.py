@@ -12,7 +12,7 @@ from ratoon.state.scope import Scope
 from ratoon.values.json.outward import jsonable
 
 # The first alternative takes `{{key}}` out of the way, so that it stays as it is.
-_PLACEHOLDER = re.compile(r"\{\{\w+\??\}\}|\{([^\W\d]\w*)(\?)?\}")
+_PLACEHOLDER = re.compile(r"\{\{[\w:]+\??\}\}|\{((?:user:|app:|temp:)?[^\W\d]\w*)(\?)?\}")
 
 
 def placeholders(instruction: str) -> tuple[str, ...]:

@@ -75,6 +75,7 @@ async def _copy(
             if isinstance(record, TurnStarted) and record.request_id is not None:
                 requests.append((record.request_id, seq))
         copy.save(None, *requests)
+        copy.tag(thread.tags)
         head = thread.head._replace(seen=0, misfit=None, tried_by="")
         copy.summarise(head._replace(caller=caller) if caller else head)
     return max([thread.posted, *(number for number, _ in mail)])

@@ -1,15 +1,18 @@
 """Following a thread from outside, whoever runs it: by a nudge in the same process, and by looking otherwise."""
 
+import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from time import monotonic, time
+from typing import Any
 
 from ratoon.errors import ThreadBusy
 from ratoon.ledger.events import EventBuilder, StreamEvent
-from ratoon.ledger.records import StatusChanged, from_row
+from ratoon.ledger.records import StatusChanged, TurnStarted, from_row
 from ratoon.stores.committer import POLL, Committer
 from ratoon.stores.protocol import ThreadInfo, not_found
+from ratoon.stores.subscribers import Subscriber
 
 log = logging.getLogger("ratoon")
 _SHORT_SLEEP = 60.0
@@ -40,15 +43,16 @@ class ThreadFollower:
         with store.subscribers.follow(thread.thread_id) as follower:
             while True:
                 for record in map(from_row, await committer.read(store.read, thread.key, seq)):
-                    while follower.tokens and follower.tokens[0].seq <= seq:
-                        yield follower.tokens.popleft()
+                    for token in _tokens_up_to(follower, seq):
+                        yield token
                     seq, heard_at = seq + 1, monotonic()
                     stop = record.status if isinstance(record, StatusChanged) and record.status != "running" else None
                     if event := builder.event(seq, record, heard=seq <= after):
                         yield event
-                while follower.tokens and follower.tokens[0].seq <= seq:
-                    yield follower.tokens.popleft()
-                if stop in ("completed", "cancelled") or (stop and not through_pauses and await self._rests()):
+                for token in _tokens_up_to(follower, seq):
+                    yield token
+                has_ended = stop in ("completed", "cancelled")
+                if stop and (has_ended or not through_pauses) and await self._rests():
                     last = await last_event(seq) if seq > after else None
                     if await committer.read(store.read, thread.key, seq):
                         continue  # It has gone on since, so that result may tell of events that were not given yet.
@@ -58,6 +62,31 @@ class ThreadFollower:
                 if not await follower.wait(self._next_look(heard_at)) and monotonic() - found_at >= _EXISTS_LOOK:
                     await self._notice_waiting(await self._now(), gives_up=not through_pauses)
                     found_at = monotonic()
+
+    async def events_of_request(self, request_id: str, run: "asyncio.Task[Any]") -> AsyncGenerator[StreamEvent, None]:
+        """Those of the turn that a queued input becomes, for as long as `run` waits for it."""
+        committer, store, thread = self.committer, self.committer.store, self.thread
+        builder, seq, has_begun = EventBuilder({}), None, False
+        with store.subscribers.follow(thread.thread_id) as follower:
+            while True:
+                is_last_look = run.done()
+                if seq is None and (turn := await committer.read(store.request, thread.key, request_id)):
+                    seq = turn - 1
+                for row in [] if seq is None else await committer.read(store.read, thread.key, seq):
+                    assert seq is not None
+                    for token in _tokens_up_to(follower, seq):
+                        if has_begun:
+                            yield token
+                    if isinstance(record := from_row(row), TurnStarted) and has_begun:
+                        return
+                    seq, has_begun = seq + 1, True
+                    if event := builder.event(seq, record):
+                        yield event
+                for token in _tokens_up_to(follower, seq) if seq else ():
+                    yield token
+                if is_last_look:
+                    return
+                await follower.wait(POLL)
 
     async def until_at_rest(self) -> None:
         began = monotonic()
@@ -97,10 +126,15 @@ class ThreadFollower:
         thread = await self._now()
         if thread.status == "paused" and self.committer.store.has_workers:
             return not thread.is_due(time() + (0 if thread.head.questions else _SHORT_SLEEP))
-        return thread.status != "running"
+        return thread.status != "running" and not thread.is_between_turns
 
     def _next_look(self, quiet_since: float) -> float:
         """Seconds until it asks the store. Only another process's commits come without a nudge."""
         if self.thread.key in self.committer.mailboxes:
             return _SLOWEST_LOOK
         return min(POLL + (monotonic() - quiet_since) / 20, _SLOWEST_LOOK)
+
+
+def _tokens_up_to(follower: Subscriber, seq: int) -> Iterator[StreamEvent]:
+    while follower.tokens and follower.tokens[0].seq <= seq:
+        yield follower.tokens.popleft()

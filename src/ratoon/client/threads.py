@@ -16,7 +16,9 @@ from ratoon.engine.answering import Answers
 from ratoon.engine.cancelling import CANCEL_TIMEOUT, cancel_unowned, withdraw_calls_of
 from ratoon.engine.clock import Clock, Span, seconds
 from ratoon.engine.driver import Retry, check_resume_options
+from ratoon.engine.inputs import checked_id, checked_labels, checked_mapping
 from ratoon.engine.loading import LoadedThread, checkpoint_in
+from ratoon.engine.outputs import is_role
 from ratoon.engine.policies.retry import check_count
 from ratoon.engine.writer import TurnWriter
 from ratoon.errors import Damaged, ThreadBusy, ThreadNotFound, UnsupportedValue, UsageError
@@ -31,11 +33,9 @@ from ratoon.state.schema import OPEN, Schema
 from ratoon.stores import store_at
 from ratoon.stores.committer import POLL, Committer
 from ratoon.stores.journal import owning
-from ratoon.stores.protocol import Durability, Snapshot, Store, ThreadInfo, not_found
+from ratoon.stores.protocol import Durability, Snapshot, Store, ThreadInfo, listed_roles, not_found
 from ratoon.values.codec import Encoder
 from ratoon.values.fingerprint import brief
-
-_LONGEST_ID = 500
 
 
 class Threads:
@@ -74,17 +74,22 @@ class Threads:
         workflow: str | None = None,
         asking: bool = False,
         search: str | None = None,
+        user: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        to: str | None = None,
         limit: int = 50,
         before: ThreadInfo | str | None = None,
     ) -> list[ThreadInfo]:
         """A page of threads, newest first. For the next page, pass the last one, or its id, as `before`.
 
-        `asking` keeps those with open questions, and `search` those whose id contains that text.
+        `asking` keeps those with open questions, and `search` those whose id contains that text. `user` and
+        `labels` must match exactly. `to` keeps those with an open question that is addressed to that role.
         """
         check_count("limit", limit)
         if status is not None and status not in STATUSES:
             raise UsageError(f"status is one of {', '.join(STATUSES)}, not {status!r}.")
-        return await self._newest(limit, before, status=status, workflow=workflow, asking=asking, search=search)
+        only = {"status": status, "workflow": workflow, "asking": asking, "search": search}
+        return await self._newest(limit, before, **only, user=user, labels=labels, to=to)
 
     async def questions(self, thread_id: str) -> list[Question]:
         """The open questions. One is listed as soon as it is asked, even while other branches still run."""
@@ -118,13 +123,20 @@ class Threads:
                 yield event
 
     async def answer(
-        self, thread_id: str, answers: Mapping[str, Any], *, state: Mapping[str, Any] | None = None
+        self,
+        thread_id: str,
+        answers: Mapping[str, Any],
+        *,
+        state: Mapping[str, Any] | None = None,
+        by: str | None = None,
     ) -> None:
         """Checks answers and stores them, and runs nothing. An executor that has the thread picks them up.
 
-        `state` counts as a write of the node that asked.
+        `state` counts as a write of the node that asked. `by` says who answers, and is recorded.
         """
-        given = self._answers(answers, state)
+        await self._post_answers(thread_id, self._answers(answers, state, by))
+
+    async def _post_answers(self, thread_id: str, given: Answers) -> None:
         while not await given.post(self._committer, await self._latest(thread_id)):
             pass
         self._committer.look_for_mail()
@@ -136,8 +148,11 @@ class Threads:
 
     async def cancel(self, thread_id: str) -> Any:
         """Ends the unfinished turn, wherever it runs, and returns once it has stopped. A finished one stays."""
-        thread, began = await self.info(thread_id), monotonic()
-        turn = thread.head.turn
+        return await self._cancel(await self.info(thread_id))
+
+    async def _cancel(self, thread: ThreadInfo) -> ThreadInfo:
+        """Only the turn that was its latest then."""
+        thread_id, turn, began = thread.thread_id, thread.head.turn, monotonic()
         if not thread.has_ended:
             await self._post(thread, Cancel(turn))
         with self.store.subscribers.follow(thread_id) as follower:
@@ -168,12 +183,13 @@ class Threads:
         state: Mapping[str, Any] | None = None,
         on_divergence: OnDivergence = "fail",
         retry: Retry | None = None,
+        by: str | None = None,
     ) -> None:
         """Hands an unfinished thread, such as a failed one or a fork, to a worker or a server to resume."""
         check_resume_options(on_divergence, retry)
         async with owning(self._committer, checked_id("thread id", thread_id)) as journal:
             if answers is not None or state is not None:  # While it is owned, or they would wake a worker too soon.
-                await self.answer(thread_id, {} if answers is None else answers, state=state)
+                await self.answer(thread_id, {} if answers is None else answers, state=state, by=by)
             if not journal.thread.has_ended:
                 writer = await TurnWriter.of(journal)
                 if retry:
@@ -232,9 +248,10 @@ class Threads:
     async def _latest(self, thread_id: str) -> LoadedThread:
         return await LoadedThread.latest(self._committer, await self.info(thread_id))
 
-    def _answers(self, answers: Mapping[str, Any] | None, state: Mapping[str, Any] | None) -> Answers:
+    def _answers(self, answers: Mapping[str, Any] | None, state: Mapping[str, Any] | None, by: str | None) -> Answers:
         values, writes = checked_mapping("answers", answers), checked_mapping("state", state)
-        return Answers(values, writes, self._encoder, self._clock.now(), self._schema_at)
+        by = None if by is None else checked_id("name in by=", by)
+        return Answers(values, writes, self._encoder, self._clock.now(), self._schema_at, by)
 
     def _schema_at(self, call: Recorded) -> Schema:
         return OPEN
@@ -246,11 +263,19 @@ class Threads:
         """`only` is a `ThreadFilter`."""
         if not (only.get("workflow") or "").isprintable():  # No name is so, and a database may refuse the text.
             return []
+        if only.get("user") is not None:
+            checked_id("user", only["user"])
+        if only.get("to") is not None:
+            if not is_role(only["to"]):
+                raise UsageError(f"to is the name of one role, not {brief(only['to'])}.")
+            only["asking"] = True
+        only["labels"], only["search"] = checked_labels(only.get("labels")), (only.get("search") or "").strip()
         last = await self.info(before) if isinstance(before, str) else before
         found: list[ThreadInfo] = []
         while len(found) < limit:
             page = await self._committer.read(self.store.threads, before=last and last.key, limit=limit, **only)
             current = [await self._less_answered(thread) for thread in page]
+            current = [thread for thread in current if listed_roles([only.get("to")]) in thread.head.addressed]
             found += [thread for thread in current if thread.head.questions or not only.get("asking")]
             if len(page) < limit:
                 break
@@ -265,7 +290,8 @@ class Threads:
             still_open = (await LoadedThread.latest(self._committer, thread)).questions(plain=True)
         except (Damaged, UnsupportedValue):
             return thread
-        return replace(thread, head=thread.head._replace(questions=len(still_open)))
+        roles = listed_roles(question.to for question in still_open)
+        return replace(thread, head=thread.head._replace(questions=len(still_open), addressed=roles))
 
     async def _drop_past_rounds(self, thread: ThreadInfo, cutoff: float) -> int:
         """With the threads of their queued calls, which it counts.
@@ -297,16 +323,3 @@ async def every_thread(
     while page := await threads.threads(status=status, workflow=workflow, limit=1000, before=last):
         for last in page:
             yield last
-
-
-def checked_id(what: str, given: Any) -> str:
-    if not isinstance(given, str) or not 0 < len(given) <= _LONGEST_ID:
-        raise UsageError(f"A {what} is text of 1 to {_LONGEST_ID} characters, not {brief(given)}.")
-    return given
-
-
-def checked_mapping(option: str, given: Any) -> Mapping[str, Any]:
-    if given is not None and not isinstance(given, Mapping):
-        key = "question.id" if option == "answers" else "key"
-        raise UsageError(f"{option} is a dict, not {brief(given)}. Write `{{{key}: value}}`.")
-    return given or {}

@@ -9,11 +9,11 @@ from ratoon.engine.loading import LoadedThread
 from ratoon.errors import InvalidAnswer, UnsupportedValue, UsageError
 from ratoon.ledger.history import History
 from ratoon.ledger.mail import Answer, answers_in, mail_row
-from ratoon.ledger.recorded import Recorded
+from ratoon.ledger.recorded import REQUEST, Recorded
 from ratoon.state.schema import Schema
 from ratoon.stores.committer import Committer
 from ratoon.values.answers import checked
-from ratoon.values.codec import Encoder, decode
+from ratoon.values.codec import NONE, Encoder, decode
 from ratoon.values.conversion import Unfit
 from ratoon.values.fingerprint import fingerprint
 from ratoon.values.json.outward import brief_outward, readable
@@ -27,6 +27,9 @@ class Answers:
     encoder: Encoder
     now: float
     schema_at: Callable[[Recorded], Schema]
+    by: str | None = None
+    may_answer: Callable[[Recorded], None] = lambda question: None
+    """Raises unless whoever answers may. It sees the question as it stands when the answer is stored."""
 
     async def post(self, committer: Committer, loaded: LoadedThread) -> bool:
         """All or none. False if other mail came in the meantime, so that they must be checked again."""
@@ -34,9 +37,10 @@ class Answers:
             raise UsageError("state= counts as a write of the node that asked, so it goes with exactly one answer.")
         if not self.values:
             return True
-        asked = _questions(loaded.history)
+        asked = questions_in(loaded.history)
+        asked |= self._by_interrupt_id(asked, loaded)
         if not loaded.is_whole and not asked.keys() >= self.values.keys():
-            asked = _questions((await LoadedThread.of(committer, loaded.thread, 0)).history) | asked
+            asked = questions_in((await LoadedThread.of(committer, loaded.thread, 0)).history) | asked
         elif loaded.unread and loaded.unread.has_any:
             calls = [asked[key] for key in self.values if key in asked]
             await loaded.unread.read(blob for call in calls for blob in (call.start.input, call.output))
@@ -44,12 +48,26 @@ class Answers:
         items = [item for key in self.values if (item := self._item(key, asked.get(key), posted, loaded))]
         if not items:
             return True
+        if len({item.call for item in items}) < len(items):
+            raise InvalidAnswer("One question is answered twice: by its id, and by its interrupt_id.")
         thread = loaded.thread
         if first := await committer.carry_out(
             partial(committer.store.post, thread.key, list(map(mail_row, items)), loaded.posted)
         ):
             loaded.note_posted(first, items)
         return bool(first)
+
+    def _by_interrupt_id(self, asked: Mapping[str, Recorded], loaded: LoadedThread) -> dict[str, Recorded]:
+        if not (unknown := self.values.keys() - asked.keys()):
+            return {}
+        requests = [call for call in loaded.turn.open.values() if call.name == REQUEST and call.start.input]
+        named = [(decode(call.start.input or NONE, plain=True)[2], call) for call in requests]
+        found = {key: [call for name, call in named if name == key] for key in unknown}
+        for key, calls in found.items():
+            if len(calls) > 1:
+                ids = ", ".join(call.asked.id for call in calls[:20] if call.asked)
+                raise InvalidAnswer(f"{len(calls)} open questions have the interrupt_id {key!r}. Use their ids: {ids}.")
+        return {key: calls[0] for key, calls in found.items() if calls}
 
     def _item(self, key: str, call: Recorded | None, posted: dict[int, Answer], loaded: LoadedThread) -> Answer | None:
         turn = loaded.history.turns[-1]
@@ -60,6 +78,7 @@ class Answers:
             raise InvalidAnswer(
                 f"The thread {loaded.thread.thread_id!r} {what} {key!r}. Open: {', '.join(ids[:20]) or 'none'}."
             )
+        self.may_answer(call)
         value, state = self.values[key], self.state
         if call.name.startswith(("$before", "$after")) and isinstance(value, dict) and list(value) == ["state"]:
             state, value = value["state"], None
@@ -68,7 +87,7 @@ class Answers:
         if call.output is None and call.id not in posted:
             deadline = call.wait and call.wait.until
             if deadline is None or self.now < deadline:
-                return Answer(call.id, blob, self._encoded_state(call, state))
+                return Answer(call.id, blob, self._encoded_state(call, state), self.by, self.now)
             first = None
         else:
             first = posted[call.id].value if call.output is None else None if call.steering else call.output
@@ -119,5 +138,5 @@ def _no_cell(key: str) -> None:
     return None
 
 
-def _questions(history: History) -> dict[str, Recorded]:
+def questions_in(history: History) -> dict[str, Recorded]:
     return {call.asked.id: call for call in history.calls.values() if call.asked}

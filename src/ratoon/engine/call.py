@@ -54,6 +54,8 @@ _WAITING_AT_ONCE = 16
 
 OUTSIDE, THREAD_ID, BY_NAME = "$outside", "$thread", "$node "
 """Among the state keys that a cached call has read: something that no cache can hold, its thread's id, and a node."""
+USER, LABELS, DEPS = "$user", "$labels", "$deps"
+"""The same for those attributes of `ctx`."""
 
 
 class Attempt(NamedTuple):

@@ -5,13 +5,14 @@ import sys
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
-from typing import Any, Generic, ParamSpec, Protocol, TypeAlias, TypedDict, Unpack, overload
+from types import MappingProxyType
+from typing import Any, Generic, ParamSpec, Protocol, TypeAlias, TypedDict, Unpack, get_args, get_origin, overload
 from zlib import crc32
 
 from typing_extensions import TypeVar
 
 from ratoon.engine.awaiting import Pending, must_be_awaited
-from ratoon.engine.call import OUTSIDE, THREAD_ID, Call
+from ratoon.engine.call import DEPS, LABELS, OUTSIDE, THREAD_ID, USER, Call
 from ratoon.engine.child_calls import check_may_call, run_built_in, run_node
 from ratoon.engine.clock import Span, seconds
 from ratoon.engine.outputs import emit, request, set_route
@@ -38,6 +39,7 @@ U = TypeVar("U", default=Any)
 V = TypeVar("V", default=Any)
 Out = TypeVar("Out", covariant=True, default=Any)
 In = TypeVar("In", contravariant=True, default=Any)
+Deps = TypeVar("Deps", covariant=True, default=Any)
 _NO_DEFAULT: Any = object()
 
 
@@ -100,8 +102,8 @@ class CallOptions(TypedDict, total=False):
     isolated: bool
 
 
-class Context:
-    """A node gets one through a parameter that is named `ctx` or annotated `Context`."""
+class Context(Generic[Deps]):
+    """A node gets one through a parameter that is named `ctx` or annotated `Context`, or `Context[MyDeps]`."""
 
     __slots__ = ("_call", "_resume_inputs")
 
@@ -136,6 +138,23 @@ class Context:
     def thread_id(self) -> str:
         self._call.depends_on(THREAD_ID)
         return self._call.execution.thread_id
+
+    @property
+    def deps(self) -> Deps:
+        """The runner's `deps=`, such as a database pool. It is never stored."""
+        self._call.depends_on(DEPS)
+        return self._call.execution.settings.deps  # type: ignore[no-any-return]
+
+    @property
+    def user(self) -> str | None:
+        """Whose thread this is."""
+        self._call.depends_on(USER)
+        return self._call.execution.turn.tags.user
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        self._call.depends_on(LABELS)
+        return MappingProxyType(self._call.execution.turn.tags.labels)
 
     @property
     def attempt_count(self) -> int:
@@ -278,6 +297,7 @@ class Context:
         response_schema: type[T],
         timeout: Span | None = None,
         default: T = ...,
+        to: str | None = None,
     ) -> T: ...
     @overload
     async def ask(
@@ -288,6 +308,7 @@ class Context:
         response_schema: Any = None,
         timeout: Span | None = None,
         default: Any = ...,
+        to: str | None = None,
     ) -> Any: ...
     @must_be_awaited
     async def ask(
@@ -298,11 +319,12 @@ class Context:
         response_schema: Any = None,
         timeout: Span | None = None,
         default: Any = _NO_DEFAULT,
+        to: str | None = None,
     ) -> Any:
         """Pauses until the question is answered, and returns the answer.
 
         `response_schema` is a type or a JSON Schema that the answer must fit. After `timeout` the question
-        closes with `default` or, without one, raises `NodeTimeoutError`::
+        closes with `default` or, without one, raises `NodeTimeoutError`. `to` is the role that may answer::
 
             if await ctx.ask("Refund this order?", payload=order, response_schema=bool): ...
         """
@@ -310,7 +332,7 @@ class Context:
         check_may_call(call, "ask")
         if response_schema is bool and default is not _NO_DEFAULT and not isinstance(default, bool | None):
             raise UsageError(f"{call} asks for a bool, but its default is {default!r}. Write True, False or None.")
-        question = Ask(request(call, [message, payload], response_schema), None, *self._limit(timeout, default))
+        question = Ask(request(call, [message, payload], response_schema, to), None, *self._limit(timeout, default))
         place = place_in_code()
         while True:
             answer = decode(
@@ -389,6 +411,13 @@ class Context:
         if not isinstance(topic, str) or not topic:
             raise UsageError(f"A topic is text, but {self._call} gives {topic!r}.")
         return pack(topic)
+
+
+def is_context(hint: Any) -> bool:
+    """Whether an annotation is `Context`, with or without its type of deps, or `| None`."""
+    if get_args(hint)[1:] == (type(None),):
+        hint = get_args(hint)[0]
+    return (get_origin(hint) or hint) is Context
 
 
 def emit_live(ctx: Context, kind: LiveKind, text: str) -> None:

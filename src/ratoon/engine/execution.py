@@ -59,6 +59,7 @@ class Settings:
     cache_label: str = ""
     """Keeps the results of a program with stand-ins apart from the real one's."""
     budget: Budget | None = None
+    deps: Any = None
     worker: WorkerState | None = None
     dry_run: Callable[[Any], Awaitable[None]] | None = None
     """In a dry run, this is awaited before each attempt, and holds back the calls that must not run."""

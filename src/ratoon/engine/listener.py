@@ -15,6 +15,8 @@ class Listener:
     def __init__(self) -> None:
         self.seq = 0
         """That of the last record that was handed over."""
+        self.queued_as: tuple[str, str] | None = None
+        """The thread and request id of a queued input. Anybody may run its turn, so it is followed from outside."""
         self._builder = EventBuilder({})
         self._records: deque[Row] = deque()
         self._tokens: deque[StreamEvent] = deque()
@@ -24,6 +26,10 @@ class Listener:
     def begin(self, seq: int, earlier: Mapping[int, Recorded]) -> None:
         if not self._has_begun:  # A run that goes on at once after a pause has one listener throughout.
             self.seq, self._builder, self._has_begun = seq, EventBuilder(earlier), True
+
+    def hand_over(self, thread_id: str, request_id: str) -> None:
+        self.queued_as = thread_id, request_id
+        self._news.set()
 
     def committed(self, records: list[Row]) -> None:
         if self._listening:
@@ -45,7 +51,7 @@ class Listener:
                     self.seq += 1
                     if event := self._builder.event(self.seq, from_row(self._records.popleft())):
                         yield event
-                elif run.done():
+                elif run.done() or self.queued_as:
                     return
                 else:
                     self._news.clear()

@@ -69,7 +69,7 @@ class Mailbox:
         self.wake(topic)
 
     def clear_out(self) -> None:
-        """The turn has ended. Messages stay for the next."""
+        """The turn has ended. Messages and queued inputs stay for the next."""
         self._journal.consume(*self._numbers.values())
 
     async def wait(self, call: Waiter, key: Hashable, until: float | None, clock: Clock | None, pauses: bool) -> bool:
@@ -109,7 +109,7 @@ class Mailbox:
             elif isinstance(item, Answer):
                 self.answers[item.call], self._numbers[item.call] = item, number
                 self.wake(item.call)
-            else:
+            elif isinstance(item, Cancel):
                 self._numbers[item, number] = number
                 self.cancel = self.cancel or (item if item.turn == self._turn else None)
 

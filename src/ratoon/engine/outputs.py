@@ -38,7 +38,8 @@ def collect(call: Call, item: Any) -> None:
     elif isinstance(item, NodeOutput):
         _node_output(call, item)
     elif isinstance(item, RequestInput):
-        call.draft.add_request(request(call, [item.message, item.payload, item.interrupt_id], item.response_schema))
+        shown = [item.message, item.payload, item.interrupt_id]
+        call.draft.add_request(request(call, shown, item.response_schema, item.to))
     elif item.kind == "custom" or item.kind == "message":
         emit(call, item.kind, item.name, item.data)
     else:
@@ -78,11 +79,19 @@ def handed_back(call: Call, writes: Sequence[Write]) -> Sequence[Write]:
     return writes if is_root else with_updates_stored(writes)
 
 
-def request(call: Call, shown: list[Any], response_schema: Any) -> Request:
+def is_role(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and bool(name)
+
+
+def request(call: Call, shown: list[Any], response_schema: Any, to: Any = None) -> Request:
+    if to is not None and not is_role(to):
+        raise UsageError(
+            f'A question at {call} is addressed to {to!r}. `to` is the name of one role, such as "managers".'
+        )
     if not isinstance(shown[0], str | None):
         raise UsageError(f"The message of a question at {call} is text. Put other values in `payload=`.")
     blob = call.execution.encoder.encode(shown, "A question", call)
-    return Request(blob, *expectation(response_schema, call.path, shown[1]))
+    return Request(blob, *expectation(response_schema, call.path, shown[1]), to)
 
 
 def set_route(call: Call, route: Any) -> None:

@@ -19,7 +19,7 @@ from ratoon.engine.waits import deadline_of
 from ratoon.errors import NodeTimeoutError, UsageError
 from ratoon.ledger.matching import what_changed
 from ratoon.ledger.recorded import REQUEST, Recorded, StandingRequest, question_of
-from ratoon.ledger.records import Asked, Request, Requested, Steering
+from ratoon.ledger.records import Answered, Asked, Request, Requested, Steering
 from ratoon.ledger.results import Question
 from ratoon.ledger.writes import stored
 from ratoon.values.codec import NONE, decode, encode
@@ -51,8 +51,8 @@ class Ask:
         call.depends_on(OUTSIDE)
         old, until = call.record and call.record.asked, deadline_of(call, self.timeout)
         question_id, changed = (old.id, old.changed) if old else (_new_id(call), self.changed or _changed(call))
-        asked = Asked(call.id, question_id, changed, self.request.schema, self.request.type, self.path)
-        is_on_record = old and call.id in writer.open_questions and (old.schema, old.type) == (asked.schema, asked.type)
+        asked = Asked(call.id, question_id, changed, self.request.schema, self.request.type, self.path, self.request.to)
+        is_on_record = old and call.id in writer.open_questions and old == asked._replace(path=old.path)
         if not is_on_record and (old or call.replaces):
             execution.wake_parked()
         while True:
@@ -60,12 +60,24 @@ class Ask:
                 writer.ask(asked)
             await _answered(call, asked, until)
             answer = mailbox.take_answer(call.id)
+            if (
+                old
+                and asked.to not in (None, old.to)
+                and answer.by is not None
+                and answer.by == execution.turn.tags.user
+            ):
+                old = asked = asked._replace(
+                    changed=f"It is addressed to {asked.to!r}, and the thread's user had answered."
+                )
+                continue
             try:
                 writes = call.new_scope().rewritten(answer.state)
                 break
             except UsageError as error:  # It was checked without the code that says what fits.
                 asked, is_on_record = asked._replace(changed=f"The last answer's state does not fit: {error}"), False
         execution.writer.close_question(call.id)
+        if answer.by is not None and answer.at is not None:
+            execution.journal.append(Answered(call.id, answer.by, answer.at))
         if answer.value is not None:
             return Outcome(with_lasting_defaults(answer.value), None, writes)
         if self.default is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ratoon.errors import RequestReused
 from ratoon.ledger.history import History
+from ratoon.ledger.mail import Queued
 from ratoon.ledger.records import Row, TurnStarted, from_row
 from ratoon.state.narrowing import with_all_keys
 from ratoon.state.schema import ANYTHING, Schema
@@ -18,6 +19,14 @@ from ratoon.values.sameness import same_as_given
 def check_same_input(request_id: str | None, recorded: bytes, blob: bytes) -> None:
     if not same_as_given(recorded, blob):
         raise _reused(request_id, "another input")
+
+
+def check_same_queued(first: Queued, again: Queued) -> None:
+    check_same_input(first.request_id, first.input, again.input)
+    old, new = dict(first.state), dict(again.state)
+    for key in old.keys() | new.keys():
+        if not (key in old and key in new and same_as_given(old[key], new[key])):
+            raise _reused(first.request_id, f"another value for the state key {key!r}")
 
 
 def check_same_request(first: Row, blob: bytes, state: Mapping[str, Any], schema: Schema) -> None:

@@ -39,6 +39,8 @@ class RequestInput:
     payload: Any = field(default=None, kw_only=True)
     response_schema: Any = field(default=None, kw_only=True)
     interrupt_id: str | None = field(default=None, kw_only=True)
+    to: str | None = field(default=None, kw_only=True)
+    """The role that may answer."""
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from time import time
 from typing import Any
 
+from ratoon.engine.inputs import Input
 from ratoon.engine.loading import LoadedThread
 from ratoon.engine.old_objects import fill_old_objects
 from ratoon.ledger.checkpoint import Abridged, AbridgedHistory, Checkpoint
@@ -13,7 +14,7 @@ from ratoon.ledger.failures import error_of
 from ratoon.ledger.history import History
 from ratoon.ledger.past import Bookmark
 from ratoon.ledger.recorded import Turn
-from ratoon.ledger.records import Fill, Total, Totals, TurnStarted
+from ratoon.ledger.records import NO_TAGS, Fill, Total, Totals, TurnStarted
 from ratoon.ledger.results import RunResult, stored_usage
 from ratoon.ledger.writes import Write, stored
 from ratoon.state.cells import EMPTY, Cell, Cells, laid_over, values_of
@@ -92,15 +93,17 @@ class ThreadState:
             error,
             turn.wake_at,
             turn.thread_usage,
+            loaded.thread.queued,
         )
 
     def next_turn(
-        self, workflow: str, blob: bytes, state: Mapping[str, Any], request_id: str | None, encoder: Encoder
+        self, workflow: str, given: Input, encoder: Encoder
     ) -> tuple[TurnStarted, "ThreadState", Snapshot | None]:
         """Its record, its state and, if the ledger has grown enough to be worth it, a snapshot."""
         loaded, history, schema = self.loaded, self.loaded.history, self.schema
         cells = self._recorded_after(loaded.turn) if history.turns else EMPTY
-        state = {schema.aliases.get(key, key): value for key, value in state.items()}
+        blob, request_id, tags = given.blob, given.request_id, given.tags_after(loaded.thread.tags)
+        state = {schema.aliases.get(key, key): value for key, value in given.state.items()}
         defaults = schema.defaults(cells).items()
         writes = [Write(k, encoder.encode(v, f"The default of {k!r}")) for k, v in defaults if k not in state]
         writes += [schema.write(key, value, _GIVEN, encoder.encode, cells.get) for key, value in state.items()]
@@ -111,7 +114,19 @@ class ThreadState:
         spent = stored_usage(loaded.turn.thread_usage) if history.turns else ()
         labels = history.labels | labels_in_large([blob, *(write.blob for write in writes)])
         record = TurnStarted(
-            0, number, new_salt(), workflow, blob, stored(writes), request_id, None, None, [*labels], spent
+            0,
+            number,
+            new_salt(),
+            workflow,
+            blob,
+            stored(writes),
+            request_id,
+            None,
+            None,
+            [*labels],
+            spent,
+            None if tags == NO_TAGS else tags,
+            (),
         )
         record = record if request_id is None else record._replace(given=list(state))
         seq, size = (loaded.snapshot.seq, len(loaded.snapshot.state)) if loaded.snapshot else (0, 0)

@@ -12,6 +12,7 @@ from ratoon.engine.call import Call
 from ratoon.engine.cancelling import withdraw_calls_of
 from ratoon.engine.caught import ADVICE, records_to_retry
 from ratoon.engine.execution import Execution, Settings
+from ratoon.engine.inputs import Input
 from ratoon.engine.lifecycle import run_call
 from ratoon.engine.loading import LoadedThread
 from ratoon.engine.outcome import Outcome
@@ -24,7 +25,7 @@ from ratoon.ledger.failures import failure_of
 from ratoon.ledger.history import History
 from ratoon.ledger.mail import Cancel
 from ratoon.ledger.past import Bookmark
-from ratoon.ledger.records import Bookmarked, Filled, Origin, Refused, Status, Steering, Totals
+from ratoon.ledger.records import NO_TAGS, Bookmarked, Filled, Origin, Refused, Status, Steering, Totals, TurnStarted
 from ratoon.ledger.results import Question, RunResult, moment
 from ratoon.ledger.writes import MESSAGES, Write
 from ratoon.state.cells import EMPTY, Cells, values_of
@@ -91,6 +92,30 @@ class Program(Settings):
         state = await self.load(journal.committer, journal.thread, b"" if whole else self.bookmarks_rest_on)
         journal.go_on_after(state.loaded.history.seq)
         return state
+
+
+def checked_turn(
+    program: Program, before: ThreadState, given: Input
+) -> tuple[TurnStarted, ThreadState, Snapshot | None]:
+    """`ThreadState.next_turn`, for an input that the root can take."""
+    root = program.root
+    record, state, snapshot = before.next_turn(root.name, given, program.encoder)
+    if root.check_input:
+        first = CallSpec(root, given.blob, state.cells, state.schema, None)
+        root.check_input(first, f"{root.name}@{record.number}", program)
+    return record, state, snapshot
+
+
+def begin_turn(
+    journal: Journal, given: Input, record: TurnStarted, state: ThreadState, snapshot: Snapshot | None
+) -> ThreadState:
+    turn = journal.append(record)
+    journal.save(snapshot, *([] if given.request_id is None else [(given.request_id, turn)]))
+    if record.tags or journal.thread.tags is not NO_TAGS:
+        journal.tag(state.loaded.turn.tags)
+    if given.later:
+        journal.summarise(journal.head._replace(status="running", turn=turn, wake_at=0.0, misfit=None, tried_by=""))
+    return state
 
 
 class CannotReplay(Exception):
@@ -210,7 +235,8 @@ class TurnRun:
         state = {} if self._program.worker else values_of(cells or applied(spec.cells, at.writes, spec.schema))
         thread_id, questions = execution.journal.thread.thread_id, list(at.questions.values())
         writer, wake_at = execution.writer, moment(at.wake_at)
-        return RunResult(thread_id, status, output, state, questions, writer.usage, None, wake_at, writer.thread_usage)
+        usage = writer.usage, None, wake_at, writer.thread_usage
+        return RunResult(thread_id, status, output, state, questions, *usage, execution.journal.thread.queued)
 
     async def _run_root(self) -> None:
         execution = self._execution

@@ -12,7 +12,7 @@ from ratoon.ledger.records import Asked, Failure, Labelled, OnDivergence, Status
 from ratoon.ledger.results import Usage, spent_records, stored_usage, usage_in
 from ratoon.ledger.writes import Write
 from ratoon.stores.journal import Journal
-from ratoon.stores.protocol import Head
+from ratoon.stores.protocol import Head, listed_roles
 from ratoon.values.classes.label_search import labels_in_large
 from ratoon.values.packing import pack
 
@@ -25,6 +25,8 @@ class TurnWriter:
         self.mailbox = Mailbox(journal, loaded)
         self.usage, self.labels = self.turn.total, set(loaded.history.labels)
         self.open_questions = set(self.turn.open)
+        self._to = {key: call.asked.to for key, call in self.turn.open.items() if call.asked and call.asked.to}
+        self._roles = set(self._to.values())
         self._earlier_tokens = journal.head.tokens - self.usage.total_tokens
 
     @classmethod
@@ -37,6 +39,9 @@ class TurnWriter:
     def ask(self, record: Asked) -> None:
         self._journal.append(record)
         self.open_questions.add(record.call)
+        if record.to:
+            self._to[record.call] = record.to
+            self._roles.add(record.to)
         self.summarise()
 
     def close_question(self, call: int) -> None:
@@ -92,20 +97,22 @@ class TurnWriter:
         self._stop(StatusChanged(self.turn.id, "failed", failure=failure, totals=totals))
         self._reply(pack(Reply(failure=failure, overdue=overdue)))
 
-    def cancel(self, *, by_caller: bool, totals: Totals | None = None) -> None:
-        self._stop(StatusChanged(self.turn.id, "cancelled", (), totals=totals))
+    def cancel(self, *, by_caller: bool, totals: Totals | None = None, failure: Failure | None = None) -> None:
+        self._stop(StatusChanged(self.turn.id, "cancelled", (), failure=failure, totals=totals))
         self._reply(WITHDRAWN if by_caller else None)
 
     def summarise(self, status: Status = "running", wake_at: float | None = None) -> None:
         journal, mailbox = self._journal, self.mailbox
         asking = len(self.open_questions) - len(mailbox.answers.keys() & self.open_questions)
         tokens = self._earlier_tokens + self.usage.total_tokens
-        journal.summarise(Head(status, self.turn.id, asking, tokens, wake_at, mailbox.seen, journal.head.caller))
+        head = Head(status, self.turn.id, asking, tokens, wake_at, mailbox.seen, journal.head.caller)
+        journal.summarise(head._replace(addressed=listed_roles(self._roles)) if self._roles else head)
 
     def _stop(self, record: StatusChanged) -> None:
         self._journal.append(record)
         if record.questions is not None:
             self.open_questions = set(record.questions)
+            self._roles = self._roles and {role for call, role in self._to.items() if call in self.open_questions}
         self.summarise(record.status, record.wake_at)
         if record.status in ("completed", "cancelled"):
             self.mailbox.clear_out()

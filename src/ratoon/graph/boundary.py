@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ratoon.errors import GraphError, near_misses
-from ratoon.ledger.writes import ARGUMENTS, MESSAGES, Write
+from ratoon.ledger.writes import ARGUMENTS, MEMORY, MESSAGES, Write
 from ratoon.state.cells import EMPTY, Cells, Given, laid_over
 from ratoon.state.schema import ANYTHING, Schema, applied
 from ratoon.values.codec import decode
@@ -41,7 +41,9 @@ class Boundary:
             return cells, outer
         inside = cells
         if self._isolated:
-            inside = EMPTY.update({key: cells[key] for key in (MESSAGES, ARGUMENTS) if key in cells})
+            inside = EMPTY.update(
+                {k: cell for k, cell in cells.items() if k in (MESSAGES, ARGUMENTS) or k.startswith(MEMORY)}
+            )
         for key, source in self._source.items():
             inside = inside.insert(key, Given(cells[source].value)) if source in cells else inside.discard(key)
         fields = dict(self.schema.fields) if self.schema else {}
@@ -90,10 +92,10 @@ class Boundary:
         return list(handed.values())
 
     def _read_from(self, key: str) -> str | None:
-        return self._source.get(key, None if self._isolated else key)
+        return self._source.get(key, None if self._isolated and not key.startswith(MEMORY) else key)
 
     def _written_to(self, key: str) -> str | None:
-        return self._outputs.get(key, None if self._isolated else key)
+        return self._outputs.get(key, None if self._isolated and not key.startswith(MEMORY) else key)
 
 
 def _checked(option: str, keys: Mapping[str, str] | None) -> dict[str, str]:

@@ -242,6 +242,9 @@ class History:
         call.asked, call.cancelled, call.withdrawn = record, False, False
         self.turns[-1].open[call.id] = call
 
+    def _answered(self, call: Recorded, record: r.Answered) -> None:
+        call.answered = record
+
     def _requested(self, call: Recorded, record: r.Requested) -> None:
         requests, writes = [Request(*each) for each in record.requests], self._read_writes(record.writes, call.path)
         steering, self._first_writes[self.seq] = record.steering and Steering(*record.steering), writes

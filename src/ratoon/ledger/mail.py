@@ -4,7 +4,7 @@ Items are numbered from 1 per thread, and the commit that records an item's use 
 each as a row, `(kind, *fields)`. Like `records`, this is part of the stored format.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, get_args
 
 from ratoon.ledger.records import Row, StoredFailure, StoredSteering
@@ -15,6 +15,8 @@ class Answer(NamedTuple):
     value: bytes | None
     """None says that the deadline came first. For a remote call it is a `Reply`, `WITHDRAWN`, or None if cancelled."""
     state: tuple[tuple[str, bytes], ...] = ()
+    by: str | None = None
+    at: float | None = None
 
 
 class Message(NamedTuple):
@@ -29,6 +31,16 @@ class Cancel(NamedTuple):
     """The seq of the turn's record, so that a late one cannot end the next turn."""
     by_caller: bool = False
     """Whether it comes from the caller of a remote call."""
+
+
+class Queued(NamedTuple):
+    """An input that came while the thread was busy. It becomes a turn when those before it have ended."""
+
+    request_id: str
+    input: bytes
+    state: tuple[tuple[str, bytes], ...]
+    labels: Mapping[str, str]
+    priority: int | None
 
 
 class Reply(NamedTuple):
@@ -46,7 +58,7 @@ class Reply(NamedTuple):
 
 WITHDRAWN = b""
 """A remote call stopped because its caller had. A caller that has been resumed since sends it off again."""
-Item: TypeAlias = Answer | Message | Cancel
+Item: TypeAlias = Answer | Message | Cancel | Queued
 """In the order of their kinds, from 0."""
 Mail: TypeAlias = list[tuple[int, Item]]
 _TYPES: tuple[Any, ...] = get_args(Item)
@@ -59,6 +71,14 @@ def mail_row(item: Item) -> Row:
 
 def read_mail(rows: Iterable[tuple[int, Row]]) -> Mail:
     return [(number, _TYPES[kind](*fields)) for number, (kind, *fields) in rows]
+
+
+def count_queued(rows: Iterable[Row]) -> int:
+    return sum(_TYPES[row[0]] is Queued for row in rows)
+
+
+def queued_in(mail: Mail) -> list[tuple[int, Queued]]:
+    return [(number, item) for number, item in mail if isinstance(item, Queued)]
 
 
 def answers_in(mail: Mail) -> dict[int, Answer]:

@@ -73,6 +73,7 @@ class Recorded:
     retried = 0
     """How many attempts failed and were followed by another, in all."""
     asked: r.Asked | None = None
+    answered: r.Answered | None = None
     wait: r.Waiting | None = None
     given: Sequence[Write] = ()
     request: StandingRequest | None = None
@@ -185,7 +186,7 @@ class Recorded:
 
 def question_of(asked: r.Asked, path: str, shown: Sequence[Any], until: float | None) -> Question:
     return Question(
-        asked.id, asked.path or path, shown[0], shown[1], decode(asked.schema), asked.changed, moment(until)
+        asked.id, asked.path or path, shown[0], shown[1], decode(asked.schema), asked.changed, moment(until), asked.to
     )
 
 
@@ -215,6 +216,7 @@ class Turn(Recorded):
         super().__init__(seq, None, start, time, Stretch(time))
         self.number, self.salt = record.number, record.salt
         self.origin = Origin(*record.origin) if record.origin else None
+        self.tags, self.own_keys = r.Tags(*record.tags) if record.tags else r.NO_TAGS, record.own_keys
         self.spent_before: Usage | None = None
         """None if format 1 stored it, until the earlier turns have been added up."""
         if record.spent_before is not None or record.number == 1:

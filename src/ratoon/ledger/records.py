@@ -79,6 +79,19 @@ class Request(NamedTuple):
     """A list of its message, its payload and, for a RequestInput, its interrupt id."""
     schema: bytes
     type: bytes
+    to: str | None = None
+    """The role that may answer it."""
+
+
+class Tags(NamedTuple):
+    """Whose a thread is, and what else it is found and ordered by."""
+
+    user: str | None = None
+    labels: Mapping[str, str] = {}
+    priority: int = 0
+
+
+NO_TAGS = Tags()
 
 
 class TurnStarted(NamedTuple):
@@ -98,6 +111,10 @@ class TurnStarted(NamedTuple):
     """As in `Labelled`, for the whole thread so far."""
     spent_before: Sequence[Any] | None = None
     """The usage of the turns before it or, for a remote call, of its caller's thread. None in format 1."""
+    tags: Sequence[Any] | None = None
+    """The thread's `Tags` from here on, unless it has none."""
+    own_keys: Sequence[str] | None = None
+    """State keys that are named like memory, but that format 1 stored as the thread's own. None in format 1."""
 
 
 class CallStarted(NamedTuple):
@@ -186,13 +203,14 @@ class Asked(NamedTuple):
     schema: bytes
     type: bytes
     path: str | None
+    to: str | None = None
 
 
 class Requested(NamedTuple):
     """The node's body ended by giving a RequestInput. Each request is a `Request`."""
 
     call: int
-    requests: Sequence[tuple[bytes, bytes, bytes]]
+    requests: Sequence[Sequence[Any]]
     writes: StoredWrites
     steering: StoredSteering | None
     changes: Sequence[Change] = ()
@@ -393,11 +411,19 @@ class Chatted(NamedTuple):
     value: bytes
 
 
+class Answered(NamedTuple):
+    """Who gave the answer that the question's `Finished` holds, and when."""
+
+    call: int
+    by: str
+    at: float
+
+
 Record: TypeAlias = (
     TurnStarted | CallStarted | Restarted | Wrote | Finished | Failed | Retried | Cancelled | Emitted | Asked
     | Requested | Handled | Blamed | Abandoned | Claimed | Refused | Spent | StatusChanged | Waiting | StateGiven
     | StateRead | Patched | Summed | Bookmarked | Pruned | Dropped | Parked | Totalled | Filled | Labelled
-    | JobChanged | Chatted
+    | JobChanged | Chatted | Answered
 )  # fmt: skip
 """In the order of their kinds, from 0."""
 _TYPES: tuple[Any, ...] = get_args(Record)

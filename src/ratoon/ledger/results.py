@@ -26,6 +26,8 @@ class Question:
     changed: str | None = None
     """If this replaces an earlier question, what is different now."""
     deadline: datetime | None = None
+    to: str | None = None
+    """The role that it is addressed to. Without one, it is for the thread's user."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +128,8 @@ class RunResult(Generic[T]):
     """For a paused thread, its next deadline. A resume from then on takes it further."""
     thread_usage: Usage = NO_USAGE
     """The sum over this turn and all before it."""
+    queued: int = 0
+    """How many inputs wait to become turns."""
 
 
 def moment(seconds: float | None) -> datetime | None:

@@ -60,6 +60,9 @@ class CallTree:
     children: list["CallTree"]
     pruned: int = 0
     """For the root, how many calls of past rounds were pruned from the tree."""
+    answered_by: str | None = None
+    """For a question, the `by` that came with its answer."""
+    answered_at: float | None = None
 
 
 class CallOutline(TypedDict):
@@ -169,6 +172,8 @@ def _call(
         usage=call.usage,
         children=children,
         pruned=call.parent.pruned if isinstance(call.parent, Turn) else 0,
+        answered_by=call.answered.by if call.answered else None,
+        answered_at=call.answered.at if call.answered else None,
     )
 
 

@@ -20,6 +20,10 @@ MESSAGES = "$messages"
 """The key under which agents keep the conversation. It appends, fits every schema and is not listed."""
 ARGUMENTS = "$arguments"
 """The key under which one call finds a mapping input that may fill its parameters. It is not listed either."""
+MEMORY = ("user:", "app:")
+"""Keys that begin so are shared with other threads. They fit every schema, and cross every boundary."""
+TEMPORARY = "temp:"
+"""Keys that begin so last for one turn. They fit every schema too."""
 _marks = count()
 
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Literal, get_args, get_type_hints
+from typing import Any, Literal, get_type_hints
 
 from ratoon.engine.call import Call
-from ratoon.engine.context import Context
+from ratoon.engine.context import Context, is_context
 from ratoon.errors import UsageError, near_misses
 from ratoon.ledger.writes import ARGUMENTS, MESSAGES, UNSET
 from ratoon.state.cells import Cells, arguments_in
@@ -56,7 +56,7 @@ def parameters_of(function: Callable[..., Any], binding: Binding) -> list[Parame
             continue
         hint = _resolved(each.annotation, function)
         source: Any = "input" if each.name == "node_input" else "state" if binding == "state" else "field"
-        if each.name == "ctx" or hint is Context or get_args(hint) == (Context, type(None)):
+        if each.name == "ctx" or is_context(hint):
             source = "context"
         convert = None if hint is Any or source == "context" else Converter(hint)
         parameters.append(Parameter(each.name, source, convert, each.default, each.kind is each.POSITIONAL_ONLY))

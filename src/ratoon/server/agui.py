@@ -16,7 +16,7 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from ratoon.client.service import ThreadService
 from ratoon.client.shown_state import by_key_name, shown_state
-from ratoon.client.threads import checked_id
+from ratoon.engine.inputs import checked_id
 from ratoon.engine.repeats import check_same_input
 from ratoon.errors import RatoonError, ThreadBusy, ThreadNotFound, UsageError
 from ratoon.ledger.writes import MESSAGES

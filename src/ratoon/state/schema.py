@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeAlias, Union, get_args, get_origin, get_t
 from typing_extensions import is_typeddict
 
 from ratoon.errors import GraphError, UsageError, near_misses
-from ratoon.ledger.writes import MESSAGES, UNSET, Write
+from ratoon.ledger.writes import MEMORY, MESSAGES, TEMPORARY, UNSET, Write
 from ratoon.state.cells import Cell, Cells, Sum, is_input, only_adds, reduced
 from ratoon.state.loans import Loan
 from ratoon.state.narrowing import with_all_keys
@@ -126,7 +126,7 @@ class Schema:
             raise UsageError(f"{by} wrote to the state key {key!r}. State keys are strings.")
         if key == MESSAGES:
             return _PRIVATE
-        if self.name is None:
+        if self.name is None or key.startswith((*MEMORY, TEMPORARY)):
             return ANYTHING
         raise UsageError(
             f"{by} wrote to the state key {key!r}, which {self.name} does not declare. " + near_misses(key, self.fields)

@@ -8,7 +8,7 @@ from types import coroutine
 from typing import Any
 
 from ratoon.errors import RatoonError
-from ratoon.ledger.records import Record, Row, from_row, to_row
+from ratoon.ledger.records import Record, Row, Tags, from_row, to_row
 from ratoon.stores.committer import Committer
 from ratoon.stores.protocol import Batch, Claim, Head, Lease, Snapshot
 
@@ -20,6 +20,8 @@ class Journal:
 
     error: RatoonError | None = None
     """Once a commit has failed, nothing more is written: a ledger has no gaps."""
+    left_queue = False
+    """Whether inputs were queued when it let the thread go. Later ones find the thread free."""
     _on_commit: Callable[[list[Row]], None] | None = None
     _on_error: Callable[[RatoonError], None] | None = None
 
@@ -75,6 +77,13 @@ class Journal:
             self._extras.setdefault("consumed", []).extend(numbers)
             self._attach(returned=returned)
 
+    def dequeue(self, count: int) -> None:
+        self._attach(dequeued=count)
+
+    def tag(self, tags: Tags) -> None:
+        if tags != self.thread.tags:
+            self._attach(tags=tags)
+
     def put_back(self, mail: list[tuple[int, Row]]) -> None:
         self._attach(returned=[*self._extras.get("returned", ()), *mail])
 
@@ -125,6 +134,9 @@ class Journal:
         if self._on_commit:
             self._on_commit(batch.records)
         self.committed, self._released = batch.seq, batch.release
+        if batch.release and self.thread.key in (keys := self.committer.store.left_with_queue):
+            keys.remove(self.thread.key)
+            self.left_queue = True
         if self._waiters:
             self._wake()
         if self._followers:

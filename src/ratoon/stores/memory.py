@@ -8,6 +8,7 @@ from itertools import count, islice, takewhile
 from typing import Unpack
 
 from ratoon.errors import RatoonError
+from ratoon.ledger.mail import count_queued
 from ratoon.ledger.records import Row
 from ratoon.stores.protocol import (
     DUE_AT_ONCE,
@@ -22,6 +23,8 @@ from ratoon.stores.protocol import (
     ThreadInfo,
     attempt,
     busy,
+    listed_roles,
+    name_of,
     not_found,
     taken_over,
 )
@@ -37,9 +40,11 @@ class _Thread:
     mail: dict[int, Row] = field(default_factory=dict)
     requests: dict[str, int] = field(default_factory=dict)
 
-    def update(self, head: Head, posted: int, updated_at: float) -> None:
+    def update(self, head: Head, updated_at: float) -> None:
         old = self.info  # `replace` would take three times as long.
-        self.info = ThreadInfo(old.thread_id, old.key, old.workflow, old.created_at, updated_at, head, posted)
+        self.info = ThreadInfo(
+            old.thread_id, old.key, old.workflow, old.created_at, updated_at, head, old.posted, old.queued, old.tags
+        )
 
 
 class MemoryStore(Store):
@@ -59,18 +64,37 @@ class MemoryStore(Store):
     def commit(self, batches: Sequence[Batch], jobs: Sequence[Job] = ()) -> Committed:
         fenced: dict[Lease, RatoonError] = {}
         with self._lock:
-            for lease, _, records, head, snapshot, release, consumed, requests, returned, reply in batches:
+            for (
+                lease,
+                _,
+                records,
+                head,
+                snapshot,
+                release,
+                consumed,
+                requests,
+                returned,
+                reply,
+                tags,
+                dequeued,
+            ) in batches:
                 thread = self._by_key.get(lease.thread.key)
                 if thread is None or thread.epoch != lease.epoch or not thread.owned:
                     fenced[lease] = taken_over(lease)
                     continue
                 thread.records += records
                 if head:
-                    thread.update(head, thread.info.posted, time.time())
+                    thread.update(head, time.time())
+                if tags or dequeued:
+                    thread.info = replace(
+                        thread.info, tags=tags or thread.info.tags, queued=thread.info.queued - dequeued
+                    )
                 if snapshot:
                     thread.snapshot = snapshot
                 if release:
                     thread.owned = False
+                    if thread.info.queued:
+                        self.left_with_queue.add(lease.thread.key)
                 for number in consumed:
                     thread.mail.pop(number, None)
                 if returned:
@@ -109,13 +133,19 @@ class MemoryStore(Store):
         return self._by_key[key].snapshot if key in self._by_key else None
 
     def threads(self, *, limit: int = 50, **only: Unpack[ThreadFilter]) -> list[ThreadInfo]:
+        user, labels, role = only.get("user"), only.get("labels"), listed_roles([only.get("to")])
+        search = name_of(only.get("search") or "").lower()
+
         def wanted(info: ThreadInfo) -> bool:
             return (
                 info.head.turn > 0
                 and only.get("status") in (None, info.status_at(only["at"]) if "at" in only else info.status)
                 and only.get("workflow") in (None, info.workflow)
                 and (not only.get("asking") or info.head.questions > 0)
-                and (only.get("search") or "") in info.thread_id
+                and (user is None or user == info.tags.user)
+                and (not labels or labels.items() <= info.tags.labels.items())
+                and role in info.head.addressed
+                and (not search or search in name_of(info.thread_id).lower())
                 and ((before := only.get("before")) is None or info.key < before)
             )
 
@@ -126,7 +156,7 @@ class MemoryStore(Store):
         if (thread := self._by_key.get(key)) is None or expected not in (None, first := thread.info.posted):
             return 0
         thread.mail.update(enumerate(items, first + 1))
-        thread.update(thread.info.head, first + len(items), thread.info.updated_at)
+        thread.info = replace(thread.info, posted=first + len(items), queued=thread.info.queued + count_queued(items))
         return first + 1
 
     def mail(self, key: int, after: int) -> list[tuple[int, Row]]:
@@ -167,7 +197,9 @@ class MemoryStore(Store):
 
     def prune(self, cutoff: float, workflow: str | None, now: float) -> int:
         self._cache = {key: kept for key, kept in self._cache.items() if self.cached(key, now)}
-        ended = [each.info for each in self._by_key.values() if each.info.has_ended and not each.owned]
+        ended = [
+            each.info for each in self._by_key.values() if each.info.has_ended and not (each.owned or each.info.queued)
+        ]
         old = [info for info in ended if info.updated_at <= cutoff and workflow in (None, info.workflow)]
         for info in old:
             self.delete(info.thread_id)

@@ -20,8 +20,8 @@ from ratoon.stores.appending import CAN_POLL, SentAppend
 from ratoon.stores.committer import LOCK_TIMEOUT
 from ratoon.stores.connections import Connection, Connections, without_password
 from ratoon.stores.lease import Heartbeat, died_here, lease_seconds, log
-from ratoon.stores.protocol import Batch, Claim, Committed, Job, Lease, Sent
-from ratoon.stores.sql import Cursor, SqlStore, name_of, named_statements, shared_queries, thread_id_of
+from ratoon.stores.protocol import Batch, Claim, Committed, Job, Lease, Sent, name_of, thread_id_of
+from ratoon.stores.sql import Cursor, SqlStore, named_statements, shared_queries
 from ratoon.values.packing import unpack
 
 T = TypeVar("T")
@@ -29,6 +29,7 @@ WAKE = "ratoon.wake"
 _OWN = named_statements("postgres.sql")
 _VERSIONS = [script for name, script in _OWN.items() if name.isdigit()]
 _MIGRATING = int.from_bytes(b"ratoon")
+_EMPTIED = ("ledger", "large_values", "snapshots", "threads", "mail", "requests", "tags", "memory", "cache")
 _NEARBY = 0.002
 """The event loop itself waits for a server whose appends take less than this."""
 _SHARED = shared_queries("ratoon")
@@ -40,7 +41,8 @@ class PostgresStore(SqlStore):
     """Owns the connections, the threads that wait for them, and the heartbeat that keeps its leases."""
 
     quick, remote, has_workers = False, True, True
-    contains = "position(? IN name) > 0"
+    contains = "position(? IN {}) > 0"
+    searched = "position(lower(encode(?, 'escape') COLLATE \"C\") IN lower(encode(name, 'escape') COLLATE \"C\")) > 0"
     for_update = " FOR UPDATE"
     queries: ClassVar = _SHARED | _OWN | {"old": _SHARED["old"] + " FOR UPDATE SKIP LOCKED"}
 
@@ -121,7 +123,8 @@ class PostgresStore(SqlStore):
             names, now = [name_of(claim.thread_id) for claim in claims], time()
             given = now, now, self.owner(), names, [claim.workflow for claim in claims]
             made = self.execute(_OWN["create_at_once"], given).fetchall()
-            self._local.created = {name: (key, at) for name, key, at in made}
+            self._local.created = {name: (key, at) for name, key, at, _ in made}
+            self.has_app_memory |= any(row[-1] for row in made)
 
         try:
             fenced, results = self.commit((), [create_all, *jobs])
@@ -185,7 +188,7 @@ class PostgresStore(SqlStore):
 
     def shrink(self) -> None:
         # Not FULL, which would lock everybody out. This frees the space for reuse, and the files' empty ends.
-        tables = "ratoon.ledger, ratoon.large_values, ratoon.snapshots, ratoon.threads"
+        tables = ", ".join(f"ratoon.{table}" for table in _EMPTIED)
         self.connections.use(lambda db: db.execute(f"VACUUM {tables}"))
 
     def close(self) -> None:

@@ -59,6 +59,15 @@ CREATE TABLE large_values (
     thread bigint, digest bytea, parts bytea NOT NULL, first_byte smallint NOT NULL, packed bytea NOT NULL,
     PRIMARY KEY (thread, digest)
 );
+ALTER TABLE threads ADD COLUMN user_id bytea, ADD COLUMN labels text, ADD COLUMN priority integer NOT NULL DEFAULT 0,
+    ADD COLUMN addressed text NOT NULL DEFAULT '', ADD COLUMN queued bigint NOT NULL DEFAULT 0;
+CREATE INDEX threads_addressed ON threads (id) WHERE addressed <> '';
+CREATE INDEX threads_with_queue ON threads (id) WHERE queued > 0;
+CREATE TABLE tags (tag bytea, thread bigint, PRIMARY KEY (tag, thread));
+CREATE INDEX tags_by_thread ON tags (thread);
+CREATE TABLE memory (holder bytea, key bytea, value bytea NOT NULL, PRIMARY KEY (holder, key));
+ALTER TABLE cache ADD COLUMN user_id bytea;
+CREATE INDEX cache_by_user ON cache (user_id) WHERE user_id IS NOT NULL;
 
 -- A failover can lose the last commits, and with them a claim or the records before this row. So the fence also
 -- tests the owner's name and the row before. The wait for a lock is short, and the store tries again.
@@ -87,10 +96,11 @@ WHERE t.id = given.id AND t.epoch = given.epoch
 -- name: head_at_once
 UPDATE ratoon.threads t SET status = h.status, turn = h.turn::bigint, questions = h.questions::bigint,
     tokens = h.tokens::bigint, wake_at = h.wake_at::float8, seen = h.seen::bigint, caller = h.caller::bigint,
-    misfit = h.misfit, tried_by = h.tried_by, updated_at = h.updated_at::float8
+    misfit = h.misfit, tried_by = h.tried_by, addressed = h.addressed, updated_at = h.updated_at::float8
 FROM unnest(
-    ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[]
-) AS h (status, turn, questions, tokens, wake_at, seen, caller, misfit, tried_by, updated_at, id)
+    ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[], ?::text[],
+    ?::text[]
+) AS h (status, turn, questions, tokens, wake_at, seen, caller, misfit, tried_by, addressed, updated_at, id)
 WHERE t.id = h.id::bigint
 
 -- name: create_at_once
@@ -99,7 +109,7 @@ INSERT INTO ratoon.threads
 SELECT given.name, given.workflow, ?, ?, 'running', 0, 0, 0, 0, 0, ?, 1
 FROM unnest(%b::bytea[], ?::text[]) WITH ORDINALITY AS given (name, workflow, place)
 WHERE NOT EXISTS (SELECT FROM ratoon.threads t WHERE t.name = given.name) ORDER BY given.place
-ON CONFLICT (name) DO NOTHING RETURNING name, id, created_at
+ON CONFLICT (name) DO NOTHING RETURNING name, id, created_at, EXISTS (SELECT FROM ratoon.memory WHERE holder = '')
 
 -- name: limit_waits
 -- For the statements that follow in one pipeline. A setting of the session would stay behind on a pooler.
@@ -107,6 +117,11 @@ SELECT set_config('lock_timeout', '2s', true)
 
 -- name: claim
 UPDATE ratoon.threads SET owner = ?, epoch = ?, workflow = ?, job = NULL WHERE id = ?
+RETURNING EXISTS (SELECT FROM ratoon.memory WHERE holder = ?)
+
+-- name: lock_memory
+-- A row that is not there yet cannot be locked.
+SELECT pg_advisory_xact_lock(hashtextextended(encode(?, 'hex'), 0))
 
 -- name: counts_as_running
 -- The tests of `job` exclude nothing, but let the planner use the partial indexes. The concatenation keeps it from
@@ -117,6 +132,8 @@ id = ANY(ARRAY(
     SELECT id FROM ratoon.threads WHERE job IS NULL AND (status = 'running' OR (status = 'paused' AND posted > seen))
     UNION ALL
     SELECT id FROM ratoon.threads WHERE job IS NOT NULL AND (status = 'running' OR (status || '' = 'paused' AND posted > seen))
+    UNION ALL
+    SELECT id FROM ratoon.threads WHERE queued > 0 AND status || '' IN ('completed', 'cancelled')
 ))
 
 -- name: begin
@@ -163,6 +180,7 @@ WHERE {which} AND job IS NULL AND turn > 0 AND misfit IS NULL
     AND (
         status = 'running'
         OR (status = 'paused' AND (posted > seen OR wake_at <= extract(epoch FROM clock_timestamp())))
+        OR (status IN ('completed', 'cancelled') AND queued > 0)
     )
     AND NOT EXISTS (SELECT FROM ratoon.owners o WHERE o.name = t.owner AND o.expires > clock_timestamp())
 LIMIT 1000 FOR UPDATE OF t SKIP LOCKED
@@ -172,6 +190,8 @@ workflow = ANY(?) AND id IN (
     SELECT id FROM ratoon.threads WHERE wake_at <= extract(epoch FROM now())::float8 AND job IS NULL
     UNION ALL
     SELECT id FROM ratoon.threads WHERE job IS NULL AND (status = 'running' OR (status = 'paused' AND posted > seen))
+    UNION ALL
+    SELECT id FROM ratoon.threads WHERE queued > 0 AND status || '' IN ('completed', 'cancelled')
 )
 
 -- name: untried

@@ -1,13 +1,13 @@
 """What every store does. Its methods are plain and never wait for a lock; `Committer` does the waiting."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict, Unpack
 
 from ratoon.errors import RatoonError, ThreadBusy, ThreadNotFound
-from ratoon.ledger.records import Row, Status
+from ratoon.ledger.records import NO_TAGS, Row, Status, Tags
 from ratoon.stores.subscribers import Subscribers
 from ratoon.values.large import Large, pack_apart, unpack_with
 
@@ -18,6 +18,8 @@ Committed: TypeAlias = tuple[dict["Lease", RatoonError], list[Any]]
 StandIn: TypeAlias = Callable[[bytes, int, int, Sequence[Large]], Large]
 """Stands for a large value, given its digest, the first byte and the length of its msgpack, and its parts."""
 DUE_AT_ONCE = 1000
+APP = b""
+"""Who holds the memory that is no user's."""
 
 
 class Locked(Exception):
@@ -42,6 +44,12 @@ class Head(NamedTuple):
     """Why the last worker that tried could not replay it, while it waits for one with other code."""
     tried_by: str = ""
     """The names of the workers that could not, with spaces between them."""
+    addressed: str = ""
+    """The roles that its open questions are addressed to, as `listed_roles` gives them. While it runs, perhaps more."""
+
+
+def listed_roles(roles: Iterable[str | None]) -> str:
+    return "".join(f"\n{role}\n" for role in sorted({role for role in roles if role}))
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +65,17 @@ class ThreadInfo:
     head: Head
     posted: int = 0
     """How many items of mail it has had."""
+    queued: int = 0
+    """How many of them are inputs that wait to become turns."""
+    tags: Tags = field(default=NO_TAGS, hash=False)
+
+    @property
+    def user(self) -> str | None:
+        return self.tags.user
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self.tags.labels)
 
     @property
     def status(self) -> Status:
@@ -64,8 +83,13 @@ class ThreadInfo:
 
     @property
     def has_ended(self) -> bool:
-        """Whether it can take a new input."""
+        """Whether its latest turn is over."""
         return self.head.status in ("completed", "cancelled")
+
+    @property
+    def is_between_turns(self) -> bool:
+        """Whether a queued input is all that is left for somebody to begin."""
+        return self.queued > 0 and self.has_ended
 
     @property
     def is_under_way(self) -> bool:
@@ -94,8 +118,8 @@ class ThreadInfo:
         return self.has_news or (self.head.wake_at is not None and self.head.wake_at <= by)
 
     def status_at(self, now: float) -> Status:
-        """A paused thread that is due counts as running, since a worker is about to take it up."""
-        return "running" if self.status == "paused" and self.is_due(now) else self.status
+        """A thread that is due counts as running, since a worker is about to take it up."""
+        return "running" if self.is_between_turns or (self.status == "paused" and self.is_due(now)) else self.status
 
 
 class ThreadFilter(TypedDict, total=False):
@@ -105,7 +129,12 @@ class ThreadFilter(TypedDict, total=False):
     workflow: str | None
     asking: bool
     search: str | None
+    """Text that the id contains, whatever the case of its ASCII letters."""
     before: int | None
+    user: str | None
+    labels: Mapping[str, str] | None
+    to: str | None
+    """A role that an open question is addressed to."""
 
 
 class Lease(NamedTuple):
@@ -150,6 +179,9 @@ class Batch(NamedTuple):
     """Mail that was used, and is put back under its number."""
     reply: tuple[int, Row] | None = None
     """Mail for another thread, by its key."""
+    tags: Tags | None = None
+    dequeued: int = 0
+    """How many queued inputs are among the mail that it has used."""
 
     @property
     def has_extras(self) -> bool:
@@ -185,12 +217,16 @@ class Store(ABC):
     """Whether even a read waits for a network."""
     has_workers = False
     """Whether something wakes its threads when their timers or their mail are due."""
+    has_app_memory = False
+    """Whether it had any `app:` keys when a thread was last claimed. It saves every turn a look."""
 
     executor: Executor | None = None
     """The threads on which to wait for it, if not the event loop's own."""
 
     def __init__(self) -> None:
         self.subscribers = Subscribers()
+        self.left_with_queue: set[int] = set()
+        """The threads that a commit has just let go with inputs queued. It saves every owner a look."""
 
     def expect_workers(self) -> None:
         """From now on, whoever waits for a thread waits through its short sleeps, since a worker will wake it."""
@@ -311,6 +347,14 @@ class Store(ABC):
     @abstractmethod
     def close(self) -> None:
         """Frees what the store holds open. Using it again opens it again."""
+
+
+def name_of(thread_id: str) -> bytes:
+    return thread_id.encode("utf-8", "surrogatepass")
+
+
+def thread_id_of(name: bytes) -> str:
+    return name.decode("utf-8", "surrogatepass")
 
 
 def attempt(job: Job) -> Any:

@@ -7,21 +7,46 @@ SELECT $info, owner, epoch FROM $schema.threads WHERE name = ?
 -- name: threads
 SELECT $info FROM $schema.threads WHERE turn > 0 {filters} ORDER BY id DESC LIMIT ?
 
+-- name: tagged
+-- SQLite takes the tables of a CROSS JOIN in the order given.
+SELECT $info FROM $schema.tags d CROSS JOIN $schema.threads
+WHERE d.tag = ? AND id = d.thread AND turn > 0 {filters} ORDER BY d.thread DESC LIMIT ?
+
+-- name: has_tag
+EXISTS (SELECT 1 FROM $schema.tags o WHERE o.tag = ? AND o.thread = id)
+
+-- name: count
+SELECT count(*) FROM (SELECT 1 FROM $schema.{rows} LIMIT ?) AS counted
+
+-- name: tag
+UPDATE $schema.threads SET user_id = ?, labels = ?, priority = ? WHERE id = ?
+
+-- name: forget_tags
+DELETE FROM $schema.tags WHERE thread = ?
+
+-- name: add_tag
+INSERT INTO $schema.tags (tag, thread) VALUES (?, ?)
+
+-- name: dequeue
+UPDATE $schema.threads SET queued = queued - ? WHERE id = ?
+
 -- name: create
 INSERT INTO $schema.threads
 (name, workflow, created_at, updated_at, status, turn, questions, tokens, seen, posted, owner, epoch)
 SELECT ?, ?, ?, ?, 'running', 0, 0, 0, 0, 0, ?, 1 WHERE NOT EXISTS (SELECT 1 FROM $schema.threads WHERE name = ?)
-ON CONFLICT (name) DO NOTHING RETURNING id
+ON CONFLICT (name) DO NOTHING RETURNING id, EXISTS (SELECT 1 FROM $schema.memory WHERE holder = ?)
 
 -- name: claim
 UPDATE $schema.threads SET owner = ?, epoch = ?, workflow = ? WHERE id = ?
+RETURNING EXISTS (SELECT 1 FROM $schema.memory WHERE holder = ?)
 
 -- name: append
 INSERT INTO $schema.ledger (id, records) SELECT ?, ? FROM $schema.threads
 WHERE id = ? AND epoch = ? AND owner = ? AND EXISTS (SELECT 1 FROM $schema.ledger WHERE id = ?)
 
 -- name: owned
-SELECT id, epoch, (SELECT max(l.id) FROM $schema.ledger l WHERE l.id > t.id << 32 AND l.id < (t.id + 1) << 32), posted
+SELECT id, epoch, (SELECT max(l.id) FROM $schema.ledger l WHERE l.id > t.id << 32 AND l.id < (t.id + 1) << 32),
+    posted, queued
 FROM $schema.threads t WHERE id IN ({keys}) AND owner = ? ORDER BY id
 
 -- name: add_records
@@ -29,7 +54,7 @@ INSERT INTO $schema.ledger (id, records) VALUES (?, ?)
 
 -- name: head
 UPDATE $schema.threads SET status = ?, turn = ?, questions = ?, tokens = ?, wake_at = ?, seen = ?,
-    caller = ?, misfit = ?, tried_by = ?, updated_at = ? WHERE id = ?
+    caller = ?, misfit = ?, tried_by = ?, addressed = ?, updated_at = ? WHERE id = ?
 
 -- name: release
 UPDATE $schema.threads SET owner = NULL WHERE id = ? AND epoch = ?
@@ -56,7 +81,8 @@ INSERT INTO $schema.snapshots (thread, seq, state, large) VALUES (?, ?, ?, ?)
 ON CONFLICT (thread) DO UPDATE SET seq = excluded.seq, state = excluded.state, large = excluded.large
 
 -- name: post
-UPDATE $schema.threads SET posted = posted + ? WHERE id = ? AND posted = coalesce(?, posted) RETURNING posted
+UPDATE $schema.threads SET posted = posted + ?, queued = queued + ?
+WHERE id = ? AND posted = coalesce(?, posted) RETURNING posted
 
 -- name: add_mail
 INSERT INTO $schema.mail (id, item) VALUES (?, ?)
@@ -76,6 +102,7 @@ id IN (
     SELECT id FROM $schema.threads WHERE status = 'running'
     UNION ALL SELECT id FROM $schema.threads WHERE wake_at <= ? AND status || '' = 'paused'
     UNION ALL SELECT id FROM $schema.threads WHERE posted > seen AND status || '' = 'paused'
+    UNION ALL SELECT id FROM $schema.threads WHERE queued > 0 AND status || '' IN ('completed', 'cancelled')
 )
 
 -- name: due
@@ -89,7 +116,10 @@ SELECT $info, owner, epoch FROM $schema.threads WHERE id IN (
     ) AS woken UNION ALL SELECT id FROM (
         SELECT id FROM $schema.threads WHERE posted > seen AND status || '' = 'paused' AND id > {after}
         ORDER BY id LIMIT {limit}
-    ) AS with_mail
+    ) AS with_mail UNION ALL SELECT id FROM (
+        SELECT id FROM $schema.threads WHERE queued > 0 AND status || '' IN ('completed', 'cancelled') AND id > {after}
+        ORDER BY id LIMIT {limit}
+    ) AS between_turns
 ) ORDER BY id LIMIT {limit}
 
 -- name: calls_of
@@ -121,7 +151,7 @@ DELETE FROM $schema.cache WHERE expires <= ?
 -- name: old
 SELECT id FROM $schema.threads t
 WHERE updated_at <= ? AND workflow = coalesce(?, workflow) AND owner IS NULL AND (
-    (caller IS NULL AND status IN ('completed', 'cancelled'))
+    (caller IS NULL AND status IN ('completed', 'cancelled') AND queued = 0)
     OR (caller IS NOT NULL AND NOT EXISTS (SELECT 1 FROM $schema.threads c WHERE c.id = t.caller))
 )
 LIMIT 500

@@ -1,11 +1,13 @@
 """All that SQL stores share: the rows, and what is done with them. A subclass brings the connection."""
 
+import json
 import re
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from hashlib import sha256
 from itertools import chain
 from pathlib import Path
 from string import Template
@@ -13,10 +15,12 @@ from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar, Unpack
 from zlib import crc32
 
 from ratoon.errors import Damaged, RatoonError, StoreError
-from ratoon.ledger.records import Row
+from ratoon.ledger.mail import count_queued
+from ratoon.ledger.records import NO_TAGS, Row, Tags
 from ratoon.stores.forking import ForkAware
 from ratoon.stores.large_values import Needed, Unreadable, pack_row, pack_without_large, read_packed, unpack_rows
 from ratoon.stores.protocol import (
+    APP,
     DUE_AT_ONCE,
     Batch,
     Committed,
@@ -30,16 +34,27 @@ from ratoon.stores.protocol import (
     ThreadInfo,
     attempt,
     busy,
+    listed_roles,
+    name_of,
     not_found,
     taken_over,
+    thread_id_of,
 )
 from ratoon.values.codec import NONE
+from ratoon.values.packing import pack
 
 T = TypeVar("T")
 _ROW_RECORDS, _ROW_BYTES = 4096, 16 * 2**20
 _DIGESTS_AT_ONCE = 32
-_INFO_COLUMNS = ", ".join(["name, id, workflow, created_at, updated_at", *Head._fields, "posted"])
-_CHANGES = ("add_records", "consume", "add_mail", "add_request", "head", "save_snapshot", "release")
+_INFO_COLUMNS = ", ".join(
+    ["name, id, workflow, created_at, updated_at", *Head._fields, "posted, queued, user_id, labels, priority"]
+)
+_CHANGES = (
+    "add_records", "consume", "dequeue", "add_mail", "add_request", "head", "tag", "forget_tags", "add_tag",
+    "save_snapshot", "release",
+)  # fmt: skip
+_COMMON = 2000
+"""A search counts up to this many threads for each of its tests, to begin with the rarest."""
 _Packed: TypeAlias = tuple[list[tuple[int, bytes]], Needed]
 """A batch's rows, each with the seq of its last record, and the large values that they need."""
 
@@ -65,7 +80,8 @@ class SqlStore(Store, ForkAware):
     """Owns the set of leases that this object holds. A subclass owns the connection."""
 
     queries: ClassVar[dict[str, str]]
-    contains = "instr(name, ?) > 0"
+    contains = "instr({}, ?) > 0"
+    searched = "instr(CAST(lower(name) AS BLOB), ?) > 0"
     for_update = ""
     """What locks the rows that a query finds, where a transaction does not lock the whole store."""
 
@@ -160,7 +176,8 @@ class SqlStore(Store, ForkAware):
             return fenced
         keys = ",".join(f"{batch.lease.thread.key:d}" for batch in batches)
         found = self.execute(self.queries["owned"].format(keys=keys) + self.for_update, (self.name,)).fetchall()
-        owned = {(key, epoch): (last - (key << 32) if last else 0, posted) for key, epoch, last, posted in found}
+        owned = {(key, epoch): (last - (key << 32) if last else 0, posted) for key, epoch, last, posted, _ in found}
+        queued = {key: count for key, *_, count in found}
         changes: dict[str, list[Sequence[Any]]] = {name: [] for name in _CHANGES}
         replies, now = [], time.time()
         for batch, (its_rows, needed) in zip(batches, rows, strict=True):
@@ -182,12 +199,21 @@ class SqlStore(Store, ForkAware):
             changes["add_request"] += [(key, name_of(name), turn) for name, turn in batch.requests]
             if batch.head:
                 changes["head"].append((*batch.head, now, key))
+            if batch.dequeued:
+                changes["dequeue"].append((batch.dequeued, key))
+            if tags := batch.tags:
+                user = None if tags.user is None else name_of(tags.user)
+                changes["tag"].append((user, json.dumps(tags.labels) if tags.labels else None, tags.priority, key))
+                changes["forget_tags"] += [(key,)] if batch.lease.thread.head.turn else []
+                changes["add_tag"] += [(tag, key) for tag in index_entries(tags.user, tags.labels)]
             if snapshot := batch.snapshot:
                 large = self._row(key, snapshot.large) if snapshot.large else None
                 changes["save_snapshot"].append((key, snapshot.seq, _with_checksum(snapshot.state), large))
             if batch.release:
                 changes["release"].append((key, batch.lease.epoch))
-                if not (batch.head and batch.head.status in ("completed", "cancelled", "failed")):
+                if has_queue := queued[key] > batch.dequeued:
+                    self.left_with_queue.add(key)
+                if has_queue or not (batch.head and batch.head.status in ("completed", "cancelled", "failed")):
                     self.may_be_due(key)
             replies += [batch.reply] if batch.reply else []
         for name, arguments in changes.items():
@@ -263,14 +289,16 @@ class SqlStore(Store, ForkAware):
     def create(self, name: bytes, workflow: str) -> tuple[int, float] | None:
         """Makes the thread as this object's, unless it is there. Returns its key and the time."""
         now = time.time()
-        made = self.execute(self.queries["create"], (name, workflow, now, now, self.owner(), name)).fetchall()
+        made = self.execute(self.queries["create"], (name, workflow, now, now, self.owner(), name, APP)).fetchall()
+        self.has_app_memory |= bool(made and made[0][1])
         return (made[0][0], now) if made else None
 
     def _take(self, thread: ThreadInfo, epoch: int) -> Lease:
         # A failover may have lost a claim that this process still acts on. That one must not pass for the new one.
         while (thread.key, epoch) in self._held:
             epoch += 1
-        self.execute(self.queries["claim"], (self.owner(), epoch, thread.workflow, thread.key))
+        taken = self.execute(self.queries["claim"], (self.owner(), epoch, thread.workflow, thread.key, APP))
+        self.has_app_memory |= bool(taken.fetchall()[0][0])
         return Lease(thread, epoch)
 
     def _lost_commits(self, lease: Lease) -> StoreError:
@@ -318,17 +346,39 @@ class SqlStore(Store, ForkAware):
             "status = ?": status if at is None or status != "running" else None,
             self.queries["counts_as_running"]: at if status == "running" else None,
             "posted <= seen AND (wake_at IS NULL OR wake_at > ?)": at if status == "paused" else None,
+            "queued < ?": 1 if at is not None and status in ("completed", "cancelled") else None,
             "workflow = ?": only.get("workflow"),
-            "id < ?": only.get("before"),
-            self.contains: name_of(search) if (search := only.get("search")) else None,
+            self.searched: name_of(search).lower() if (search := only.get("search")) else None,
+            "addressed <> '' AND " + self.contains.format("addressed"): listed_roles([only.get("to")]) or None,
         }
-        filters = {test: value for test, value in given.items() if value is not None}
-        tests = [*filters, "questions > 0"] if only.get("asking") else filters
-        sql = self.queries["threads"].format(filters="".join(f" AND {test}" for test in tests))
-        return [_info(row) for row in self._select(sql, *filters.values(), limit)]
+        tests: list[tuple[str, Sequence[Any]]] = [(test, [value]) for test, value in given.items() if value is not None]
+        tests += [("questions > 0", ())] if only.get("asking") else []
+        tags, before = index_entries(only.get("user"), only.get("labels") or {}), only.get("before")
+
+        def work() -> list[ThreadInfo]:
+            first = self._rarest(tags, only)
+            rest = [*tests, *((self.queries["has_tag"], [tag]) for tag in tags if tag is not first)]
+            rest += [] if before is None else [("d.thread < ?" if first else "id < ?", [before])]
+            sql = self.queries["tagged" if first else "threads"].format(filters="".join(f" AND {t}" for t, _ in rest))
+            arguments = [*([first] if first else []), *(value for _, values in rest for value in values), limit]
+            return [_info(row) for row in self.execute(sql, arguments).fetchall()]
+
+        return self.reading(work, [])
+
+    def _rarest(self, tags: Sequence[bytes], only: ThreadFilter) -> bytes | None:
+        """The tag whose index leads through the fewest threads, or None if another index does better."""
+        ways: list[tuple[bytes | None, str, Sequence[Any]]] = [(tag, "tags WHERE tag = ?", [tag]) for tag in tags]
+        ways += [(None, "threads WHERE questions > 0", [])] if only.get("asking") else []
+        ways += [(None, "threads WHERE status = ?", [only["status"]])] if only.get("status") else []
+        if not tags or len(ways) == 1:
+            return tags[0] if tags else None
+        count = self.queries["count"].format
+        return min(ways, key=lambda way: self.execute(count(rows=way[1]), [*way[2], _COMMON]).fetchall()[0][0])[0]
 
     def post(self, key: int, items: Sequence[Row], expected: int | None) -> int:
-        if not (found := self.execute(self.queries["post"], (len(items), key, expected)).fetchall()):
+        if not (
+            found := self.execute(self.queries["post"], (len(items), count_queued(items), key, expected)).fetchall()
+        ):
             return 0
         first: int = found[0][0] - len(items) + 1
         for number, item in enumerate(items, first):
@@ -386,7 +436,7 @@ class SqlStore(Store, ForkAware):
     def rewrite(self, thread: ThreadInfo, records: list[Row], snapshot: Snapshot, calls: Sequence[int]) -> int:
         lease, queries = self.claim(thread.thread_id, None), self.queries
         batch = Batch(lease, len(records), records, snapshot=snapshot, release=True)
-        key, _, last, _ = self.execute(queries["owned"].format(keys=lease.thread.key), (self.name,)).fetchall()[0]
+        key, _, last, *_ = self.execute(queries["owned"].format(keys=lease.thread.key), (self.name,)).fetchall()[0]
         if (key, last) == (thread.key, key << 32 | len(records)):
             self.execute(queries["delete_rows"].format(table="ledger"), (key << 32, key + 1 << 32))
             # Its large values go too, and those that its records and its mail still need are stored again.
@@ -409,7 +459,13 @@ class SqlStore(Store, ForkAware):
         """With the threads of its queued calls. Returns how many threads that makes."""
         keys = [key, *(row[1] for row in self.execute(self.queries["calls_of"], (key,)).fetchall())]
         # The threads' own rows first: that waits for an owner's commit, and refuses its next.
-        columns = {"threads": "id", "snapshots": "thread", "requests": "thread", "large_values": "thread"}
+        columns = {
+            "threads": "id",
+            "snapshots": "thread",
+            "requests": "thread",
+            "large_values": "thread",
+            "tags": "thread",
+        }
         for table, column in columns.items():
             self.execute_many(self.queries["delete_by_thread"].format(table=table, column=column), [(k,) for k in keys])
         for table in ("ledger", "mail"):
@@ -452,14 +508,17 @@ def _rows(records: list[Row], last: int, needed: Needed) -> Iterator[tuple[int, 
     yield from _rows(records[-half:], last, needed)
 
 
-def name_of(thread_id: str) -> bytes:
-    return thread_id.encode("utf-8", "surrogatepass")
-
-
-def thread_id_of(name: bytes) -> str:
-    return name.decode("utf-8", "surrogatepass")
+def index_entries(user: str | None, labels: Mapping[str, str]) -> list[bytes]:
+    """Digests, since an index takes only short entries. The user's comes first."""
+    return [sha256(pack(each)).digest()[:16] for each in [*([] if user is None else [user]), *labels.items()]]
 
 
 def _info(row: Sequence[Any]) -> ThreadInfo:
     name, key, workflow, created_at, updated_at = row[:5]
-    return ThreadInfo(thread_id_of(name), key, workflow, created_at, updated_at, Head(*row[5:14]), row[14])
+    posted, queued, user, labels, priority = row[15:20]
+    tags = (
+        Tags(user and thread_id_of(user), json.loads(labels or "{}"), priority)
+        if user or labels or priority
+        else NO_TAGS
+    )
+    return ThreadInfo(thread_id_of(name), key, workflow, created_at, updated_at, Head(*row[5:15]), posted, queued, tags)

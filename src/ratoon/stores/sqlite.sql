@@ -57,3 +57,23 @@ CREATE TABLE large_values (
     thread INTEGER NOT NULL, digest BLOB NOT NULL, parts BLOB NOT NULL, first_byte INTEGER NOT NULL,
     packed BLOB NOT NULL, PRIMARY KEY (thread, digest)
 );
+
+-- Whose the thread is, its labels as JSON, the roles that its questions are for, and how many inputs are queued.
+ALTER TABLE threads ADD COLUMN user_id BLOB;
+ALTER TABLE threads ADD COLUMN labels TEXT;
+ALTER TABLE threads ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE threads ADD COLUMN addressed TEXT NOT NULL DEFAULT '';
+ALTER TABLE threads ADD COLUMN queued INTEGER NOT NULL DEFAULT 0;
+CREATE INDEX threads_addressed ON threads (id) WHERE addressed <> '';
+CREATE INDEX threads_with_queue ON threads (id) WHERE queued > 0;
+
+-- The index of users and labels. A tag is a digest of one of them.
+CREATE TABLE tags (tag BLOB NOT NULL, thread INTEGER NOT NULL, PRIMARY KEY (tag, thread)) WITHOUT ROWID;
+CREATE INDEX tags_by_thread ON tags (thread);
+
+-- State that threads share. `holder` is a user, or empty for the whole app.
+CREATE TABLE memory (holder BLOB NOT NULL, key BLOB NOT NULL, value BLOB NOT NULL, PRIMARY KEY (holder, key));
+
+-- The user whose thread made a cached result.
+ALTER TABLE cache ADD COLUMN user_id BLOB;
+CREATE INDEX cache_by_user ON cache (user_id) WHERE user_id IS NOT NULL;

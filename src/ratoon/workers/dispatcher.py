@@ -6,7 +6,7 @@ Finding those threads is the worker's job.
 import asyncio
 import logging
 from collections.abc import Iterable
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from time import time
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 from ratoon.client.runner import Runner
 from ratoon.engine.execution import Execution, WorkerState
 from ratoon.engine.policies.retry import check_count
+from ratoon.engine.queued import begin_queued
 from ratoon.engine.turn import CannotReplay, Program, TurnRun
 from ratoon.errors import Damaged, LimitExceeded, RatoonError, StoreError, ThreadBusy, ThreadNotFound, UsageError
 from ratoon.ledger.failures import failure_of
@@ -22,7 +23,6 @@ from ratoon.ledger.records import Finished, Origin, Status, StatusChanged, from_
 from ratoon.nodes.base import BaseNode, copy_of_node, policies_of, queued_nodes, timeout_of
 from ratoon.nodes.programs import schema_under
 from ratoon.state.schema import OPEN, Schema
-from ratoon.stores.committer import Committer
 from ratoon.stores.journal import Journal, owning
 from ratoon.stores.protocol import Store
 from ratoon.workers.remote_calls import end_if_overdue, on_its_queue, waited, workflow_of
@@ -99,10 +99,15 @@ class Dispatcher:
         async with self._slots:
             try:
                 with suppress(ThreadBusy, ThreadNotFound):  # Its owner sees to it, or it was deleted.
-                    if self.state.is_stopping:
-                        return
-                    if status := await _wake(runner._program, runner._committer, thread_id, self.state):
-                        log.info("Thread %r %s.", thread_id, status)
+                    has_more = True
+                    while has_more and not self.state.is_stopping:
+                        async with owning(runner._committer, thread_id) as journal:
+                            was_between_turns = journal.thread.is_between_turns
+                            status = await _wake(runner._program, journal, self.state)
+                        if status:
+                            log.info("Thread %r %s.", thread_id, status)
+                        has_more = status in ("completed", "cancelled") and journal.left_queue
+                        has_more = has_more or (was_between_turns and journal.head.turn != journal.thread.head.turn)
             except CannotReplay as error:
                 log.warning("Thread %r is left for a worker with other code. %s", thread_id, error)
             except StoreError as error:
@@ -126,18 +131,21 @@ def _one_item(node: BaseNode[Any]) -> BaseNode[Any]:
     return copy_of_node(node, replace(policies_of(node), parallel_worker=False))
 
 
-async def _wake(program: Program, committer: Committer, thread_id: str, worker: WorkerState) -> Status | None:
-    """Runs it to its next pause or end. One that has failed is left for a person.
+async def _wake(program: Program, journal: Journal, worker: WorkerState) -> Status | None:
+    """Runs it to its next pause or end. One that has failed is left for a person. A queued input is only begun.
 
     Raises `CannotReplay` once it has set the thread aside for a worker with other code.
     """
-    async with owning(committer, thread_id) as journal, AsyncExitStack() as stack:
+    with ExitStack() as stack:
         thread = journal.thread
-        if not thread.is_under_way or worker.name in thread.head.tried_by:
+        if not (thread.is_under_way or thread.is_between_turns) or worker.name in thread.head.tried_by:
             return None
         if await end_if_overdue(journal, timeout_of(program.root.source)):
             return "failed"
         try:
+            if thread.is_between_turns:
+                await begin_queued(program, journal)
+                return None
             state = await program.load_owned(journal)
         except Exception as error:
             if isinstance(error, StoreError) and not isinstance(error, Damaged):
@@ -153,7 +161,7 @@ async def _wake(program: Program, committer: Committer, thread_id: str, worker: 
         execution = Execution(program, journal, state.loaded, turn.on_divergence, None, waited(thread))
         if turn.restarts >= _TO_BLAME:
             deadly = LimitExceeded(
-                f"The thread {thread_id!r} was cut off {turn.restarts} times in a row before any call "
+                f"The thread {thread.thread_id!r} was cut off {turn.restarts} times in a row before any call "
                 "finished, so it seems to kill its workers. Mend that, and resume it."
             )
             execution.writer.fail(failure_of(deadly, turn.name))

@@ -191,9 +191,22 @@ async def _dispatch(call: Call, workflow: str, keys: list[str]) -> None:
             labels = [*execution.writer.labels | labels_in_large([call.spec.input, *(each.blob for each in state)])]
             turn = journal.append(
                 TurnStarted(
-                    0, number, call.key, workflow, call.spec.input, stored(state), None, origin, None, labels, spent
+                    0,
+                    number,
+                    call.key,
+                    workflow,
+                    call.spec.input,
+                    stored(state),
+                    None,
+                    origin,
+                    None,
+                    labels,
+                    spent,
+                    execution.turn.tags,
+                    execution.turn.own_keys,
                 )
             )
+            journal.tag(execution.turn.tags)
             journal.summarise(Head("running", turn, wake_at=0.0, seen=thread.posted, caller=origin.key))
 
 

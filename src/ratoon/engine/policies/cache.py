@@ -8,7 +8,7 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from ratoon.engine.call import BY_NAME, OUTSIDE, THREAD_ID, Call
+from ratoon.engine.call import BY_NAME, DEPS, LABELS, OUTSIDE, THREAD_ID, USER, Call
 from ratoon.engine.child_calls import node_named
 from ratoon.engine.clock import Span, seconds
 from ratoon.engine.outcome import Outcome
@@ -114,6 +114,11 @@ class Cache:
             return pack(call.start.branch)
         if key == THREAD_ID:
             return pack(call.execution.thread_id)
+        if key in (USER, LABELS):
+            tags = call.execution.turn.tags
+            return sha256(pack(tags.user if key == USER else sorted(tags.labels.items()))).digest()
+        if key == DEPS:
+            return None if self._has_key else self._code(call, call.execution.settings.deps)
         if key.startswith(BY_NAME):
             with suppress(NodeNotFound):  # Then it is in the cached node's own graph.
                 return self._code(call, node_named(call, key.removeprefix(BY_NAME)).source)
