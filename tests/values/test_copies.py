@@ -87,6 +87,21 @@ def test_a_change_is_seen_among_many_items_that_share_nothing():
     assert not unchanged([[1, 2], []] * 20, [[1], [2]] * 20)
 
 
+@pytest.mark.parametrize(("key", "value"), [("flag", True), ("zero", -0.0), ("name", b"x"), ("tags", (1,))])
+def test_a_change_is_seen_among_many_items_of_several_types(key, value):
+    rows = [{"id": 1000 + at, "flag": 1, "zero": 0.0, "name": f"row {at}", "tags": [1]} for at in range(200)]
+    other = decode(encode(rows))
+    assert unchanged(other, rows)
+    other[150][key] = value
+    assert not unchanged(other, rows) and not unchanged(rows, other)
+
+
+def test_a_copy_of_the_attributes_of_many_objects_shares_nothing():
+    boxes = [Box([]) for _ in range(40)]
+    copy_of([vars(box) for box in boxes])[3]["item"].append(1)
+    assert boxes[3].item == []
+
+
 def test_a_cached_property_is_no_change():
     original = Box([1])
     copy = copy_of(original)

@@ -8,7 +8,7 @@ would be stored.
 from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache, partial
 from gc import get_referents
-from itertools import compress
+from itertools import compress, repeat
 from operator import is_, is_not
 from typing import Any, cast
 
@@ -75,8 +75,9 @@ class _Copier:
             return items.copy()
         kind = type(first := items[0])
         starts_with_a_row = kind in (dict, list) and len(first) <= MANY and _are_flat([first])
-        if starts_with_a_row and set(map(type, items)) == {kind} and _are_flat(items):
-            return list(map(kind.copy, items))
+        # It looks at the copies, because in Python 3.13.0 an object's `__dict__` lists no referents.
+        if starts_with_a_row and set(map(type, items)) == {kind} and _are_flat(made := list(map(kind.copy, items))):
+            return made
         return self._copy_each(items)
 
 
@@ -120,7 +121,7 @@ def _is_same(mine: Any, theirs: Any) -> bool:
 
 
 def _are_same(mine: Collection[Any], theirs: Collection[Any]) -> bool:
-    """Item by item. Where many items are of one kind, it takes a whole level at a time."""
+    """Item by item. Where there are many, it takes all of one kind in a level at a time."""
     if len(mine) != len(theirs):
         return False
     if all(map(is_, mine, theirs)):
@@ -137,6 +138,9 @@ def _are_same(mine: Collection[Any], theirs: Collection[Any]) -> bool:
             if list(map(len, mine)) != list(map(len, theirs)) or not _are_same(joined(mine), joined(theirs)):
                 return False
             return dict not in kinds or _are_same(joined(map(dict.values, mine)), joined(map(dict.values, theirs)))
+        if 1 < len(own_kinds := set(types := list(map(type, mine)))) < len(mine) // MANY:
+            masks = (list(map(is_, types, repeat(kind))) for kind in own_kinds)
+            return all(_are_same(list(compress(mine, mask)), list(compress(theirs, mask))) for mask in masks)
     return all(map(_is_same, mine, theirs))
 
 
