@@ -69,6 +69,7 @@ EDITS = {
     "an equal Decimal": lambda rows: rows[3].update(price=Decimal("1.00")),
     "the order of keys": lambda rows: rows[3].update(id=rows[3].pop("id")),
     "the name of the last key": lambda rows: rows[3].update(other=rows[3].pop("set")),
+    "a row that is filled again": lambda rows: (row := rows[3].copy(), rows[3].clear(), rows[3].update(row, id=3.0)),
     "an equal OrderedDict": lambda rows: rows.__setitem__(3, OrderedDict(rows[3])),
     "an item that moves to the next list": lambda rows: rows[3]["done"].append(rows[3]["todo"].pop(0)),
     "a change made in C": lambda rows: heapq.heappush(rows[3]["todo"], 0),
@@ -127,6 +128,63 @@ def test_what_a_node_kept_of_its_copy_is_nobody_elses(keep, lets_go):
         kept.clear()
         result = run(glance, keeps, *last, state={"rows": table()})
         assert (result.output, result.state) == (True, {"rows": table()})
+
+
+@pytest.mark.parametrize("at", [0, 700, 1499])
+@pytest.mark.parametrize("lets_go", [False, True])
+def test_a_piece_kept_from_anywhere_in_a_long_table_is_nobody_elses(at, lets_go):
+    kept, rows = [], [{"id": n, "tags": []} for n in range(1500)]
+
+    async def keeps(rows):
+        kept.append(rows[at]["tags"])
+        rows[1000]["id"] = None
+
+    async def spoils():
+        (kept.pop() if lets_go else kept[0]).append("spoilt")
+
+    async def reads(rows):
+        for piece in kept:
+            piece.append("spoilt")
+        return rows[at]["tags"]
+
+    result = run(glance, keeps, spoils, reads, state={"rows": rows})
+    rows[1000]["id"] = None
+    assert (result.output, result.state) == ([], {"rows": rows})
+
+
+def test_a_long_table_may_change_all_over_and_then_in_one_place():
+    def slides(rows):
+        rows.append(rows.pop(0))
+
+    def renames(rows):
+        rows[1400]["labels"] = rows[1400].pop("tags")
+
+    rows, steps = [{"id": n, "tags": [n / 2]} for n in range(1500)], (slides, slides, renames, slides)
+    result = run(*steps, state={"rows": rows})
+    for step in steps:
+        step(rows)
+    assert encode(result.state["rows"]) == encode(rows)
+
+
+def test_a_change_to_the_attributes_of_an_object_that_were_written_as_a_dict_is_a_write():
+    parts = [Part(tags=["x" * 300]) for _ in range(20)]
+
+    async def write(ctx: Context):
+        ctx.state["rows"] = [vars(part) for part in parts]
+        parts[3].flag = True
+
+    assert run(write).state["rows"][3]["flag"] is True
+
+
+def test_a_node_may_write_a_dict_while_it_goes_through_it():
+    async def write(ctx: Context):
+        todo = dict.fromkeys("abcd", "x" * 300)
+        del todo["a"]
+        for name in todo:
+            ctx.state["rows"] = [todo]
+            ctx.state[name] = "done"
+
+    assert run(write).state.keys() == {"rows", "b", "c", "d"}
 
 
 def test_an_item_that_took_the_place_of_an_equal_one_is_not_shared_afterwards():

@@ -16,6 +16,7 @@ from ratoon.values.codec import SCALARS, Encoder, decode
 from ratoon.values.conversion import Converter
 from ratoon.values.copies import copy_of, encodes_as, unchanged
 from ratoon.values.forms import Contents, contents_of
+from ratoon.values.packing import joined
 from ratoon.values.splices import is_plain_dict, slices, spliced
 from ratoon.values.watched import Edits, Watched
 
@@ -36,13 +37,11 @@ class Converted(NamedTuple):
 class Spare:
     """Owns a watched copy of a cell's value, and the list of annotations that are known to leave it as it is."""
 
-    __slots__ = ("_fitting", "converted", "is_as_stored", "is_in_doubt", "stamp", "watched")
+    __slots__ = ("_fitting", "converted", "is_as_stored", "stamp", "watched")
 
     def __init__(self, watched: Watched, stamp: int, convert: Converter | None, converted: Converted | None) -> None:
         self.watched, self.stamp, self.converted = watched, stamp, converted
         self._fitting = [convert] if convert else []
-        self.is_in_doubt = False
-        """Whether it may have been touched since it came back."""
         self.is_as_stored: bool | None = None
         """Whether the cell's bytes say all of it, which they do not if a class has changed since. None until asked."""
 
@@ -62,9 +61,11 @@ class Spare:
 
     def catch_up(self, reducer: Reducer | None, increments: Sequence[Write]) -> bool:
         """Returns whether it is still of use."""
+        added, top = [decode(write.blob) for write in increments], self.watched.top
+        if self.watched.is_list and all(only_adds(reducer, top, each) for each in added):
+            return self.apply({len(top): joined(added)})
         total, is_trusted = self.watched.lend(), True
-        for write in increments:
-            increment = decode(write.blob)
+        for write, increment in zip(increments, added, strict=True):
             is_trusted = is_trusted and only_adds(reducer, total, increment)
             total = reduced(reducer, total, increment, write.key, write.by)
         if (edits := self.watched.edits_in(total, looks_inside=not is_trusted)) is None:
@@ -105,7 +106,8 @@ class Loan:
     @classmethod
     def of_written(cls, value: Any, write: Write, original: Any = UNSET) -> Self:
         """The code that wrote a value still has it, and may change it again."""
-        return cls(value, write, original, Watched.of(value) if len(write.blob) >= _WORTH_WATCHING else None)
+        is_worth_it = len(write.blob) >= _WORTH_WATCHING
+        return cls(value, write, original, Watched.of(value, is_private=False) if is_worth_it else None)
 
     @property
     def as_read(self) -> Any:
@@ -162,7 +164,7 @@ class Loan:
         self._spare = self._watched = None
         if not self._edits or spare.apply(self._edits):
             self._edits = {}
-            spare.is_in_doubt = not is_known or spare.watched.is_held_elsewhere()
+            spare.watched.take_back(is_untouched=is_known)
             _put_by(spare, self.cell)
 
     @property
@@ -211,14 +213,14 @@ def _take_spare(cell: Cell, convert: Converter | None) -> Spare | None:
         except ValueError:  # A sync node, on its own thread, was quicker.
             continue
         # Only now is it ours to look at: such a node may also have used it meanwhile, and put it back.
-        if spare.stamp != stamp or (spare.is_in_doubt and spare.watched.is_held_elsewhere()):
+        if spare.stamp != stamp or spare.watched.is_held_elsewhere():
             _put_by(spare, cell)
             continue
-        if spare.is_in_doubt and not spare.watched.is_untouched():
+        if not spare.watched.clear_doubts():
             continue
         if missing and type(cell) is Sum and not spare.catch_up(cell.reducer, missing):
             continue
-        spare.stamp, spare.is_in_doubt = stamp_of(cell), False
+        spare.stamp = stamp_of(cell)
         if spare.fits(convert):
             return spare
         _put_by(spare, cell)
@@ -240,5 +242,5 @@ def _new_copy(cell: Cell, convert: Converter | None) -> Spare | tuple[Any, Conve
         is_worth_it = len(cell.blob) >= _WORTH_WATCHING and type(value) not in SCALARS
     else:
         is_worth_it = type(value) in (list, dict) and not is_input(cell)
-    watched = Watched.of(value) if is_worth_it else None
+    watched = Watched.of(value, is_private=True) if is_worth_it else None
     return (value, converted) if watched is None else Spare(watched, stamp_of(cell), convert, converted)

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable
 from ctypes import string_at
 from gc import get_referents
-from itertools import compress, islice
+from itertools import chain, compress, islice, repeat
 from sys import getrefcount
 from typing import Any, Self, TypeAlias
 
@@ -19,30 +19,42 @@ from ratoon.values.packing import joined
 
 Edits: TypeAlias = dict[int, Any]
 """By position, a list or dict of the items that stand there in place of as many others, or that follow the last."""
-_SMALLEST_BLOCK, _SPLIT_INTO = 32, 8
+_SMALLEST_BLOCK, _SPLIT_INTO, _FEW_EDITS = 32, 8, 2
+_FULL_BLOCK = 512
+"""With about this many lists, dicts and objects, a block stays in the processor's cache from one pass to the next."""
+_NO_TEXT = object()
 
 
 class Watched:
     """Owns the outermost list or dict of a value, and the record of everything below it.
 
-    The record is in blocks of items, so that an edit costs a block and not the whole. There is one at first, which is
-    the quickest to check, and a block that is edited is split.
+    The record is in blocks of items, so that an edit costs a block and not the whole. They are large at first, which
+    is the quickest to check, and a block that is edited is split.
     """
 
-    __slots__ = ("_blocks", "_is_wrapped", "top")
+    __slots__ = ("_blocks", "_in_doubt", "_is_private", "_is_wrapped", "top")
 
-    def __init__(self, value: Any) -> None:
-        self._is_wrapped = type(value) not in (list, dict)
+    def __init__(self, value: Any, is_private: bool) -> None:
+        self._is_private, self._is_wrapped = is_private, type(value) not in (list, dict)
         self.top: Any = [value] if self._is_wrapped else value.copy()
         self._blocks = [_Block(0)]
+        self._in_doubt: list[_Block] = []
+        """Those that may have been touched since the value came back."""
 
     @classmethod
-    def of(cls, value: Any) -> Self | None:
-        """None if it holds something that can change unseen, such as an array, or an object as an outermost key."""
+    def of(cls, value: Any, *, is_private: bool) -> Self | None:
+        """None if it holds something that can change unseen, such as an array, or an object as an outermost key.
+
+        `is_private` says that it is a copy which no code has yet, so its dicts may be rebuilt for a quicker check.
+        """
         if not _has_fixed_keys(value):
             return None
-        watched = cls(value)
-        return watched if watched._blocks[0].add(_items(watched.top)) else None
+        watched = cls(value, is_private)
+        return watched if watched._extend(_items(watched.top)) else None
+
+    @property
+    def is_list(self) -> bool:
+        return type(self.top) is list and not self._is_wrapped
 
     @property
     def has_pieces(self) -> bool:
@@ -55,19 +67,24 @@ class Watched:
             block.count_holders()
         return self.top[0] if self._is_wrapped else self.top.copy()
 
-    def is_held_elsewhere(self) -> bool:
-        """Whether anything that was lent is still in somebody's hands."""
-        return any(map(_Block.is_held_elsewhere, self._blocks))
+    def take_back(self, *, is_untouched: bool) -> None:
+        """If it is known to be untouched now, only the blocks of which somebody has kept a piece can change later."""
+        self._in_doubt = list(filter(_Block.is_held_elsewhere, self._blocks) if is_untouched else self._blocks)
 
-    def is_untouched(self) -> bool:
-        """Whether all below the outermost list or dict is as it was."""
-        return all(map(_Block.is_untouched, self._blocks))
+    def is_held_elsewhere(self) -> bool:
+        """After `take_back`, whether anything that was lent is still in somebody's hands."""
+        return any(map(_Block.is_held_elsewhere, self._in_doubt))
+
+    def clear_doubts(self) -> bool:
+        """For when nobody holds a piece any more. If it returns False, one was changed, and this is of no more use."""
+        blocks, self._in_doubt = self._in_doubt, []
+        return all(map(_Block.is_untouched, blocks))
 
     def edits_in(self, value: Any, *, looks_inside: bool = True) -> Edits | None:
         """Where `value` may differ from this. None if it is shorter, of another type, or has other keys."""
         top = self.top
         if self._is_wrapped:
-            return {} if value is top[0] and self.is_untouched() else None
+            return {} if value is top[0] and self._blocks[0].is_untouched() else None
         if type(value) is not type(top) or len(value) < len(top):
             return None
         if type(top) is dict and not _addresses(value).startswith(_addresses(top)):
@@ -82,6 +99,8 @@ class Watched:
 
     def apply(self, edits: Edits) -> bool:
         """Takes over the items, which nobody else may hold. If it returns False, this is of no more use."""
+        # Small blocks would only slow a value that changes all over, as a list does that loses its first item.
+        splits = len(edits) <= max(_FEW_EDITS, len(self._blocks) // 2)
         for start, items in edits.items():
             is_tail, size = start == len(self.top), max(len(self.top), start + len(items))
             if type(items) is list:
@@ -90,15 +109,25 @@ class Watched:
                 self.top.update(items)
             if len(self.top) != size or not _has_fixed_keys(items):  # A copy of the key NaN is another key.
                 return False
-            if not (self._blocks[-1].add(_items(items)) if is_tail else self._replace_block(start, _items(items))):
+            if not (self._extend(_items(items)) if is_tail else self._replace_block(start, _items(items), splits)):
                 return False
         return True
 
-    def _replace_block(self, start: int, items: list[Any]) -> bool:
+    def _extend(self, items: list[Any]) -> bool:
+        if not self._is_private:  # Its items may all lead to one another, and each block would record them all.
+            return self._blocks[-1].add(items, is_private=False)
+        for at in range(0, len(items), _FULL_BLOCK):
+            if len((last := self._blocks[-1]).things) >= _FULL_BLOCK:
+                self._blocks.append(last := _Block(last.stop))
+            if not last.add(items[at : at + _FULL_BLOCK], is_private=True):
+                return False
+        return True
+
+    def _replace_block(self, start: int, items: list[Any], splits: bool) -> bool:
         at = bisect_left(self._blocks, start, key=lambda block: block.start)
-        size = max(_SMALLEST_BLOCK, -(-len(items) // _SPLIT_INTO))
+        size = max(_SMALLEST_BLOCK, -(-len(items) // _SPLIT_INTO)) if splits else len(items)
         self._blocks[at : at + 1] = made = [_Block(start + each) for each in range(0, len(items), size)]
-        return all(block.add(items[block.start - start :][:size]) for block in made)
+        return all(block.add(items[block.start - start :][:size], self._is_private) for block in made)
 
 
 class _Block:
@@ -113,11 +142,10 @@ class _Block:
         self.start = self.stop = start
         self.things: list[Any] = []
         self._counts: list[int] = []
-        self._items = self._addresses = self._keys = b""
+        self._items, self._addresses, self._keys = bytearray(), bytearray(), bytearray()
         self._referents: list[Any] = []  # They are kept alive, so that nothing else can get their addresses.
-        # Keys are not among a dict's referents, and referents do not say where one collection ends.
-        self._dicts: list[Any] = []
-        self._collections: list[Any] = []
+        self._dicts: list[Any] = []  # Those whose keys may not be among their referents.
+        self._collections: list[Any] = []  # Referents do not say where one of these ends.
         self._sizes: list[int] = []
 
     def count_holders(self) -> None:
@@ -132,15 +160,17 @@ class _Block:
         return self._items.startswith(addresses[self.start * tuple.__itemsize__ : self.stop * tuple.__itemsize__])
 
     def is_untouched(self) -> bool:
-        if _addresses(get_referents(*self.things)) != self._addresses:
+        if self._addresses != _addresses(get_referents(*self.things)):
             return False
-        return list(map(len, self._collections)) == self._sizes and _addresses(joined(self._dicts)) == self._keys
+        if self._dicts and self._keys != _addresses(chain.from_iterable(self._dicts)):
+            return False
+        return list(map(len, self._collections)) == self._sizes
 
-    def add(self, level: list[Any]) -> bool:
+    def add(self, level: list[Any], is_private: bool) -> bool:
         """Returns whether these items can be watched."""
         self.stop += len(level)
         self._items += _addresses(level)
-        referents: list[Any] = []
+        known = len(self.things)
         keys: list[Any] = []
         seen: set[int] = set()
         while level:
@@ -154,24 +184,40 @@ class _Block:
                     return False
                 some = level if len(each) == 1 else list(compress(level, map({kind}.__contains__, kinds)))
                 some = _not_seen(some, seen)  # What is not stored, such as a cached property, may lead in a circle.
-                if issubclass(kind, tuple | frozenset):
+                if issubclass(kind, (tuple, frozenset)):
                     some = [items for items in some if not _is_fixed(items)]
-                elif issubclass(kind, list | dict | set | deque):
+                elif issubclass(kind, (list, dict, set, deque)):
                     self._collections += some
                     self._sizes += map(len, some)
-                    if issubclass(kind, dict):
+                    if kind is dict and is_private and _CAN_SHOW_KEYS:
+                        _show_keys(some)
+                    elif issubclass(kind, dict):
+                        # In Python 3.13.0 an object's `__dict__` lists no referents, whatever it holds.
+                        if not all(map(get_referents, filter(None, some))):
+                            return False
                         self._dicts += some
                         keys += joined(some)
                 elif kind.__dictoffset__:
                     attributes += map(vars, some)
                 things += some
             self.things += things
-            referents += (level := get_referents(*things))
+            level = get_referents(*things)
             level += attributes  # Whether an object counts its `__dict__` among its referents depends on the Python.
+        referents = get_referents(*self.things[known:])  # An object's may have changed with its `__dict__`'s layout.
         self._referents += referents + keys
         self._keys += _addresses(keys)
         self._addresses += _addresses(referents)
         return True
+
+
+def _show_keys(dicts: list[Any]) -> list[Any]:
+    """A dict lists its keys among its referents once it has had one that is no text. That saves a pass over them."""
+    deque(map(dict.setdefault, dicts, repeat(_NO_TEXT)), 0)
+    deque(map(dict.pop, dicts, repeat(_NO_TEXT)), 0)
+    return dicts
+
+
+_CAN_SHOW_KEYS = "key" in get_referents(*_show_keys([{"key": None}]))
 
 
 def _items(collection: Any) -> list[Any]:
