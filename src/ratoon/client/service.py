@@ -11,10 +11,13 @@ from dataclasses import replace
 from time import time
 from typing import Any, NamedTuple, cast
 
+from ratoon.client.question_status import QuestionStatus, question_status
 from ratoon.client.runner import Runner
 from ratoon.client.shown_state import returned_state
 from ratoon.client.threads import Threads
+from ratoon.engine.answering import questions_in
 from ratoon.engine.driver import Retry, check_workflow
+from ratoon.engine.inputs import Expect, checked_id
 from ratoon.engine.loading import LoadedThread
 from ratoon.errors import (
     Damaged,
@@ -33,8 +36,12 @@ from ratoon.ledger.results import Question, RunResult
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.inputs import fitted_input
 from ratoon.stores.protocol import Store, ThreadInfo
+from ratoon.stores.unread import UnreadValues
 from ratoon.values.codec import NONE
 from ratoon.values.json.outward import jsonable, readable
+
+_LOOK = 0.5
+"""Seconds between looks at whether another process has ended a turn."""
 
 
 class Page(NamedTuple):
@@ -103,22 +110,37 @@ class ThreadService(Threads):
         return reader.workflow if isinstance(reader, Runner) else None
 
     async def start(
-        self, workflow: str | None, thread_id: str | None, given: Any, state: Any, request_id: str | None
+        self,
+        workflow: str | None,
+        thread_id: str | None,
+        given: Any,
+        state: Any,
+        request_id: str | None,
+        *,
+        expect: Expect | None = None,
+        **options: Any,
     ) -> str:
-        """Submits a turn whose input and state came as JSON. Returns the thread's id."""
+        """Submits a turn whose input and state came as JSON, with `submit`'s options. Returns the thread's id."""
+        if expect == "existing":
+            if thread_id is None:
+                raise UsageError('expect="existing" needs the thread_id of that thread.')
+            await self.info(thread_id)
         if workflow is None and thread_id is not None:
             with suppress(LookupError):
                 workflow = (await self.info(thread_id)).workflow
         runner = self.runner(workflow)
         runner._encoder.encode(given, "The input")  # Limits first: validating what is too deep could crash.
         value, state = fitted_input(runner.workflow, given), await _sent_state(runner, thread_id, state)
-        started = await runner.submit(value, thread_id=thread_id, state=state, request_id=request_id)
+        options |= {"thread_id": thread_id, "state": state, "request_id": request_id}
+        started = await runner._run(value, None, True, expect, **options)
         self._nudge()
-        return started
+        return started.thread_id
 
-    async def answer_and_resume(self, thread_id: str, answers: Mapping[str, Any], state: Any = None) -> None:
+    async def answer_and_resume(
+        self, thread_id: str, answers: Mapping[str, Any], state: Any = None, *, by: str | None = None
+    ) -> None:
         reader = await self.reader_of(thread_id)
-        await reader.answer(thread_id, answers, state=await _sent_state(reader, thread_id, state))
+        await reader.answer(thread_id, answers, state=await _sent_state(reader, thread_id, state), by=by)
         if (await self.info(thread_id)).status == "failed":
             with suppress(ThreadBusy):
                 await self.resubmit(thread_id)
@@ -127,6 +149,24 @@ class ThreadService(Threads):
     async def send(self, thread_id: str, topic: str, value: Any = None) -> None:
         await super().send(thread_id, topic, value)
         self._nudge()
+
+    async def cancel(self, thread_id: str, *, turn: int | None = None) -> ThreadInfo:
+        """With a turn's number, only if that is still the latest."""
+        return await self.cancel_turn(await self.info(thread_id), turn)
+
+    async def cancel_turn(self, thread: ThreadInfo, number: int | None = None) -> ThreadInfo:
+        """The turn that was its latest when `thread` was read."""
+        if number is not None:
+            latest = (await LoadedThread.latest(self._committer, thread)).turn
+            if (latest.number, latest.id) != (number, thread.head.turn):
+                raise ThreadBusy(
+                    f"The latest turn of the thread {thread.thread_id!r} is {latest.number}, not {number}, "
+                    "so nothing was cancelled."
+                )
+        try:
+            return await self._cancel(thread)
+        finally:
+            self._nudge()  # Inputs may be queued behind it.
 
     async def resume(self, thread_id: str, on_divergence: OnDivergence = "fail", retry: Retry | None = None) -> None:
         await self.resubmit(thread_id, on_divergence=on_divergence, retry=retry)
@@ -169,6 +209,25 @@ class ThreadService(Threads):
             raise NodeNotFound(f"The thread {thread_id!r} has {count:,} turn{'s' * (count > 1)}, so no turn {number}.")
         return loaded, loaded.history.turns[number - 1 if number else -1]
 
+    async def question(self, thread_id: str, question_id: str) -> QuestionStatus | None:
+        """What has become of a question of any turn."""
+        loaded = await self._latest(thread_id)
+        call = questions_in(loaded.history).get(question_id)
+        if call is None or call.id not in loaded.turn.open or (call.asked and call.asked.changed):
+            loaded = await self._load(thread_id, all_turns=call is None)  # The quick way leaves out past values.
+            call = questions_in(loaded.history).get(question_id)
+        plain = loaded.thread.workflow not in self.runners
+        return question_status(loaded, call, self._clock.now(), plain=plain) if call else None
+
+    async def current(self, thread_id: str) -> ThreadInfo:
+        """As a list shows it, without the questions whose answers are in the mail."""
+        return await self._less_answered(await self.info(thread_id))
+
+    async def last_seq(self, thread: ThreadInfo, known: int = 0) -> int:
+        """It reads only the records after a seq that is `known`, and none of their large values."""
+        after, unread = max(known, thread.head.turn), UnreadValues(self._committer, thread.key)
+        return after + len(await self._committer.read(self.store.read_lazily, thread.key, after, unread.stand_in))
+
     async def read_store(self, read: Callable[..., Any], *arguments: Any) -> Any:
         """Calls a function that reads the store itself, again for as long as the store is locked."""
         return await self._committer.read(read, *arguments)
@@ -188,11 +247,16 @@ class ThreadService(Threads):
     def check_workflow(self, workflow: str, thread: ThreadInfo) -> None:
         check_workflow(self.runner(workflow)._program, thread)
 
-    async def result(self, thread_id: str, wait: float = 0) -> RunResult:
-        """With `wait`, after up to so many seconds of waiting for the next pause or end."""
+    async def result(self, thread_id: str, wait: float = 0, *, of: int | str | None = None) -> RunResult:
+        """With `wait`, after up to so many seconds of waiting for the next pause or end.
+
+        It is that of the latest turn, unless `of` is a turn's seq or the id of a request. Then it is never the output
+        of another turn: while the request is queued, it shows only a pause or a failure that holds it up.
+        """
         reader = await self.reader_of(thread_id)
         if wait:
             ends = [asyncio.create_task(reader._until_at_rest(thread_id)), asyncio.create_task(self.stopping.wait())]
+            ends += [asyncio.create_task(self._until_over(thread_id, of))] if of else []
             try:
                 await asyncio.wait(ends, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -200,15 +264,37 @@ class ThreadService(Threads):
                     each.cancel()
                 await asyncio.gather(*ends, return_exceptions=True)  # Reading the thread meets their errors again.
         thread = await self.info(thread_id)
-        result = await (reader.get(thread_id) if isinstance(reader, Runner) else self._without_state(thread_id))
+        if (turn := await self._seq_of(thread, of)) > thread.head.turn:
+            thread = await self.info(thread_id)
+        if isinstance(reader, Runner):
+            result = await (reader._result_of(thread, turn) if turn else reader.get(thread_id))
+        else:
+            result = await self._without_state(thread, turn)
+        if of and not turn and result.status in ("completed", "cancelled", "running"):
+            return RunResult(thread_id, "running", state=result.state, queued=result.queued)
         return replace(result, status="running") if result.status == "paused" != status_of(thread) else result
 
-    async def _without_state(self, thread_id: str) -> RunResult:
-        loaded, turn = await self.load_turn(thread_id, None)
+    async def _seq_of(self, thread: ThreadInfo, of: int | str | None) -> int:
+        return await self.turn_of_request(thread, of) if isinstance(of, str) else of or 0
+
+    async def _until_over(self, thread_id: str, of: int | str) -> None:
+        """The thread need not rest then, since inputs may be queued."""
+        with self.store.subscribers.follow(thread_id) as follower:
+            while True:
+                thread = await self.info(thread_id)
+                of = await self._seq_of(thread, of) or of
+                if isinstance(of, int) and (of < thread.head.turn or (of == thread.head.turn and thread.has_ended)):
+                    return
+                await follower.wait(_LOOK)
+
+    async def _without_state(self, thread: ThreadInfo, seq: int) -> RunResult:
+        loaded = await LoadedThread.of(self._committer, thread, (seq or thread.head.turn) - 1)
+        thread_id, turn = thread.thread_id, loaded.history.turns[0 if seq else -1]
+        questions = loaded.questions() if turn is loaded.turn else []
         output = readable(turn.root.output) if turn.root and turn.root.output else None
         error = str(error_of(turn.failure)) if turn.failure else None
-        result = RunResult(thread_id, turn.status, output, {}, loaded.questions(), turn.total, error, turn.wake_at)
-        return replace(result, thread_usage=turn.thread_usage)
+        result = RunResult(thread_id, turn.status, output, {}, questions, turn.total, error, turn.wake_at)
+        return replace(result, thread_usage=turn.thread_usage, queued=thread.queued)
 
 
 def status_of(thread: ThreadInfo) -> Status:
@@ -219,7 +305,15 @@ def status_of(thread: ThreadInfo) -> Status:
 def summary(thread: ThreadInfo, **questions: int) -> dict[str, Any]:
     """A thread in a list, as JSON. The front ends have their own names for the number of open questions."""
     named = {name: getattr(thread, name) for name in ("thread_id", "workflow", "created_at", "updated_at", "waits_for")}
-    return {**named, "status": status_of(thread), "tokens": thread.head.tokens, **questions}
+    tags = {"user": thread.user, "labels": thread.labels, "queued": thread.queued}
+    return {**named, "status": status_of(thread), "tokens": thread.head.tokens, **tags, **questions}
+
+
+def traceable(thread_id: str | None, request_id: str | None) -> str | None:
+    """A request id by which to find a request's own turn. None for a new thread, where that is the first."""
+    if request_id is not None:
+        return checked_id("request id", request_id)
+    return None if thread_id is None else f"request-{os.urandom(12).hex()}"
 
 
 async def _sent_state(reader: Threads, thread_id: str | None, sent: Any) -> Any:

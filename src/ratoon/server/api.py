@@ -10,9 +10,10 @@ from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from ratoon.client.messages import ChatMessage
-from ratoon.client.service import ThreadService, summary
+from ratoon.client.question_status import QuestionStatus
+from ratoon.client.service import ThreadService, summary, traceable
 from ratoon.client.shown_state import with_shown_state
-from ratoon.errors import Damaged, NodeNotFound, RatoonError, ThreadNotFound, UnsupportedValue
+from ratoon.errors import Damaged, NodeNotFound, RatoonError, ThreadNotFound, UnsupportedValue, UsageError
 from ratoon.ledger.events import LIVE
 from ratoon.ledger.records import Status
 from ratoon.ledger.results import RunResult
@@ -56,7 +57,22 @@ async def _before(
     return before
 
 
+async def _only(
+    workflow: str | None = None,
+    user: str | None = None,
+    to: Annotated[str | None, Query(description="A role that an open question is addressed to.")] = None,
+    label: Annotated[list[str] | None, Query(description="As `key=value`. All must match.")] = None,
+) -> dict[str, Any]:
+    labels: dict[str, str] = {}
+    for each in label or ():
+        key, has_value, value = each.partition("=")
+        if not has_value or labels.setdefault(key, value) != value:
+            raise UsageError(f"label is `key=value`, once for each key, not {each[:80]!r}.")
+    return {"workflow": workflow, "user": user, "to": to, "labels": labels}
+
+
 Thread = Annotated[str, Depends(_thread)]
+Only = Annotated[dict[str, Any], Depends(_only)]
 Wait = Annotated[float, Query(ge=0, le=300, description="Seconds to wait for the next pause or end.")]
 Limit = Annotated[int, Query(ge=1, le=500)]
 Before = Annotated[str | None, Depends(_before)]
@@ -64,8 +80,8 @@ TurnNumber = Annotated[int | None, Query(ge=1, description="By default the lates
 Files = Annotated[bool, Query(description="Give each file's `data`, in place of its `size` and `digest`.")]
 
 
-async def _result(service: ThreadService, thread_id: str, wait: float = 0) -> Response:
-    return await _shown(service, thread_id, await service.result(thread_id, wait))
+async def _result(service: ThreadService, thread_id: str, wait: float, of: int | str) -> Response:
+    return await _shown(service, thread_id, await service.result(thread_id, wait, of=of))
 
 
 async def _shown(
@@ -101,35 +117,38 @@ async def start(service: Service, body: shapes.Start, wait: Wait = 0) -> Respons
     given, state = await received(service, body.thread_id, [body.input, body.state])
     if body.attachments:
         given = await _with_attachments(service, body, given)
-    thread_id = await service.start(body.workflow, body.thread_id, given, state, body.request_id)
-    return await _result(service, thread_id, wait)
+    request_id = traceable(body.thread_id, body.request_id)
+    options = body.model_dump(include={"expect", "user", "labels", "if_busy", "priority"})
+    thread_id = await service.start(body.workflow, body.thread_id, given, state, request_id, **options)
+    return await _result(service, thread_id, wait, request_id or 1)
 
 
 @router.get("/threads", response_model=shapes.ThreadPage)
 async def threads(
     service: Service,
     before: Before,
+    only: Only,
     status: Status | None = None,
-    workflow: str | None = None,
     search: Annotated[str | None, Query(description="Text that the thread's id contains.")] = None,
     limit: Limit = 50,
 ) -> Response:
     """A page of threads, newest first."""
-    page = await service.page(limit, before, status=status, workflow=workflow, search=search)
+    page = await service.page(limit, before, status=status, search=search, **only)
     return as_json(
         {"threads": [summary(each, questions=each.head.questions) for each in page.threads], "next": page.next}
     )
 
 
 @router.get("/inbox", response_model=shapes.InboxPage)
-async def inbox(service: Service, before: Before, workflow: str | None = None, limit: Limit = 20) -> Response:
+async def inbox(service: Service, before: Before, only: Only, limit: Limit = 20) -> Response:
     """The open questions of a page of threads."""
-    page = await service.page(limit, before, workflow=workflow, asking=True)
+    page = await service.page(limit, before, asking=True, **only)
     read = await service.inbox(page.threads)
     questions = [
         {"thread_id": thread.thread_id, "workflow": thread.workflow, "asked_at": each.at, "question": each.as_json}
         for thread, asked in read.asking
         for each in asked
+        if only["to"] in (None, each.question.to)
     ]
     unreadable = [{"thread_id": t.thread_id, "workflow": t.workflow, "error": why} for t, why in read.unreadable]
     return as_json({"questions": without_bytes(questions), "unreadable": unreadable, "next": page.next})
@@ -141,6 +160,26 @@ async def get(service: Service, thread: Thread, wait: Wait = 0, files: Files = F
     return await _shown(service, thread, await service.result(thread, wait), files)
 
 
+@router.get("/threads/{thread_id}/summary", response_model=shapes.ThreadProgress)
+async def progress(
+    service: Service,
+    thread: Thread,
+    after: Annotated[int, Query(ge=0, lt=2**32, description="The `seq` that you last got. It saves reading.")] = 0,
+) -> Response:
+    """Something small to poll, which changes whenever the thread does."""
+    found = await service.current(thread)
+    seq = await service.last_seq(found, after)
+    return as_json(summary(found, questions=found.head.questions, posted=found.posted, seq=seq))
+
+
+@router.get("/threads/{thread_id}/questions/{question_id}", response_model=QuestionStatus)
+async def question(service: Service, thread: Thread, question_id: str, files: Files = False) -> Response:
+    """A question, and what has become of it."""
+    if (found := await service.question(thread, question_id)) is None:
+        raise NodeNotFound(f"The thread {thread!r} has no question {question_id[:80]!r}.")
+    return as_json(jsonable(found) if files else without_bytes(jsonable(found)))
+
+
 @router.delete("/threads/{thread_id}", status_code=204)
 async def delete(service: Service, thread: Thread) -> None:
     """Removes the thread. One that is running must be cancelled first."""
@@ -150,23 +189,25 @@ async def delete(service: Service, thread: Thread) -> None:
 @router.post("/threads/{thread_id}/answers", response_model=RunResult)
 async def answer(service: Service, thread: Thread, body: shapes.Answers, wait: Wait = 0) -> Response:
     """Answers questions, by their ids, and goes on."""
-    await service.answer_and_resume(thread, *await received(service, thread, [body.answers, body.state]))
-    return await _result(service, thread, wait)
+    turn = (await service.info(thread)).head.turn
+    await service.answer_and_resume(thread, *await received(service, thread, [body.answers, body.state]), by=body.by)
+    return await _result(service, thread, wait, turn)
 
 
 @router.post("/threads/{thread_id}/send", response_model=RunResult)
 async def send(service: Service, thread: Thread, body: shapes.Message, wait: Wait = 0) -> Response:
     """Leaves a message on a topic."""
+    turn = (await service.info(thread)).head.turn
     await service.send(thread, body.topic, await received(service, thread, body.value))
-    return await _result(service, thread, wait)
+    return await _result(service, thread, wait, turn)
 
 
 @router.post("/threads/{thread_id}/cancel", response_model=RunResult)
-async def cancel(service: Service, thread: Thread) -> Response:
-    """Ends the unfinished turn."""
-    ended = await service.cancel(thread)
+async def cancel(service: Service, thread: Thread, body: shapes.Cancel | None = None) -> Response:
+    """Ends the unfinished turn. Inputs that are queued behind it go on."""
+    ended = await service.cancel_turn(before := await service.info(thread), body.turn if body else None)
     try:
-        return await _result(service, thread)
+        return await _result(service, thread, 0, before.head.turn)
     except (Damaged, UnsupportedValue) as error:  # The cancel has worked all the same.
         return await _shown(service, thread, RunResult(thread, ended.status, error=str(error)))
 
@@ -174,9 +215,9 @@ async def cancel(service: Service, thread: Thread) -> Response:
 @router.post("/threads/{thread_id}/resume", response_model=RunResult)
 async def resume(service: Service, thread: Thread, body: shapes.Resume | None = None, wait: Wait = 0) -> Response:
     """Tries a failed thread again, or takes up a fork. `retry` also runs the failed calls that a parent caught."""
-    body = body or shapes.Resume()
+    body, turn = body or shapes.Resume(), (await service.info(thread)).head.turn
     await service.resume(thread, body.on_divergence, body.retry)
-    return await _result(service, thread, wait)
+    return await _result(service, thread, wait, turn)
 
 
 @router.post("/threads/{thread_id}/fork", response_model=RunResult)
@@ -185,7 +226,7 @@ async def fork(service: Service, thread: Thread, body: shapes.Fork, wait: Wait =
     made = await service.fork(thread, body.at, body.new_thread_id, await received(service, thread, body.state))
     if body.resume:
         await service.resume(made)
-    return await _result(service, made, wait)
+    return await _result(service, made, wait, (await service.info(made)).head.turn)
 
 
 @router.get("/threads/{thread_id}/history", response_model=CallTree | None)

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from ratoon.errors import (
     LimitExceeded,
     NodeNotFound,
+    NotAllowed,
     RatoonError,
     RequestReused,
     StoreError,
@@ -20,7 +21,14 @@ from ratoon.errors import (
     ThreadNotFound,
 )
 
-_STATUS = {ThreadNotFound: 404, NodeNotFound: 404, ThreadBusy: 409, LimitExceeded: 413, StoreError: 503}
+_STATUS = {
+    NotAllowed: 403,
+    ThreadNotFound: 404,
+    NodeNotFound: 404,
+    ThreadBusy: 409,
+    LimitExceeded: 413,
+    StoreError: 503,
+}
 
 
 class Problem(BaseModel):
@@ -35,7 +43,7 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
         401: "The token is missing or wrong.",
         403: "The request comes from another site's page.",
         404: "There is no such thread, call or workflow.",
-        409: "The thread is busy or unfinished.",
+        409: "The thread is busy, unfinished, or not as the request expects.",
         413: "The body or a value in it is too large.",
         422: "The input, the state or an answer does not fit.",
         503: "The store cannot be reached.",

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
 
 from ratoon.engine.driver import Retry
+from ratoon.engine.inputs import Expect, IfBusy
 from ratoon.ledger.records import OnDivergence, Route, Status
 from ratoon.ledger.results import Question
 
@@ -38,11 +39,23 @@ class Start(_Body):
     attachments: list[FileData | FileLink] = Field([], description="With these, the input is `[input, *attachments]`.")
     state: dict[str, Any] | None = None
     request_id: str | None = None
+    expect: Expect | None = Field(None, description="Refuse the request unless the thread is new, or exists.")
+    user: str | None = Field(None, description="Whose thread it is.")
+    labels: dict[str, str] | None = None
+    if_busy: IfBusy = "refuse"
+    priority: int | None = None
 
 
 class Answers(_Body):
     answers: dict[str, Any]
     state: dict[str, Any] | None = None
+    by: str | None = Field(None, description="Who answers.")
+
+
+class Cancel(_Body):
+    turn: int | None = Field(
+        None, ge=1, description="Refuse the request unless the turn with this number is the latest."
+    )
 
 
 class Message(_Body):
@@ -71,6 +84,16 @@ class ThreadSummary(TypedDict):
     waits_for: str | None
     created_at: float
     updated_at: float
+    user: str | None
+    labels: dict[str, str]
+    queued: int
+
+
+class ThreadProgress(ThreadSummary):
+    posted: int
+    """How many answers, messages, cancels and queued inputs it has had."""
+    seq: int
+    """That of its last record."""
 
 
 class ThreadPage(TypedDict):
