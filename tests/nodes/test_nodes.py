@@ -261,7 +261,7 @@ def test_a_parallel_worker_keeps_the_order_and_its_limit(chain):
     assert max(peaks) == 2
     assert chain(square).run([]).output == []
     with pytest.raises(UsageError, match="its input is a list"):
-        chain(square).run("abc")
+        chain(square).run({1, 2})
 
 
 def test_options_given_later_to_a_parallel_worker_apply_to_each_item(chain):

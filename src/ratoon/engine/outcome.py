@@ -8,6 +8,7 @@ from typing import Any
 from ratoon.ledger.records import Request, Route, Steering
 from ratoon.ledger.writes import Write
 from ratoon.values.codec import NONE
+from ratoon.values.conversion import Converter
 
 
 @dataclass(slots=True)
@@ -31,6 +32,9 @@ def _taking(*routes: Route) -> Steering:
 class Draft:
     """Owns the parts of an outcome that a running body has given so far, by yielding them or through `ctx`."""
 
+    input: bytes | None = None
+    """What an `input_schema` has made of the call's input."""
+    output_schemas: tuple[Converter, ...] = ()
     output: bytes | None = None
     updates: dict[str, Any] | None = None
     """Those of a NodeOutput without an output, which a calling parent gets instead."""
@@ -51,6 +55,13 @@ class Draft:
 
     def note_repeat_known(self) -> None:
         self.knows_it_repeats = True
+
+    def set_input(self, blob: bytes) -> None:
+        self.input = blob
+
+    def expect_output(self, convert: Converter) -> None:
+        """The one that is given last is nearest to the body, so it converts first."""
+        self.output_schemas, self.has_any = (convert, *self.output_schemas), True
 
     def set_output(self, blob: bytes) -> None:
         self.output, self.has_any = blob, True

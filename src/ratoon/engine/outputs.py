@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, Literal
 
 from ratoon.engine.call import Call
@@ -14,8 +15,10 @@ from ratoon.ledger.records import Emitted, Request
 from ratoon.ledger.writes import Write, with_updates_stored
 from ratoon.state.places import Stack
 from ratoon.values.answers import expectation
+from ratoon.values.codec import NONE, decode
+from ratoon.values.conversion import Unfit
 
-_RESULTS = (Event, NodeOutput, RequestInput, StreamEvent)
+RESULTS = (Event, NodeOutput, RequestInput, StreamEvent)
 
 
 class RequestPending(BaseException):
@@ -23,7 +26,7 @@ class RequestPending(BaseException):
 
 
 def collect(call: Call, item: Any) -> None:
-    if not isinstance(item, _RESULTS):
+    if not isinstance(item, RESULTS):
         if item is not None:
             _output(call, item)
     elif isinstance(item, Event):
@@ -59,11 +62,31 @@ def outcome_of(call: Call) -> Outcome:
     if draft.updates is not None and draft.output is None and call.spec.via is None:
         draft.set_output(call.execution.encoder.encode(draft.updates, "The updates", call))
     if call.scope is None:
-        return draft.outcome((), call.record.read_before if call.record else ())
-    if call.spec.schema.whole:
-        call.scope.obey_validators()
-    writes = handed_back(call, call.scope.writes()) if call.children else call.scope.writes()
-    return draft.outcome(writes, reads_to_keep(call, call.scope.keys_read()))
+        outcome = draft.outcome((), call.record.read_before if call.record else ())
+    else:
+        if call.spec.schema.whole:
+            call.scope.obey_validators()
+        writes = handed_back(call, call.scope.writes()) if call.children else call.scope.writes()
+        outcome = draft.outcome(writes, reads_to_keep(call, call.scope.keys_read()))
+    return outcome if draft.delegate is None else with_output_fitted(call, outcome)
+
+
+def with_output_fitted(call: Call, outcome: Outcome) -> Outcome:
+    """For an output that other calls made: a workflow's, a join's, or that of a child with `use_as_output`."""
+    if not call.draft.output_schemas or outcome.output == NONE:
+        return outcome
+    blob = call.execution.encoder.encode(_fitted(call, decode(outcome.output)), "The output", call)
+    return replace(outcome, output=blob, is_derived=False)
+
+
+def _fitted(call: Call, value: Any) -> Any:
+    """An unfit output is the node's own failure, as if it had built the model itself, so a retry may mend it."""
+    try:
+        for convert in call.draft.output_schemas:
+            value = convert(value)
+    except Unfit as error:
+        raise ValueError(f"Its output does not fit: {error}.") from None
+    return value
 
 
 def reads_to_keep(call: Call, keys: Iterable[str]) -> tuple[str, ...]:
@@ -115,6 +138,8 @@ def _output(call: Call, value: Any) -> None:
             f"{call} gave a second output. A node has one: collect the values in a list, or report "
             "progress with `ctx.emit(name, data)` or `yield Event(message=...)`."
         )
+    if draft.output_schemas and value is not None:
+        value = _fitted(call, value)
     draft.set_output(call.execution.encoder.encode(value, "The output", call))
 
 

@@ -15,7 +15,7 @@ from ratoon.engine.holdings import may_hold
 from ratoon.engine.policies.retry import RetryConfig
 from ratoon.engine.runnable import Body, Runnable
 from ratoon.errors import UsageError
-from ratoon.nodes.options import NodeOptions, Policies
+from ratoon.nodes.options import OPTION_NAMES, SCHEMAS, NodeOptions, Policies
 from ratoon.values.codec import decode
 
 _ATTRIBUTES = ("rerun_on_resume", "retry_config", "timeout")
@@ -44,11 +44,15 @@ class BaseNode(Node[Out, In]):
     rerun_on_resume: bool = False
     retry_config: RetryConfig | None = None
     timeout: Span | None = None
+    input_schema: Any = None
+    output_schema: Any = None
     _policies = Policies()
 
-    def __init__(self, name: str, *, description: str | None = None, **options: Unpack[NodeOptions]) -> None:
+    def __init__(
+        self, name: str, *, description: str | None = None, output_schema: Any = None, **options: Unpack[NodeOptions]
+    ) -> None:
         self.name, self.description = name, description
-        _set_options(self, dict(options))
+        _set_options(self, {**options, "output_schema": output_schema})
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {getattr(self, 'name', '')}>"
@@ -71,7 +75,7 @@ class BaseNode(Node[Out, In]):
         """The same without the node's options. Each kind of node has its own."""
 
         def start(call: Call) -> Body:
-            body = self.run(Context(call), decode(call.spec.input))
+            body = self.run(Context(call), decode(call.draft.input or call.spec.input))
             if not isinstance(body, Awaitable | AsyncIterator):
                 kind = type(self).__name__
                 raise UsageError(f"{kind}.run is not async. Write `async def run(self, ctx, node_input)`.")
@@ -110,7 +114,8 @@ def policies_of(node: BaseNode[Any]) -> Policies:
 
 def input_type_of(node: BaseNode[Any]) -> Any:
     """The annotation that its input must fit. The CLI reads text by it."""
-    hint = node._input_annotation()
+    if (hint := node._policies.input_schema) is None:
+        hint = node._input_annotation()
     return list[hint] if node._policies.parallel_worker else hint  # type: ignore[valid-type]
 
 
@@ -125,7 +130,7 @@ def copy_of_node(node: BaseNode[Any], policies: Policies | None = None, **change
     """With these attributes and options. Given `policies` in place of its own, no worker will look for it."""
     changed = copy(node)
     vars(changed).pop("_runnable", None)
-    options = {name: changes.pop(name) for name in NodeOptions.__annotations__ if name in changes}
+    options = {name: changes.pop(name) for name in OPTION_NAMES if name in changes}
     vars(changed).update(changes)
     if policies is None:
         _set_options(changed, options)
@@ -144,6 +149,7 @@ def _set_options(node: BaseNode[Any], options: dict[str, Any]) -> None:
     _check_attributes(node)
     if options := {name: value for name, value in options.items() if value is not None}:
         node._policies = node._policies.changed(options, node.name)
+        vars(node).update({name: options[name] for name in SCHEMAS if name in options})
     if node._policies.queue:
         _queued.add(node)
 

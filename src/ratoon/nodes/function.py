@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, Unpack, overload
 
 from ratoon.engine.context import Async, In, Out, P, S, Sync, T, Takes, TheirAgent, U, Unchecked, Untyped
@@ -12,7 +13,9 @@ from ratoon.graph.targets import name_of
 from ratoon.nodes.base import BaseNode, copy_of_node, runnable_of
 from ratoon.nodes.function_body import FunctionBody
 from ratoon.nodes.options import NodeOptions, check_known
-from ratoon.nodes.parameters import Binding, Parameter
+from ratoon.nodes.parameters import Binding, Parameter, returned_model
+from ratoon.nodes.schemas import with_output_schema
+from ratoon.values.conversion import NodeConverter
 from ratoon.values.fingerprint import brief
 
 N = TypeVar("N", bound=BaseNode[Any])
@@ -31,13 +34,15 @@ class FunctionNode(BaseNode[Out, In]):
         name: str | None = None,
         description: str | None = None,
         parameter_binding: Binding = "state",
+        output_schema: Any = None,
         **options: Unpack[NodeOptions],
     ) -> None:
         if not callable(func) or isinstance(func, type | BaseNode):
             raise UsageError(f"A node is a function or a BaseNode, not {brief(func)}. {_instead_of(func)}")
         description = description or (inspect.getdoc(func) if inspect.isroutine(func) else None)
         self.func, self.parameter_binding, self._body = func, parameter_binding, FunctionBody(func, parameter_binding)
-        super().__init__(name_of(func) if name is None else name, description=description, **options)
+        name = name_of(func) if name is None else name
+        super().__init__(name, description=description, output_schema=output_schema, **options)
 
     if not TYPE_CHECKING:  # A type checker should go on flagging the call.
 
@@ -49,6 +54,8 @@ class FunctionNode(BaseNode[Out, In]):
 
     def _as_runnable(self) -> Runnable:
         plain = self._body.runnable(self.name)
+        if self._policies.output_schema is None and returned_model(func := self.func) is not None:
+            plain = with_output_schema(plain, cache(lambda: _converter_of(returned_model(func))))
         return replace(plain, lays_input_over_state=not plain.takes_input, fills=plain.binds)
 
     def _input_annotation(self) -> Any:
@@ -57,9 +64,14 @@ class FunctionNode(BaseNode[Out, In]):
         return next((p.convert.annotation for p in self._body.parameters if p.source == "input" and p.convert), Any)
 
 
+def _converter_of(model: Any) -> NodeConverter | None:
+    return None if model in (None, Any) else NodeConverter(model)
+
+
 def parameters_of_node(given: BaseNode[Any]) -> list[Parameter] | None:
-    """Those of a function node that takes its input whole."""
-    return given._body.parameters if isinstance(given, FunctionNode) and not given._policies.parallel_worker else None
+    """Those of a function node, if they are what says which input it takes."""
+    is_plain = not given._policies.parallel_worker and given._policies.input_schema is None
+    return given._body.parameters if is_plain and isinstance(given, FunctionNode) else None
 
 
 def _instead_of(given: Any) -> str:
@@ -79,6 +91,7 @@ class FunctionOptions(NodeOptions, total=False):
     name: str | None
     description: str | None
     parameter_binding: Binding
+    output_schema: Any
 
 
 class Decorator(Protocol):
@@ -120,6 +133,7 @@ def node(func: Any = None, **options: Any) -> Any:
     """Makes a node of a function, as a decorator or a call. Given a node, it makes a copy with these options.
 
     - `name`: the name in paths and edges, if not the function's. `description` says what it does.
+    - `input_schema` and `output_schema`: types by which its input and its output are validated and converted.
     - `rerun_on_resume`: after a pause, run again from the top. Needed for `ctx.run_node` and `ctx.ask`.
     - `retry_config`, and `timeout` for each attempt, in seconds or as a timedelta.
     - `on_error`: a function that runs once the retries are spent. What it returns is the node's result.

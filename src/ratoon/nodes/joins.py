@@ -7,6 +7,7 @@ that it took, and the steps that it cancelled are recorded as abandoned, so that
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Collection, Coroutine, Mapping
+from types import GenericAlias
 from typing import Any, Unpack
 
 from ratoon.asyncio_internals import Task
@@ -14,6 +15,7 @@ from ratoon.engine.call import Call
 from ratoon.engine.child_calls import run_built_in
 from ratoon.engine.clock import seconds
 from ratoon.engine.outcome import Outcome
+from ratoon.engine.outputs import with_output_fitted
 from ratoon.engine.policies.retry import check_count
 from ratoon.engine.runnable import Runnable
 from ratoon.engine.waits import sleep
@@ -32,13 +34,21 @@ class JoinNode(BaseNode[dict[str, Any]]):
     """Waits for every branch that can still reach it, merges their state, and outputs `{predecessor: output}`.
 
     It goes on sooner once `quorum` branches have arrived, or `timeout` after the first. Branches that lead
-    nowhere else are then cancelled.
+    nowhere else are then cancelled. Its `input_schema` is for the output of each branch.
     """
 
     def __init__(
-        self, name: str, *, quorum: int | None = None, description: str | None = None, **options: Unpack[NodeOptions]
+        self,
+        name: str,
+        *,
+        quorum: int | None = None,
+        description: str | None = None,
+        output_schema: Any = None,
+        **options: Unpack[NodeOptions],
     ) -> None:
-        super().__init__(name, description=description, **options)
+        if (each := options.get("input_schema")) is not None:
+            options["input_schema"] = GenericAlias(dict, (str, each))
+        super().__init__(name, description=description, output_schema=output_schema, **options)
         check_count("quorum", quorum, optional=True)
         if self.timeout is not None:
             seconds(self.timeout, f"The timeout of {name!r}")  # Its deadline is recorded, so it cannot be infinite.
@@ -49,7 +59,7 @@ class JoinNode(BaseNode[dict[str, Any]]):
 
 
 async def _pass_on(call: Call) -> Outcome:
-    return Outcome(call.spec.input)
+    return with_output_fitted(call, Outcome(call.draft.input or call.spec.input))
 
 
 class Stragglers:

@@ -21,11 +21,17 @@ from ratoon.errors import UsageError, near_misses
 from ratoon.nodes.function_body import FunctionBody
 from ratoon.nodes.parallel import for_each_item
 from ratoon.nodes.parameters import Parameter, arguments_for, check_arguments
+from ratoon.nodes.schemas import with_input_schema, with_output_schema
+from ratoon.values.conversion import NodeConverter
 
 
 class Options(TypedDict, total=False):
-    """See `node`. A workflow has its own `max_concurrency`, so that is added below."""
+    """See `node`. A workflow has its own `max_concurrency`, so that is added below.
 
+    `output_schema` is a named parameter instead, since an agent's means something more.
+    """
+
+    input_schema: Any
     rerun_on_resume: bool
     retry_config: RetryConfig | None
     timeout: Span | None
@@ -41,10 +47,16 @@ class NodeOptions(Options, total=False):
     max_concurrency: int | None
 
 
+SCHEMAS = ("input_schema", "output_schema")
+OPTION_NAMES = dict.fromkeys([*NodeOptions.__annotations__, *SCHEMAS])
+
+
 @dataclass(frozen=True)
 class Policies:
     """A node's options, checked, except the three that are attributes of the node itself."""
 
+    input_schema: Any = None
+    output_schema: Any = None
     on_error: Callable[..., Any] | None = None
     max_concurrency: int | None = None
     rate_limit: Rate | None = None
@@ -56,10 +68,13 @@ class Policies:
     """Copies of a node share it, and so share its limits."""
 
     def changed(self, options: Mapping[str, Any], name: str) -> "Policies":
-        check_known(options, NodeOptions.__annotations__, "A node")
+        check_known(options, OPTION_NAMES, "A node")
         new = replace(self, **options)
         if "max_concurrency" in options or "rate_limit" in options:
             new = replace(new, throttle=Throttle(new.max_concurrency, new.rate_limit))
+        for option in SCHEMAS:
+            if isinstance(schema := getattr(new, option), Mapping | str | list | tuple | int | float):
+                raise UsageError(f"{option} of {name!r} is a type, such as a pydantic model, not {schema!r}.")
         if not isinstance(new.cache, CachePolicy | None):
             raise UsageError(f"cache of {name!r} is a CachePolicy, not {new.cache!r}.")
         if new.on_error is not None and (not callable(new.on_error) or isinstance(new.on_error, Node)):
@@ -73,6 +88,7 @@ class Policies:
 
     def applied_to(self, bare: Runnable, timeout: float | None) -> Runnable:
         """With `parallel_worker`, the other options are for each item."""
+        bare = self._with_schemas(bare)
         node, outer = bare, [self.throttle.around] if self.throttle else []
         if self.cache:
             key = FunctionBody(self.cache.key).parameters if callable(self.cache.key) else []
@@ -80,13 +96,19 @@ class Policies:
             node = replace(node, check_input=partial(_check_with_key, bare, key))
         if self.on_error:
             handler = FunctionBody(self.on_error, takes_error=True).runnable(node.name)
-            handler = replace(handler, rerun_on_resume=handler.has_context)
+            handler = self._with_schemas(replace(handler, rerun_on_resume=handler.has_context))
             binds, has_context = (*node.binds, *handler.binds), node.has_context or handler.has_context
             node = replace(node, on_error=handler, binds=tuple(dict.fromkeys(binds)), has_context=has_context)
         if outer or timeout or self.queue:
             inner = (partial(within_timeout, timeout),) if timeout else ()
             node = replace(node, outer_policies=tuple(outer), inner_policies=inner, queue=self.queue)
         return for_each_item(node, self.max_parallel_workers) if self.parallel_worker else node
+
+    def _with_schemas(self, node: Runnable) -> Runnable:
+        if self.output_schema is not None:
+            convert = NodeConverter(self.output_schema)
+            node = with_output_schema(node, lambda: convert)
+        return node if self.input_schema is None else with_input_schema(node, NodeConverter(self.input_schema))
 
 
 def check_known(options: Mapping[str, Any], known: Mapping[str, Any], who: str) -> None:

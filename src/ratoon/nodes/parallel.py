@@ -1,6 +1,8 @@
 """`parallel_worker`: maps a list over a node."""
 
 import asyncio
+from collections import deque
+from collections.abc import Set
 from dataclasses import replace
 from typing import Any
 
@@ -38,6 +40,7 @@ def for_each_item(worker: Runnable, limit: int | None) -> Runnable:
 
 
 def _items(blob: bytes, where: object) -> list[Any] | tuple[Any, ...]:
-    if not isinstance(items := decode(blob), list | tuple):
+    """Any other value is one item, unless it may as well have been meant as none or as several."""
+    if (items := decode(blob)) is None or isinstance(items, Set | deque) or getattr(items, "ndim", None):
         raise UsageError(f"{where} is a parallel worker, so its input is a list, not {brief_outward(items)}.")
-    return items
+    return items if isinstance(items, list | tuple) else [items]

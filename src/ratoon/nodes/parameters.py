@@ -1,25 +1,28 @@
 """Where each of a function's parameters comes from."""
 
 import inspect
+from collections import abc
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
 from functools import partial
-from types import SimpleNamespace
-from typing import Any, Literal, get_type_hints
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from ratoon.engine.call import Call
 from ratoon.engine.context import Context, is_context
+from ratoon.engine.outputs import RESULTS
 from ratoon.errors import UsageError, near_misses
 from ratoon.ledger.writes import ARGUMENTS, MESSAGES, UNSET
 from ratoon.state.cells import Cells, arguments_in
 from ratoon.values.codec import decode
-from ratoon.values.conversion import Converter, Unfit
+from ratoon.values.conversion import Converter, NodeConverter, Unfit
 from ratoon.values.copies import copy_of
 from ratoon.values.json.outward import brief_outward
 
 Binding = Literal["state", "node_input"]
 _REQUIRED = inspect.Parameter.empty
+_STREAMS = (abc.Generator, abc.AsyncGenerator, abc.Iterator, abc.AsyncIterator)
 _MEANT = {
     "context": "`ctx` to take the context",
     "tool_context": "`ctx` to take the context",
@@ -58,9 +61,30 @@ def parameters_of(function: Callable[..., Any], binding: Binding) -> list[Parame
         source: Any = "input" if each.name == "node_input" else "state" if binding == "state" else "field"
         if each.name == "ctx" or is_context(hint):
             source = "context"
-        convert = None if hint is Any or source == "context" else Converter(hint)
+        convert = None if hint is Any or source == "context" else NodeConverter(hint)
         parameters.append(Parameter(each.name, source, convert, each.default, each.kind is each.POSITIONAL_ONLY))
     return parameters
+
+
+def returned_model(function: Callable[..., Any]) -> Any:
+    """The pydantic model, or union of them, that a function says it outputs. None if it says something else.
+
+    `Any` where it says so by a name that does not exist, or not yet.
+    """
+    if (annotation := inspect.signature(function).return_annotation) in (_REQUIRED, Any):
+        return None
+    try:
+        hint = _resolved(annotation, function)
+    except (TypeError, AttributeError, SyntaxError):  # Text that only a type checker can read.
+        return None
+    if get_origin(hint) in _STREAMS and get_args(hint):
+        hint = get_args(hint)[0]
+    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    outputs = tuple(each for each in members if each not in (NoneType, *RESULTS))
+    classes = [each.__origin__ if get_origin(each) is Annotated else each for each in outputs]
+    if hint is Any or (classes and all(hasattr(each, "model_validate") for each in classes)):
+        return Union[outputs]  # noqa: UP007
+    return None
 
 
 def _resolved(annotation: Any, function: Any) -> Any:
@@ -88,13 +112,14 @@ def arguments_for(call: Call, parameters: list[Parameter]) -> dict[str, Any]:
         name, source = parameter.name, parameter.source
         try:
             if source == "input":
-                value = _whole(call.spec.input, parameter)
+                value = _whole(call.draft.input or call.spec.input, parameter)
             elif source == "context":
                 value = Context(call)
             elif source == "error":
                 value = call.attempt.error
             elif source == "field":
-                value = _field(fields := _fields(call.spec.input, call) if fields is None else fields, parameter, call)
+                fields = _fields(call.draft.input or call.spec.input, call) if fields is None else fields
+                value = _field(fields, parameter, call)
             elif ARGUMENTS in call.spec.cells and _is_argument(call, name):
                 value = _field(copy_of(arguments_in(call.spec.cells)), parameter, call)
             elif (value := call.open_scope().read(name, parameter.convert)) is UNSET:
@@ -138,7 +163,7 @@ def _unfit(parameter: Parameter, error: Unfit, where: object) -> UsageError:
 def _whole(blob: bytes, parameter: Parameter) -> Any:
     if (value := decode(blob)) is None and parameter.default is not _REQUIRED:
         return parameter.default
-    return value if parameter.convert is None else parameter.convert(value)
+    return parameter.convert.from_input(value) if isinstance(parameter.convert, NodeConverter) else value
 
 
 def _field(fields: Mapping[str, Any], parameter: Parameter, where: object) -> Any:

@@ -136,7 +136,8 @@ class Walker:
             asked = [each.name.partition(" ") for each in call.record.children if each.asked]
             self._before |= {name for kind, _, name in asked if kind == "$before"}
             self._after |= {name for kind, _, name in asked if kind == "$after"}
-        is_bare_root = call.depth == 1 and not (call.node.outer_policies or call.node.inner_policies)
+        may_fail_later = call.node.outer_policies or call.node.inner_policies or call.draft.output_schemas
+        is_bare_root = call.depth == 1 and not may_fail_later
         self._last_nodes = plan.last_nodes - self._after if is_bare_root and not self._stragglers else frozenset()
         if plan.is_renamed:
             call.depends_on(EVERY_KEY)  # What is read inside has other names, which a cache outside cannot follow.
@@ -152,7 +153,7 @@ class Walker:
             self._bookmarker.go_on_from(bookmark)
             steps = walk.start_at(bookmark, call.record.bookmarked, self._cells, call.start.branch)
         else:
-            steps = walk.start(call.spec.input, self._cells, call.start.branch, call.spec.upstream)
+            steps = walk.start(call.draft.input or call.spec.input, self._cells, call.start.branch, call.spec.upstream)
         while len(steps) == 1 and not self._stragglers:
             steps = await self._take(steps[0])
         if steps:

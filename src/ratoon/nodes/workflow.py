@@ -8,7 +8,7 @@ from ratoon.engine.call import Call
 from ratoon.engine.context import In, Out
 from ratoon.engine.execution import Settings
 from ratoon.engine.outcome import Outcome
-from ratoon.engine.outputs import handed_back
+from ratoon.engine.outputs import handed_back, with_output_fitted
 from ratoon.engine.policies.retry import check_count
 from ratoon.engine.runnable import CallSpec, Runnable, check_first
 from ratoon.errors import GraphError, NodeNotFound, UsageError, near_misses
@@ -44,13 +44,14 @@ class Workflow(BaseNode[Out, In]):
         nodes: Iterable[Any] = (),
         description: str | None = None,
         state_schema: type[Any] | None = None,
+        output_schema: Any = None,
         max_concurrency: int | None = None,
         max_steps: int = 10_000,
         interrupt_before: Iterable[Target] = (),
         interrupt_after: Iterable[Target] = (),
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(name, description=description, **options)
+        super().__init__(name, description=description, output_schema=output_schema, **options)
         check_count("max_concurrency", max_concurrency, optional=True)
         check_count("max_steps", max_steps)
         if isinstance(nodes, str) or not isinstance(nodes, Iterable):
@@ -99,7 +100,7 @@ class Workflow(BaseNode[Out, In]):
             if outer.whole and outcome.writes:
                 outer.validated(applied(call.cells, outcome.writes, outer), call.path)
             handed_back(call, outcome.writes)
-            return outcome
+            return with_output_fitted(call, outcome)
 
         first = [runnable_of(each) for each in plan.first_nodes]
         plan.graph.note_binds({name: runnable_of(each).binds for name, each in plan.nodes.items()})
@@ -123,7 +124,8 @@ class Workflow(BaseNode[Out, In]):
     def _cache_parts(self) -> list[Any]:
         plan = self._workflow_plan
         links, pauses = [tuple(link) for link in plan.graph.links], [plan.interrupt_before, plan.interrupt_after]
-        return [plan.nodes, links, pauses, self.state_schema, plan.boundary.described(), self._policies.parallel_worker]
+        schemas = [self.state_schema, self.input_schema, self.output_schema]
+        return [plan.nodes, links, pauses, schemas, plan.boundary.described(), self._policies.parallel_worker]
 
 
 class SubgraphNode(Workflow[Out, In]):
@@ -141,6 +143,7 @@ class SubgraphNode(Workflow[Out, In]):
         inputs: Mapping[str, str] | None = None,
         outputs: Mapping[str, str] | None = None,
         isolated: bool = False,
+        output_schema: Any = None,
         description: str | None = None,
         **options: Unpack[NodeOptions],
     ) -> None:
@@ -148,7 +151,7 @@ class SubgraphNode(Workflow[Out, In]):
             raise GraphError(f"SubgraphNode takes a Workflow, not {workflow!r}.")
         vars(self).update({key: value for key, value in vars(workflow).items() if key != "_runnable"})
         name, description = workflow.name if name is None else name, description or workflow.description
-        BaseNode.__init__(self, name, description=description, **options)
+        BaseNode.__init__(self, name, description=description, output_schema=output_schema, **options)
         boundary = Boundary(self._workflow_plan.boundary.schema, inputs, outputs, isolated)
         self._workflow_plan = replace(self._workflow_plan, boundary=boundary, is_renamed=True)
 

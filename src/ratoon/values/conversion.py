@@ -1,7 +1,9 @@
 """Checking a value against an annotation. pydantic does it, and is imported only once it is needed."""
 
+import json
 import typing
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
@@ -11,6 +13,7 @@ from ratoon.values.classes.annotations import adapter_for, portable
 from ratoon.values.copies import copy_of, unchanged
 from ratoon.values.json.incoming import Incoming
 from ratoon.values.json.outward import brief_outward
+from ratoon.values.lookalikes import stand_ins
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -67,13 +70,16 @@ class Converter:
             data = incoming.read(value, original) if incoming.differs or original is not None else value
             return incoming.validated(self.adapter.validator, data)
         except ValueError as error:
-            problems = error.errors(include_url=False)[:3] if hasattr(error, "errors") else []
-            reasons = [": ".join(filter(None, (".".join(map(str, p["loc"])), p["msg"]))) for p in problems]
-            raise Unfit(f"{self._quoted(value)} is no {self} ({'; '.join(reasons) or error})") from None
+            raise self._unfit(value, error) from None
         except (TypeError, RuntimeError) as error:
             if type(error).__name__ != "PydanticUserError":
                 raise
             raise UsageError(f"pydantic cannot check values against {self}: {error}") from None
+
+    def _unfit(self, value: Any, error: ValueError) -> Unfit:
+        problems = error.errors(include_url=False)[:3] if hasattr(error, "errors") else []
+        reasons = [": ".join(filter(None, (".".join(map(str, p["loc"])), p["msg"]))) for p in problems]
+        return Unfit(f"{self._quoted(value)} is no {self} ({'; '.join(reasons) or error})")
 
     def _quoted(self, value: Any) -> str:
         """An error is stored and shown, so it holds nothing that the value's class or the wanted one would hide."""
@@ -104,3 +110,31 @@ class Converter:
         wrap: Any = typing.NewType
         config = self.config | {"arbitrary_types_allowed": True}
         return TypeAdapter(wrap("Value", portable(self.annotation, ())), config=config)
+
+
+class NodeConverter(Converter):
+    """For what passes between nodes. There a model also fits a dict, and another class that has its fields."""
+
+    def __call__(self, value: Any) -> Any:
+        if self.takes_as_it_is(value):
+            return value
+        try:
+            return self.returned(value, None)
+        except Unfit as error:
+            unfit = error
+        for data in stand_ins(value, self.incoming.field_names):
+            try:
+                return self.adapter.validate_python(data, by_name=True)
+            except ValueError as error:
+                unfit = self._unfit(value, error)
+        raise unfit
+
+    def from_input(self, value: Any) -> Any:
+        """A node's input may also be an object or a list that is written as JSON text."""
+        try:
+            return self(value)
+        except Unfit:
+            if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+                with suppress(json.JSONDecodeError, RecursionError):
+                    return self(json.loads(value))
+            raise

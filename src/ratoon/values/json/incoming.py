@@ -82,6 +82,10 @@ class Incoming:
         keys = [key for some in self._keys.values() for key in some]
         lax = nodes_in(schema, ("lax-or-strict", "json-or-python"))
         self._is_strict = any(node.get("strict") or node.get("config", {}).get("strict") for node in lax)
+        classes = [node for node in nodes if node["type"] in OBJECTS and node["type"] != "typed-dict"]
+        named = (name for node in classes for key in keys_of(node) for name in (key.name, key.inward[0][0]))
+        self.field_names = frozenset(named)
+        """Those of the models and dataclasses in the type, with their aliases."""
         has_secret = any(map(_holds_secret, nodes))
         self.hides = has_secret or any(key.is_excluded or key.has_own_serializer for key in keys)
         self.hides |= any("serialization" in node for node in nodes if node["type"] in ("model", "dataclass"))
