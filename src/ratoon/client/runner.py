@@ -21,6 +21,8 @@ from ratoon.engine.context import Async, Sync, TheirAgent, Untyped
 from ratoon.engine.driver import Driver, Retry, check_resume_options, check_workflow
 from ratoon.engine.inputs import Expect, IfBusy, Input, checked_id, checked_labels, checked_mapping
 from ratoon.engine.listener import Listener
+from ratoon.engine.loading import LoadedThread
+from ratoon.engine.memory import inherited_by_fork, record_of
 from ratoon.errors import Damaged, UsageError
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.history import History
@@ -208,11 +210,15 @@ class Runner(Threads, Generic[T]):
         records = await self._committer.read(self.store.read, thread.key, 0)
         records = forked(records, at, checked_mapping("state", state), self._encoder, self._schema_at)
         new_id = os.urandom(8).hex() if new_thread_id is None else checked_id("thread id", new_thread_id)
-        turns = History(0, records).turns
+        turns = (history := History(0, records)).turns
+        remembered = inherited_by_fork(self._program.state_of(LoadedThread(thread, history, [])))
         async with owning(self._committer, new_id, thread.workflow) as journal:
             if journal.head.turn:
                 raise UsageError(f"There is a thread {new_id!r} already. A fork needs a new id.")
-            journal.append_copies(records)
+            journal.append_copies(records[:-1])
+            if remembered:  # Before the pause, which is the last record of a thread at rest.
+                journal.append(record_of(turns[-1], remembered))
+            journal.append_copies(records[-1:])
             tokens = sum(turn.total.total_tokens for turn in turns)
             roles = listed_roles(call.asked and call.asked.to for call in turns[-1].open.values())
             journal.summarise(Head("paused", turns[-1].id, len(turns[-1].open), tokens, addressed=roles))

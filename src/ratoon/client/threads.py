@@ -209,6 +209,33 @@ class Threads:
             removal = self._committer.submit(partial(self.store.delete, thread_id))
         await removal
 
+    async def erase(self, *, user: str) -> int:
+        """Removes all that the store has of a user: threads, running or not, memory, and cached results.
+
+        Returns how many threads that makes. If it is cut short, call it again.
+        """
+        count, began = 0, monotonic()
+        while threads := await self.threads(user=checked_id("user", user), limit=200):
+            erased = await asyncio.gather(*map(self._erase, threads))
+            count += sum(was and not thread.head.caller for was, thread in zip(erased, threads, strict=True))
+            if any(erased):
+                began = monotonic()
+            elif monotonic() - began > CANCEL_TIMEOUT:
+                raise ThreadBusy(f"The thread {threads[0].thread_id!r} has not stopped yet. Erase the user again.")
+        await self._committer.submit(partial(self.store.forget, user))
+        await self._committer.read(self.store.shrink)
+        return count
+
+    async def _erase(self, thread: ThreadInfo) -> bool:
+        with suppress(ThreadNotFound):
+            try:
+                await self.delete(thread.thread_id)
+            except ThreadBusy:
+                await self._post(thread, Cancel(thread.head.turn))
+                await asyncio.sleep(POLL)
+                return False
+        return True
+
     async def prune(self, older_than: Span, *, workflow: str | None = None) -> int:
         """Deletes the threads that completed or were cancelled longer ago than that, and gives the space back.
 

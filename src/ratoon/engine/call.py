@@ -301,7 +301,8 @@ class Call:
 
     def new_scope(self) -> Scope:
         cells = self.cells if self.record else self.spec.cells
-        return Scope(cells, self.spec.schema, self.execution.encoder, self.path, self.depth, self.enclosure.reads)
+        encoder, memory = self.execution.encoder, self.execution.memory
+        return Scope(cells, self.spec.schema, encoder, self.path, self.depth, self.enclosure.reads, memory)
 
     def open_scope(self) -> Scope:
         if self.scope is None:

@@ -20,7 +20,7 @@ from ratoon.engine.waits import Receiver
 from ratoon.errors import NodeNotFound, UsageError
 from ratoon.ledger.matching import NOTHING_WRITTEN, group, is_given_the_same
 from ratoon.ledger.records import Held
-from ratoon.ledger.writes import Write
+from ratoon.ledger.writes import MEMORY, Write
 from ratoon.state.cells import laid_over, with_arguments, without_arguments
 from ratoon.values.codec import NONE, decode
 from ratoon.values.json.outward import brief_outward
@@ -38,7 +38,12 @@ class OnlyArguments:
 
 class _IsolatedCall(Call):
     def _writes_with(self, below: list[Write]) -> Sequence[Write]:
-        return ()
+        return _of_memory(super()._writes_with(below))
+
+
+def _of_memory(writes: Sequence[Write]) -> list[Write]:
+    """Memory is not the caller's, so isolation does not drop what is written to it."""
+    return [write for write in writes if write.key.startswith(MEMORY)]
 
 
 def isolated_around(call: Call) -> Call | None:
@@ -171,7 +176,7 @@ async def run_node(
     is_stray = not as_output and outcome.steering is not None and outcome.steering.jumps
     if outcome.read:
         scope.read_by_child(outcome.read, spec.cells)
-    scope.close_child(call, () if is_stray or isolated else outcome.writes)
+    scope.close_child(call, () if is_stray else _of_memory(outcome.writes) if isolated else outcome.writes)
     if is_stray:
         raise UsageError(
             f"{call} has a goto, but it is a child, not a step of a graph. To let it steer {parent}, write "

@@ -19,8 +19,9 @@ from ratoon.engine.writer import TurnWriter
 from ratoon.errors import RatoonError
 from ratoon.ledger.events import LiveKind, StreamEvent
 from ratoon.ledger.recorded import Recorded
-from ratoon.ledger.records import Claimed, OnDivergence
+from ratoon.ledger.records import Claimed, OnDivergence, Touched
 from ratoon.ledger.results import Question, Usage
+from ratoon.state.memory import MemoryUse
 from ratoon.stores.journal import Journal
 from ratoon.values.codec import Encoder
 
@@ -82,6 +83,7 @@ class Execution:
         self.writer = writer = TurnWriter(journal, loaded)
         self.turn, self.mailbox, self.on_divergence = writer.turn, writer.mailbox, on_divergence
         self.thread_id = (self.turn.origin or journal.thread).thread_id
+        self.memory = MemoryUse(self.turn, self._note_use)
         self.loop = asyncio.get_running_loop()
         self.tracer: Any = None if settings.dry_run else tracer()
         self.is_plain = not (self.tracer or settings.dry_run or settings.worker or self.store.remote)
@@ -156,6 +158,10 @@ class Execution:
 
     async def _commit(self) -> None:
         await self.journal.commit()
+
+    def _note_use(self, record: Touched) -> None:
+        if not self.halted:
+            self.on_loop(self.journal.append, record)
 
     def note_caught(self) -> None:
         self.has_caught = True

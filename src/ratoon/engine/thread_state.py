@@ -16,8 +16,9 @@ from ratoon.ledger.past import Bookmark
 from ratoon.ledger.recorded import Turn
 from ratoon.ledger.records import NO_TAGS, Fill, Total, Totals, TurnStarted
 from ratoon.ledger.results import RunResult, stored_usage
-from ratoon.ledger.writes import Write, stored
+from ratoon.ledger.writes import MEMORY, TEMPORARY, Write, stored
 from ratoon.state.cells import EMPTY, Cell, Cells, laid_over, values_of
+from ratoon.state.memory import check_has_user
 from ratoon.state.reducer_changes import (
     changed_totals,
     check_earlier_total,
@@ -78,6 +79,15 @@ class ThreadState:
         """With the defaults of keys that the schema has gained since."""
         return self._with_defaults(self.schema.fields)
 
+    def before_given(self) -> Cells:
+        """The state with which the latest turn would have begun, had none come with its input."""
+        turn = self.loaded.turn
+        return applied(self._before, [*turn.writes_not_given(), *(turn.recalled or ())], self._adding)
+
+    def recall(self, writes: Sequence[Write]) -> None:
+        (turn := self.loaded.turn).recall(writes)
+        self._recorded = applied(self._before, turn.writes, self._adding)
+
     def result(self) -> RunResult[Any]:
         loaded, turn = self.loaded, self.loaded.turn
         output = decode(turn.root.output or NONE) if turn.root and turn.status == "completed" else None
@@ -110,6 +120,12 @@ class ThreadState:
         if schema.whole and writes:
             changed = schema.validated(applied(cells, writes, schema), _GIVEN)
             writes += [schema.write(key, value, _GIVEN, encoder.encode, cells.get) for key, value in changed.items()]
+        own_keys = loaded.turn.own_keys if history.turns else ()
+        if own_keys is None:
+            own_keys = [key for key in cells if key.startswith((*MEMORY, TEMPORARY))]
+        remembered = [key for key in state if key.startswith(MEMORY) and key not in own_keys]
+        for key in remembered:
+            check_has_user(key, tags.user, _GIVEN)
         number = loaded.turn.number + 1 if history.turns else 1
         spent = stored_usage(loaded.turn.thread_usage) if history.turns else ()
         labels = history.labels | labels_in_large([blob, *(write.blob for write in writes)])
@@ -126,9 +142,9 @@ class ThreadState:
             [*labels],
             spent,
             None if tags == NO_TAGS else tags,
-            (),
+            own_keys,
         )
-        record = record if request_id is None else record._replace(given=list(state))
+        record = record._replace(given=list(state)) if request_id is not None or remembered else record
         seq, size = (loaded.snapshot.seq, len(loaded.snapshot.state)) if loaded.snapshot else (0, 0)
         snapshot = None
         if history.seq - seq >= max(_RECORDS_PER_SNAPSHOT, size // _BYTES_PER_RECORD):
@@ -145,7 +161,7 @@ class ThreadState:
         return noted_totals(cells, self.schema, [*turn.writes, *writes], is_end=is_end)
 
     def totals_if_cut_short(self) -> Totals | None:
-        writes = self._kept_writes(self.loaded.turn)
+        writes = self.kept_writes(self.loaded.turn)
         return self.totals(applied(self.cells, writes, self.schema), writes, is_end=True)
 
     def is_checkpoint_due(self, seq: int) -> bool:
@@ -173,11 +189,11 @@ class ThreadState:
 
     def _recorded_after(self, turn: Turn) -> Cells:
         """Without new keys, whose defaults the next turn records, unless this one has added to them."""
-        return self._after(turn, self._with_defaults(write.key for write in self._kept_writes(turn) if write.adds))
+        return self._after(turn, self._with_defaults(write.key for write in self.kept_writes(turn) if write.adds))
 
     def _after(self, turn: Turn, before: Cells) -> Cells:
         """If the turn has ended, each total is what its own reducers made it."""
-        cells = applied(before, writes := with_conversation(turn, self._kept_writes(turn)), self._adding)
+        cells = applied(before, writes := with_conversation(turn, self.kept_writes(turn)), self._adding)
         for key, *_ in (turn.last_totals or ()) if self._in_doubt else ():
             if all(total.key != key for total in self._changed):
                 self._in_doubt.pop(key, None)  # Today's reducer has been found to agree before that turn began.
@@ -194,10 +210,17 @@ class ThreadState:
                 self._in_doubt.pop(key, None)
             else:
                 self._in_doubt[key] = total, cells[key]
-        return cells
+        return without_temporary(cells, turn, writes) if turn.status in _ENDED else cells
 
-    def _kept_writes(self, turn: Turn) -> Sequence[Write]:
+    def kept_writes(self, turn: Turn) -> Sequence[Write]:
         return turn.written() if self._shares_state or turn.status in ("completed", "paused") else ()
+
+
+def without_temporary(cells: Cells, turn: Turn, writes: Sequence[Write]) -> Cells:
+    for key in {write.key for each in (turn.writes, writes) for write in each if ":" in write.key}:
+        if turn.is_scoped(key, TEMPORARY):
+            cells = cells.discard(key)
+    return cells
 
 
 def _encoded(cells: Cells) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ratoon.asyncio_internals import start_task
 from ratoon.engine.call import Call
@@ -15,20 +15,31 @@ from ratoon.engine.execution import Execution, Settings
 from ratoon.engine.inputs import Input
 from ratoon.engine.lifecycle import run_call
 from ratoon.engine.loading import LoadedThread
+from ratoon.engine.memory import changes_to_memory, has_to_recall, recall, remember
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.parking import park_below
 from ratoon.engine.runnable import CallSpec, Runnable
-from ratoon.engine.thread_state import ThreadState
-from ratoon.errors import Damaged, NodeFailed, RatoonError, ReplayDivergence, UnknownRouteTarget
+from ratoon.engine.thread_state import ThreadState, without_temporary
+from ratoon.errors import (
+    Damaged,
+    NodeFailed,
+    RatoonError,
+    ReplayDivergence,
+    StateConflict,
+    UnknownRouteTarget,
+    UnsupportedValue,
+    UsageError,
+)
 from ratoon.ledger.checkpoint import Checkpoint
 from ratoon.ledger.failures import failure_of
 from ratoon.ledger.history import History
 from ratoon.ledger.mail import Cancel
 from ratoon.ledger.past import Bookmark
+from ratoon.ledger.recorded import Turn
 from ratoon.ledger.records import NO_TAGS, Bookmarked, Filled, Origin, Refused, Status, Steering, Totals, TurnStarted
 from ratoon.ledger.results import Question, RunResult, moment
-from ratoon.ledger.writes import MESSAGES, Write
-from ratoon.state.cells import EMPTY, Cells, values_of
+from ratoon.ledger.writes import MEMORY, MESSAGES, Write
+from ratoon.state.cells import EMPTY, Cells, laid_over, values_of
 from ratoon.state.reducer_changes import changed_totals, check_paused_totals
 from ratoon.state.schema import OPEN, Schema, applied
 from ratoon.stores.committer import Committer
@@ -101,7 +112,10 @@ def checked_turn(
     root = program.root
     record, state, snapshot = before.next_turn(root.name, given, program.encoder)
     if root.check_input:
-        first = CallSpec(root, given.blob, state.cells, state.schema, None)
+        unread = {key: None for key in root.binds if key.startswith(MEMORY)}  # Memory is read when the turn runs.
+        first = CallSpec(
+            root, given.blob, laid_over(state.cells, unread) if unread else state.cells, state.schema, None
+        )
         root.check_input(first, f"{root.name}@{record.number}", program)
     return record, state, snapshot
 
@@ -134,20 +148,31 @@ class TurnRun:
 
     def __init__(self, program: Program, execution: Execution, state: ThreadState) -> None:
         self._program, self._execution, self._turn = program, execution, execution.turn
-        turn, origin = self._turn, self._turn.origin
+        self._replays, self._state = bool(self._turn.children), state
+
+    def _make_top(self) -> Call:
+        program, execution, state, turn, origin = (
+            self._program,
+            self._execution,
+            self._state,
+            self._turn,
+            self._turn.origin,
+        )
         run_id, branch = (origin.run_id, origin.branch) if origin else (turn.number, None)
         via = 0 if origin is None or origin.is_step else None
         self._spec = CallSpec(
             program.root, turn.start.input or NONE, state.cells, state.schema, branch, False, run_id, via
         )
         self._spec.upstream = origin.upstream if origin else None
-        self._top = Call.of_turn(execution, CallSpec(_TURN, NONE, self._spec.cells, state.schema, None))
-        self._replays, self._state = bool(self._turn.children), state
+        return Call.of_turn(execution, CallSpec(_TURN, NONE, self._spec.cells, state.schema, None))
 
     async def run(self) -> RunResult[Any]:
         """The record that begins or resumes the turn has been appended. The last is left to the caller to commit."""
-        execution, journal, top = self._execution, self._execution.journal, self._top
+        execution, journal = self._execution, self._execution.journal
         execution.writer.summarise()
+        if has_to_recall(execution):
+            await recall(execution, self._state)
+        top = self._top = self._make_top()
         if self._state.loaded.outdates_checkpoint:
             journal.save(self._state.loaded.snapshot)
         if self._state.fills:
@@ -176,15 +201,22 @@ class TurnRun:
 
     async def _end(self, ending: Outcome | _Pause | Cancel | BaseException) -> RunResult[Any]:
         execution, writer = self._execution, self._execution.writer
+        cells = EMPTY
+        if isinstance(ending, Outcome | _Pause):
+            cells = applied(self._spec.cells, ending.writes, self._spec.schema)
+            if changes := changes_to_memory(self._state, cells, ending.writes):
+                try:
+                    await remember(execution, changes)
+                except (StateConflict, UsageError, UnsupportedValue) as error:
+                    ending = error
         if isinstance(ending, Outcome):
             # Nobody reads a worker's result, so a class that only the result needs must not hold the thread up.
             output = None if self._program.worker else decode(ending.output)
-            cells = applied(self._spec.cells, ending.writes, self._spec.schema)
             writer.complete(ending, self._state.totals(cells, ending.writes, is_end=True))
-            return self._result("completed", output, _Pause({}, list(ending.writes), None), cells)
+            cells = without_temporary(cells, self._turn, ending.writes)
+            return self._result("completed", output, _Pause({}, [], None), cells)
         if isinstance(ending, _Pause):
             checkpoint = self._checkpoint(ending.bookmarks) if ending.bookmarks else None
-            cells = applied(self._spec.cells, ending.writes, self._spec.schema)
             totals = self._state.totals(cells, ending.writes, is_end=False)
             writer.pause(ending.wake_at, list(ending.questions), ending.writes, totals)
             if checkpoint:
@@ -193,8 +225,8 @@ class TurnRun:
         if isinstance(ending, Cancel):
             if execution.store.remote:  # Whoever cancelled it may have missed a call that was just being sent off.
                 await withdraw_calls_of(execution.committer, execution.journal.thread.key)
-            writer.cancel(by_caller=ending.by_caller, totals=await self._totals_so_far())
-            return self._result("cancelled", None, _Pause({}, [], None))
+            writer.cancel(by_caller=ending.by_caller, totals=await self._keep_finished())
+            return self._result("cancelled", None, _Pause({}, [], None), self._spec.cells)
         if execution.unread and ending is execution.unread.error:  # No node is to blame, so no failure is recorded.
             raise CannotReplay(str(ending)) if self._program.worker and isinstance(ending, Damaged) else ending
         if isinstance(ending, ReplayDivergence) and self._program.worker and self._replays and self._was_cut_short:
@@ -211,12 +243,21 @@ class TurnRun:
                     ending.advice = ADVICE
                 else:
                     ending.args = (failure.message,)
-            writer.fail(failure, totals=await self._totals_so_far())
+            writer.fail(failure, totals=await self._keep_finished())
             raise ending.with_traceback(None)
         raise ending
 
-    async def _totals_so_far(self) -> Totals | None:
-        """What has finished stays in the thread's state, if the turn goes no further."""
+    async def _keep_finished(self) -> Totals | None:
+        """What has finished stays in the thread's state, and goes to memory, if the turn goes no further.
+
+        Returns the totals to record.
+        """
+        execution, state = self._execution, self._state
+        if execution.memory.touched or self._turn.given_keys:
+            with suppress(RatoonError):  # A conflict comes up again if the turn is resumed.
+                writes = state.kept_writes(cast(Turn, await execution.recorded(self._turn.id)))
+                if changes := changes_to_memory(state, applied(state.cells, writes, state.schema), writes):
+                    await remember(execution, changes)
         if self._spec.schema.has_reducers:
             with suppress(RatoonError):  # The error that ends the turn matters more.
                 await self._execution.recorded(self._turn.id)
@@ -230,9 +271,9 @@ class TurnRun:
             journal.append(Bookmarked(self._turn.id, made.shape, made.bookmarks))
         return made
 
-    def _result(self, status: Status, output: Any, at: _Pause, cells: Cells = EMPTY) -> RunResult[Any]:
-        execution, spec = self._execution, self._spec
-        state = {} if self._program.worker else values_of(cells or applied(spec.cells, at.writes, spec.schema))
+    def _result(self, status: Status, output: Any, at: _Pause, cells: Cells) -> RunResult[Any]:
+        execution = self._execution
+        state = {} if self._program.worker else values_of(cells)
         thread_id, questions = execution.journal.thread.thread_id, list(at.questions.values())
         writer, wake_at = execution.writer, moment(at.wake_at)
         usage = writer.usage, None, wake_at, writer.thread_usage

@@ -20,7 +20,7 @@ _STARTS = kind_of(r.TurnStarted), kind_of(r.CallStarted)
 _STATUS, _RESTARTED, _ABANDONED = kind_of(r.StatusChanged), kind_of(r.Restarted), kind_of(r.Abandoned)
 _CLAIMED, _SUPERSEDED = kind_of(r.Claimed), {*map(kind_of, (r.Summed, r.Bookmarked, r.Pruned, r.Dropped))}
 _WRITES_AT = {kind_of(cls): cls._fields.index("writes") + 2 for cls in (r.Wrote, r.Requested, r.StateGiven, r.Parked)}
-_PARKED, _TOTALLED = kind_of(r.Parked), kind_of(r.Totalled)
+_PARKED, _TOTALLED, _REMEMBERED = kind_of(r.Parked), kind_of(r.Totalled), kind_of(r.Remembered)
 
 
 class Abridged(NamedTuple):
@@ -139,6 +139,8 @@ class AbridgedHistory(History):
             if kind == _PARKED and not ((parked := calls[about].parked) and parked.seq == seq):
                 continue
             if kind == _TOTALLED and calls[about].totalled_at != seq:
+                continue
+            if kind == _REMEMBERED and all(self.turns[-1].remembered[each[0]] != each[1:] for each in row[3]):
                 continue
             if kind == _ABANDONED and (record := r.Abandoned(*row[2:])).replaced_by not in calls:
                 if children := [child for child in record.children if child in calls]:

@@ -245,6 +245,16 @@ class History:
     def _answered(self, call: Recorded, record: r.Answered) -> None:
         call.answered = record
 
+    def _recalled(self, turn: Turn, record: r.Recalled) -> None:
+        self._first_writes[self.seq] = self._read_writes(record.writes, "Memory")
+        turn.recall(self._first_writes[self.seq])
+
+    def _touched(self, turn: Turn, record: r.Touched) -> None:
+        turn.touched = {**turn.touched, (record.key, record.how): record.start}
+
+    def _remembered(self, turn: Turn, record: r.Remembered) -> None:
+        turn.remembered = {**turn.remembered, **{key: (blob, count) for key, blob, count in record.keys}}
+
     def _requested(self, call: Recorded, record: r.Requested) -> None:
         requests, writes = [Request(*each) for each in record.requests], self._read_writes(record.writes, call.path)
         steering, self._first_writes[self.seq] = record.steering and Steering(*record.steering), writes

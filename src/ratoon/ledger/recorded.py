@@ -210,6 +210,10 @@ class Turn(Recorded):
     """How many of its calls were pruned."""
     pruned_seqs = range(0)
     """The part of the ledger that lacks them."""
+    recalled: Sequence[Write] | None = None
+    touched: Mapping[tuple[str, str], bytes | None] = {}
+    """By a key of memory and how it was used. See `Touched`."""
+    remembered: Mapping[str, tuple[bytes, int]] = {}
 
     def __init__(self, seq: int, record: r.TurnStarted, time: float) -> None:
         start = r.CallStarted(0, record.workflow, record.number, None, record.input, None, None, 0, 0, 0, ())
@@ -217,6 +221,7 @@ class Turn(Recorded):
         self.number, self.salt = record.number, record.salt
         self.origin = Origin(*record.origin) if record.origin else None
         self.tags, self.own_keys = r.Tags(*record.tags) if record.tags else r.NO_TAGS, record.own_keys
+        self.given_keys = record.given or ()
         self.spent_before: Usage | None = None
         """None if format 1 stored it, until the earlier turns have been added up."""
         if record.spent_before is not None or record.number == 1:
@@ -231,6 +236,19 @@ class Turn(Recorded):
     @property
     def root(self) -> Recorded | None:
         return self.children[-1] if self.children else None
+
+    def recall(self, writes: Sequence[Write]) -> None:
+        """Memory stands after the schema's defaults, and before the state that came with the input."""
+        if self.recalled is None:
+            self.recalled = writes
+            self.writes = [*self.writes_not_given(), *writes, *(w for w in self.writes if w.key in self.given_keys)]
+
+    def writes_not_given(self) -> list[Write]:
+        return [write for write in self.writes if write.key not in self.given_keys]
+
+    def is_scoped(self, key: str, prefixes: str | tuple[str, ...]) -> bool:
+        """Whether the key's prefix has its meaning. To format 1 it was a name like any other."""
+        return key.startswith(prefixes) and self.own_keys is not None and key not in self.own_keys
 
     def written(self) -> Sequence[Write]:
         """What the turn's nodes have written. Before it pauses or ends, that is in the order of finishing."""

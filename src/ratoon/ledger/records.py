@@ -106,7 +106,7 @@ class TurnStarted(NamedTuple):
     request_id: str | None
     origin: tuple[Any, ...] | None
     given: Sequence[str] | None = None
-    """With a request id, the keys among `writes` that the request gave. None in format 1."""
+    """With a request id or keys of memory, the keys among `writes` that the request gave. None in format 1."""
     labels: Sequence[bytes] = ()
     """As in `Labelled`, for the whole thread so far."""
     spent_before: Sequence[Any] | None = None
@@ -419,11 +419,34 @@ class Answered(NamedTuple):
     at: float
 
 
+class Recalled(NamedTuple):
+    """What the turn found in memory, where the thread's state was otherwise."""
+
+    turn: int
+    writes: StoredWrites
+
+
+class Touched(NamedTuple):
+    """How the turn's nodes have used a key of memory. `start` is what an amount was added to, if the key was unset."""
+
+    turn: int
+    key: str
+    how: Literal["read", "set", "added"]
+    start: bytes | None
+
+
+class Remembered(NamedTuple):
+    """The turn's changes to these keys are in memory, up to its own value and so many of its increments."""
+
+    turn: int
+    keys: Sequence[tuple[str, bytes, int]]
+
+
 Record: TypeAlias = (
     TurnStarted | CallStarted | Restarted | Wrote | Finished | Failed | Retried | Cancelled | Emitted | Asked
     | Requested | Handled | Blamed | Abandoned | Claimed | Refused | Spent | StatusChanged | Waiting | StateGiven
     | StateRead | Patched | Summed | Bookmarked | Pruned | Dropped | Parked | Totalled | Filled | Labelled
-    | JobChanged | Chatted | Answered
+    | JobChanged | Chatted | Answered | Recalled | Touched | Remembered
 )  # fmt: skip
 """In the order of their kinds, from 0."""
 _TYPES: tuple[Any, ...] = get_args(Record)

@@ -21,11 +21,13 @@ from ratoon.ledger.writes import MESSAGES, UNSET, Write
 from ratoon.state.cells import EMPTY, EVERY_KEY, Cell, Cells, Given, encoded, is_input, is_only_input, public_keys
 from ratoon.state.changes import Changes, Repeats
 from ratoon.state.loans import Loan
+from ratoon.state.memory import MemoryUse
 from ratoon.state.narrowing import widened
 from ratoon.state.places import Stack, place_of, stack_at
 from ratoon.state.schema import Schema, applied
 from ratoon.state.totals import (
     AMOUNTS,
+    as_count,
     check_is_increment,
     increment_like,
     is_augmented_assignment,
@@ -52,6 +54,7 @@ class Scope(MutableMapping[str, Any]):
         "_encoder",
         "_latest",
         "_lent",
+        "_memory",
         "_narrowed",
         "_observed",
         "_open",
@@ -70,8 +73,16 @@ class Scope(MutableMapping[str, Any]):
     )  # fmt: skip
 
     def __init__(
-        self, cells: Cells, schema: Schema, encoder: Encoder, path: str, depth: int = 0, reads: set[str] | None = None
+        self,
+        cells: Cells,
+        schema: Schema,
+        encoder: Encoder,
+        path: str,
+        depth: int = 0,
+        reads: set[str] | None = None,
+        memory: MemoryUse | None = None,
     ) -> None:
+        self._memory = memory
         self._schema, self._encoder, self._path, self._depth = schema, encoder, path, depth
         self._reads = reads  # For a cache, the keys that the result may depend on.
         self._clock = 0  # Counts the calls and writes made so far.
@@ -100,6 +111,8 @@ class Scope(MutableMapping[str, Any]):
     def __setitem__(self, key: str, value: Any, made_at: Stack | None = None) -> None:
         schema = self._schema
         key = schema.aliases.get(key, key) if schema.aliases else key
+        if type(key) is str and ":" in key and self._memory:
+            self._memory.note_write(key, value, self.cell(key), self._path)
         loan = self._lent.pop(key, self._outdated.pop(key, None)) if self._lent or self._outdated else None
         if loan and self._changes is None and (write := self._write_edits(key, value, loan)):
             self._lent[key] = loan
@@ -187,6 +200,7 @@ class Scope(MutableMapping[str, Any]):
     def __contains__(self, key: object) -> bool:
         if self._reads is not None and isinstance(key, str):
             self._reads.add(key)
+        self._is_memory_read(key)
         if key in self.cells():
             return True
         if isinstance(key, str):
@@ -204,13 +218,21 @@ class Scope(MutableMapping[str, Any]):
     def __repr__(self) -> str:
         return repr(self.to_dict())
 
+    def get(self, key: str, default: Any = None) -> Any:
+        if (value := self.read(key, None)) is not UNSET:
+            return value
+        return as_count(default, key) if self._is_memory_read(key) else default
+
+    def _is_memory_read(self, key: object) -> bool:
+        return type(key) is str and ":" in key and self._memory is not None and self._memory.note_read(key, self._path)
+
     def to_dict(self) -> dict[str, Any]:
         return dict(self)
 
     def setdefault(self, key: str, default: Any = None) -> Any:
         if self.cell(key) is None:
             self._observed.pop(key, None)
-            self[key] = default
+            self[key] = as_count(default, key) if self._is_memory_read(key) else default
             self._mark_as_default(key)
             self._observed[key] = self.cell(key)  # Parallel defaults agree, but a change to one is an update.
         return self[key]
@@ -242,6 +264,7 @@ class Scope(MutableMapping[str, Any]):
             self._observe(key, cell)
         else:
             self._observed[key] = cell
+        is_memory = type(key) is str and ":" in key and self._is_memory_read(key)
         if cell is None:
             return UNSET
         if (loan := self._lent.get(key)) is not None:
@@ -259,6 +282,8 @@ class Scope(MutableMapping[str, Any]):
             value = total
         elif self._changes is not None:
             value = self._changes.traced(key, value)
+        if is_memory and not (field and field.reducer):
+            value = as_count(value, key)
         if loan is not None and loan.hand_out(value):
             self._lent[key] = loan
         return value
@@ -381,6 +406,7 @@ class Scope(MutableMapping[str, Any]):
         for key, blob, *rest in entries:
             self[key] = decode(blob)
             if any(rest[2:]):
+                self._is_memory_read(key)
                 self._updated[key] = self._clock
             elif 0 < len(rest) < 3:
                 self._mark_as_default(key)

@@ -27,6 +27,8 @@ class _Marked:
     _was_formatted = False
     _sums: list[Any] | None = None
     """For a field of a total, what adding to it gave. The class may well have turned those into plain numbers."""
+    _counted_from: tuple[str, Any] | None = None
+    """A key of memory and its value, as long as this is that value with amounts added or taken away."""
 
     def _plain(self) -> Any:
         return type(self).__bases__[1].__getnewargs__(self)[0]  # type: ignore[attr-defined]
@@ -82,6 +84,23 @@ def marked(value: Any, keys: frozenset[str]) -> Any:
 
 def is_marked(value: Any, key: str) -> bool:
     return isinstance(value, _Marked) and key in value._keys
+
+
+def as_count(value: Any, key: str) -> Any:
+    """An amount that was read from memory. The mark tells `n + 1`, which commutes, from `n * 2` and `max(n, 5)`."""
+    if type(plain := unmarked(value)) not in AMOUNTS:
+        return value
+    return _count_on(marked(value, frozenset()), (key, plain))
+
+
+def counted_from(value: Any) -> tuple[str, Any] | None:
+    return value._counted_from if isinstance(value, _Marked) else None
+
+
+def _count_on(value: Any, start: tuple[str, Any] | None) -> Any:
+    if start and isinstance(value, _Marked):
+        value._counted_from = start
+    return value
 
 
 def unmarked(value: Any) -> Any:
@@ -141,7 +160,10 @@ def _keeping_mark(operation: Callable[..., Any], *, reflected: bool = False) -> 
         # `sum` over the fields of a total adds only zero and each other to them.
         if operation is operator.add and operands[0]._sums is not None and plain[1] is operands[1] and plain[1]:
             operands[0]._sums.append(result)
-        return marked(result, keys)
+        made = marked(result, keys)
+        if operation in (operator.add, operator.sub, round) and not any(map(counted_from, operands[1:])):
+            _count_on(made, counted_from(operands[0]))
+        return made
 
     return method
 
@@ -159,7 +181,7 @@ for _kind in _MARKED.values():
 
 
 def _quantize(self: _Decimal, *arguments: Any, **options: Any) -> Any:
-    return marked(self._plain().quantize(*arguments, **options), self._keys)
+    return _count_on(marked(self._plain().quantize(*arguments, **options), self._keys), self._counted_from)
 
 
 _Decimal.quantize = _quantize  # type: ignore[method-assign, assignment]

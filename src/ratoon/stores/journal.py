@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
+from functools import partial
 from time import time
 from types import coroutine
 from typing import Any
@@ -105,6 +106,14 @@ class Journal:
             self.committer.flush()
             while self.committed < seq:
                 yield from self._next_commit()
+
+    async def append_with(self, record: Record, job: Callable[[Batch], None]) -> None:
+        """The job writes the record along with changes of its own, or refuses. Nothing else may append meanwhile."""
+        await self.commit()
+        batch = Batch(self.lease, self.seq + 1, [to_row(record, time())])
+        await self.committer.submit(partial(job, batch))
+        self.seq += 1
+        self.written(batch)
 
     async def release(self) -> None:
         """Commits what is left and lets the thread go."""

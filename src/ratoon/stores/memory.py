@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import count, islice, takewhile
 from typing import Unpack
@@ -11,18 +12,21 @@ from ratoon.errors import RatoonError
 from ratoon.ledger.mail import count_queued
 from ratoon.ledger.records import Row
 from ratoon.stores.protocol import (
+    APP,
     DUE_AT_ONCE,
     Batch,
     Committed,
     Head,
     Job,
     Lease,
+    Merge,
     Snapshot,
     Store,
     ThreadFilter,
     ThreadInfo,
     attempt,
     busy,
+    holder_of,
     listed_roles,
     name_of,
     not_found,
@@ -48,11 +52,12 @@ class _Thread:
 
 
 class MemoryStore(Store):
-    """Owns its threads' records, mail and snapshots, and the cache."""
+    """Owns its threads' records, mail and snapshots, the memory and the cache."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._cache: dict[bytes, tuple[str, bytes, float | None]] = {}
+        self._cache: dict[bytes, tuple[str, bytes, float | None, str | None]] = {}
+        self._memory: dict[bytes, dict[str, bytes]] = {}
         self._by_id: dict[str, _Thread] = {}
         self._by_key: dict[int, _Thread] = {}
         self._keys = count(1)
@@ -179,11 +184,27 @@ class MemoryStore(Store):
         return self._by_key[key].requests.get(request_id, 0) if key in self._by_key else 0
 
     def cached(self, key: bytes, now: float) -> bytes | None:
-        _, entry, expires = self._cache.get(key, (None, None, None))
+        _, entry, expires, _ = self._cache.get(key, (None, None, None, None))
         return entry if expires is None or expires > now else None
 
-    def cache(self, key: bytes, node: str, entry: bytes, expires: float | None) -> None:
-        self._cache[key] = node, entry, expires
+    def cache(self, key: bytes, node: str, entry: bytes, expires: float | None, user: str | None = None) -> None:
+        self._cache[key] = node, entry, expires, user
+
+    def memory(self, user: str | None) -> dict[str, bytes]:
+        with self._lock:
+            return self._memory.get(APP, {}) | self._memory.get(holder_of("user:", user), {})
+
+    def remember(self, user: str | None, keys: Sequence[str], merge: Merge, batch: Batch) -> None:
+        merged = merge({key: held[key] for key in keys if key in (held := self._memory.get(holder_of(key, user), {}))})
+        if fenced := MemoryStore.commit(self, [batch])[0]:  # It is no commit of its own, for a subclass to see.
+            raise fenced[batch.lease]
+        for key, blob in merged.items():
+            self._memory.setdefault(holder_of(key, user), {})[key] = blob
+        self.has_app_memory = APP in self._memory
+
+    def forget(self, user: str) -> None:
+        self._memory.pop(name_of(user), None)
+        self._cache = {key: kept for key, kept in self._cache.items() if kept[3] != user}
 
     def evict(self, node: str | None) -> int:
         before, self._cache = self._cache, {k: kept for k, kept in self._cache.items() if node not in (None, kept[0])}
@@ -222,6 +243,7 @@ class MemoryStore(Store):
             copy = replace(thread, records=thread.records.copy(), mail=thread.mail.copy(), owned=False)
             left._by_key[key] = left._by_id[thread.info.thread_id] = copy
         left._keys, left._cache = count(max(self._by_key, default=0) + 1), self._cache.copy()
+        left._memory, left.has_app_memory = deepcopy(self._memory), self.has_app_memory
         return left
 
     def close(self) -> None:

@@ -17,6 +17,8 @@ Committed: TypeAlias = tuple[dict["Lease", RatoonError], list[Any]]
 """The leases whose batches were left out, each with the reason, and the results of the jobs."""
 StandIn: TypeAlias = Callable[[bytes, int, int, Sequence[Large]], Large]
 """Stands for a large value, given its digest, the first byte and the length of its msgpack, and its parts."""
+Merge: TypeAlias = Callable[[Mapping[str, bytes]], Mapping[str, bytes]]
+"""Gives the new values of some keys of memory, from those that are stored."""
 DUE_AT_ONCE = 1000
 APP = b""
 """Who holds the memory that is no user's."""
@@ -315,8 +317,20 @@ class Store(ABC):
     def cached(self, key: bytes, now: float) -> bytes | None: ...
 
     @abstractmethod
-    def cache(self, key: bytes, node: str, entry: bytes, expires: float | None) -> None:
+    def cache(self, key: bytes, node: str, entry: bytes, expires: float | None, user: str | None = None) -> None:
         """A job."""
+
+    @abstractmethod
+    def memory(self, user: str | None) -> dict[str, bytes]:
+        """The state keys that the app and that user hold, with their values."""
+
+    @abstractmethod
+    def remember(self, user: str | None, keys: Sequence[str], merge: Merge, batch: Batch) -> None:
+        """A job: writes what `merge` makes of those keys of memory, and the batch. It raises if that is fenced off."""
+
+    @abstractmethod
+    def forget(self, user: str) -> None:
+        """A job: removes a user's memory, and the cached results that their threads made."""
 
     @abstractmethod
     def evict(self, node: str | None) -> int:
@@ -351,6 +365,10 @@ class Store(ABC):
 
 def name_of(thread_id: str) -> bytes:
     return thread_id.encode("utf-8", "surrogatepass")
+
+
+def holder_of(key: str, user: str | None) -> bytes:
+    return name_of(user) if user is not None and key.startswith("user:") else APP
 
 
 def thread_id_of(name: bytes) -> str:

@@ -139,8 +139,18 @@ SELECT turn FROM $schema.requests WHERE thread = ? AND name = ?
 SELECT entry FROM $schema.cache WHERE key = ? AND (expires IS NULL OR expires > ?)
 
 -- name: cache
-INSERT INTO $schema.cache (key, node, entry, expires) VALUES (?, ?, ?, ?)
-ON CONFLICT (key) DO UPDATE SET entry = excluded.entry, expires = excluded.expires
+INSERT INTO $schema.cache (key, node, entry, expires, user_id) VALUES (?, ?, ?, ?, ?)
+ON CONFLICT (key) DO UPDATE SET entry = excluded.entry, expires = excluded.expires, user_id = excluded.user_id
+
+-- name: memory
+SELECT key, value FROM $schema.memory WHERE holder IN (?, ?)
+
+-- name: recall
+SELECT value FROM $schema.memory WHERE holder = ? AND key = ?
+
+-- name: remember
+INSERT INTO $schema.memory (holder, key, value) VALUES (?, ?, ?)
+ON CONFLICT (holder, key) DO UPDATE SET value = excluded.value
 
 -- name: evict
 DELETE FROM $schema.cache WHERE node = coalesce(?, node)

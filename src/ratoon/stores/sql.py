@@ -27,6 +27,7 @@ from ratoon.stores.protocol import (
     Head,
     Job,
     Lease,
+    Merge,
     Snapshot,
     StandIn,
     Store,
@@ -34,6 +35,7 @@ from ratoon.stores.protocol import (
     ThreadInfo,
     attempt,
     busy,
+    holder_of,
     listed_roles,
     name_of,
     not_found,
@@ -417,8 +419,26 @@ class SqlStore(Store, ForkAware):
     def cached(self, key: bytes, now: float) -> bytes | None:
         return next((self._verified(row[0]) for row in self._select(self.queries["cached"], key, now)), None)
 
-    def cache(self, key: bytes, node: str, entry: bytes, expires: float | None) -> None:
-        self.execute(self.queries["cache"], (key, node, _with_checksum(entry), expires))
+    def cache(self, key: bytes, node: str, entry: bytes, expires: float | None, user: str | None = None) -> None:
+        self.execute(self.queries["cache"], (key, node, _with_checksum(entry), expires, user and name_of(user)))
+
+    def memory(self, user: str | None) -> dict[str, bytes]:
+        found = self._select(self.queries["memory"], APP, holder_of("user:", user))
+        return {thread_id_of(key): self._verified(value) for key, value in found}
+
+    def remember(self, user: str | None, keys: Sequence[str], merge: Merge, batch: Batch) -> None:
+        places = {key: (holder_of(key, user), name_of(key)) for key in keys}
+        if lock := self.queries.get("lock_memory"):
+            self.execute_many(lock, [(holder,) for holder in sorted({holder for holder, _ in places.values()})])
+        found = {key: self.execute(self.queries["recall"], place).fetchall() for key, place in places.items()}
+        merged = merge({key: self._verified(rows[0][0]) for key, rows in found.items() if rows})
+        if fenced := self._write([batch], [_packed(batch)]):
+            raise fenced[batch.lease]
+        self.execute_many(self.queries["remember"], [(*places[k], _with_checksum(blob)) for k, blob in merged.items()])
+
+    def forget(self, user: str) -> None:
+        for table, column in {"memory": "holder", "cache": "user_id"}.items():
+            self.execute(self.queries["delete_by_thread"].format(table=table, column=column), (name_of(user),))
 
     def evict(self, node: str | None) -> int:
         return self.execute(self.queries["evict"], (node,)).rowcount

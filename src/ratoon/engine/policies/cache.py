@@ -106,7 +106,8 @@ class Cache:
             reads.add(_BRANCH)
         entry = pack([[(name, self._digest(call, name)) for name in reads], outcome.output, outcome.steering, writes])
         expires = None if self._ttl is None else execution.clock.now() + self._ttl
-        await execution.committer.submit(partial(execution.store.cache, key, call.node.name, entry, expires))
+        user = execution.turn.tags.user
+        await execution.committer.submit(partial(execution.store.cache, key, call.node.name, entry, expires, user))
 
     def _digest(self, call: Call, key: str) -> bytes | None:
         """Of a state key, or of something else that a body has read."""

@@ -1,0 +1,90 @@
+"""A turn reads memory once, as it first runs, and hands its changes back each time that it stops.
+
+The record of that and the changes are one transaction, so after a crash no change is missing or made twice.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from ratoon.engine.execution import Execution
+from ratoon.engine.thread_state import ThreadState
+from ratoon.ledger.recorded import Turn
+from ratoon.ledger.records import Recalled, Remembered
+from ratoon.ledger.writes import MEMORY, Write, stored
+from ratoon.state.cells import Cell, Cells, encoded
+from ratoon.state.memory import Change
+from ratoon.state.schema import ANYTHING, applied
+from ratoon.values.large import shared
+
+
+def has_to_recall(execution: Execution) -> bool:
+    turn = execution.turn
+    if turn.tags.user is None and not execution.store.has_app_memory:
+        return False
+    return not (turn.children or turn.origin or turn.recalled is not None or execution.settings.dry_run)
+
+
+async def recall(execution: Execution, state: ThreadState) -> None:
+    turn, known = execution.turn, state.before_given()
+    found = await execution.committer.read(execution.store.memory, turn.tags.user)
+    writes = [
+        Write(key, shared(blob), by="Memory", rule=state.schema.fields.get(key, ANYTHING).rule)
+        for key, blob in found.items()
+        if turn.is_scoped(key, MEMORY) and not _holds(known.get(key), blob)
+    ]
+    if writes:
+        execution.writer.note_classes(write.blob for write in writes)
+        execution.journal.append(Recalled(turn.id, stored(writes)))
+        state.recall(writes)
+
+
+def _holds(cell: Cell | None, blob: bytes) -> bool:
+    """A large value is not read for this. The thread stores it only once anyway."""
+    return type(cell) is Write and type(cell.blob) is bytes and cell.blob == blob
+
+
+def changes_to_memory(state: ThreadState, cells: Cells, writes: Sequence[Write]) -> list[Change]:
+    """`cells` have these writes of the turn's nodes in."""
+    turn, changes = state.loaded.turn, []
+    if turn.origin or not (keys := _keys_written(turn, writes)):
+        return []
+    known = state.before_given()
+    for key in keys:
+        before, earlier = turn.remembered.get(key) or (encoded(known[key]) if key in known else None, 0)
+        if (after := encoded(cells[key])) != before:
+            increments = [each for each in (*turn.writes, *writes) if each.adds and each.key == key]
+            changes.append(Change(key, before, after, state.schema.fields.get(key, ANYTHING), increments, earlier))
+    return changes
+
+
+def _keys_written(turn: Turn, writes: Sequence[Write]) -> list[str]:
+    keys = {write.key for write in writes if ":" in write.key}.union(turn.given_keys)
+    return sorted(key for key in keys if turn.is_scoped(key, MEMORY))
+
+
+def record_of(turn: Turn, changes: Sequence[Change]) -> Remembered:
+    return Remembered(turn.id, [(change.key, change.after, len(change.increments)) for change in changes])
+
+
+async def remember(execution: Execution, changes: Sequence[Change]) -> None:
+    """All or none. Raises `StateConflict` if one cannot be merged with another thread's."""
+    turn, overwrites = execution.turn, execution.on_divergence == "reuse"
+
+    def merge(found: Mapping[str, bytes]) -> dict[str, bytes]:
+        return {
+            each.key: bytes(each.merged(found.get(each.key), execution.memory, overwrites=overwrites))
+            for each in changes
+        }
+
+    if not execution.settings.dry_run:
+        job = partial(execution.store.remember, turn.tags.user, [change.key for change in changes], merge)
+        await execution.journal.append_with(record_of(turn, changes), job)
+
+
+def inherited_by_fork(state: ThreadState) -> list[Change]:
+    """What the calls that a fork takes over have written. Memory has that from the original."""
+    turn, fields = state.loaded.turn, state.schema.fields
+    calls = sorted((each for each in state.loaded.history.calls.values() if each.end > turn.id), key=lambda c: c.end)
+    own = [write for call in calls for write in call.writes if write.by == call.path and ":" in write.key]
+    writes = [write for write in own if not write.adds or fields.get(write.key, ANYTHING).reducer]
+    return changes_to_memory(state, applied(state.cells, writes, state.schema), writes)

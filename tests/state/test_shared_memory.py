@@ -1,0 +1,273 @@
+"""State keys that belong to a user, to the app, or to one turn."""
+
+import asyncio
+import operator
+from decimal import Decimal
+from typing import Annotated, TypedDict
+
+import pytest
+from pydantic import BaseModel
+
+from ratoon import (
+    Agent,
+    CachePolicy,
+    Event,
+    NodeFailed,
+    Runner,
+    StateConflict,
+    SubgraphNode,
+    ThreadNotFound,
+    UsageError,
+    Workflow,
+    node,
+)
+from ratoon.testing import ScriptedModel, check_crash_safety
+
+
+def flow(*steps, **options):
+    return Workflow("w", [("START", *steps)], **options)
+
+
+def play(workflow, store, steps, **options):
+    async def main():
+        async with Runner(workflow, store=store, **options) as runner, asyncio.timeout(60):
+            return await steps(runner)
+
+    return asyncio.run(main())
+
+
+@node(rerun_on_resume=True)
+async def act(ctx, node_input):
+    """Waits if it is told to, and then runs the function of that name on the state."""
+    if node_input and node_input[0] == "wait":
+        await ctx.ask("Go on?")
+    if node_input:
+        ctx.deps[node_input[1]](ctx.state, *node_input[2:])
+    return dict(ctx.state)
+
+
+async def go_on(runner, paused, **options):
+    return await runner.resume(paused.thread_id, {paused.questions[0].id: True}, **options)
+
+
+def both(store, change, first, second, start=None, **options):
+    """What memory holds after two threads that had both read it have changed it."""
+
+    async def steps(runner):
+        await runner.run(user="ann", state=None if start is None else {"user:k": start})
+        paused = [await runner.run(["wait", "change", each], user="ann") for each in (first, second)]
+        for each in paused:
+            await go_on(runner, each)
+        return (await runner.run(user="ann")).output["user:k"]
+
+    return play(flow(act, **options), store, steps, deps={"change": change})
+
+
+def test_a_users_keys_reach_their_other_threads_and_the_apps_reach_all(store):
+    async def steps(runner):
+        first = await runner.run(["now", "set"], user="ann")
+        return first.state, [(await runner.run(user=user)).output for user in ("ann", "joann", None)]
+
+    def put(state):
+        state.update({"user:name": "Ann", "app:motto": "Hi", "temp:draft": 1, "own": 2})
+
+    state, seen = play(flow(act), store, steps, deps={"set": put})
+    assert state == {"user:name": "Ann", "app:motto": "Hi", "own": 2}
+    assert seen == [{"user:name": "Ann", "app:motto": "Hi"}, {"app:motto": "Hi"}, {"app:motto": "Hi"}]
+
+
+def test_a_temporary_key_outlasts_a_pause_but_not_its_turn(graph):
+    def draft(ctx):
+        before = ctx.state.get("temp:draft")
+        ctx.state["temp:draft"] = "text"
+        return before
+
+    @node(rerun_on_resume=True)
+    async def send(ctx, node_input):
+        return node_input, await ctx.ask("?"), ctx.state["temp:draft"]
+
+    thread = graph(("START", draft, send))
+    for _ in range(12):  # Past a snapshot.
+        assert thread.run().state == {"temp:draft": "text"}
+        assert thread.answer(1).output == (None, 1, "text")
+        assert thread.get().state == {}
+
+
+def test_a_turn_keeps_what_it_read_and_the_next_reads_anew(store):
+    async def steps(runner):
+        await runner.run(user="ann", state={"user:plan": "free"})
+        paused = await runner.run(["wait", "nothing"], user="ann")
+        await runner.run(user="ann", state={"user:plan": "gold"})
+        return (await go_on(runner, paused)).output, (await runner.run(thread_id=paused.thread_id)).output
+
+    assert play(flow(act), store, steps, deps={"nothing": len}) == ({"user:plan": "free"}, {"user:plan": "gold"})
+
+
+def count(state, amount):
+    state["user:k"] = state.get("user:k", 100) + amount
+
+
+def count_in_place(state, amount):
+    state.setdefault("user:k", 0)
+    state["user:k"] -= amount
+
+
+def append(state, item):
+    state.setdefault("user:k", []).append(item)
+
+
+def enter(state, name):
+    state["user:k"] = {**state.get("user:k", {}), name: True}
+
+
+def assign(state, value):
+    state["user:k"] = value
+
+
+@pytest.mark.parametrize(
+    ("change", "start", "first", "second", "expected"),
+    [
+        (count, None, 1, 1, 102),
+        (count, 5, 1, 1, 7),
+        (count, Decimal("1.10"), Decimal("0.05"), 2, Decimal("3.15")),
+        (count_in_place, None, 2, 3, -5),
+        (append, None, "a", "a", ["a", "a"]),
+        (append, ["x"], "a", "b", ["x", "a", "b"]),
+        (enter, {"x": 1}, "a", "b", {"x": 1, "a": True, "b": True}),
+        (assign, 30, 31, 31, 31),
+        (assign, "en", "de", "fr", "fr"),
+    ],
+)
+def test_two_threads_that_change_one_key_lose_no_update(store, change, start, first, second, expected):
+    assert both(store, change, first, second, start) == expected
+
+
+@pytest.mark.parametrize(("reducer", "expected"), [(operator.add, 17), (max, 7)])
+def test_a_reducer_merges_the_threads_increments(store, reducer, expected):
+    schema = TypedDict("State", {"user:k": Annotated[int, reducer]})
+    assert both(store, assign, 7, 6, 4, state_schema=schema) == expected
+
+
+@pytest.mark.parametrize(
+    "change", [lambda old, new: old * new, lambda old, new: max(old, new), lambda old, new: f"{old}{new}"]
+)
+def test_a_change_that_cannot_be_merged_fails_and_leaves_the_others_value(store, change):
+    async def steps(runner):
+        await runner.run(user="ann", state={"user:k": 2})
+        first, second = [await runner.run(["wait", "change", each], user="ann") for each in (3, 5)]
+        await go_on(runner, first)
+        with pytest.raises(StateConflict, match="user:k"):
+            await go_on(runner, second)
+        kept = (await runner.run(user="ann")).output
+        await runner.resume(second.thread_id, on_divergence="reuse")
+        return kept["user:k"], (await runner.run(user="ann")).output["user:k"]
+
+    deps = {"change": lambda state, new: state.update({"user:k": change(state["user:k"], new)})}
+    assert play(flow(act), store, steps, deps=deps) == (change(2, 3), change(2, 5))
+
+
+def visit(ctx):
+    return Event(state={"app:visits": ctx.state.get("app:visits", 0) + 1})
+
+
+def test_many_threads_at_once_count_every_visit(store):
+    async def steps(runner):
+        async with Runner(runner.workflow, store=store) as other:
+            await asyncio.gather(*(each.run() for _ in range(20) for each in (runner, other)))
+        return (await runner.run()).state
+
+    assert play(flow(visit), store, steps) == {"app:visits": 41}
+
+
+def test_a_change_counts_once_across_pauses_failures_and_forks(store):
+    failures = [OSError("down")]
+
+    @node(rerun_on_resume=True)
+    async def rounds(ctx):
+        for _ in range(3):
+            await ctx.run_node(visit)
+            await ctx.ask("More?")
+
+    def last():
+        if failures:
+            raise failures.pop()
+
+    async def steps(runner):
+        paused = await runner.run(thread_id="t")
+        await runner.run()
+        paused = await go_on(runner, await go_on(runner, paused))
+        with pytest.raises(NodeFailed):
+            await go_on(runner, paused)
+        await runner.resume("t")
+        await runner.resume((await runner.fork("t", at="w@1/last@1")).thread_id)
+        return (await runner.run()).state
+
+    assert play(flow(rounds, last), store, steps) == {"app:visits": 5}
+
+
+def test_no_crash_counts_a_visit_twice():
+    assert check_crash_safety(flow(visit, node(visit, name="again"), act)) > 1
+
+
+class Closed(BaseModel):
+    topic: str = ""
+
+
+def test_memory_fits_any_schema_fills_placeholders_and_leaves_isolation(store):
+    def learn(ctx):
+        ctx.state["user:name"] = "Ann"
+
+    @node(rerun_on_resume=True)
+    async def apart(ctx):
+        await ctx.run_node(visit, isolated=True)
+
+    inner = SubgraphNode(Workflow("inner", [("START", learn, apart)], state_schema=Closed), isolated=True)
+    play(flow(inner, state_schema=Closed), store, lambda runner: runner.run(user="ann"))
+    model = ScriptedModel(["Hello", "Hello"])
+    agent = Agent(name="greeter", model=model, instruction="Greet {user:name}, visitor {app:visits}{temp:x?}.")
+    for root in (agent, flow(agent)):
+        play(root, store, lambda runner: runner.run("Hi", user="ann"))
+    assert [request.instruction for request in model.requests] == ["Greet Ann, visitor 1."] * 2
+
+
+@pytest.mark.parametrize("use", [lambda state: state.get("user:name"), lambda state: state.update({"user:name": 1})])
+def test_a_users_key_needs_a_user(store, use):
+    with pytest.raises(UsageError, match=r"user:name.*has none"):
+        play(flow(act), store, lambda runner: runner.run(["now", "use"]), deps={"use": use})
+    with pytest.raises(UsageError, match=r"user:name.*has none"):
+        play(flow(act), store, lambda runner: runner.run(state={"user:name": "Ann"}))
+
+
+def test_erasing_a_user_leaves_nothing_of_theirs_and_all_of_the_others(store):
+    ran = []
+
+    @node(cache=CachePolicy(key="shared"))
+    def look_up(node_input):
+        ran.append(node_input)
+
+    @node(rerun_on_resume=True)
+    async def work(ctx, node_input):
+        await ctx.run_node(look_up, ctx.user)
+        if node_input == "busy":
+            ctx.deps.set()
+            await asyncio.Event().wait()
+        return await ctx.ask("?") if node_input == "ask" else dict(ctx.state)
+
+    async def steps(runner):
+        for user in ("ann", "joann"):
+            await runner.run(thread_id=user, user=user, state={"user:card": user})
+        await runner.fork("ann", at="w@1/work@1", new_thread_id="fork")
+        await runner.run("ask", thread_id="ann")
+        await runner.submit("next", thread_id="ann", if_busy="queue")
+        busy = asyncio.create_task(runner.run("busy", user="ann"))
+        await began.wait()
+        assert await runner.erase(user="ann") == 3
+        await asyncio.gather(busy, return_exceptions=True)
+        with pytest.raises(ThreadNotFound):
+            await runner.get("fork")
+        assert [each.thread_id for each in await runner.threads()] == ["joann"]
+        return [(await runner.run(user=user)).output for user in ("ann", "joann")]
+
+    began = asyncio.Event()
+    assert play(flow(work), store, steps, deps=began) == [{}, {"user:card": "joann"}]
+    assert ran == ["ann", "joann", "ann"]
