@@ -40,7 +40,7 @@ def test_a_node_that_is_not_rerun_keeps_its_writes_and_route(graph):
     def gate():
         calls.append(1)
         yield Event(state={"draft": "v1"}, route="on")
-        yield NodeOutput.interrupted("Approve?", {"risk": "high"})
+        yield NodeOutput().with_interrupt(RequestInput("Approve?", payload={"risk": "high"}))
 
     def after(node_input, draft):
         return node_input, draft

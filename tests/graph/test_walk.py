@@ -4,6 +4,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 
+from ratoon.errors import UnknownRouteTarget
 from ratoon.graph.edges import DEFAULT_ROUTE, links_of
 from ratoon.graph.graph import Graph
 from ratoon.graph.mermaid import mermaid
@@ -53,6 +54,29 @@ def test_the_order_in_which_steps_finish_changes_nothing(seed):
 def test_an_edge_without_a_route_is_always_followed(routes, targets):
     graph = graph_of(("START", "a", "log"), ("a", {"x": "b", DEFAULT_ROUTE: "c"}))
     assert graph.successors("a", Steering(routes)) == targets
+
+
+@pytest.mark.parametrize(
+    ("edges", "routes", "targets"),
+    [
+        ([("a", "b")], ("label",), ["b"]),
+        ([], ("label",), []),
+        ([("a", {"again": "a"})], ("done",), []),
+        ([("a", {"again": "a"}), ("a", "log")], ("done",), ["log"]),
+        ([("a", {"again": ("b", "log"), "undo": "c"}), ("b", "a"), ("c", "b")], ("done",), []),
+        ([("a", {"x": "b", DEFAULT_ROUTE: "c"})], ("x", "other"), ["b"]),
+        ([("a", {"x": "b", DEFAULT_ROUTE: "c"})], ("one", "other"), ["c"]),
+    ],
+)
+def test_a_route_that_has_no_edge_leads_on_where_that_is_clear(edges, routes, targets):
+    assert list(graph_of(("START", "a"), *edges).successors("a", Steering(routes))) == targets
+
+
+@pytest.mark.parametrize("edges", [{"x": "b"}, {"x": "a", "done": "END"}, {"x": "a", "done": "b"}])
+@pytest.mark.parametrize("routes", [("dnoe",), ("x", "dnoe")])
+def test_any_other_route_that_has_no_edge_is_an_error(edges, routes):
+    with pytest.raises(UnknownRouteTarget, match="dnoe"):
+        graph_of(("START", "a", edges)).successors("a", Steering(routes))
 
 
 def test_a_diagram_shows_routes_and_joins_and_keeps_names_as_text():

@@ -170,8 +170,8 @@ def test_a_node_output_carries_output_updates_and_events(chain):
     assert (events[-1].data.output, events[-1].data.state) == (1, {"a": 1, "b": 2})
 
 
-def test_an_interrupted_node_output_pauses_and_keeps_its_updates(chain):
-    thread = chain(lambda: NodeOutput.interrupted("Go?", 5).with_update("asked", True))
+def test_a_node_output_with_a_request_pauses_and_keeps_its_updates(chain):
+    thread = chain(lambda: NodeOutput().with_interrupt(RequestInput("Go?", payload=5)).with_update("asked", True))
     assert [(q.message, q.payload) for q in thread.run().questions] == [("Go?", 5)]
     done = thread.answer("yes")
     assert (done.output, done.state) == ("yes", {"asked": True})

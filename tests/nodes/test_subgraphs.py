@@ -6,6 +6,7 @@ from typing import Annotated, TypedDict
 import pytest
 
 from ratoon import (
+    DEFAULT_ROUTE,
     Event,
     GraphError,
     JoinNode,
@@ -155,7 +156,59 @@ def test_the_mapping_input_of_a_workflow_is_state_to_its_nodes(chain):
 
 def test_the_parents_schema_checks_what_is_handed_back(chain):
     with pytest.raises(UsageError, match=r"add@1.*'notes'"):
-        chain(inner(writes("add", notes=["a"]), state_schema=Notes), state_schema=Log).run()
+        chain(SubgraphNode(inner(writes("add", notes=["a"])), inputs={"log": "old"}), state_schema=Log).run()
+
+
+class Both(Log, Notes):
+    pass
+
+
+@pytest.mark.parametrize("between", [lambda sub: sub, inner, lambda sub: SubgraphNode(inner(sub), inputs={"log": "x"})])
+def test_a_key_that_only_the_subgraph_declares_stays_inside_across_a_pause(chain, between):
+    add = writes("add", notes=["a"], log=["a"], **{"temp:n": 1})
+    sub = inner(add, ask, lambda notes: notes, name="own", state_schema=Both)
+    thread = chain(between(sub), lambda ctx, node_input: [node_input, sorted(ctx.state)], state_schema=Log)
+    assert "notes" not in thread.run().state
+    result = thread.answer(1, state={"notes": ["b"]})
+    assert result.output[0] == ["a", "b"] and "notes" not in result.output[1]
+    assert result.state["log"] == ["a"] and "notes" not in thread.get().state
+
+
+def test_a_subgraphs_own_key_begins_afresh_in_each_call(chain):
+    sub = inner(writes("add", notes=["a"]), lambda notes: notes, state_schema=Notes)
+
+    @node(rerun_on_resume=True)
+    async def twice(ctx):
+        return [await ctx.run_node(sub), await ctx.run_node(sub)]
+
+    result = chain(twice, state_schema=Log).run()
+    assert (result.output, result.state) == ([["a"], ["a"]], {})
+
+
+@pytest.mark.parametrize("mapping", [{"inputs": {"lgo": "notes"}}, {"outputs": {"notes": "lgo"}}])
+def test_a_mapping_must_name_keys_that_the_parent_declares(chain, mapping):
+    sub = SubgraphNode(inner(ask, state_schema=Notes), **mapping)
+    for declared in sub, inner(sub, name="between"), node(sub, parallel_worker=True):
+        with pytest.raises(GraphError, match=r"'lgo'.*Log.*'log'"):
+            inner(declared, state_schema=Log)
+
+    @node(rerun_on_resume=True)
+    async def call(ctx):
+        await ctx.run_node(sub)
+
+    with pytest.raises(GraphError, match="'lgo'"):
+        chain(call, state_schema=Log).run()
+
+
+def test_a_mapping_may_name_a_key_that_needs_no_declaring(chain):
+    sub = SubgraphNode(inner(writes("add", notes=["a"]), state_schema=Notes), outputs={"notes": "temp:notes"})
+    assert chain(sub, lambda ctx: ctx.state["temp:notes"], state_schema=Log).run().output == ["a"]
+
+
+def test_a_route_does_not_leave_its_workflow(chain, caplog):
+    sub = inner(lambda: Event(output="why", route="out"))
+    assert chain(sub, {"out": never, DEFAULT_ROUTE: rescue}).run().output == ["rescued", "why"]
+    assert "with_goto_parent" in caplog.text
 
 
 @pytest.mark.parametrize("options", [{"inputs": ["a"]}, {"inputs": {"a": "lgo"}}, {"isolated": "yes"}])

@@ -25,7 +25,7 @@ from ratoon.engine.lanes import lane_owner
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import RequestPending, collect, collect_all, outcome_of
 from ratoon.engine.parking import parked_at, stay_parked
-from ratoon.engine.questions import Ask, RunAgain, ask_requests, standing_request
+from ratoon.engine.questions import Ask, RunAgain, ask_requests, rerun_if_interrupted, standing_request
 from ratoon.engine.read_ahead import values_for_body
 from ratoon.engine.replay import Replay
 from ratoon.engine.tracing import span
@@ -194,6 +194,7 @@ def _leads_somewhere(record: Recorded, siblings: Children[Call]) -> bool:
 
 async def _restart(call: Call, record: Recorded, parent: Call, siblings: Children[Call]) -> None:
     call.restart(record)
+    rerun_if_interrupted(call)
     if siblings.replay and call.task is not parent.task and (record.asked or record.wait):
         # Replay the recorded siblings first, or a new answer could overtake their older results.
         await siblings.replay.order.wait_until_replayed()
@@ -235,6 +236,7 @@ async def _run_attempt(call: Call) -> Outcome:
     execution, attempt, node = call.execution, call.attempt, call.node
     if attempt.replays:
         await call.reload()
+        rerun_if_interrupted(call)
     if execution.settings.dry_run:
         await execution.settings.dry_run(call)
     elif attempt is not FIRST_ATTEMPT:
@@ -279,7 +281,7 @@ async def _run_body(call: Call) -> Outcome:
             result = await body
         else:
             context = copy_context()
-            if node.rerun_on_resume:
+            if call.node.rerun_on_resume:
                 context.run(lane_owner.set, id(call))
             result = await in_context(context, body)
         if type(result) in SCALARS and call.is_untouched():  # Most bodies do no more than return a plain value.

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ratoon.engine.call import Call
 from ratoon.engine.outcome import Outcome
-from ratoon.engine.results import Event, NodeOutput, RequestInput
+from ratoon.engine.results import Event, Interrupt, NodeOutput, RequestInput
 from ratoon.errors import UsageError
 from ratoon.graph.targets import routes_of, target_names
 from ratoon.ledger.events import StreamEvent
@@ -34,14 +34,16 @@ def collect(call: Call, item: Any) -> None:
             _write(call, item.state, item._made_at)
         if item.route is not None:
             set_route(call, item.route)
-        if item.message is not None:
+        if item.partial and isinstance(item.message, str):
+            _send_token(call, item.message)
+        elif item.message is not None:
             emit(call, "message", None, item.message)
         if item.output is not None:
             _output(call, item.output)
     elif isinstance(item, NodeOutput):
         _node_output(call, item)
     elif isinstance(item, RequestInput):
-        shown = [item.message, item.payload, item.interrupt_id]
+        shown = [item.message, item.payload, item.interrupt_id, *([True] if isinstance(item, Interrupt) else [])]
         call.draft.add_request(request(call, shown, item.response_schema, item.to))
     elif item.kind == "custom" or item.kind == "message":
         emit(call, item.kind, item.name, item.data)
@@ -128,6 +130,11 @@ def emit(call: Call, kind: Literal["message", "custom"], name: str | None, data:
         raise UsageError(f"An event's name is text, but {call} gave {name!r}.")
     blob = call.execution.encoder.encode(data, "An event", call)
     call.execution.on_loop(call.emit, Emitted(call.id, kind, name, blob))
+
+
+def _send_token(call: Call, text: str) -> None:
+    if not call.stopped:
+        call.execution.on_loop(call.execution.send_token, call.path, call.start.branch, call.node.name, text, "token")
 
 
 def _output(call: Call, value: Any) -> None:

@@ -4,8 +4,8 @@
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
 from typing import Any
@@ -29,6 +29,8 @@ from ratoon.values.packing import pack, unpack
 from ratoon.values.sameness import same_value
 
 _EXPIRED = Steering(routes=("timeout",))
+_LIST_OF_FOUR = pack([None] * 4)[0]
+"""How such a list begins. To decode it might mean to fetch a large payload."""
 
 
 class RunAgain(Exception):
@@ -135,9 +137,35 @@ def resume_inputs(record: Recorded | None) -> dict[str, Any]:
     return answers
 
 
+def _has_interrupt(shown: Iterable[bytes | None]) -> bool:
+    """Whether one of these questions is a `NodeOutput.interrupt`, which has a fourth part to say so."""
+    return any(blob and blob[0] == _LIST_OF_FOUR for blob in shown)
+
+
+def _declares_rerun(call: Call) -> bool:
+    node = call.spec.node
+    return (node.on_error if call.attempt.error and node.on_error else node).rerun_on_resume
+
+
+def _runs_again(call: Call, requests: Iterable[Request]) -> bool:
+    return _declares_rerun(call) or _has_interrupt(each.shown for each in requests)
+
+
+def allow_rerun(call: Call) -> None:
+    """From here on this attempt keeps track of its writes as one with `rerun_on_resume` does."""
+    if not call.node.rerun_on_resume:
+        call.node = replace(call.node, rerun_on_resume=True)
+
+
+def rerun_if_interrupted(call: Call) -> None:
+    asked = call.record.children if call.record and not call.node.rerun_on_resume else ()
+    if asked and _has_interrupt(each.start.input for each in asked if each.name == REQUEST):
+        allow_rerun(call)
+
+
 def standing_request(call: Call, record: Recorded) -> StandingRequest | None:
     """If the body ended with a RequestInput and is not to run again yet, what it left."""
-    if (request := record.request) is None or not call.node.rerun_on_resume:
+    if (request := record.request) is None or not _runs_again(call, request.requests):
         return request
     if any(each.name == REQUEST and each.end > request.seq for each in record.children):
         return None
@@ -151,7 +179,8 @@ async def ask_requests(
     call: Call, standing: StandingRequest | None, run_call: Callable[[Call], Coroutine[Any, Any, Outcome]]
 ) -> Outcome:
     """Asks a body's RequestInputs, and makes the answers its output or has it run again."""
-    execution, spec, reruns = call.execution, call.spec, call.node.rerun_on_resume
+    execution, spec = call.execution, call.spec
+    reruns = _runs_again(call, standing.requests if standing else call.draft.requests)
     if standing is None:
         ended, requests = outcome_of(call), call.draft.requests
         changes = call.scope.changes if call.scope is not None else call.record.changes if call.record else ()

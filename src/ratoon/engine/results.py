@@ -1,9 +1,10 @@
 """What a node can return or yield, besides a plain value."""
 
+import functools
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self, overload
 
 from ratoon.engine.lanes import lane_owner
 from ratoon.graph.targets import Routes, Target, target_names
@@ -19,6 +20,8 @@ class Event:
     state: Mapping[str, Any] | None = None
     route: Routes | None = None
     message: Any = None
+    partial: bool | None = False
+    """Whether the message is a piece of a text. That goes to listeners as a `token` event, and is not stored."""
     _made_at: Stack = field(default=(), init=False, repr=False, compare=False)
     """In a node that may run again, this tells an increment that it repeats from an equal one."""
 
@@ -43,6 +46,33 @@ class RequestInput:
     """The role that may answer."""
 
 
+class Interrupt(RequestInput):
+    """The question of a node that has not done its work yet, and so runs again after the answer."""
+
+    __slots__ = ()
+
+
+class _MakesInterrupt(Protocol):
+    def __call__(self, message: str) -> "NodeOutput": ...
+
+
+class _InterruptField:
+    """`NodeOutput.interrupt(message)` on the class, and the field on an instance."""
+
+    def __init__(self, slot: Any) -> None:
+        self._slot = slot
+
+    @overload
+    def __get__(self, result: None, cls: "type[NodeOutput]") -> _MakesInterrupt: ...
+    @overload
+    def __get__(self, result: "NodeOutput", cls: "type[NodeOutput]") -> RequestInput | None: ...
+    def __get__(self, result: Any, cls: Any = None) -> Any:
+        return functools.partial(cls.interrupt_with_data, data=None) if result is None else self._slot.__get__(result)
+
+    def __set__(self, result: "NodeOutput", request: RequestInput | None) -> None:
+        self._slot.__set__(result, request)
+
+
 @dataclass(slots=True)
 class NodeOutput:
     """A node's whole result, built step by step. Each `with_` method changes it and returns it::
@@ -52,7 +82,10 @@ class NodeOutput:
 
     output: Any = None
     updates: dict[str, Any] = field(default_factory=dict)
-    interrupt: RequestInput | None = None
+    if TYPE_CHECKING:
+        interrupt: _InterruptField = _InterruptField(None)
+    else:
+        interrupt: RequestInput | None = None
     events: list[StreamEvent] = field(default_factory=list)
     goto: Target | Iterable[Target] | None = None
     goto_parent: Target | Iterable[Target] | None = None
@@ -68,9 +101,12 @@ class NodeOutput:
             self._made_at = dict.fromkeys(self.updates, stack_at(sys._getframe(2)))
 
     @classmethod
-    def interrupted(cls, message: str, data: Any = None) -> Self:
-        """A result that pauses with a question, whose payload is `data`."""
-        return cls(interrupt=RequestInput(message, payload=data))
+    def interrupt_with_data(cls, message: str, data: Any) -> Self:
+        """Pauses with a question whose payload is `data`. `NodeOutput.interrupt(message)` has none.
+
+        The node runs again after the answer, which is then in `ctx.resume_inputs`.
+        """
+        return cls(interrupt=Interrupt(message, payload=data))
 
     def with_output(self, output: Any) -> Self:
         self.output, self._outputs_none = output, output is None
@@ -105,3 +141,7 @@ class NodeOutput:
         """Ends this node's graph. Its parent goes on at these nodes."""
         self.goto_parent = target_names(targets)
         return self
+
+
+if not TYPE_CHECKING:
+    NodeOutput.interrupt = _InterruptField(NodeOutput.interrupt)

@@ -323,12 +323,10 @@ class TurnRun:
                 execution.halt(error)
 
     def targets(self, node: str, output: bytes, steering: Steering | None) -> Sequence[str]:
-        if steering and not self._turn.origin:  # The graph of a remote call's caller follows its result.
-            if targets := [target for target in steering.goto or steering.goto_parent or () if target != "END"]:
-                raise UnknownRouteTarget(f"{node!r} has no parent graph in which to go to {targets[0]!r}.")
-            if steering.routes and steering.goto is None:
-                route = steering.routes[0]
-                raise UnknownRouteTarget(f"The last node of {node!r} chose the route {route!r}, but no edge leaves it.")
+        gotos = (steering.goto or steering.goto_parent or ()) if steering else ()
+        # The graph of a remote call's caller follows its result.
+        if not self._turn.origin and (targets := [target for target in gotos if target != "END"]):
+            raise UnknownRouteTarget(f"{node!r} has no parent graph in which to go to {targets[0]!r}.")
         return ()
 
     def in_order(self, steps: list[Call]) -> list[Call]:

@@ -23,8 +23,8 @@ class Boundary:
         if not isinstance(isolated, bool):
             raise GraphError(f"isolated is True or False, not {isolated!r}.")
         for key in (*self._inputs.values(), *self._outputs):
-            if schema and key not in schema.fields:
-                raise GraphError(f"{schema.name} does not declare the key {key!r}. {near_misses(key, schema.fields)}")
+            if schema:
+                _check_declared(key, schema)
         self._source = {inner: outer for outer, inner in self._inputs.items()}
         self._is_open = not (isolated or self._inputs or self._outputs)
         self._outputs[MESSAGES] = MESSAGES  # Branches decide who sees the conversation, so it crosses every boundary.
@@ -46,6 +46,18 @@ class Boundary:
             )
         for key, source in self._source.items():
             inside = inside.insert(key, Given(cells[source].value)) if source in cells else inside.discard(key)
+        self.check_mappings(outer, cells)
+        schema = self.schema_within(outer)
+        return (laid_over(inside, schema.defaults(inside)) if self.schema else inside), schema
+
+    def check_mappings(self, outer: Schema, cells: Cells = EMPTY) -> None:
+        """A key that a caller has laid over the state can be read, though no schema declares it."""
+        for key in (*(key for key in self._inputs if key not in cells), *self._outputs.values()):
+            _check_declared(key, outer)
+
+    def schema_within(self, outer: Schema) -> Schema:
+        if self._is_open and self.schema in (None, outer):
+            return outer
         fields = dict(self.schema.fields) if self.schema else {}
         # A key that is read from the parent and written back to it is one key, with the parent's reducer.
         for key in list(fields) if self.schema else [*outer.fields, *self._source]:
@@ -54,8 +66,9 @@ class Boundary:
                 shared, own = outer.fields[origin], fields.get(key)
                 rule = shared.rule if not own or own.rule is None or shared.rule is False else own.rule
                 fields[key] = replace(own, reducer=own.reducer or shared.reducer, rule=rule) if own else shared
-        schema = replace(self.schema, fields=fields) if self.schema else Schema(fields)
-        return (laid_over(inside, schema.defaults(inside)) if self.schema else inside), schema
+        if self.schema:
+            return replace(self.schema, fields=fields)
+        return Schema(fields, refuser_above=lambda key: outer.refuser(to) if (to := self._written_to(key)) else None)
 
     def leave(
         self,
@@ -73,6 +86,8 @@ class Boundary:
         for write in writes:
             if (key := self._written_to(write.key)) is None:
                 continue
+            if self.schema and write.key in self.schema.fields and outer.refuser(key):
+                continue  # Only this workflow declares it, so it stays inside.
             field, own = outer.field(key, write.by), inner.fields.get(write.key, ANYTHING)
             adds = field.reducer is not None
             fits = field.convert.annotation == own.convert.annotation and field.reducer == own.reducer
@@ -96,6 +111,14 @@ class Boundary:
 
     def _written_to(self, key: str) -> str | None:
         return self._outputs.get(key, None if self._isolated and not key.startswith(MEMORY) else key)
+
+
+def _check_declared(key: str, schema: Schema) -> None:
+    if refuser := schema.refuser(key):
+        raise GraphError(
+            f"A SubgraphNode maps the key {key!r}, which {refuser.name} does not declare. "
+            + near_misses(key, refuser.fields)
+        )
 
 
 def _checked(option: str, keys: Mapping[str, str] | None) -> dict[str, str]:

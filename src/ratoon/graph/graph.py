@@ -47,25 +47,33 @@ class Graph:
         """They are known only once the nodes are first used."""
         self.binds = binds
 
-    def successors(self, node: str, steering: Steering | None) -> Sequence[str]:
-        """The nodes that follow a result. None do if its branch ends."""
+    def successors(self, node: str, steering: Steering | None, is_format_1: bool = False) -> Sequence[str]:
+        """The nodes that follow a result. None do if its branch ends.
+
+        In a turn that format 1 began, the default has been followed for each route that matched nothing.
+        """
         routes, goto, _ = steering or (None, None, None)
         if goto is not None:
             return self.targets(goto, f"{node!r} goes to")
         routed = self._routed.get(node, {})
-        if not routes:
+        if not routes or not routed:
             return routed.get(DEFAULT_ROUTE, self._plain[node])
-        if not self._out[node]:
-            return ()  # The route leaves with the workflow's result.
         if len(routes) == 1 and routes[0] in routed:
             return routed[routes[0]]
-        if unknown := [route for route in routes if route not in routed and DEFAULT_ROUTE not in routed]:
-            hint = near_misses(unknown[0], routed) if routed else f"Route with `({node}, {{{unknown[0]!r}: ...}})`."
+        unknown = [route for route in routes if route not in routed]
+        if unknown and DEFAULT_ROUTE not in routed and not self._only_loops(node):
             raise UnknownRouteTarget(
-                f"{node!r} chose the route {unknown[0]!r}, which no edge of {self.name!r} has. {hint}"
+                f"{node!r} chose the route {unknown[0]!r}, which no edge of {self.name!r} has. "
+                + near_misses(unknown[0], routed)
             )
-        taken = {None, *(route if route in routed else DEFAULT_ROUTE for route in routes)}
+        takes_default = len(unknown) == len(routes) or (is_format_1 and unknown)
+        taken = {None, *routes, *([DEFAULT_ROUTE] if takes_default else [])}
         return _distinct(link for link in self._out[node] if link.route in taken)
+
+    def _only_loops(self, node: str) -> bool:
+        """Whether each of its routes leads back to it. Then a route without an edge is the way out."""
+        ways = (_distinct(link for link in self._out[node] if link.route == route) for route in self._routed[node])
+        return all(node in _reachable(targets, self._next) for targets in ways)
 
     def targets(self, names: Iterable[str], who: str) -> list[str]:
         for name in (names := list(dict.fromkeys(names))):

@@ -79,7 +79,11 @@ class Arrival(NamedTuple):
 class Walk:
     """Owns the steps that are running, and the results that wait at joins and at the end."""
 
-    def __init__(self, graph: Graph, schema: Schema, max_steps: int, encoder: Encoder, owner: object) -> None:
+    def __init__(
+        self, graph: Graph, schema: Schema, max_steps: int, encoder: Encoder, owner: object, is_format_1: bool = False
+    ) -> None:
+        self._is_format_1 = is_format_1
+        """A turn that format 1 began goes on by the routes of that time."""
         self._graph, self._schema, self._encoder, self._owner = graph, schema, encoder, owner
         self._max_steps, self.counted = max_steps, 0
         """How many steps have begun since one that waited."""
@@ -136,7 +140,7 @@ class Walk:
         """Raises `UnknownRouteTarget` for a result that leads nowhere."""
         if steering and steering.goto_parent is not None:
             return ()
-        targets = self._graph.successors(node, steering)
+        targets = self._graph.successors(node, steering, self._is_format_1)
         if not targets and steering is None and output in map(pack, self._graph.routes(node)):
             raise UnknownRouteTarget(
                 f"{node!r} returned {decode(output)!r} as its output and chose no route. "
@@ -257,7 +261,7 @@ class Walk:
             ended = [each for each in ended if each.steering and each.steering.goto_parent is not None]
             goto = [name for each in ended if each.steering for name in each.steering.goto_parent or ()]
             steering = Steering(goto=tuple(goto))
-        elif routes := [route for each in ended for route in self._passed_on(each)]:
+        elif self._is_format_1 and (routes := [route for each in ended for route in self._passed_on(each)]):
             steering = Steering(routes=tuple(dict.fromkeys(routes)))
         ended = [arrival for arrival in ended if arrival.output != NONE]
         if len(ended) > 1:

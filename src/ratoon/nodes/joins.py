@@ -8,7 +8,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from types import GenericAlias
-from typing import Any, Unpack
+from typing import Any, Optional, Unpack
 
 from ratoon.asyncio_internals import Task
 from ratoon.engine.call import Call
@@ -47,7 +47,7 @@ class JoinNode(BaseNode[dict[str, Any]]):
         **options: Unpack[NodeOptions],
     ) -> None:
         if (each := options.get("input_schema")) is not None:
-            options["input_schema"] = GenericAlias(dict, (str, each))
+            options["input_schema"] = GenericAlias(dict, (str, Optional[each]))  # noqa: UP045
         super().__init__(name, description=description, output_schema=output_schema, **options)
         check_count("quorum", quorum, optional=True)
         if self.timeout is not None:

@@ -14,7 +14,6 @@ from ratoon.ledger.recorded import Recorded
 from ratoon.nodes.base import BaseNode, runnable_of
 from ratoon.nodes.function import as_node
 from ratoon.nodes.walker import plan_of
-from ratoon.state.cells import EMPTY
 from ratoon.state.schema import OPEN, Schema
 from ratoon.values.codec import MAX_DEPTH, Encoder
 
@@ -59,7 +58,7 @@ def schema_under(root: BaseNode[Any], schema: Schema, names: Sequence[str]) -> S
     graph: dict[str, BaseNode[Any]] = {root.name: root}
     for name in names:
         if plan := plan_of(graph.get(name)):
-            graph, schema = plan.nodes, plan.boundary.enter(EMPTY, schema)[1]
+            graph, schema = plan.nodes, plan.boundary.schema_within(schema)
     return schema
 
 

@@ -1,6 +1,7 @@
 """A workflow's body. It calls what the walk says is next, as any parent calls its children."""
 
 import asyncio
+import logging
 from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,6 +38,11 @@ from ratoon.state.schema import Schema, applied
 from ratoon.values.codec import NONE, decode
 from ratoon.values.packing import pack
 
+_log = logging.getLogger("ratoon")
+_ROUTE_STAYS = (
+    "%r chose the route %r, but a route does not leave %s. To choose what follows that workflow, "
+    "write `NodeOutput().with_goto_parent(...)`."
+)
 _FALSE = pack(False)
 _FORMAT_1 = "Any answer goes on."
 """How an interrupt's question ends in format 1."""
@@ -120,7 +126,9 @@ class Walker:
         self._plan, self._call, self._substitute = plan, call, call.execution.settings.substitute
         self._outer = call.cells
         self._cells, self._schema = plan.boundary.enter(self._outer, call.spec.schema)
-        self._walk = Walk(plan.graph, self._schema, plan.max_steps, call.execution.encoder, call)
+        root = call.execution.turn.root
+        self._is_format_1 = root is not None and root.start.held is None
+        self._walk = Walk(plan.graph, self._schema, plan.max_steps, call.execution.encoder, call, self._is_format_1)
         self._children = call.open_children()
         self._children.run_as_graph(self)
         self._children.limit(plan.max_concurrency)
@@ -175,9 +183,13 @@ class Walker:
             name = self._call.node.name
             if steering.goto_parent is not None:
                 outer.children.graph.targets(name, NONE, Steering(goto=steering.goto_parent))
-            elif steering.routes and steering.goto is None and self._plan.graph.is_last(node):
-                outer.children.graph.targets(name, NONE, Steering(steering.routes))
+            elif steering.routes and isinstance(parent := outer.children.graph, Walker) and self._drops_route(node):
+                for route in set(steering.routes).intersection(parent._plan.graph.routes(name)):
+                    _log.warning(_ROUTE_STAYS, node, route, self._call)
         return targets
+
+    def _drops_route(self, node: str) -> bool:
+        return self._plan.graph.is_last(node) and not self._is_format_1
 
     def in_order(self, steps: list[Call]) -> list[Call]:
         orders = {step.place: step.order for step in self._walk.running}

@@ -22,7 +22,7 @@ from ratoon.nodes.function import as_node
 from ratoon.nodes.joins import JoinNode
 from ratoon.nodes.options import NodeOptions, Options
 from ratoon.nodes.walker import Plan, Walker, plan_of
-from ratoon.state.schema import applied, schema_of
+from ratoon.state.schema import Schema, applied, schema_of
 
 
 class Workflow(BaseNode[Out, In]):
@@ -66,6 +66,8 @@ class Workflow(BaseNode[Out, In]):
         boundary = Boundary(None if state_schema is None else schema_of(state_schema))
         self.state_schema = state_schema
         self._workflow_plan = Plan(graph, found.nodes, boundary, before, after, max_concurrency, max_steps)
+        if boundary.schema:
+            _check_mappings(self._workflow_plan, boundary.schema)
 
     def to_mermaid(self) -> str:
         """The graph as a Mermaid flowchart, with its subgraphs."""
@@ -193,6 +195,15 @@ class _NodeNames:
                 f"{self._workflow!r} has no node {unknown[0]!r} to interrupt at. {near_misses(unknown[0], self.nodes)}"
             )
         return frozenset(names)
+
+
+def _check_mappings(plan: Plan, schema: Schema) -> None:
+    """A subgraph with a schema of its own has checked those below it."""
+    for each in plan.nodes.values():
+        if isinstance(each, Workflow):
+            (boundary := each._workflow_plan.boundary).check_mappings(schema)
+            if boundary.schema is None:
+                _check_mappings(each._workflow_plan, boundary.schema_within(schema))
 
 
 def nodes_within(root: BaseNode[Any]) -> Iterator[BaseNode[Any]]:

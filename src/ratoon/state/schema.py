@@ -98,6 +98,14 @@ class Schema:
     """Other names under which a key may be written."""
     whole: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     """Runs the validators that see several keys, and returns the values as they left them."""
+    refuser_above: "Callable[[str], Schema | None] | None" = None
+    """For a subgraph that only renames keys, `refuser` of the key that a write becomes in its parent."""
+
+    def refuser(self, key: str) -> "Schema | None":
+        """The closed schema that has no place for this key, if there is one."""
+        if key in self.fields or key == MESSAGES or key.startswith((*MEMORY, TEMPORARY)):
+            return None
+        return self if self.name else self.refuser_above(key) if self.refuser_above else None
 
     @cached_property
     def has_reducers(self) -> bool:
