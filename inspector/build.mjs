@@ -4,12 +4,14 @@ import { copyFileSync, readdirSync, readFileSync, rmSync, writeFileSync } from "
 
 const out = "../src/ratoon/server/static";
 rmSync(out, { recursive: true, force: true });
-await build({
+const { metafile } = await build({
   entryPoints: { inspector: "src/main.tsx", style: "src/styles/index.css", icon: "src/icon.svg" },
   outdir: `${out}/assets`,
   bundle: true,
   splitting: true,
   minify: true,
+  metafile: true,
+  alias: { react: "preact/compat" },
   format: "esm",
   target: "es2022",
   chunkNames: "[name]",
@@ -20,9 +22,11 @@ await build({
 copyFileSync("src/index.html", `${out}/index.html`);
 
 const read = (path) => readFileSync(path, "utf8");
-const notices = Object.keys(JSON.parse(read("package.json")).dependencies).map((name) => {
-  const folder = `node_modules/${name}`;
-  const { version, license, repository } = JSON.parse(read(`${folder}/package.json`));
+const bundled = Object.values(metafile.outputs)
+  .flatMap(({ inputs }) => Object.keys(inputs).filter((path) => inputs[path].bytesInOutput))
+  .flatMap((path) => /^.*node_modules\/(@[^/]+\/)?[^/]+/.exec(path)?.[0] ?? []);
+const notices = [...new Set(bundled)].sort().map((folder) => {
+  const { name, version, license, repository } = JSON.parse(read(`${folder}/package.json`));
   const text = read(`${folder}/${readdirSync(folder).find((file) => /^licen[cs]e/i.test(file))}`);
   return `${name} ${version} (${license})\nSource: ${repository.url ?? repository}\n\n${text.trim()}\n`;
 });

@@ -1,54 +1,90 @@
 // The open questions of all threads.
-import { useRef, useState } from "preact/hooks";
-import { Answer } from "./forms/Answer";
-import { usePages } from "./loading";
-import { Age, Empty, Loading, Pager, Problem } from "./parts";
-import { threadLink } from "./route";
-import type { Asking, Unreadable } from "./shapes";
+import { useState } from "preact/hooks";
+import { api, query } from "./api";
+import { Filters, filtersOf } from "./Filters";
+import { toJson } from "./json";
+import { useLoader } from "./loading";
+import { Age, Empty, Loading, Problem } from "./parts";
+import { Cards } from "./questions/Cards";
+import { navigate, type Route, threadLink } from "./route";
+import type { Asking, Unreadable, Workflow } from "./shapes";
+import { store, stored } from "./storage";
 
-export function Inbox({ onAnswered }: { onAnswered(): void }) {
-  const page = usePages<{ questions: Asking[]; unreadable: Unreadable[] }>("inbox");
-  const open = page.data?.questions;
+interface Page {
+  questions: Asking[];
+  unreadable: Unreadable[];
+  next: string | null;
+}
+const CHARACTERS_A_MILLISECOND = 50;
+
+/** The first pages as one. It holds the payloads, so the larger it is, the less often it is loaded. */
+export function useInbox(filters: Parameters<typeof query>[0], every: number, pages = 1) {
+  async function load() {
+    const all: Page = { questions: [], unreadable: [], next: null };
+    for (let page = 0; page < pages && (!page || all.next); page++) {
+      const found = await api<Page>(`inbox${query({ ...filters, before: all.next ?? undefined })}`);
+      all.questions.push(...found.questions);
+      all.unreadable.push(...found.unreadable);
+      all.next = found.next;
+    }
+    return { ...all, pages, size: toJson(all).length };
+  }
+  return useLoader(["inbox", query(filters), every], load, (all) =>
+    Math.max(every, (all?.size ?? 0) / CHARACTERS_A_MILLISECOND),
+  );
+}
+
+export function Inbox({ route, workflows, onAnswered }: { route: Route; workflows: Workflow[]; onAnswered(): void }) {
+  const { workflow, user, label } = filtersOf(route.params);
+  const filtered = query({ workflow, user, label });
+  const pages = typeof route.remembered === "number" ? route.remembered : 1;
+  const { data, error, refresh } = useInbox({ workflow, user, label }, 1500, pages);
+  const [name, setName] = useState(stored("name") ?? "");
+  const open = data?.questions.map(({ thread_id, asked_at, question }) => ({
+    thread: thread_id,
+    question,
+    heading: (
+      <>
+        <a href={threadLink(thread_id)}>{thread_id}</a>
+        <Age at={asked_at} />
+      </>
+    ),
+  }));
+  // Whatever comes and goes by itself is below the cards, where it cannot move them.
   return (
     <main class="page slim">
       <header>
         <h1>Inbox</h1>
+        <input
+          aria-label="Your name"
+          placeholder="Your name, for the record"
+          value={name}
+          onInput={({ currentTarget: { value } }) => (setName(value), store("name", value))}
+        />
       </header>
-      <Problem error={page.error} />
-      {page.data?.unreadable.map(({ thread_id, error }) => (
+      <Filters params={route.params} workflows={workflows} />
+      {open ? (
+        <Cards key={filtered} open={open} most={50} onAnswered={() => (refresh(), onAnswered())} />
+      ) : (
+        !error && <Loading />
+      )}
+      {data?.next && (
+        <button
+          disabled={data.pages < pages}
+          onClick={() => (navigate("replace", location.hash, pages + 1), refresh())}
+        >
+          Show older questions
+        </button>
+      )}
+      {open?.length === 0 && !data?.unreadable.length && !data?.next && (
+        <Empty title={filtered ? "No open question matches" : "Nothing is waiting for you"}>
+          When a thread asks a question, it appears here.
+        </Empty>
+      )}
+      {data?.unreadable.map(({ thread_id, error }) => (
         <Problem key={thread_id} error={`The questions of the thread ${thread_id} cannot be read: ${error}`} />
       ))}
-      {open ? (
-        <Cards key={page.number} open={open} onAnswered={() => (page.refresh(), onAnswered())} />
-      ) : (
-        !page.error && <Loading />
-      )}
-      {open?.length === 0 && !page.data?.unreadable.length && (
-        <Empty title="Nothing is waiting for you">When a thread asks a question, it appears here.</Empty>
-      )}
-      <Pager {...page} />
+      <Problem error={error} />
     </main>
-  );
-}
-
-/** New cards go last and answered ones stay, so that no other Approve button slides under the pointer. */
-function Cards({ open, onAnswered }: { open: Asking[]; onAnswered(): void }) {
-  const { cards, touched } = useRef({ cards: new Map<string, Asking>(), touched: new Set<string>() }).current;
-  const [limit, setLimit] = useState(50); // One thread can ask thousands.
-  const listed = new Map(open.map((each) => [`${each.thread_id}/${each.question.id}`, each]));
-  for (const key of cards.keys()) if (!listed.has(key) && !touched.has(key)) cards.delete(key);
-  for (const [key, each] of listed) cards.set(key, each);
-  return (
-    <>
-      {[...cards].slice(0, limit).map(([key, { thread_id, asked_at, question }]) => (
-        <div key={key} onFocusIn={() => touched.add(key)} onPointerDown={() => touched.add(key)}>
-          <Answer thread={thread_id} question={question} onAnswered={onAnswered}>
-            <a href={threadLink(thread_id)}>{thread_id}</a>
-            <Age at={asked_at} />
-          </Answer>
-        </div>
-      ))}
-      {cards.size > limit && <button onClick={() => setLimit(limit + 50)}>Show more questions</button>}
-    </>
   );
 }

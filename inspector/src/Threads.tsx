@@ -1,26 +1,18 @@
 // The live list of threads. Its filters are in the address, so that Back returns to them.
-import { useEffect, useState } from "preact/hooks";
+import { useState } from "preact/hooks";
 import { query } from "./api";
+import { Filters, filtersOf, linkWith } from "./Filters";
 import { count } from "./format";
 import { StartDialog } from "./forms/Start";
-import { usePages } from "./loading";
+import { useThreadPages } from "./paging";
 import { Age, Badge, Empty, Loading, Pager, Problem } from "./parts";
-import { threadLink } from "./route";
+import { type Route, threadLink } from "./route";
 import { STATUSES, type ThreadSummary, type Workflow } from "./shapes";
 
-export function Threads({ workflows, params }: { workflows: Workflow[]; params: URLSearchParams }) {
-  const status = params.get("status") ?? "",
-    search = params.get("search") ?? "";
-  const [typed, setTyped] = useState(search);
+export function Threads({ workflows, route }: { workflows: Workflow[]; route: Route }) {
+  const filters = filtersOf(route.params);
   const [isStarting, setStarting] = useState(false);
-  const page = usePages<{ threads: ThreadSummary[] }>("threads", { status, search });
-  useEffect(() => setTyped(search), [search]);
-  useEffect(() => {
-    if (typed === search) return;
-    const timer = setTimeout(() => location.replace(`#/${query({ status, search: typed })}`), 200);
-    return () => clearTimeout(timer);
-  }, [typed, status]);
-  const threads = page.data?.threads;
+  const { threads, ...page } = useThreadPages(filters, route);
   return (
     <main class="page">
       <header>
@@ -29,28 +21,22 @@ export function Threads({ workflows, params }: { workflows: Workflow[]; params: 
           New thread
         </button>
       </header>
-      <div class="filters">
-        <nav class="segments" aria-label="Status">
-          {["", ...STATUSES].map((each) => (
-            <a href={`#/${query({ status: each, search })}`} aria-current={each === status}>
-              {each || "all"}
-            </a>
-          ))}
-        </nav>
-        <input
-          type="search"
-          aria-label="Search by thread id"
-          placeholder="Search by id  ( / )"
-          value={typed}
-          onInput={(event) => setTyped(event.currentTarget.value)}
-        />
-      </div>
+      <nav class="segments" aria-label="Status">
+        {["", ...STATUSES].map((status) => (
+          <a href={linkWith(route.params, { status })} aria-current={status === filters.status}>
+            {status || "all"}
+          </a>
+        ))}
+      </nav>
+      <Filters params={route.params} workflows={workflows} hasSearch />
       <Problem error={page.error} />
       {!threads ? (
         !page.error && <Loading />
       ) : threads.length ? (
         <Table threads={threads} />
-      ) : status || search ? (
+      ) : page.newer ? (
+        <Empty title="No older threads" />
+      ) : query(filters) ? (
         <Empty title="No thread matches">
           <a href="#/">Clear the filters</a>
         </Empty>
@@ -64,7 +50,7 @@ export function Threads({ workflows, params }: { workflows: Workflow[]; params: 
 }
 
 const Table = ({ threads }: { threads: ThreadSummary[] }) => (
-  <table class="card">
+  <table class="card threads">
     <thead>
       <tr>
         <th class="id">Thread</th>
@@ -82,6 +68,7 @@ const Table = ({ threads }: { threads: ThreadSummary[] }) => (
             <a href={threadLink(thread.thread_id)} title={thread.thread_id}>
               {thread.thread_id}
             </a>
+            <Tags {...thread} />
             {thread.waits_for && <small class="waits">Waits for {thread.waits_for}</small>}
           </td>
           <td class="wide">{thread.workflow}</td>
@@ -101,3 +88,8 @@ const Table = ({ threads }: { threads: ThreadSummary[] }) => (
     </tbody>
   </table>
 );
+
+function Tags({ user, labels }: ThreadSummary) {
+  const tags = [user ?? [], Object.entries(labels).map((label) => label.join("="))].flat();
+  return tags.length ? <small class="waits">{tags.join(" · ")}</small> : null;
+}

@@ -1,33 +1,50 @@
 // Every request to the server. URLs are relative, so that the app can be mounted under a prefix.
-import { parseJson } from "./json";
+import { parseJson, toJson } from "./json";
 import type { StreamEvent } from "./shapes";
+import { store, stored } from "./storage";
 
-const KEY = `ratoon-token:${location.pathname}`;
 export const REFUSED = "ratoon-refused";
-export const hasToken = () => sessionStorage.getItem(KEY) !== null;
-export const keepToken = (token: string) => sessionStorage.setItem(KEY, token);
+export const hasToken = () => stored("token") !== null;
+export const keepToken = (token: string | null) => store("token", token);
 
 export const threadUrl = (id: string) => `threads/${encodeURIComponent(id)}`;
 
-export function query(values: Record<string, string | number | undefined>): string {
-  const given = Object.entries(values).flatMap(([key, value]) => (value ? [[key, String(value)]] : []));
+export function query(values: Record<string, string | string[] | number | undefined>): string {
+  const given = Object.entries(values).flatMap(([key, value]) =>
+    [value].flat().flatMap((each) => (each ? [[key, String(each)]] : [])),
+  );
   return given.length ? `?${new URLSearchParams(given)}` : "";
 }
 
-async function send(path: string, init: RequestInit): Promise<Response> {
-  const headers = { ...init.headers, Authorization: `Bearer ${sessionStorage.getItem(KEY)}` };
+/** The server's no. After any other error, nobody knows whether the request was carried out. */
+export class Refusal extends Error {
+  constructor(
+    readonly status: number,
+    readonly kind: string | undefined,
+    message: string,
+  ) {
+    super(message);
+  }
+}
+
+async function send(path: string, init: RequestInit, token = stored("token") ?? ""): Promise<Response> {
+  const headers = { ...init.headers, Authorization: `Bearer ${token.replace(/[^ -~]/g, "?")}` }; // Headers are ASCII.
   const response = await fetch(`api/${path}`, { ...init, headers }).catch(() => {
     throw new Error("The server cannot be reached.");
   });
-  if (response.status === 401) dispatchEvent(new Event(REFUSED));
   if (response.ok) return response;
+  const { status } = response;
+  if (status === 401 && token === stored("token")) dispatchEvent(new Event(REFUSED));
+  if (status === 401) throw new Refusal(status, undefined, "That is not this server's token.");
   const problem = await response.json().catch(() => null);
-  throw new Error(problem?.detail ?? `The server answered with the status ${response.status}.`);
+  const message = problem?.detail ?? `The server answered with the status ${status}.`;
+  throw status < 500 ? new Refusal(status, problem?.error, message) : new Error(message);
 }
 
+export const checkToken = (token: string) => send("workflows", {}, token);
+
 export async function api<T>(path: string, method = "GET", body?: unknown): Promise<T> {
-  const init =
-    body === undefined ? {} : { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } };
+  const init = body === undefined ? {} : { body: toJson(body), headers: { "Content-Type": "application/json" } };
   return parseJson((await (await send(path, { method, ...init })).text()) || "null") as T;
 }
 
@@ -47,7 +64,7 @@ export async function follow(thread: string, after: number, signal: AbortSignal,
         rest = blocks.pop()!;
         for (const block of blocks) {
           const data = /^data: (.*)$/m.exec(block);
-          if (data) hear(JSON.parse(data[1]));
+          if (data) hear(parseJson(data[1]) as StreamEvent);
           last = /^id: (\d+)$/m.exec(block)?.[1] ?? last;
         }
       }

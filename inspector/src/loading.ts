@@ -1,62 +1,63 @@
 // Requests as state that a view can show: what is loaded and kept fresh, and what a button sets off.
-import { useEffect, useRef, useState } from "preact/hooks";
-import { api, query } from "./api";
+import { QueryClient, type QueryKey, useQuery } from "@tanstack/preact-query";
+import { useMemo, useState } from "preact/hooks";
+import { api } from "./api";
+
+export const cache = new QueryClient({
+  defaultOptions: {
+    queries: {
+      gcTime: 0, // A view that is opened again must not offer buttons for how things stood before.
+      retry: false,
+      networkMode: "always", // A server on this machine is there while the browser is offline.
+      refetchOnWindowFocus: false,
+      refetchOnReconnect: false,
+    },
+  },
+});
 
 export interface Loaded<T> {
   data?: T;
   error?: string;
   refresh(): void;
 }
+type Every<T> = (data?: T) => number;
 
-/**
- * Loads `path`, and again on `refresh()` and `every` so many milliseconds while the tab is visible.
- * Loads never overlap, and a slow one earns a longer rest, so that watching a huge thread does not starve it.
- */
-export function useLoad<T>(path: string, every: (data?: T) => number = () => Infinity): Loaded<T> {
-  const [state, setState] = useState<{ path: string; data?: T; error?: string }>({ path });
-  const isWanted = useRef(false);
-  useEffect(() => {
-    let data: T | undefined,
-      timer: number | undefined,
-      due = 0,
-      isOver = false;
-    async function tick() {
-      const began = performance.now();
-      if (!due || (!document.hidden && (isWanted.current || began >= due))) {
-        let error: string | undefined;
-        isWanted.current = false;
-        try {
-          data = await api<T>(path);
-        } catch (caught) {
-          error = (caught as Error).message;
-        }
-        if (isOver) return;
-        setState({ path, data, error });
-        due = performance.now() + (error ? 5000 : every(data));
-      }
-      timer = setTimeout(tick, Math.min(150 + 2 * (performance.now() - began), 5000));
-    }
-    timer = setTimeout(tick, 50); // A held arrow key passes many calls, and none of them needs loading.
-    return () => {
-      isOver = true;
-      clearTimeout(timer);
-    };
-  }, [path]);
-  return { ...(state.path === path ? state : {}), refresh: () => (isWanted.current = true) };
+const sleep = (milliseconds: number) => new Promise((wake) => setTimeout(wake, milliseconds));
+
+/** Loads `path`, unless it is null, and again on `refresh()` and `every` so many milliseconds while the tab is visible. */
+export const useLoad = <T>(path: string | null, every?: Every<T>) =>
+  useLoader([path], path === null ? null : () => api<T>(path), every);
+
+/** The same for what takes several requests. */
+export function useLoader<T>(key: QueryKey, load: (() => Promise<T>) | null, every?: Every<T>): Loaded<T> {
+  const { data, error } = useQuery({
+    queryKey: key,
+    enabled: !!load,
+    async queryFn({ signal }) {
+      await sleep(30); // A held arrow key passes many calls, and typing many searches. None of them needs loading.
+      signal.throwIfAborted();
+      return load!();
+    },
+    refetchInterval: ({ state }) => (state.error ? 3000 : (every?.(state.data) ?? false)),
+  });
+  const refresh = useMemo(() => refresher(key), [JSON.stringify(key)]);
+  return { data, error: error?.message, refresh };
 }
 
-/** A live list, a page at a time. Other filters start again from the first page. */
-export function usePages<T>(path: string, filters: Record<string, string> = {}) {
-  const key = query(filters);
-  const [trail, setTrail] = useState({ key, cursors: [] as string[] });
-  const cursors = trail.key === key ? trail.cursors : [];
-  const page = useLoad<T & { next: string | null }>(path + query({ ...filters, before: cursors.at(-1) }), () => 1500);
-  const next = page.data?.next;
-  return {
-    ...page,
-    number: cursors.length + 1,
-    older: next ? () => setTrail({ key, cursors: [...cursors, next] }) : undefined,
-    newer: cursors.length ? () => setTrail({ key, cursors: cursors.slice(0, -1) }) : undefined,
+/** Serves any number of wishes with one load that starts after them. A slow load earns a longer rest. */
+function refresher(queryKey: QueryKey) {
+  let isWanted = false,
+    isAtWork = false;
+  return async () => {
+    isWanted = true;
+    if (isAtWork) return;
+    for (isAtWork = true; isWanted;) {
+      const began = performance.now();
+      isWanted = cache.isFetching({ queryKey, exact: true }) > 0; // That load may have missed the change.
+      await cache.refetchQueries({ queryKey, exact: true }, { cancelRefetch: false });
+      await sleep(Math.min(100 + 2 * (performance.now() - began), 5000));
+    }
+    isAtWork = false;
   };
 }
 

@@ -1,27 +1,35 @@
 // The frame around the views: the token, the navigation and the theme.
+import { QueryClientProvider } from "@tanstack/preact-query";
 import { render } from "preact";
-import { useEffect, useState } from "preact/hooks";
-import { api, hasToken, keepToken, REFUSED } from "./api";
+import { useEffect, useLayoutEffect, useState } from "preact/hooks";
+import { checkToken, hasToken, keepToken, REFUSED } from "./api";
 import { Form } from "./forms/Form";
-import { Inbox } from "./Inbox";
-import { useLoad } from "./loading";
+import { Inbox, useInbox } from "./Inbox";
+import { cache, useLoad } from "./loading";
 import { Loading, Problem } from "./parts";
-import { useRoute } from "./route";
-import type { Asking, Workflow } from "./shapes";
+import { type Route, useRoute } from "./route";
+import type { Workflow } from "./shapes";
+import { forgetDrafts, stored } from "./storage";
 import { Thread } from "./thread/Thread";
 import { Threads } from "./Threads";
 
 function App() {
   const route = useRoute();
-  const [isLocked, setLocked] = useState(!hasToken());
-  useEffect(() => addEventListener(REFUSED, () => setLocked(true)), []);
-  useEffect(() => setLocked(!hasToken()), [route]); // A new link may have brought a new token.
-  return isLocked ? <Unlock onUnlocked={() => setLocked(false)} /> : <Views {...route} />;
+  const [refused, setRefused] = useState<string | null>(null);
+  const [, redraw] = useState({});
+  useLayoutEffect(() => {
+    addEventListener(REFUSED, () => setRefused(stored("token")));
+    addEventListener("storage", () => redraw({})); // Another tab may have a new token, or have signed out.
+  }, []);
+  const signOut = () => (keepToken(null), forgetDrafts(""), redraw({}));
+  if (hasToken() && stored("token") !== refused) return <Views key={stored("token")} route={route} signOut={signOut} />;
+  return <Unlock wasRefused={hasToken()} onUnlocked={() => (setRefused(null), redraw({}))} />;
 }
 
-function Views({ view, thread, params }: ReturnType<typeof useRoute>) {
+function Views({ route, signOut }: { route: Route; signOut(): void }) {
+  const { view, thread, params } = route;
   const workflows = useLoad<Workflow[]>("workflows", () => 30_000);
-  const inbox = useLoad<{ questions: Asking[]; next: string | null }>("inbox", () => 4000);
+  const inbox = useInbox({}, 4000);
   const waiting = inbox.data?.questions.length;
   const number = (name: string) => Number(params.get(name)) || undefined;
   useEffect(() => {
@@ -33,7 +41,7 @@ function Views({ view, thread, params }: ReturnType<typeof useRoute>) {
       <header class="top">
         <a class="brand" href="#/">
           <img src="assets/icon.svg" alt="" />
-          ratoon
+          <span>ratoon</span>
         </a>
         <nav aria-label="Views">
           <a href="#/" aria-current={view !== "inbox"}>
@@ -49,6 +57,11 @@ function Views({ view, thread, params }: ReturnType<typeof useRoute>) {
             )}
           </a>
         </nav>
+        <button class="quiet" aria-label="Sign out" title="Sign out, and forget the drafts" onClick={signOut}>
+          <svg width="16" height="16" aria-hidden="true">
+            <path d="M6 2H2v12h4m4-9l3 3-3 3m3-3H6" fill="none" stroke="currentColor" stroke-width="1.5" />
+          </svg>
+        </button>
         <button class="quiet" aria-label="Switch between light and dark" title="Light or dark" onClick={switchTheme}>
           <svg width="16" height="16" aria-hidden="true">
             <circle cx="8" cy="8" r="6.5" fill="none" stroke="currentColor" stroke-width="1.5" />
@@ -68,21 +81,19 @@ function Views({ view, thread, params }: ReturnType<typeof useRoute>) {
           onQuestions={inbox.refresh}
         />
       ) : view === "inbox" ? (
-        <Inbox onAnswered={inbox.refresh} />
+        <Inbox route={route} workflows={workflows.data} onAnswered={inbox.refresh} />
       ) : (
-        <Threads workflows={workflows.data} params={params} />
+        <Threads workflows={workflows.data} route={route} />
       )}
     </>
   );
 }
 
-function Unlock({ onUnlocked }: { onUnlocked(): void }) {
+function Unlock({ wasRefused, onUnlocked }: { wasRefused: boolean; onUnlocked(): void }) {
   const [token, setToken] = useState("");
   async function unlock() {
+    await checkToken(token.trim());
     keepToken(token.trim());
-    await api("workflows").catch((error: Error) => {
-      throw new Error(`That did not work. ${error.message}`);
-    });
     onUnlocked();
   }
   return (
@@ -91,6 +102,9 @@ function Unlock({ onUnlocked }: { onUnlocked(): void }) {
         <img src="assets/icon.svg" alt="" />
         ratoon
       </h1>
+      {wasRefused && (
+        <p class="note">The server does not accept this browser's token. A restart may have made a new one.</p>
+      )}
       <p class="hint">
         Open the link that <code>ratoon serve</code> printed, or enter the server's token.
       </p>
@@ -127,4 +141,9 @@ addEventListener("keydown", (event) => {
   document.querySelector<HTMLElement>("input[type=search]")?.focus();
 });
 
-render(<App />, document.getElementById("app")!);
+render(
+  <QueryClientProvider client={cache}>
+    <App />
+  </QueryClientProvider>,
+  document.getElementById("app")!,
+);

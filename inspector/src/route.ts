@@ -1,5 +1,5 @@
 // The address after the #, which says all that a link needs: the view, the thread, the turn and the call.
-import { useEffect, useState } from "preact/hooks";
+import { useLayoutEffect, useState } from "preact/hooks";
 import { keepToken, query, threadUrl } from "./api";
 
 export const threadLink = (id: string, place: { turn?: number; call?: number } = {}) =>
@@ -21,15 +21,24 @@ function current() {
   }
   const [path, search] = location.hash.split("?");
   const [, view, id] = path.split("/");
-  return { view, thread: view === "threads" && id ? decoded(id) : undefined, params: new URLSearchParams(search) };
+  const thread = view === "threads" && id ? decoded(id) : undefined;
+  return { view, thread, params: new URLSearchParams(search), remembered: history.state as unknown };
 }
 
-export function useRoute() {
+/** Unlike a change of `location`, it takes effect at once, and can leave the list's page with the entry for Back. */
+export function navigate(how: "push" | "replace", hash: string, remembered: unknown = null) {
+  history[`${how}State`](remembered, "", hash);
+  dispatchEvent(new Event("popstate"));
+}
+
+export type Route = ReturnType<typeof current>;
+
+export function useRoute(): Route {
   const [route, setRoute] = useState(current);
-  useEffect(() => {
+  useLayoutEffect(() => {
     const changed = () => setRoute(current());
-    addEventListener("hashchange", changed);
-    return () => removeEventListener("hashchange", changed);
+    addEventListener("popstate", changed);
+    return () => removeEventListener("popstate", changed);
   }, []);
   return route;
 }

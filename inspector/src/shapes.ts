@@ -5,8 +5,8 @@ export type Status = (typeof STATUSES)[number] | "interrupted";
 
 export interface Schema {
   $ref?: string;
-  $defs?: Record<string, Schema>;
   anyOf?: Schema[];
+  oneOf?: Schema[];
   type?: string | string[];
   title?: string;
   description?: string;
@@ -15,8 +15,10 @@ export interface Schema {
   enum?: unknown[];
   const?: unknown;
   properties?: Record<string, Schema>;
+  additionalProperties?: Schema | boolean;
   required?: string[];
   items?: Schema;
+  prefixItems?: Schema[];
 }
 export interface Question {
   id: string;
@@ -26,6 +28,14 @@ export interface Question {
   schema: Schema | null;
   changed: string | null;
   deadline: string | null;
+}
+export interface QuestionStatus {
+  question: Question;
+  status: "open" | "answered" | "expired" | "cancelled";
+  answer: unknown;
+  by: string | null;
+  at: number | null;
+  previous: Question | null;
 }
 export interface Usage {
   cost: number | null;
@@ -50,8 +60,13 @@ export interface ThreadSummary {
   questions: number;
   tokens: number;
   waits_for: string | null;
+  user: string | null;
+  labels: Record<string, string>;
   created_at: number;
   updated_at: number;
+}
+export interface ThreadProgress extends ThreadSummary {
+  seq: number;
 }
 export interface Unreadable {
   thread_id: string;

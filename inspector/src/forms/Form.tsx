@@ -1,10 +1,16 @@
 // Forms that are made from a JSON Schema.
 import type { ComponentChildren } from "preact";
-import { useId, useState } from "preact/hooks";
+import { useMemo } from "preact/hooks";
+import { toJson } from "../json";
 import { useAction } from "../loading";
 import { Problem } from "../parts";
 import type { Schema } from "../shapes";
-import { type Draft, type Field, fieldOf, placeIn, rowsOf, valueOf } from "./fields";
+import { useDraft } from "../storage";
+import { Controls } from "./Controls";
+import { draftOf, firstDraft, parsed, textOf, typed, valueOf } from "./drafts";
+import { Fields } from "./schema";
+
+const TEXT: Schema = { type: "string" };
 
 export function Form(props: {
   submit: string;
@@ -34,114 +40,63 @@ export function Form(props: {
   );
 }
 
+interface Asked {
+  label: string;
+  required: boolean;
+  /** The key under which the browser keeps the draft. */
+  draft?: string;
+  /** What the form starts with, in place of the schema's defaults. */
+  value?: unknown;
+  /** The schema that this one is a part of. */
+  root?: Schema;
+}
+
 /** The controls for one value, and a way to read it. Without a schema it is text. Any value can be typed as JSON. */
-export function useFields(schema: Schema | null, label: string, required: boolean) {
-  const [draft, setDraft] = useState<Draft>({});
-  const [json, setJson] = useState<Draft | null>(null);
-  const made = fieldOf(schema ?? { type: "string" }, label, required);
-  const field: Field = json ? { ...made, kind: "json" } : made;
-  const toggle = () => {
-    try {
-      setJson(json ? null : { "": JSON.stringify(valueOf(made, draft), null, 2) });
-    } catch {
-      setJson({}); // A part that is not valid JSON yet cannot be carried over.
-    }
-  };
+export function useFields(given: Schema | null, { label, required, draft: key, value, root }: Asked) {
+  const schema = given ?? TEXT;
+  const described = toJson(root ?? schema);
+  const fields = useMemo(() => new Fields(root ?? schema), [described]);
+  const field = fields.of(schema);
+  const hasSecret = described.includes('"format":"password"');
+  const [{ draft, asJson }, change] = useDraft<{ draft: unknown; asJson?: boolean }>(
+    hasSecret ? undefined : key,
+    () => ({
+      draft: value === undefined ? firstDraft(fields, field, required) : draftOf(value),
+    }),
+  );
+  const { error, run } = useAction();
+  async function toggle() {
+    const text = textOf(draft);
+    if (!asJson) change({ draft: text ? typed(text) : draft, asJson: true });
+    else change({ draft: text.trim() ? draftOf(parsed(text, label)) : firstDraft(fields, field, required) });
+  }
   const controls = (
     <div class="fields">
-      <Control field={field} place="" draft={json ?? draft} change={json ? setJson : setDraft} />
-      {made.kind !== "json" && (
-        <button type="button" class="link switch" onClick={toggle}>
-          {json ? "Use the form" : "Edit as JSON"}
+      <Controls
+        {...{ fields, schema, label, required, draft }}
+        asJson={!!asJson}
+        change={(draft) => change({ draft, asJson })}
+      />
+      {field.kind !== "json" && (
+        <button type="button" class="link switch" onClick={() => run(toggle)}>
+          {asJson ? "Use the form" : "Edit as JSON"}
         </button>
       )}
+      {asJson && <Problem error={error} />}
     </div>
   );
-  return { controls, read: () => valueOf(field, json ?? draft), clear: () => (setDraft({}), setJson(null)) };
+  return { controls, isFilled: !["", "{}"].includes(textOf(draft)), read: () => valueOf(fields, schema, draft, label) };
 }
 
-function Control(props: { field: Field; place: string; draft: Draft; change(draft: Draft): void; bare?: boolean }) {
-  const { field, place, draft, change } = props;
-  const id = useId();
-  const set = (typed: string) => change({ ...draft, [place]: typed });
-  const title = (
-    <>
-      {field.label}
-      {!field.required && <small aria-hidden="true"> optional</small>}
-    </>
-  );
-  const hint = field.schema.description && <p class="hint">{field.schema.description}</p>;
-  if (field.kind === "object")
-    return (
-      <fieldset class="group">
-        <legend class={props.bare ? "unseen" : ""}>{title}</legend>
-        {hint}
-        {field.fields.map(([key, each]) => (
-          <Control key={key} field={each} place={placeIn(place, key)} draft={draft} change={change} />
-        ))}
-      </fieldset>
-    );
-  if (field.kind === "list") {
-    const rows = rowsOf(draft, place);
-    return (
-      <fieldset>
-        <legend>{title}</legend>
-        {rows.map((row, index) => (
-          <div class="item" key={row}>
-            <Control
-              {...props}
-              bare
-              field={{ ...field.item, label: `${field.label} ${index + 1}` }}
-              place={placeIn(place, row)}
-            />
-            <button
-              type="button"
-              class="quiet"
-              aria-label={`Remove item ${index + 1}`}
-              onClick={() => set(rows.filter((each) => each !== row).join(" "))}
-            >
-              ×
-            </button>
-          </div>
-        ))}
-        <button type="button" class="link" onClick={() => set([...rows, Date.now()].join(" "))}>
-          Add an item
-        </button>
-        {hint}
-      </fieldset>
-    );
-  }
-  const usual = field.schema.default == null ? undefined : shown(field.schema.default);
-  const common = {
-    id,
-    value: draft[place] ?? "",
-    onInput: (event: Event) => set((event.target as HTMLInputElement).value),
-  };
-  return (
-    <div class="field">
-      <label for={id} class={props.bare ? "unseen" : ""}>
-        {title}
-      </label>
-      {field.kind === "choice" ? (
-        <select {...common}>
-          <option value="">{usual ? `Default: ${usual}` : "Choose…"}</option>
-          {field.choices.map((choice, index) => (
-            <option value={index}>{shown(choice)}</option>
-          ))}
-        </select>
-      ) : field.kind === "number" ? (
-        <input {...common} type="number" step="any" placeholder={usual} />
-      ) : field.kind === "json" ? (
-        <textarea {...common} class="code" rows={3} spellcheck={false} placeholder={usual ?? "JSON"} />
-      ) : (
-        <textarea {...common} rows={1} placeholder={usual ?? field.schema.format} />
-      )}
-      {hint}
-    </div>
-  );
+/** Changes to state. A key is sent only once it is filled in, since its default would overwrite what the thread has. */
+export function useStateFields(schema: Schema | null, draft?: string) {
+  const keys = Object.entries(schema?.properties ?? {}).map(([key, { default: _, ...each }]) => [key, each]);
+  const changes = { type: "object", properties: Object.fromEntries(keys) };
+  return useFields(changes, {
+    label: "State",
+    required: false,
+    draft,
+    value: keys.length ? {} : undefined,
+    root: schema ?? undefined,
+  });
 }
-
-const shown = (value: unknown) => (typeof value === "string" ? value : JSON.stringify(value));
-
-export const useStateFields = (schema: Schema | null) =>
-  useFields(schema ? { ...schema, description: undefined, required: [] } : {}, "State", false);

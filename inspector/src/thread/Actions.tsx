@@ -6,11 +6,15 @@ import { IdField } from "../forms/Start";
 import { useAction } from "../loading";
 import { Dialog, Problem } from "../parts";
 import { threadLink } from "../route";
-import type { RunResult } from "../shapes";
+import type { Outline, RunResult } from "../shapes";
 import { isOver } from "./live";
 
-export function Actions({ result, canRun, onDone }: { result: RunResult; canRun: boolean; onDone(): void }) {
-  const [asking, ask] = useState<"cancel" | "delete" | null>(null);
+export function Actions(props: { result: RunResult; outline: Outline; canRun: boolean; onDone(): void }) {
+  const { result, outline, canRun, onDone } = props;
+  // The turn is the one that was on screen when the dialog opened, whatever has happened behind it since.
+  const [asking, ask] = useState<{ to: "cancel" | "delete"; turn: number } | null>(null);
+  const { turn } = outline,
+    isLatest = turn === outline.turns;
   const { busy, error, run } = useAction();
   const { status } = result,
     url = threadUrl(result.thread_id);
@@ -19,25 +23,29 @@ export function Actions({ result, canRun, onDone }: { result: RunResult; canRun:
   return (
     <>
       <div class="buttons end">
-        {canRun && canResume && (
+        {isLatest && canRun && canResume && (
           <button class="primary" disabled={busy} onClick={() => run(() => api(`${url}/resume`, "POST").then(onDone))}>
             {status === "failed" ? "Retry" : "Resume"}
           </button>
         )}
-        {!isOver(status) && <button onClick={() => ask("cancel")}>Cancel</button>}
-        {status !== "running" && <button onClick={() => ask("delete")}>Delete</button>}
+        {isLatest && !isOver(outline.status) && <button onClick={() => ask({ to: "cancel", turn })}>Cancel</button>}
+        {status !== "running" && <button onClick={() => ask({ to: "delete", turn })}>Delete</button>}
       </div>
       <Problem error={error} />
-      {asking === "cancel" && (
-        <Dialog title="Cancel this turn?" onClose={close}>
-          <Form danger submit="Cancel the turn" action={() => api(`${url}/cancel`, "POST").then(onDone).then(close)}>
+      {asking?.to === "cancel" && (
+        <Dialog title={`Cancel turn ${asking.turn}?`} onClose={close}>
+          <Form
+            danger
+            submit="Cancel the turn"
+            action={() => api(`${url}/cancel`, "POST", { turn: asking.turn }).then(onDone).then(close)}
+          >
             <p>
               Running calls stop and open questions are withdrawn. The turn cannot be resumed, but it can be forked.
             </p>
           </Form>
         </Dialog>
       )}
-      {asking === "delete" && (
+      {asking?.to === "delete" && (
         <Dialog title="Delete this thread?" onClose={close}>
           <Form danger submit="Delete the thread" action={() => api(url, "DELETE").then(() => location.replace("#/"))}>
             <p>All of its turns, results and answers are removed for good.</p>

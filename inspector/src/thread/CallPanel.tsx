@@ -6,7 +6,7 @@ import { count, duration, isBuiltIn, moment } from "../format";
 import { useLoad } from "../loading";
 import { Badge, Copy, Loading, Problem, Section } from "../parts";
 import type { Call, FullCall, Workflow } from "../shapes";
-import { Value } from "../Value";
+import { Value } from "../values/Value";
 import { ForkDialog } from "./Actions";
 import { Exchange, isExchange, Prompts } from "./Exchange";
 import { parentPath, type Streams } from "./live";

@@ -6,7 +6,7 @@ import { isNested } from "../json";
 import { useLoad } from "../loading";
 import { Problem, Section } from "../parts";
 import type { Call, FullCall } from "../shapes";
-import { Value } from "../Value";
+import { Value } from "../values/Value";
 
 interface Recorded {
   sent: string[];

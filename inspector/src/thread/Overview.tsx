@@ -1,11 +1,12 @@
 // Where a thread stands, and what it needs next.
+import { useState } from "preact/hooks";
 import { count, moment } from "../format";
-import { Answer } from "../forms/Answer";
 import { Start } from "../forms/Start";
 import { Problem, Section } from "../parts";
+import { Cards } from "../questions/Cards";
 import { threadLink } from "../route";
 import type { Call, Outline, RunResult, Workflow } from "../shapes";
-import { Value } from "../Value";
+import { Value } from "../values/Value";
 import { isOver, type Streams } from "./live";
 import { labelOf } from "./rows";
 
@@ -20,6 +21,7 @@ export function Overview(props: {
   onChanged(): void;
 }) {
   const { result, outline, workflow } = props;
+  const [started, setStarted] = useState(0); // A turn that is started here begins with no cards and an empty form.
   const failed = outline.calls.findLast((call) => call.status === "failed");
   return (
     <>
@@ -34,7 +36,7 @@ export function Overview(props: {
           </p>
         </div>
       ) : (
-        <div class="body">
+        <div class="body" key={started}>
           <Questions result={result} under="" onAnswered={props.onChanged} />
           {result.error && (
             <Section title="Error">
@@ -63,7 +65,11 @@ export function Overview(props: {
           )}
           {workflow && isOver(result.status) && (
             <Section title="Next turn">
-              <Start key={outline.turns} workflow={workflow} thread={result.thread_id} onStarted={props.onChanged} />
+              <Start
+                workflow={workflow}
+                thread={result.thread_id}
+                onStarted={() => (setStarted(started + 1), props.onChanged())}
+              />
             </Section>
           )}
           <p class="hint">Choose a call in the graph or the timeline to see what it did.</p>
@@ -91,14 +97,8 @@ function Running({ calls, choose }: { calls: Call[]; choose(call: number): void 
 
 export function Questions({ result, under, onAnswered }: { result: RunResult; under: string; onAnswered(): void }) {
   const questions = result.questions.filter(({ path }) => !under || `${path}/`.startsWith(`${under}/`));
-  return (
-    <>
-      {questions.slice(0, MOST).map((question) => (
-        <Answer key={question.id} thread={result.thread_id} question={question} onAnswered={onAnswered} />
-      ))}
-      {questions.length > MOST && <a href="#/inbox">{count(questions.length - MOST, "more question")} in the inbox</a>}
-    </>
-  );
+  const open = questions.map((question) => ({ thread: result.thread_id, question }));
+  return <Cards open={open} most={MOST} onAnswered={onAnswered} />;
 }
 
 export const Stream = ({ path, text }: { path: string; text: string }) => (

@@ -1,9 +1,11 @@
 // One thread: its graph, its timeline, and beside them the chosen call or else the overview.
 import { useEffect } from "preact/hooks";
+import { threadUrl } from "../api";
 import { count } from "../format";
 import { Badge, Empty, Loading, Problem } from "../parts";
 import { threadLink } from "../route";
 import type { Workflow } from "../shapes";
+import { FileSource } from "../values/Picture";
 import { Actions } from "./Actions";
 import { CallPanel } from "./CallPanel";
 import { Graph } from "./Graph";
@@ -79,36 +81,38 @@ export function Thread(props: {
             </button>
           </nav>
         )}
-        <Actions result={result} canRun={!!workflow} onDone={refresh} />
+        <Actions result={result} outline={outline} canRun={!!workflow} onDone={refresh} />
       </header>
       <Problem error={error} />
       <div class="panes">
         <Graph workflow={workflow} calls={outline.calls} chosen={call} choose={choose} />
         <Timeline calls={outline.calls} chosen={call} choose={choose} />
         <aside class="pane" aria-label="Details">
-          {call ? (
-            <CallPanel
-              key={call}
-              thread={id}
-              id={call}
-              listed={chosen}
-              calls={outline.calls}
-              streams={streams}
-              workflow={workflow}
-              choose={choose}
-              link={threadLink(id, { turn: chosen && outline.turn, call })}
-              questions={(path) => <Questions result={result} under={path} onAnswered={refresh} />}
-            />
-          ) : (
-            <Overview
-              result={result}
-              outline={outline}
-              streams={streams}
-              workflow={workflow}
-              choose={choose}
-              onChanged={refresh}
-            />
-          )}
+          <FileSource.Provider value={call ? `${threadUrl(id)}/calls/${call}` : threadUrl(id)}>
+            {call ? (
+              <CallPanel
+                key={call}
+                thread={id}
+                id={call}
+                listed={chosen}
+                calls={outline.calls}
+                streams={streams}
+                workflow={workflow}
+                choose={choose}
+                link={threadLink(id, { turn: chosen && outline.turn, call })}
+                questions={(path) => <Questions result={result} under={path} onAnswered={refresh} />}
+              />
+            ) : (
+              <Overview
+                result={result}
+                outline={outline}
+                streams={streams}
+                workflow={workflow}
+                choose={choose}
+                onChanged={refresh}
+              />
+            )}
+          </FileSource.Provider>
         </aside>
       </div>
     </main>

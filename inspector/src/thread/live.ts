@@ -1,8 +1,8 @@
 // A thread, kept current. Events only say when to load again, so the server alone decides what a status is.
 import { useEffect, useRef, useState } from "preact/hooks";
-import { follow, query, threadUrl } from "../api";
-import { useLoad } from "../loading";
-import type { Outline, RunResult, Status } from "../shapes";
+import { api, follow, query, threadUrl } from "../api";
+import { useLoad, useLoader } from "../loading";
+import type { Outline, RunResult, Status, ThreadProgress } from "../shapes";
 
 export const isOver = (status: Status) => status === "completed" || status === "cancelled";
 
@@ -10,19 +10,28 @@ export const isOver = (status: Status) => status === "completed" || status === "
 export type Streams = Map<string, string>;
 
 export function useThread(id: string, turn: number | undefined) {
-  // A pause has no event of its own, and a finished thread no stream, so the result is polled too.
-  const result = useLoad<RunResult>(threadUrl(id), (data) => (data?.status === "running" ? 1000 : 4000));
-  const outline = useLoad<Outline>(`${threadUrl(id)}/calls${query({ turn })}`, (data) =>
-    data && isOver(data.status) ? 30_000 : data?.status === "running" ? 1000 : 8000,
+  // A pause has no event of its own, and a finished thread no stream, so the small summary is polled for changes.
+  // The rest is loaded after it, or a change between the two would go unnoticed.
+  const url = threadUrl(id);
+  const seen = useRef<ThreadProgress>(undefined);
+  const summary = useLoader(
+    [url, "summary"],
+    () => api<ThreadProgress>(`${url}/summary${query({ after: seen.current?.seq })}`),
+    (data) => (data?.status === "running" ? 1000 : 2000),
+  );
+  const result = useLoad<RunResult>(summary.data ? url : null);
+  const outline = useLoad<Outline>(summary.data ? `${url}/calls${query({ turn })}` : null, (data) =>
+    data?.status === "running" ? 1000 : Infinity,
   );
   const streams = useRef<Streams>(new Map()).current;
   const [, redraw] = useState(0);
-  const refresh = () => (result.refresh(), outline.refresh());
+  const refresh = summary.refresh;
   const isLive = !!outline.data && !isOver(outline.data.status);
 
   useEffect(() => {
-    if (outline.data && result.data) refresh();
-  }, [result.data?.status, outline.data?.status]);
+    if (seen.current) (result.refresh(), outline.refresh());
+    seen.current = summary.data;
+  }, [summary.data]); // The cache keeps the same object for as long as nothing in it changes.
 
   useEffect(() => {
     if (!isLive) return;
@@ -38,11 +47,17 @@ export function useThread(id: string, turn: number | undefined) {
       if (name === "model_request" && kind !== "output") streams.delete(parentPath(path));
       if (kind === "output" || kind === "failed") streams.delete(path);
       outline.refresh();
-      if (kind === "question" || kind === "result") result.refresh();
+      if (kind === "question" || kind === "result") summary.refresh();
     });
     return () => (stop.abort(), streams.clear());
-  }, [isLive]);
-  return { result: result.data, outline: outline.data, error: result.error ?? outline.error, streams, refresh };
+  }, [isLive, turn]);
+  return {
+    result: result.data,
+    outline: outline.data,
+    error: summary.error ?? result.error ?? outline.error,
+    streams,
+    refresh,
+  };
 }
 
 export const parentPath = (path: string) => path.slice(0, path.lastIndexOf("/"));

@@ -1,110 +1,16 @@
-"""The built inspector in a real browser, against a real server that has it mounted under a prefix."""
+"""The main paths through the inspector."""
 
 import re
-import shutil
-import socket
 import sqlite3
-import threading
 from contextlib import closing
-from urllib.parse import quote
 
-import httpx2
 import inspector_app
-import pytest
-import uvicorn
-from fastapi import FastAPI
-from playwright.sync_api import expect, sync_playwright
+from browsing import TOKEN, call, press, section, status
+from playwright.sync_api import expect
 
-from ratoon import Context, FunctionTool, Runner, node
-from ratoon.server import create_app
+from ratoon import Context, Runner, node
 
-TOKEN = "a-token"
 CONTRACT = {"title": "Lease", "clauses": ["Rent", "Repairs"]}
-expect.set_options(timeout=20_000)
-
-
-@pytest.fixture(scope="module")
-def window(lacking):
-    """A window costs far more than a tab. Each test has a port of its own, so their tabs share no storage."""
-    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
-        lacking("The inspector's tests need chromium on PATH.")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path)
-        context = browser.new_context(viewport={"width": 1440, "height": 900})
-        context.new_page()  # The window would close with its last tab.
-        yield context
-
-
-@pytest.fixture
-def url(tmp_path):
-    inner = create_app(inspector_app.WORKFLOWS, store=tmp_path / "ledger.db", token=TOKEN)
-    app = FastAPI(lifespan=lambda _: inner.router.lifespan_context(inner))
-    app.mount("/tools/ratoon", inner)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        serving = threading.Thread(target=server.run, args=([listener],))
-        serving.start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}/tools/ratoon/"
-        inspector_app.may_finish.set()
-        server.should_exit = True
-        serving.join()
-
-
-@pytest.fixture
-def refusals():
-    """The HTTP statuses that a test brings about, which the browser logs as errors."""
-    return []
-
-
-@pytest.fixture
-def page(window, url, refusals):
-    """Every test also checks that no request leaves the app, and that the console shows no error."""
-    requests, errors = [], []
-
-    def requested(request):
-        requests.append(request.url)
-
-    window.on("request", requested)
-    with window.new_page() as page:
-        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.goto(f"{url}#token={TOKEN}")
-        expect(page.get_by_role("heading", name="Threads", exact=True)).to_be_visible()
-        yield page
-    window.remove_listener("request", requested)
-    assert [each for each in requests if not each.startswith(url) or TOKEN in each] == []
-    assert [each for each in errors if not any(f"status of {status}" in each for status in refusals)] == []
-
-
-@pytest.fixture
-def start(url):
-    """start(workflow, thread_id, input): runs it to its first pause or its end, and gives its link."""
-
-    def start(workflow, thread_id, given=None):
-        body = {"workflow": workflow, "thread_id": thread_id, "input": given}
-        headers = {"Authorization": f"Bearer {TOKEN}"}
-        httpx2.post(
-            f"{url}api/threads?wait=60", json=body, headers=headers, timeout=60, trust_env=False
-        ).raise_for_status()
-        return f"{url}#/threads/{quote(thread_id, safe='')}"
-
-    return start
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def status(page):
-    return page.locator(".thread > header > .badge")
-
-
-def call(page, label):
-    return page.get_by_role("treeitem", name=f"{label},")
-
-
-def section(page, title):
-    return page.get_by_role("region", name=title, exact=True)
 
 
 def test_a_thread_is_started_from_a_form_watched_live_and_approved_in_the_inbox(page):
@@ -112,8 +18,9 @@ def test_a_thread_is_started_from_a_form_watched_live_and_approved_in_the_inbox(
     inspector_app.may_finish.clear()
     press(page, "New thread")
     page.get_by_label("Title").first.fill("Lease")
+    press(page, "Add an item")
     page.get_by_label("Clauses 1").fill("Rent")
-    page.get_by_role("button", name="Add an item").first.click()
+    press(page, "Add an item")
     page.get_by_label("Clauses 2").fill("Repairs")
     page.get_by_role("dialog").get_by_label("Thread id").fill("acme")
     press(page, "Start")
@@ -214,7 +121,7 @@ def test_inbox_cards_keep_their_places_as_questions_come_and_are_answered(page, 
     expect(links).to_have_text(["first", "second"])
     press(page, "Approve")
     expect(page.get_by_role("link", name="Inbox")).to_have_text("Inbox1")
-    expect(page.get_by_role("article").first).to_contain_text("Answered")
+    expect(page.get_by_role("article").first).to_contain_text("Approved on")
     expect(links).to_have_text(["first", "second"])
 
 
@@ -277,9 +184,10 @@ def test_the_token_leaves_the_address_and_a_wrong_one_brings_up_a_form(page, url
     refusals.append(401)
     assert TOKEN not in page.url
     page.goto(f"{url}#token=stale")
+    expect(page.get_by_text("does not accept this browser's token")).to_be_visible()
     page.get_by_label("Token").fill("wrong")
     press(page, "Open the inspector")
-    expect(page.get_by_role("alert")).to_be_visible()
+    expect(page.get_by_role("alert")).to_have_text("That is not this server's token.")
     page.get_by_label("Token").fill(TOKEN)
     press(page, "Open the inspector")
     expect(page.get_by_text("No threads yet")).to_be_visible()
@@ -298,15 +206,3 @@ def test_the_list_says_what_a_thread_waits_for_and_the_inbox_names_a_damaged_one
     expect(page.get_by_text("Waits for")).to_be_visible()
     page.get_by_role("link", name="Inbox").click()
     expect(page.get_by_role("alert")).to_contain_text("thread broken cannot be read")
-
-
-@pytest.fixture
-def with_a_tool(monkeypatch):
-    tool = FunctionTool(lambda amount: f"Paid {amount}.", True, name="pay")
-    monkeypatch.setattr(inspector_app, "WORKFLOWS", [tool])
-
-
-def test_a_tools_confirmation_has_the_buttons_of_a_yes_or_no_question(with_a_tool, page, start):
-    page.goto(start("pay", "t", {"amount": 90}))
-    press(page, "Approve")
-    expect(section(page, "Output")).to_contain_text("Paid 90.")

@@ -1,0 +1,40 @@
+// What narrows a list. It is all in the address, so that Back and a link return to it.
+import { query } from "./api";
+import { navigate } from "./route";
+import type { Workflow } from "./shapes";
+
+/** The filters as the API takes them. A label counts once its = is typed. */
+export function filtersOf(params: URLSearchParams) {
+  const given = (name: string) => params.get(name)?.trim() ?? "";
+  const label = given("label")
+    .split(/\s*,\s*(?=[^,=]+=)/)
+    .filter((each) => /^[^=]+=/.test(each));
+  return { status: given("status"), search: given("search"), workflow: given("workflow"), user: given("user"), label };
+}
+
+export const linkWith = (params: URLSearchParams, changes: Record<string, string>) =>
+  (location.hash.split("?")[0] || "#/") + query({ ...Object.fromEntries(params), ...changes });
+
+export function Filters(props: { params: URLSearchParams; workflows: Workflow[]; hasSearch?: boolean }) {
+  const bound = (name: string) => ({
+    value: props.params.get(name) ?? "",
+    onInput: ({ currentTarget }: { currentTarget: { value: string } }) =>
+      navigate("replace", linkWith(props.params, { [name]: currentTarget.value })),
+  });
+  const names = new Set([...props.workflows.map((each) => each.name), props.params.get("workflow") || []].flat());
+  return (
+    <search class="filters">
+      {props.hasSearch && (
+        <input type="search" aria-label="Search by thread id" placeholder="Search by id  ( / )" {...bound("search")} />
+      )}
+      <select aria-label="Filter by workflow" {...bound("workflow")}>
+        <option value="">All workflows</option>
+        {[...names].map((name) => (
+          <option value={name}>{name}</option>
+        ))}
+      </select>
+      <input aria-label="Filter by user" placeholder="User" {...bound("user")} />
+      <input aria-label="Filter by label" placeholder="Labels: key=value, …" {...bound("label")} />
+    </search>
+  );
+}
