@@ -2,7 +2,7 @@
 
 import orders_app
 import pytest
-from browsing import press, section, status
+from browsing import call, press, section, status
 from playwright.sync_api import expect
 
 
@@ -23,12 +23,12 @@ def output(page, http, button="Start"):
     return http.get("threads/t").json()["output"]
 
 
-def lose_the_next_response(page):
+def lose_the_next_response(page, pattern):
     def lose(route):
         route.fetch()
         route.abort()
 
-    page.route("**/api/threads", lose, times=1)
+    page.route(pattern, lose, times=1)
 
 
 @pytest.mark.parametrize("price", ["99999999999999.99", "19.90"])
@@ -139,7 +139,7 @@ def test_a_secret_is_not_kept_in_the_browser_and_its_mask_is_not_sent(page, http
 def test_start_pressed_again_after_a_lost_response_makes_one_run(page, http, refusals, thread_id):
     refusals.append("ERR_FAILED")
     new_thread(page, "echo", thread_id)
-    lose_the_next_response(page)
+    lose_the_next_response(page, "**/api/threads")
     press(page, "Start")
     expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
     press(page, "Start")
@@ -148,12 +148,26 @@ def test_start_pressed_again_after_a_lost_response_makes_one_run(page, http, ref
     assert http.get(f"threads/{thread['thread_id']}/calls").json()["turns"] == 1
 
 
-def test_the_same_input_twice_on_purpose_makes_two_turns(page, start):
+def test_fork_pressed_again_after_a_lost_response_makes_one_fork(page, http, start, refusals):
+    refusals.extend(["ERR_FAILED", 409, 422])
+    page.goto(start("echo", "t", "one"))
+    call(page, "echo@1").last.click()
+    press(page, "Fork from here")
+    lose_the_next_response(page, "**/fork")
+    press(page, "Fork")
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    with page.expect_response("**/fork"):
+        press(page, "Fork")
+    assert len(http.get("threads").json()["threads"]) == 2
+
+
+def test_the_same_input_twice_on_purpose_makes_two_turns(page, http, start):
     page.goto(start("echo", "t", "one"))
     for turn in 2, 3:
         page.get_by_label("Input", exact=True).fill("again")
         press(page, "Start the next turn")
         expect(page.get_by_text(f"Turn {turn} of {turn}")).to_be_visible()
+        assert http.get("threads/t?wait=60").json()["status"] == "completed"
         expect(page.get_by_label("Input", exact=True)).to_have_value("")
 
 

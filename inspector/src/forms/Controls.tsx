@@ -106,7 +106,7 @@ function Control(props: FieldProps) {
   );
   const offers = (
     <>
-      {mayBeLeftOut && draft !== undefined && key !== undefined && offer("Leave out", undefined)}
+      {mayBeLeftOut && draft !== undefined && (key !== undefined || kind === "text") && offer("Leave out", undefined)}
       {nullable && draft !== null && !props.asJson && offer("Set to none", null)}
     </>
   );

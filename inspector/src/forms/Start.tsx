@@ -32,6 +32,7 @@ export function StartDialog({ workflows, onClose }: { workflows: Workflow[]; onC
 }
 
 const hex = (bytes: Uint8Array) => bytesToHex(bytes).slice(0, 32);
+export const randomId = () => hex(randomBytes());
 
 export function Start({ workflow, thread, onStarted }: { workflow: Workflow; thread?: string; onStarted?(): void }) {
   const key = toJson(["start", workflow.name, thread]);
@@ -44,7 +45,7 @@ export function Start({ workflow, thread, onStarted }: { workflow: Workflow; thr
   const [isStateSet] = useState(state.isFilled); // A draft must not be sent from out of sight.
   const [id, setId] = useDraft(`${key}id`, () => "");
   // It lasts until the server is heard to accept, so that pressing again after a lost response is a repeat.
-  const [attempt, setAttempt] = useDraft(`${key}attempt`, () => hex(randomBytes()));
+  const [attempt, setAttempt] = useDraft(`${key}attempt`, randomId);
   async function start() {
     const body = { workflow: workflow.name, input: input.read(), state: state.read() };
     const thread_id = thread ?? (id || attempt);
@@ -57,7 +58,7 @@ export function Start({ workflow, thread, onStarted }: { workflow: Workflow; thr
       if (thread && error.status === 404) throw new Error("This thread has been deleted, so nothing was started.");
       if (error.kind !== "ThreadExists") throw error;
       if (id) throw new Error(`There already is a thread ${id}. Choose another id, or open it to start its next turn.`);
-      setAttempt(hex(randomBytes()));
+      setAttempt(randomId());
       throw new Error(`Your earlier try did start the thread ${attempt}. Press Start again if you want a second one.`);
     }
     forgetDrafts(key);

@@ -20,10 +20,12 @@ export function Card(props: {
   question: Question;
   /** Whether the latest list of open questions has it. If not, the card finds out why. */
   isListed: boolean;
+  /** Whether its node has asked anew since. An answer that was taken can then turn out not to count. */
+  isAskedAnew: boolean;
   onAnswered(): void;
   children?: ComponentChildren;
 }) {
-  const { thread, question, isListed } = props;
+  const { thread, question, isListed, isAskedAnew } = props;
   const url = `${threadUrl(thread)}/questions/${encodeURIComponent(question.id)}`;
   const draft = toJson(["answer", thread, question.id]);
   const [sent, setSent] = useState<"accepted" | "refused">();
@@ -36,7 +38,7 @@ export function Card(props: {
     isListed === (fate?.status === "open") ? Infinity : 2000,
   );
   const isClosed = !!fate && fate.status !== "open";
-  useEffect(() => void (isListed || refresh()), [isListed]);
+  useEffect(() => void (isListed || refresh()), [isListed, isAskedAnew]);
   useEffect(() => void (isClosed && forgetDrafts(draft)), [isClosed]);
 
   async function answer(value: unknown) {
@@ -78,7 +80,7 @@ export function Card(props: {
         <fieldset class={isClosed ? "closed" : undefined} disabled={isClosed || sent === "accepted"}>
           <Reply question={question} draft={draft} answer={answer} />
         </fieldset>
-        {isClosed && <Outcome fate={fate} wasTooLate={sent === "refused"} />}
+        {isClosed && <Outcome fate={fate} isAskedAnew={isAskedAnew} wasTooLate={sent === "refused"} />}
       </div>
     </article>
   );
@@ -86,12 +88,12 @@ export function Card(props: {
 
 const compared = ({ message, payload }: Question) => ({ message, payload });
 
-function Outcome({ fate, wasTooLate }: { fate: Fate; wasTooLate: boolean }) {
+function Outcome({ fate, isAskedAnew, wasTooLate }: { fate: Fate; isAskedAnew: boolean; wasTooLate: boolean }) {
   const said = (
     <>
       <Mark status={fate.status === "answered" ? "completed" : "cancelled"} />{" "}
       {wasTooLate && <b>Your answer came too late. </b>}
-      {inWords(fate)}
+      {isAskedAnew && fate.status === "cancelled" ? "No answer to this counts. It is asked anew below." : inWords(fate)}
     </>
   );
   const answer = fate.status === "answered" && !(isYesOrNo(fate.question) && !isRecord(fate.answer)) && fate;

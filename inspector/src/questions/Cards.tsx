@@ -11,6 +11,8 @@ export interface Listed {
   heading?: ComponentChildren;
 }
 
+const askerOf = ({ thread, question }: Listed) => `${thread} ${question.path}`;
+
 /** It shows `most` open questions at first, since one thread can ask thousands. */
 export function Cards({ open, most, onAnswered }: { open: Listed[]; most: number; onAnswered(): void }) {
   const cards = useRef(new Map<string, Listed>()).current;
@@ -20,10 +22,19 @@ export function Cards({ open, most, onAnswered }: { open: Listed[]; most: number
   const unlisted = [...cards.keys()].filter((key) => !listed.has(key));
   for (const [key, each] of listed) if (!cards.has(key) && cards.size - unlisted.length < limit) cards.set(key, each);
   const left = listed.size + unlisted.length - cards.size;
+  const lastAnew = new Map(
+    [...cards.values()].flatMap((each, index) => (each.question.changed ? [[askerOf(each), index]] : [])),
+  );
   return (
     <>
-      {[...cards].map(([key, { heading, ...card }]) => (
-        <Card key={key} {...card} isListed={listed.has(key)} onAnswered={onAnswered}>
+      {[...cards].map(([key, { heading, ...card }], index) => (
+        <Card
+          key={key}
+          {...card}
+          isListed={listed.has(key)}
+          isAskedAnew={index < (lastAnew.get(askerOf(card)) ?? 0)}
+          onAnswered={onAnswered}
+        >
           {heading}
         </Card>
       ))}

@@ -2,7 +2,7 @@
 import { useState } from "preact/hooks";
 import { api, threadUrl } from "../api";
 import { Form, useStateFields } from "../forms/Form";
-import { IdField } from "../forms/Start";
+import { IdField, randomId } from "../forms/Start";
 import { useAction } from "../loading";
 import { Dialog, Problem } from "../parts";
 import { threadLink } from "../route";
@@ -59,9 +59,10 @@ export function Actions(props: { result: RunResult; outline: Outline; canRun: bo
 export function ForkDialog({ thread, at, onClose }: { thread: string; at: string; onClose(): void }) {
   const state = useStateFields(null); // A call in a subgraph has another schema than the workflow's.
   const [id, setId] = useState("");
+  const [usualId] = useState(randomId); // Pressing again after a lost response must not make a second fork.
   const [resume, setResume] = useState(true);
   async function fork() {
-    const body = { at, new_thread_id: id || null, state: state.read(), resume };
+    const body = { at, new_thread_id: id || usualId, state: state.read(), resume };
     location.hash = threadLink((await api<RunResult>(`${threadUrl(thread)}/fork`, "POST", body)).thread_id);
   }
   return (

@@ -83,7 +83,6 @@ export function Thread(props: {
         )}
         <Actions result={result} outline={outline} canRun={!!workflow} onDone={refresh} />
       </header>
-      <Problem error={error} />
       <div class="panes">
         <Graph workflow={workflow} calls={outline.calls} chosen={call} choose={choose} />
         <Timeline calls={outline.calls} chosen={call} choose={choose} />
@@ -115,6 +114,7 @@ export function Thread(props: {
           </FileSource.Provider>
         </aside>
       </div>
+      <Problem error={error} />
     </main>
   );
 }
