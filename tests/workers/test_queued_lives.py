@@ -5,6 +5,7 @@ import os
 
 import pytest
 from postgres import sql
+from procrastinate.schema import SchemaManager
 from working import until, working
 
 from ratoon import Agent, Budget, Event, JoinNode, NodeTimeoutError, RetryConfig, Runner, Threads, Workflow, node
@@ -109,6 +110,7 @@ def test_the_calls_that_format_1_stored_go_with_their_callers(postgres, queue):
     new, old = (postgres.url(postgres.new_database()) for _ in range(2))
     asyncio.run(run(new))
     sql(old, f"CREATE SCHEMA ratoon; SET search_path = ratoon; {named_statements('postgres.sql')['1']}")
+    sql(old, f"SET search_path = ratoon; {SchemaManager.get_schema()}")
     sql(old, "CREATE TABLE ratoon.format AS SELECT 1 AS version")
     columns = "id, name, workflow, created_at, updated_at, status, turn, questions, tokens, seen, posted, epoch"
     for table, names, which in (("threads", columns, "name <> 'gone'"), ("ledger", "id, records", "true")):

@@ -3,7 +3,8 @@
 import re
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -20,12 +21,15 @@ from ratoon.stores.appending import CAN_POLL, SentAppend
 from ratoon.stores.committer import LOCK_TIMEOUT
 from ratoon.stores.connections import Connection, Connections, without_password
 from ratoon.stores.lease import Heartbeat, died_here, lease_seconds, log
+from ratoon.stores.limits import SharedLimits
 from ratoon.stores.protocol import Batch, Claim, Committed, Job, Lease, Sent, name_of, thread_id_of
 from ratoon.stores.sql import Cursor, SqlStore, named_statements, shared_queries
 from ratoon.values.packing import unpack
 
 T = TypeVar("T")
 WAKE = "ratoon.wake"
+_BAND = 2_000_000
+"""How many of procrastinate's priorities, which have 32 bits, stand for one of ours."""
 _OWN = named_statements("postgres.sql")
 _VERSIONS = [script for name, script in _OWN.items() if name.isdigit()]
 _MIGRATING = int.from_bytes(b"ratoon")
@@ -50,6 +54,7 @@ class PostgresStore(SqlStore):
         super().__init__()
         self.connections = Connections(url, _prepare)
         self.lease_seconds = lease_seconds()
+        self.limits = SharedLimits(self.connections, self.lease_seconds)
         self._local = threading.local()
         self._writing = threading.Lock()
         self._receipts = count(1)
@@ -193,6 +198,7 @@ class PostgresStore(SqlStore):
 
     def close(self) -> None:
         if not self.holds_any():
+            self.limits.close()
             if self._heartbeat is not None:
                 name, self._heartbeat = self._heartbeat.name, None
                 self._stop_beating()
@@ -238,19 +244,21 @@ class PostgresStore(SqlStore):
 
     def _enqueue(self, which: str, argument: list[Any]) -> None:
         """In the same transaction as whatever made them due. A thread has one job at most."""
-        if due := self.execute(_OWN["to_wake"].format(which=which), (argument,)).fetchall():
+        if due := sorted(self.execute(_OWN["to_wake"].format(which=which, band=_BAND), (argument,)).fetchall()):
             from procrastinate.exceptions import ConnectorException
             from procrastinate.jobs import Job as QueuedJob
 
+            behind: defaultdict[str, Iterator[int]] = defaultdict(count)
             jobs = [
                 QueuedJob(
                     queue=queue_of(workflow),
                     task_name=WAKE,
                     lock=None,
                     queueing_lock=None,
-                    task_kwargs={"thread": name.hex()},
+                    priority=max(priority - next(behind[line]), bottom),
+                    task_kwargs={"thread": name.hex(), "line": line},
                 )
-                for _, name, workflow in due
+                for _, name, workflow, line, bottom, priority in due
             ]
             try:
                 queued = _job_manager().batch_defer_jobs(jobs, connection=self._local.connection)

@@ -83,6 +83,51 @@ BEGIN
     END IF;
 END $$;
 
+-- The places that calls hold under a `max_concurrency`, or wait for, and the latest starts under a `rate_limit`.
+CREATE TABLE places (
+    owner text NOT NULL, id bigint PRIMARY KEY, node bigint NOT NULL, most bigint NOT NULL, above bigint[] NOT NULL,
+    is_held boolean NOT NULL, lender bigint, number bigint GENERATED ALWAYS AS IDENTITY
+);
+CREATE TABLE starts (node bigint, number bigint, counts_until double precision NOT NULL, PRIMARY KEY (node, number));
+
+CREATE FUNCTION reserve_start(its_node bigint, most bigint, period float8, soon float8) RETURNS float8
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    own bigint;
+    moment float8;
+    wait float8;
+BEGIN
+    PERFORM pg_advisory_xact_lock(its_node);
+    moment := extract(epoch FROM clock_timestamp());
+    own := coalesce((SELECT number FROM ratoon.starts WHERE node = its_node ORDER BY number DESC LIMIT 1), 0) + 1;
+    wait := greatest(0, (SELECT counts_until FROM ratoon.starts WHERE node = its_node AND number = own - most) - moment);
+    IF wait <= soon THEN
+        INSERT INTO ratoon.starts VALUES (its_node, own, moment + wait + period);
+        DELETE FROM ratoon.starts WHERE node = its_node AND number = own - most;
+    END IF;
+    RETURN wait;
+END $$;
+
+-- procrastinate takes the job with the highest priority, and among equals the oldest. Each priority of ours is a band
+-- of its priorities, from `top` down. A line is the jobs of one user in one workflow. A job goes one below the last
+-- of its line or, if it is the first, one below the job that is next to run. So lines take turns.
+-- `priority + 0` and the settings keep a plan that was made for an empty queue from reading a long one.
+CREATE INDEX jobs_by_line ON procrastinate_jobs ((args ->> 'line'), (priority + 0)) WHERE status = 'todo';
+CREATE FUNCTION job_priority(line text, top integer, bottom integer) RETURNS integer
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_sort = off AS $$
+BEGIN
+    RETURN coalesce(
+        (
+            SELECT priority - 1 FROM ratoon.procrastinate_jobs
+            WHERE status = 'todo' AND args ->> 'line' = line AND priority + 0 BETWEEN bottom AND top
+            ORDER BY priority + 0 LIMIT 1
+        ), (
+            SELECT greatest(priority - 1, bottom + 1) FROM ratoon.procrastinate_jobs
+            WHERE status = 'todo' AND priority BETWEEN bottom AND top ORDER BY priority DESC LIMIT 1
+        ), top
+    );
+END $$;
+
 -- name: append
 SELECT ratoon.append(?, ?, ?, ?, ?, ?)
 
@@ -174,8 +219,36 @@ SELECT name FROM ratoon.owners WHERE expires > clock_timestamp() AND name = coal
 -- name: forget_owners
 DELETE FROM ratoon.owners WHERE expires < clock_timestamp() - interval '1 day'
 
+-- name: begin_limits
+BEGIN ISOLATION LEVEL READ COMMITTED;
+SET LOCAL application_name = 'ratoon commit';
+SET LOCAL lock_timeout = '{wait}s';
+SET LOCAL idle_in_transaction_session_timeout = '{seconds}s'
+
+-- name: reserve_start
+-- Waiting for the disk would cap the rate, and a crash of the server loses only the starts of its last moment.
+SET LOCAL synchronous_commit = off;
+SELECT ratoon.reserve_start({node}, {count}, '{period}', {within})
+
+-- name: places
+SELECT pg_advisory_xact_lock(hashtextextended('ratoon.places', 0));
+DELETE FROM ratoon.places p WHERE owner <> '{owner}'
+    AND NOT EXISTS (SELECT FROM ratoon.owners o WHERE o.name = p.owner AND o.expires > clock_timestamp());
+SELECT owner = '{owner}', id, node, most, above, is_held, lender FROM ratoon.places ORDER BY number
+
+-- name: put_place
+INSERT INTO ratoon.places VALUES (%s, %s, %s, %s, %s::bigint[], %s, %s)
+ON CONFLICT (id) DO UPDATE SET is_held = excluded.is_held, lender = excluded.lender
+
+-- name: drop_places
+DELETE FROM ratoon.places WHERE id = ANY(%s)
+
 -- name: to_wake
-SELECT id, name, workflow FROM ratoon.threads t
+SELECT id, name, workflow, line, bottom, ratoon.job_priority(line, priority * {band}, bottom)
+FROM ratoon.threads t, LATERAL (
+    SELECT to_hex(hashtextextended(concat(workflow, ' ', priority, ' ', encode(user_id, 'hex')), 0)) AS line,
+        (priority - 1) * {band} + 1 AS bottom
+) AS its
 WHERE {which} AND job IS NULL AND turn > 0 AND misfit IS NULL
     AND (
         status = 'running'

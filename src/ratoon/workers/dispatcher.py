@@ -68,9 +68,10 @@ class Dispatcher:
                 longest_wait=_IN_PLACE, worker=self.state, substitute=substitute, schema_for=self._schema_for
             )
         self._slots = asyncio.Semaphore(concurrency)
-        self._running: set[asyncio.Task[None]] = set()
+        self._running: set[asyncio.Task[bool]] = set()
 
-    def start(self, workflow: str, thread_id: str) -> "asyncio.Task[None]":
+    def start(self, workflow: str, thread_id: str) -> "asyncio.Task[bool]":
+        """The task says whether the thread has another input queued, which waits its turn like any other work."""
         task = asyncio.create_task(self._run(self.served[workflow], thread_id))
         self._running.add(task)
         task.add_done_callback(self._running.remove)
@@ -95,19 +96,18 @@ class Dispatcher:
             )
         return schema
 
-    async def _run(self, runner: Runner, thread_id: str) -> None:
+    async def _run(self, runner: Runner, thread_id: str) -> bool:
         async with self._slots:
             try:
                 with suppress(ThreadBusy, ThreadNotFound):  # Its owner sees to it, or it was deleted.
-                    has_more = True
-                    while has_more and not self.state.is_stopping:
+                    while not self.state.is_stopping:
                         async with owning(runner._committer, thread_id) as journal:
                             was_between_turns = journal.thread.is_between_turns
                             status = await _wake(runner._program, journal, self.state)
                         if status:
                             log.info("Thread %r %s.", thread_id, status)
-                        has_more = status in ("completed", "cancelled") and journal.left_queue
-                        has_more = has_more or (was_between_turns and journal.head.turn != journal.thread.head.turn)
+                        if not (was_between_turns and journal.head.turn != journal.thread.head.turn):
+                            return status in ("completed", "cancelled") and journal.left_queue
             except CannotReplay as error:
                 log.warning("Thread %r is left for a worker with other code. %s", thread_id, error)
             except StoreError as error:
@@ -116,6 +116,7 @@ class Dispatcher:
                 log.warning("Thread %r failed: %r", thread_id, str(error))
             except (Exception, SystemExit):
                 log.exception("Thread %r was cut off.", thread_id)
+        return False
 
 
 def _nodes_of(queue: str) -> list[BaseNode[Any]]:

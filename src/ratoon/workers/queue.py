@@ -9,7 +9,6 @@ from time import time
 from typing import Any
 
 import psycopg
-from croniter import croniter
 from procrastinate import App, JobContext, PsycopgConnector, RetryStrategy
 from procrastinate.exceptions import ProcrastinateException
 from procrastinate.jobs import Status
@@ -21,8 +20,11 @@ from ratoon.stores.connections import without_password
 from ratoon.stores.postgres import WAKE, PostgresStore, queue_of, woken_thread
 from ratoon.workers.dispatcher import Dispatcher, log
 from ratoon.workers.schedule import Schedule
+from ratoon.workers.timetable import Timetable
 
 _TROUBLE = (ProcrastinateException, psycopg.Error, OSError)
+_FIRST = 2**31 - 1
+"""The priority of a tick, which only submits a thread and must not wait behind a backlog."""
 _FINISH_TRIES = 4
 """One more than the pool has connections, each of which may have been lost."""
 _LOOK, _LOOK_UNTOLD = 1.0, 0.2
@@ -138,7 +140,8 @@ class Queue:
             for job in await jobs.get_stalled_jobs(seconds_since_heartbeat=self._lease):
                 await jobs.retry_job(job)
 
-    async def _wake(self, context: JobContext, thread: str) -> None:
+    async def _wake(self, context: JobContext, thread: str, line: str = "") -> None:
+        """`line` only orders the jobs."""
         # The job holds a place for as long as the thread runs, but the thread does not depend on the job.
         await asyncio.shield(self._dispatcher.start(self._workflows[context.job.queue], woken_thread(thread)))
 
@@ -161,8 +164,10 @@ class Queue:
         # A queue of its own, so that only workers that know the schedule take its ticks.
         self._workflows[queue := queue_of(f"$tick {schedule.name}")] = schedule.workflow.name
         retry = RetryStrategy(max_attempts=100, wait=2, retry_exceptions=[StoreError, asyncio.CancelledError])  # type: ignore[list-item]
-        task = self._app.task(name=name, queue=queue, retry=retry)(tick)
-        self._app.periodic(cron=schedule.cron, periodic_id=_timetable_of(schedule))(task)
+        task = self._app.task(name=name, queue=queue, retry=retry, priority=_FIRST)(tick)
+        periodic = self._app.periodic_registry.register_task(task, schedule.cron, _timetable_of(schedule), {})
+        # procrastinate knows no time zones. This fills the cached property from which it takes the ticks.
+        vars(periodic)["croniter"] = Timetable(schedule.cron, schedule.zone)
 
     def _why(self, error: BaseException) -> str:
         return without_password(self._url, " ".join(str(error.__cause__ or error).split()))
@@ -178,7 +183,8 @@ async def _begin_ticks(connection: "psycopg.AsyncConnection[Any]", schedule: Sch
     """procrastinate catches up on the latest tick. For a timetable that is new, that one is put down as done."""
     names = {"task": _task_of(schedule), "id": _timetable_of(schedule)}
     await connection.execute(_ADOPT_TICKS, names)
-    await connection.execute(_SKIP_TICK, names | {"tick": round(croniter(schedule.cron, time()).get_prev(float))})
+    (ticks := Timetable(schedule.cron, schedule.zone)).set_current(time())
+    await connection.execute(_SKIP_TICK, names | {"tick": round(ticks.get_prev())})
 
 
 def _task_of(schedule: Schedule) -> str:
@@ -186,4 +192,4 @@ def _task_of(schedule: Schedule) -> str:
 
 
 def _timetable_of(schedule: Schedule) -> str:
-    return sha256(schedule.cron.encode()).hexdigest()[:12]
+    return sha256(f"{schedule.cron} {schedule.zone}".encode()).hexdigest()[:12]

@@ -13,17 +13,19 @@ looks for those that it has not tried.
 import asyncio
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from itertools import count
-from time import time
+from time import monotonic, time
 from typing import TYPE_CHECKING, Any, cast
 
+from ratoon.client.deps import entered_deps
 from ratoon.client.threads import Threads
 from ratoon.engine.clock import Span, seconds
 from ratoon.errors import StoreError, UsageError
 from ratoon.stores.memory import MemoryStore
 from ratoon.stores.protocol import DUE_AT_ONCE, Store
+from ratoon.workers.backlog import Backlog
 from ratoon.workers.dispatcher import DEFAULT_QUEUE, Dispatcher, log
 from ratoon.workers.schedule import Schedule
 
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
     from ratoon.workers.queue import Queue
 
 _POLL = 0.1
+_PER_REREAD = 0.0002
+"""The seconds that a busy worker lets pass for each waiting thread that it has read again, to keep that cheap."""
 _SWEEP = 0.5
 _THOROUGH = 6
 """Every so many sweeps also looks for the jobs of dead workers."""
@@ -47,7 +51,7 @@ class Worker:
     It runs `concurrency` threads at a time. Other options are a `Runner`'s. Three need PostgreSQL: `schedules`,
     `queues`, which may name those of `node(queue=)` besides the workflows' own "default", and `direct`. If `store`
     is a pooler, the worker looks for work five times a second. With the server's own address as `direct`, it is
-    told at once.
+    told at once. If `deps` is an async context manager, the worker enters it for as long as it runs.
     """
 
     def __init__(
@@ -60,6 +64,7 @@ class Worker:
         schedules: Iterable[Schedule] = (),
         direct: str | None = None,
         grace: Span = 30.0,
+        deps: Any = None,
         **runner_options: Any,
     ) -> None:
         self._threads = Threads(store, durability=runner_options.get("durability", "power"))
@@ -81,9 +86,7 @@ class Worker:
         self._stopping, self._nudged = asyncio.Event(), asyncio.Event()
         self._picked: set[str] = set()
         """The running threads that it found by itself, and not through a job."""
-        self._was_full = False
-        self._round_is_at = self._round_ends_at = 0
-        """The keys of threads."""
+        self._backlog, self._deps = Backlog(), deps
         self.ready = asyncio.Event()
         """Set once it has reached the store."""
         store.expect_workers()
@@ -105,11 +108,13 @@ class Worker:
 
     async def run(self) -> None:
         """Works until `stop` is called."""
-        try:
+        dispatcher = self._dispatcher
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._threads.close)
+            runners = {*dispatcher.runners.values(), *dispatcher.served.values()}
+            await stack.enter_async_context(entered_deps(self._deps, runners))
+            stack.push_async_callback(dispatcher.finish, self._grace)
             await (self._serve_queue() if self._threads.store.remote else self._poll())
-        finally:
-            await self._dispatcher.finish(self._grace)
-            await self._threads.close()
 
     def _announce(self) -> None:
         self.ready.set()
@@ -117,50 +122,60 @@ class Worker:
         log.info("Ready on %s, %d at a time: %s.", self._threads.store, self._concurrency, ", ".join(work))
 
     def _pick(self, workflow: str, thread_id: str) -> None:
-        def ended(_: object) -> None:
+        def ended(task: "asyncio.Task[bool]") -> None:
             self._picked.remove(thread_id)
-            if self._was_full and len(self._picked) < self._concurrency:
+            had_backlog = bool(self._backlog.keys)
+            self._fill_places()
+            if (had_backlog and not self._backlog.keys) or (not task.cancelled() and task.result()):
                 self.nudge()
 
         if thread_id not in self._picked:
             self._picked.add(thread_id)
             self._dispatcher.start(workflow, thread_id).add_done_callback(ended)
 
+    def _fill_places(self) -> None:
+        while self._backlog.keys and len(self._picked) < self._concurrency and not self._dispatcher.state.is_stopping:
+            self._pick(*self._backlog.pop())
+
     async def _poll(self) -> None:
-        await self._pick_due()
+        reread = await self._pick_due()
         self._announce()
         while not self._stopping.is_set():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL):
-                    await self._nudged.wait()
-            self._nudged.clear()
+            not_before = monotonic() + reread * _PER_REREAD
+            await self._until_nudged(_POLL)
+            while self._backlog.keys and not self._stopping.is_set() and (left := not_before - monotonic()) > 0:
+                await self._until_nudged(left)
             try:
-                await self._pick_due()
+                reread = await self._pick_due()
             except StoreError as error:
                 log.warning("%s", error)
 
-    async def _pick_due(self) -> None:
-        """It goes round the due threads a page at a time, for as long as it has room, and goes on from there later.
+    async def _until_nudged(self, longest: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(longest):
+                await self._nudged.wait()
+        self._nudged.clear()
 
-        A round ends at the thread that was newest when it began. So neither threads that are always due, nor those
-        that it cannot run, nor a flood of new ones can keep another from its turn.
-        """
+    async def _pick_due(self) -> int:
+        """It looks at all due threads, since the last may be the most urgent. Returns how many it read in vain."""
         store, read, dispatcher = self._threads.store, self._threads._committer.read, self._dispatcher
+        after, reread, waiting = 0, 0, self._backlog.keys
         while not self._stopping.is_set():
-            self._was_full = len(self._picked) >= self._concurrency
-            if self._was_full:
-                return
-            page = await read(store.due, time(), self._round_is_at)
+            page = await read(store.due, time(), after)
             for thread in page:
-                if thread.workflow in dispatcher.served and dispatcher.state.name not in thread.head.tried_by:
-                    self._pick(thread.workflow, thread.thread_id)
-            if len(page) == DUE_AT_ONCE and not self._round_is_at:
-                self._round_ends_at = max((newest.key for newest in await read(store.threads, limit=1)), default=0)
-            if len(page) < DUE_AT_ONCE or page[-1].key >= self._round_ends_at:
-                self._round_is_at = 0
-                return
-            self._round_is_at = page[-1].key
+                is_ours = thread.workflow in dispatcher.served and dispatcher.state.name not in thread.head.tried_by
+                if is_ours and thread.key not in waiting and thread.thread_id not in self._picked:
+                    self._backlog.add(thread)
+                else:
+                    reread += 1
+            if len(page) < DUE_AT_ONCE:
+                break
+            after = page[-1].key
+            while after + 1 in waiting:  # Threads that were submitted together need not be read again.
+                after += 1
             await asyncio.sleep(0)
+        self._fill_places()
+        return reread
 
     @property
     def _postgres(self) -> "PostgresStore":

@@ -1,21 +1,35 @@
-"""A node's limits across all threads of a process. Runs may be on several loops, so asyncio's locks won't do."""
+"""A node's limits across all threads of a process or, on PostgreSQL, of all processes.
+
+Runs may be on several loops, so asyncio's locks won't do.
+"""
 
 import asyncio
+import random
 import sys
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from typing import TypeAlias
+from contextvars import ContextVar
+from hashlib import sha256
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from ratoon.engine.call import Call
 from ratoon.engine.clock import Span, seconds
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.policies.retry import check_count
-from ratoon.errors import UsageError
+from ratoon.errors import StoreError, UsageError
+
+if TYPE_CHECKING:
+    from ratoon.stores.places import Place
+    from ratoon.stores.postgres import PostgresStore
 
 Rate: TypeAlias = float | tuple[int, Span]
+_SOON = 0.25
+"""A shared rate's start is reserved no further ahead than this, so that a call that is cancelled wastes little."""
+_limited: ContextVar[Call] = ContextVar("limited")
+"""The innermost call with limits. An agent's requests find the store and the agent's name through it."""
 
 
 class Slots:
@@ -64,6 +78,7 @@ class Throttle:
 
     def __init__(self, max_concurrency: int | None, rate_limit: Rate | None) -> None:
         check_count("max_concurrency", max_concurrency, optional=True)
+        self._most = max_concurrency
         self._slots = Slots(max_concurrency or sys.maxsize)
         self._count, self._period = _read(rate_limit)
         self._starts: deque[float] = deque(maxlen=self._count)
@@ -73,9 +88,13 @@ class Throttle:
         if call.execution.settings.dry_run:
             return await go_on()
         outer = call.enclosure
-        permit = _Permit(self._slots, outer.permits)
+        permit: _Permit | _SharedPermit
+        if self._most and call.execution.store.remote:
+            permit = _SharedPermit(call, self._most, outer.permits)
+        else:
+            permit = _Permit(self._slots, outer.permits)
         call.watch(permit.on_waiting)
-        with closing(permit), call.enclosed(outer._replace(permits=(*outer.permits, permit))):
+        with closing(permit), call.enclosed(outer._replace(permits=(*outer.permits, permit))), _as_limited(call):
             await permit()
             if not call.node.paces_requests:
                 await self.pace()
@@ -87,11 +106,79 @@ class Throttle:
             return
         await self._gate.take()
         try:
+            if (call := _limited.get(None)) and call.execution.store.remote:
+                return await self._pace_with_others(call)
             if len(self._starts) == self._count:
                 await asyncio.sleep(self._starts[0] + self._period - time.monotonic())
             self._starts.append(time.monotonic())
         finally:
             self._gate.give_back()
+
+    async def _pace_with_others(self, call: Call) -> None:
+        rate = _shared_name(call, self._count, self._period), self._count, self._period
+        with _halting(call):
+            while (
+                wait := await call.execution.committer.read(_store_of(call).limits.reserve_start, *rate, _SOON)
+            ) > _SOON:
+                await asyncio.sleep(wait - _SOON * random.random())  # Or the same process would always be first.
+        await asyncio.sleep(wait)
+
+
+class _SharedPermit:
+    """A `_Permit` for one of the places that all the processes of a store share."""
+
+    def __init__(self, call: Call, most: int, above: Sequence[object]) -> None:
+        self._call, self._most, self._store, self._lock = call, most, _store_of(call), asyncio.Lock()
+        self._above = [each for each in above if isinstance(each, _SharedPermit)]
+        self._place: Place | None = None
+        self._is_closed = False
+
+    async def __call__(self) -> None:
+        """Takes it."""
+        async with self._lock:
+            if not (self._place or self._is_closed):
+                node, above = _shared_name(self._call, self._most), tuple(p._place.id for p in self._above if p._place)
+                with _halting(self._call):
+                    self._place = await self._store.limits.take(self._store.owner(), node, self._most, above)
+                self.on_waiting(self._is_closed)
+
+    def on_waiting(self, waiting: bool) -> None:
+        if waiting and (place := self._place):
+            self._place = None
+            self._store.limits.give_back(place)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.on_waiting(True)
+
+
+def _store_of(call: Call) -> "PostgresStore":
+    return cast("PostgresStore", call.execution.store)
+
+
+def _shared_name(call: Call, *limit: float) -> int:
+    """What other processes know the node by."""
+    return int.from_bytes(sha256(ascii((call.node.name, *map(float, limit))).encode()).digest()[:7])
+
+
+@contextmanager
+def _halting(call: Call) -> Iterator[None]:
+    """A store that is out of reach stops the run. It is no failure of the node's, to be retried or caught."""
+    try:
+        yield
+    except StoreError as error:
+        call.execution.halt(error)
+        raise asyncio.CancelledError from error
+
+
+@contextmanager
+def _as_limited(call: Call) -> Iterator[None]:
+    token = _limited.set(call)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # The collector closes a call whose loop is gone in another context.
+            _limited.reset(token)
 
 
 class _Permit:

@@ -1,0 +1,144 @@
+"""A node's limits across worker processes."""
+
+import asyncio
+import time
+from itertools import accumulate
+
+import pytest
+import sharing_app as app
+from postgres import sql
+from working import until
+
+from ratoon import Runner, StoreError, node
+
+
+def two_workers(fleet, concurrency):
+    return fleet.ready(*(fleet.launch("--concurrency", str(concurrency), app=app.__file__) for _ in range(2)))
+
+
+def test_max_concurrency_holds_across_workers_and_a_killed_one_frees_its_places(fleet):
+    workers = two_workers(fleet, 3)
+    threads = [fleet.submit(app.crowd, "gate") for _ in range(6)]
+    fleet.until(lambda: len(fleet.notes("here")) == 6 and len(fleet.notes("in")) >= 2)
+    fleet.until(lambda: len(sql(fleet.url, "SELECT id FROM ratoon.places")) >= 4)
+    holders = fleet.notes("in")
+    assert len(holders) == 2
+
+    killed = next(worker for worker in workers if str(worker.pid) == holders[0][-1])
+    killed.kill()
+    killed.wait()
+
+    def survivors():
+        return [words[0] for words in fleet.notes() if words[0] in ("in", "out") and words[-1] != str(killed.pid)]
+
+    fleet.until(lambda: len(survivors()) >= 2)
+    fleet.open("gate")
+    assert {fleet.wait(app.crowd, thread).status for thread in threads} == {"completed"}
+    assert max(accumulate(1 if kind == "in" else -1 for kind in survivors())) == 2
+
+
+def test_rates_of_nodes_and_of_agents_requests_hold_across_workers_and_restarts(fleet):
+    workers = two_workers(fleet, 4)
+    threads = [fleet.submit(app.paced, kind) for kind in ["rare", "request"] * 3]
+    fleet.until(lambda: len(fleet.notes("here")) == 6 and fleet.statuses("paced").count("completed") >= 4)
+    for worker in workers:
+        worker.kill()
+        worker.wait()
+    fleet.worker(app=app.__file__)
+    fleet.until(lambda: len(fleet.notes("here")) >= 8)
+    fleet.wait(app.refund, fleet.submit(app.refund, "by now they could have run"))
+    assert (len(fleet.notes("rare")), len(fleet.notes("request"))) == (2, 2)
+    for thread in threads:
+        fleet.do(app.paced, lambda runner, thread=thread: runner.cancel(thread))
+    assert fleet.statuses("paced").count("cancelled") == 2
+
+
+def test_limited_nodes_that_call_each_other_on_two_workers_both_finish(fleet):
+    two_workers(fleet, 1)
+    threads = {workflow: fleet.submit(workflow, True) for workflow in (app.lefts, app.rights)}
+    fleet.until(lambda: len(fleet.notes("holding")) == 2)
+    fleet.open("cross")
+    assert [fleet.wait(*each).output for each in threads.items()] == ["right", "left"]
+
+
+def test_a_shared_rate_lets_calls_through_as_time_passes(postgres_url):
+    async def main():
+        async with Runner(app.oftens, store=postgres_url) as runner:
+            began = time.time()
+            return max(each.output for each in await asyncio.gather(*(runner.run() for _ in range(6)))) - began
+
+    assert asyncio.run(main()) > 0.45
+
+
+@pytest.mark.parametrize("ending", ["pause", "cancel", "recursion"])
+def test_a_shared_place_is_free_for_the_next_call(postgres_url, ending):
+    entered = asyncio.Event()
+
+    @node(max_concurrency=1, rerun_on_resume=True)
+    async def single(ctx, node_input):
+        entered.set()
+        if node_input == "pause":
+            await ctx.ask("Go on?")
+        elif node_input == "cancel":
+            await asyncio.Event().wait()
+        elif node_input == "recursion":
+            await asyncio.gather(*(ctx.run_node(single, "leaf") for _ in range(5)))
+        return node_input
+
+    async def main():
+        async with Runner(single, store=postgres_url) as runner, asyncio.timeout(30):
+            first = asyncio.create_task(runner.run(ending))
+            await entered.wait()
+            second = asyncio.create_task(runner.run("next"))
+            if ending == "cancel":
+                first.cancel()
+            await asyncio.wait([first])
+            assert (await second).output == "next"
+
+            async def none_is_left():
+                return not sql(postgres_url, "SELECT id FROM ratoon.places")
+
+            await until(none_is_left)
+
+    asyncio.run(main())
+
+
+def test_a_wide_fan_out_keeps_to_its_limit_behind_a_pooler_with_one_connection(behind_pgbouncer):
+    inside = []
+
+    @node(max_concurrency=3, rate_limit=(1000, 1))
+    async def narrow(node_input):
+        inside.append(node_input)
+        await asyncio.sleep(0.005)
+        most = len(inside)
+        inside.remove(node_input)
+        return most
+
+    @node(rerun_on_resume=True)
+    async def wide(ctx):
+        return await asyncio.gather(*(ctx.run_node(narrow, number) for number in range(40)))
+
+    async def main():
+        async with Runner(wide, store=behind_pgbouncer(default_pool_size=1)) as runner, asyncio.timeout(60):
+            return (await runner.run()).output
+
+    seen = asyncio.run(main())
+    assert len(seen) == 40 and max(seen) <= 3
+
+
+@pytest.mark.parametrize(("table", "limit"), [("places", "max_concurrency"), ("starts", "rate_limit")])
+def test_a_store_that_fails_under_a_limit_stops_the_run_and_is_no_failure_of_the_node(postgres_url, table, limit):
+    limited = node(lambda: "ran", name="limited", on_error=lambda error: "fallback", **{limit: 100})
+
+    async def main():
+        async with Runner(limited, store=postgres_url) as runner, asyncio.timeout(30):
+            await runner.threads()
+            sql(postgres_url, f"ALTER TABLE ratoon.{table} RENAME TO hidden")
+            try:
+                with pytest.raises(StoreError, match=table):
+                    await runner.run(thread_id="t")
+            finally:
+                sql(postgres_url, f"ALTER TABLE ratoon.hidden RENAME TO {table}")
+            return (await runner.resume("t")).output
+
+    assert asyncio.run(main()) == "ran"
