@@ -34,7 +34,7 @@ def ratoon(
 
 for each in (
     *(run.run, run.resume, lists.ls, lists.inbox, show.show, show.graph, change.answer, change.send, change.cancel),
-    *(change.fork, show.events, change.delete, change.prune, stores.check, submit.submit),
-    *(serve.worker, serve.mcp, serve.serve, stores.copy, stores.backup),
+    *(change.fork, show.events, change.delete, change.prune, change.erase, change.clear_cache),
+    *(stores.check, submit.submit, serve.worker, serve.mcp, serve.serve, stores.copy, stores.backup),
 ):
     cli.command()(each)

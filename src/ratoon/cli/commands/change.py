@@ -8,12 +8,14 @@ from ratoon.cli.parsing.apps import load_app
 from ratoon.cli.parsing.arguments import (
     Answer,
     App,
+    By,
     Json,
     OfWorkflow,
     State,
     Store,
     Thread,
     ThreadAfterApp,
+    existing,
     only_thread,
     split_app,
     whole_path,
@@ -35,6 +37,7 @@ def answer(
     ],
     answer: Answer = None,
     state: State = None,
+    by: By = None,
     store: Store = None,
 ) -> None:
     """Store answers, and run nothing."""
@@ -47,7 +50,7 @@ def answer(
 
     async def work(service: ThreadService) -> None:
         reader = service if root is None else service.runner()
-        await reader.answer(thread_id, await answer_values(service, thread_id, texts), state=values)
+        await reader.answer(thread_id, await answer_values(service, thread_id, texts), state=values, by=by)
         remark(f"Stored {counted(len(texts), 'answer')}. {await _what_next(service, app, thread_id, store)}")
 
     with_service(ThreadService(store, [] if root is None else [root]), work)
@@ -129,6 +132,23 @@ def prune(
     age = span("--older-than", older_than)
     count = with_service(ThreadService(store), lambda service: service.prune(age, workflow=workflow))
     remark(f"Deleted {counted(count, 'thread')}.")
+
+
+def erase(
+    user: Annotated[str, typer.Option("--user", metavar="USER", help="Whose data to remove.")], store: Store = None
+) -> None:
+    """Remove a user's threads, memory and cached results."""
+    count = with_service(existing(store), lambda service: service.erase(user=user))
+    remark(f"Erased the user {line(user)}, with {counted(count, 'thread')}.")
+
+
+def clear_cache(
+    node: Annotated[str | None, typer.Argument(metavar="[NODE]", help="A node's name. Else all nodes.")] = None,
+    store: Store = None,
+) -> None:
+    """Remove cached results."""
+    count = with_service(existing(store), lambda service: service.clear_cache(node))
+    remark(f"Removed {counted(count, 'cached result')}.")
 
 
 async def _what_next(service: ThreadService, app: str | None, thread_id: str, store: str | None) -> str:

@@ -14,27 +14,34 @@ import typer
 
 from ratoon.cli import exits
 from ratoon.cli.commands.submit import resubmit
-from ratoon.cli.parsing.apps import load_app
+from ratoon.cli.parsing.apps import LoadedApp
 from ratoon.cli.parsing.arguments import (
     Answer,
     App,
     Attach,
+    By,
     Input,
     InputFile,
     Json,
+    Label,
     Model,
     NewThread,
     NoAsk,
+    Priority,
     RequestId,
     State,
     Store,
     Thread,
+    User,
+    WhenBusy,
 )
 from ratoon.cli.parsing.files import input_text
 from ratoon.cli.parsing.values import answer_values, input_value, pairs, state_values
 from ratoon.cli.render.output import dim, line, remark, reserve_stdout, safe, say_json
 from ratoon.cli.render.pauses import prompt, question_list, question_text, say_result, waits
 from ratoon.cli.render.shell import command, model_options
+from ratoon.client.deps import entered_deps
+from ratoon.client.runner import TurnOptions
 from ratoon.client.service import ThreadService
 from ratoon.client.shown_state import with_shown_state
 from ratoon.engine.driver import Retry
@@ -56,6 +63,10 @@ def run(
     thread: NewThread = None,
     state: State = None,
     request_id: RequestId = None,
+    user: User = None,
+    label: Label = None,
+    if_busy: WhenBusy = "refuse",
+    priority: Priority = None,
     model: Model = None,
     store: Store = None,
     as_json: Json = False,
@@ -63,7 +74,9 @@ def run(
 ) -> None:
     """Start a thread, or its next turn."""
     text, values = input_text(text, input_file), pairs("--state", "KEY=VALUE", state or ())
-    RunCommand(app, thread, store, model, as_json=as_json, ask=not no_ask).run(text, attach or (), values, request_id)
+    labels = pairs("--label", "KEY=VALUE", label or ())
+    options = TurnOptions(request_id=request_id, user=user, labels=labels, if_busy=if_busy, priority=priority)
+    RunCommand(app, thread, store, model, as_json=as_json, ask=not no_ask).run(text, attach or (), values, options)
 
 
 def resume(
@@ -71,6 +84,7 @@ def resume(
     thread: Thread,
     answer: Answer = None,
     state: State = None,
+    by: By = None,
     on_divergence: Annotated[
         OnDivergence, typer.Option(help="What to do when the code has left its recorded path.")
     ] = "fail",
@@ -88,8 +102,9 @@ def resume(
     if later:
         if model is not None:
             raise UsageError("With --later a worker runs the thread, so --model would do nothing.")
-        return resubmit(app, thread, answers, values, on_divergence, retry, store, as_json)
-    RunCommand(app, thread, store, model, as_json=as_json, ask=not no_ask).resume(answers, values, on_divergence, retry)
+        return resubmit(app, thread, answers, values, on_divergence, retry, by, store, as_json)
+    here = RunCommand(app, thread, store, model, as_json=as_json, ask=not no_ask)
+    here.resume(answers, values, on_divergence, retry, by)
 
 
 class RunCommand:
@@ -108,7 +123,10 @@ class RunCommand:
         self._app, self._store, self._as_json = app, store, as_json
         self._is_named = thread_id is not None
         self._thread_id = os.urandom(6).hex() if thread_id is None else thread_id
-        self._service = ThreadService(store, [load_app(app)], model=model)
+        loaded = LoadedApp(app)
+        self._service = ThreadService(store, [loaded.root()], model=model)
+        self._deps, self._is_over = loaded.deps(), asyncio.Event()
+        self._holding_deps: asyncio.Task[None] | None = None
         self._runner = self._service.runner()
         self._is_in_memory = isinstance(self._runner.store, MemoryStore)
         self._kept = model_options(model)
@@ -117,6 +135,7 @@ class RunCommand:
         """Whether the run has begun. An error before that is wrong usage."""
         self._signal = 0
         self._on_divergence: OnDivergence = "fail"
+        self._by: str | None = None
         watched = not as_json and sys.stderr.isatty()
         self._asks = ask and watched and sys.stdin.isatty()
         self._tree = None
@@ -126,32 +145,37 @@ class RunCommand:
             self._tree = LiveTree()
 
     def run(
-        self, text: str | None, attached: Sequence[str], state: Mapping[str, str], request_id: str | None
+        self, text: str | None, attached: Sequence[str], state: Mapping[str, str], options: TurnOptions
     ) -> NoReturn:
         root = self._runner.workflow
         node_input = input_value(root, text, attached)
-        values = state_values(root, state)
+        options["state"] = state_values(root, state)
 
         async def start() -> RunResult:
             try:
-                if request_id is not None and not self._is_named:  # The request names its thread.
-                    self._thread_id = await self._runner.submit(node_input, state=values, request_id=request_id)
-                events = self._runner.stream(node_input, thread_id=self._thread_id, state=values, request_id=request_id)
-                return await self._follow(events)
+                if options["request_id"] is not None and not self._is_named:  # The request names its thread.
+                    self._thread_id = await self._runner.submit(node_input, **options)
+                options["thread_id"] = self._thread_id
+                return await self._follow(self._runner.stream(node_input, **options))
             except ThreadBusy:
-                if self._began:
+                if self._began or options["if_busy"] != "refuse":
                     raise
                 raise ThreadBusy(
                     f"The thread {self._thread_id!r} is unfinished, so it cannot take a new input. "
-                    f"Use another --thread, cancel it, or go on with:\n  {self._resume_command()}"
+                    f"Use --if-busy queue or another --thread, cancel it, or go on with:\n  {self._resume_command()}"
                 ) from None
 
         raise typer.Exit(self._run_to_exit_code(start))
 
     def resume(
-        self, answers: Mapping[str, str], state: Mapping[str, str], on_divergence: OnDivergence, retry: Retry | None
+        self,
+        answers: Mapping[str, str],
+        state: Mapping[str, str],
+        on_divergence: OnDivergence,
+        retry: Retry | None,
+        by: str | None,
     ) -> NoReturn:
-        self._on_divergence = on_divergence
+        self._on_divergence, self._by = on_divergence, by
         writes = state_values(self._runner.workflow, state)
 
         async def start() -> RunResult:
@@ -164,6 +188,7 @@ class RunCommand:
 
     def _run_to_exit_code(self, start: Callable[[], Coroutine[Any, Any, RunResult]]) -> int:
         try:
+            self._wait_for(self._open_deps())
             result = self._wait_for(start())
             with suppress(EOFError):
                 while self._asks and result.questions:
@@ -174,7 +199,8 @@ class RunCommand:
                 waiting = waits(loaded, self._app, self._store, self._kept, resumable=not self._is_in_memory)
         except KeyboardInterrupt:
             self._signal = signal.SIGINT
-            self._leave()
+            exits.after_grace(self._leave)
+            self._close_and_leave()
         except SystemExit as end:
             return self._failed(RatoonError(f"A node called sys.exit({end.code!r}). Return or raise instead."))
         except RatoonError as error:
@@ -183,10 +209,35 @@ class RunCommand:
                 raise
             return self._failed(error)
         finally:
+            self._wait_for(self._close_deps())
             self._runner.store.close()
             # Left to the collector, it may outlive its sockets. Closing the asyncio.Runner would wait for stuck nodes.
             self._loop.get_loop().close()
         return self._ended(result, waiting)
+
+    async def _open_deps(self) -> None:
+        """One task enters and leaves them, as a task group inside them would require."""
+        is_open = asyncio.get_running_loop().create_future()
+
+        async def hold() -> None:
+            async with entered_deps(self._deps, [self._runner]):
+                is_open.set_result(None)
+                await self._is_over.wait()
+
+        holding = asyncio.create_task(hold())
+        await asyncio.wait([holding, is_open], return_when=asyncio.FIRST_COMPLETED)
+        if holding.done():
+            holding.result()
+        self._holding_deps = holding
+
+    async def _close_deps(self) -> None:
+        self._is_over.set()
+        if holding := self._holding_deps:
+            self._holding_deps = None
+            try:
+                await holding
+            except Exception as error:  # The thread's outcome is on record, and is still to be told.
+                remark(f"The app's `deps` could not be closed: {line(f'{type(error).__name__}: {error}')}")
 
     def _ask_first(self, paused: RunResult) -> RunResult:
         """Each answer is stored before the next question is put, so that leaving midway loses none."""
@@ -213,7 +264,7 @@ class RunCommand:
         self, answers: Mapping[str, Any], state: Mapping[str, Any] | None = None, retry: Retry | None = None
     ) -> RunResult:
         events = self._runner.stream_resume(
-            self._thread_id, answers, state=state, on_divergence=self._on_divergence, retry=retry
+            self._thread_id, answers, state=state, on_divergence=self._on_divergence, retry=retry, by=self._by
         )
         return await self._follow(events)
 
@@ -250,9 +301,16 @@ class RunCommand:
             return loop.run_until_complete(task)
         finally:
             if self._signal:
-                self._leave()
+                self._close_and_leave()
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+    def _close_and_leave(self) -> NoReturn:
+        try:
+            if self._holding_deps:
+                self._loop.get_loop().run_until_complete(self._close_deps())
+        finally:
+            self._leave()
 
     def _leave(self) -> NoReturn:
         try:

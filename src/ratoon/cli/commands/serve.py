@@ -41,7 +41,7 @@ def worker(
     """Run submitted threads, wake sleeping ones, and fire schedules."""
     if not math.isfinite(grace):
         raise UsageError(f"--grace is a number of seconds, not {grace}.")
-    workflows, schedules = LoadedApp(app).work()
+    workflows, schedules = (loaded := LoadedApp(app)).work()
     one = Worker(
         workflows,
         store=store,
@@ -51,6 +51,7 @@ def worker(
         direct=direct,
         grace=grace,
         model=model,
+        deps=loaded.deps(),
     )
     log_as_text(one.addresses)
     run_until_signalled(one.run(), one.stop, grace)
@@ -78,7 +79,7 @@ def serve(
     options = {name: value for name, value in given.items() if value is not None}
     if no_worker and options:
         raise UsageError(f"--{next(iter(options))} is for the worker, so with --no-worker it would do nothing.")
-    workflows, schedules = LoadedApp(app).work()
+    workflows, schedules = (loaded := LoadedApp(app)).work()
     served = create_app(
         workflows,
         store=store,
@@ -86,6 +87,7 @@ def serve(
         schedules=schedules,
         client_state=client_state or (),
         model=model,
+        deps=loaded.deps(),
         grace=GRACE,
         **options,
     )
@@ -106,7 +108,8 @@ def mcp(app: App, store: Store = None, model: Model = None) -> None:
 
     with os.fdopen(os.dup(1), "w", encoding="utf-8", newline="\n") as out:
         reserve_stdout()  # Before the app is loaded, since it may print even then.
-        beside = ServerWorker(LoadedApp(app).tops(), store, model=model, grace=exits.GRACE)
+        loaded = LoadedApp(app)
+        beside = ServerWorker(loaded.tops(), store, model=model, deps=loaded.deps(), grace=exits.GRACE)
         try:  # asyncio.run would wait for a node that will not stop.
             asyncio.new_event_loop().run_until_complete(serve_mcp(beside, out))
         except* RatoonError as group:  # The transport's task group wraps it.

@@ -20,17 +20,20 @@ from ratoon.cli.render.output import (
     safe,
     say,
     say_json,
+    tags_text,
     value_line,
 )
-from ratoon.cli.render.pauses import question_list, waits
+from ratoon.cli.render.pauses import question_list, queued_text, waits
 from ratoon.cli.render.shell import command
 from ratoon.client.service import ThreadService, status_of, summary
 from ratoon.ledger.events import StreamEvent
+from ratoon.ledger.mail import queued_in
 from ratoon.ledger.results import dollars
 from ratoon.ledger.tree import CallTree, call_tree
 from ratoon.nodes.workflow import Workflow
+from ratoon.values.json.outward import readable
 
-_WIDTH = 200
+_WIDTH, _QUEUED = 200, 20
 
 
 def show(
@@ -50,8 +53,9 @@ def show(
         root = _at(root, path)
     is_current = turn is loaded.turn and path is None
     questions = unanswered if is_current else []
+    queued = [readable(item.input) for _, item in queued_in(loaded.mail)] if is_current else []
     if as_json:
-        listed = summary(thread, open_questions=len(unanswered))
+        listed = summary(thread, open_questions=len(unanswered)) | {"queued_inputs": queued}
         usage = {"usage": turn.total, "thread_usage": turn.thread_usage}
         return say_json({**listed, "turn": turn.number, **usage, "questions": questions, "root": root})
     status = status_of(thread) if turn is loaded.turn and turn.status == "paused" else turn.status
@@ -59,7 +63,8 @@ def show(
     if turn.spent_before and (cost := turn.thread_usage.cost):
         tokens += f", {dollars(cost)} with the turns before"
     when = dim(f"turn {turn.number}, begun {moment(turn.started_at)}{tokens}")
-    say(f"{bold(line(thread_id))}  {line(thread.workflow)}  {coloured(status, status)}  {when}\n")
+    tags = tags_text(thread.user, thread.labels)
+    say(f"{bold(line(thread_id))}  {line(thread.workflow)}  {coloured(status, status)}  {when}{tags}\n")
     if turn.pruned:
         say(dim(f"{counted(turn.pruned, 'call')} of earlier rounds were pruned.\n"))
     if root:
@@ -73,6 +78,9 @@ def show(
         failure = turn.failure
         say(f"\n{coloured('Failed', 'failed')} at {line(failure.path)}")
         say(indent(safe(failure.traceback or f"{failure.error_type}: {failure.message}").rstrip(), "  "))
+    if queued:
+        inputs = [f"  {value_line(each, None if whole else _WIDTH)}" for each in queued[: None if whole else _QUEUED]]
+        say("\n".join(["", queued_text(len(queued)), *inputs]))
     if is_current and (waiting := waits(loaded, "APP", store)):
         say("\n" + waiting)
     if questions:

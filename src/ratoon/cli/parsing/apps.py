@@ -2,10 +2,12 @@
 
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 import traceback
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +15,7 @@ from typing import Any
 
 import ratoon
 from ratoon.agents.agent import Agent, ModelNode
+from ratoon.client.deps import entered_deps
 from ratoon.errors import UsageError, near_misses
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.function import as_node
@@ -65,6 +68,34 @@ class LoadedApp:
         named = self.root()
         own = [each for each in schedules if each.workflow.name == named.name]
         return [own[0].workflow if own else named], own
+
+    def deps(self) -> Any:
+        """The app's `deps`, for `entered_deps`. If it is a function that takes no arguments, what that returns."""
+        if (given := self.setting("deps")) is None:
+            return None
+
+        @asynccontextmanager
+        async def opened() -> AsyncIterator[Any]:
+            async with AsyncExitStack() as stack:
+                try:
+                    made = given() if inspect.isfunction(given) and _takes_nothing(given) else given
+                    if inspect.isgenerator(made) or inspect.isasyncgen(made):
+                        raise TypeError("`deps` yields, so it needs `async def` and @contextlib.asynccontextmanager.")
+                    value = await stack.enter_async_context(
+                        entered_deps(await made if inspect.iscoroutine(made) else made)
+                    )
+                except Exception as error:
+                    raise UsageError(f"The `deps` of {self._source} could not be opened.\n{_trace(error)}") from None
+                yield value
+
+        return opened
+
+    def setting(self, name: str) -> Any:
+        """What the app has under that name at its top level. A step or a module of that name does not count."""
+        found = getattr(self._module, name, None)
+        steps = (inner for outer in self.nodes.values() for inner in (outer, *nodes_within(outer)))
+        is_step = inspect.isfunction(found) and any(getattr(each, "func", None) is found for each in steps)
+        return None if is_step or name == self._name or isinstance(found, BaseNode | ModuleType) else found
 
     def _named(self, name: str) -> BaseNode[Any]:
         if not hasattr(self._module, name):
@@ -122,14 +153,25 @@ def _is_taken(path: Path) -> bool:
 def _why_not(source: str, error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
         return f"There is no module {source!r} here or installed. APP is file.py, file.py:name or module:name."
-    shown = traceback.TracebackException.from_exception(error)
-    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(_NOT_THE_USERS)]
     hint = ""
     if isinstance(error, SystemExit):
         hint = '\nPut what it does as a script under `if __name__ == "__main__":`.'
     elif isinstance(error, ImportError) and "relative import" in str(error):
         hint = "\nName a file of a package as a module: package.module:name."
-    return f"{source} could not be loaded.\n{''.join(shown.format()).rstrip()}{hint}"
+    return f"{source} could not be loaded.\n{_trace(error)}{hint}"
+
+
+def _trace(error: BaseException) -> str:
+    shown = traceback.TracebackException.from_exception(error)
+    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(_NOT_THE_USERS)]
+    return "".join(shown.format()).rstrip()
+
+
+def _takes_nothing(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return all(
+        each.default is not each.empty or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters
+    )
 
 
 def _outermost(nodes: Collection[BaseNode[Any]]) -> list[BaseNode[Any]]:

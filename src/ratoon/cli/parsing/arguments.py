@@ -9,6 +9,7 @@ from ratoon.cli.parsing.apps import could_be_app
 from ratoon.cli.render.output import counted
 from ratoon.client.blocking import block_on
 from ratoon.client.service import ThreadService
+from ratoon.engine.inputs import IfBusy
 from ratoon.errors import ThreadNotFound, UsageError
 from ratoon.ledger.records import Status
 from ratoon.stores.sqlite import SqliteStore
@@ -52,6 +53,14 @@ NewThread = Annotated[str | None, typer.Option(metavar="ID", help="The thread's 
 RequestId = Annotated[
     str | None, typer.Option(metavar="ID", help="A repeat with this id starts nothing, and gets the first result.")
 ]
+User = Annotated[str | None, typer.Option("--user", metavar="USER", help="Whose thread it is.")]
+Label = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Label the thread. Repeatable.")]
+WhenBusy = Annotated[IfBusy, typer.Option(help="What becomes of the input if the thread's turn is unfinished.")]
+Priority = Annotated[int | None, typer.Option(metavar="N", help="Workers take a higher one first. -1000 to 1000.")]
+By = Annotated[str | None, typer.Option(metavar="NAME", help="Who gives the answers. It is recorded.")]
+OfUser = Annotated[str | None, typer.Option("--user", metavar="USER", help="Only this user's threads.")]
+OfLabel = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only threads with it. Repeatable.")]
+OfRole = Annotated[str | None, typer.Option(metavar="ROLE", help="Only threads with an open question to this role.")]
 
 
 def with_service(service: ThreadService, work: Callable[[ThreadService], Awaitable[T]]) -> T:

@@ -9,7 +9,19 @@ from textwrap import indent
 from typing import Any
 
 from ratoon.agents.retries import REQUEST
-from ratoon.cli.render.output import bold, coloured, counted, dim, duration, line, mark, safe, value_block, value_line
+from ratoon.cli.render.output import (
+    bold,
+    coloured,
+    counted,
+    dim,
+    duration,
+    line,
+    mark,
+    moment,
+    safe,
+    value_block,
+    value_line,
+)
 from ratoon.ledger.results import Usage, dollars
 from ratoon.ledger.tree import CallTree
 
@@ -41,6 +53,9 @@ class CallOutline:
                 yield f"{margin}{dim(name)}\n{indent(value_block(value), margin + '  ')}"
             else:
                 yield f"{margin}{dim(name.ljust(6))} {value_line(value, width)}"
+        if call.answered_at is not None:
+            who = "" if call.answered_by is None else f" by {line(call.answered_by)}"
+            yield margin + dim(f"answered{who} at {moment(call.answered_at)}")
         if (error := call.error) and (in_full or error.path == call.path):
             yield f"{margin}{coloured('error ', 'failed')} {line(f'{error.error_type}: {error.message}', width)}"
             if in_full:
@@ -60,6 +75,8 @@ class CallOutline:
 def _details(call: CallTree) -> Iterator[tuple[str, object]]:
     if call.question:
         yield "asks", call.question.message
+        if call.question.to:
+            yield "to", call.question.to
     elif call.input is not None:
         yield "in", call.input
     if call.output is not None:

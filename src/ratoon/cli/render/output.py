@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import unicodedata
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, TextIO
 
@@ -114,6 +115,15 @@ def duration(seconds: float) -> str:
 
 def moment(timestamp: float) -> str:
     return datetime.fromtimestamp(timestamp).isoformat(" ", "seconds")
+
+
+def labels_text(labels: Mapping[str, str]) -> str:
+    return line(" ".join(f"{key}={value}" for key, value in labels.items()))
+
+
+def tags_text(user: str | None, labels: Mapping[str, str]) -> str:
+    """What follows a thread's name and workflow on their line."""
+    return (f"  user {line(user)}" if user else "") + (f"  {labels_text(labels)}" if labels else "")
 
 
 def _visible(match: re.Match[str]) -> str:

@@ -40,6 +40,8 @@ def question_list(
 def question_text(question: Question, to_see_all: str | None = None) -> str:
     """A long payload is cut only if there is a command to point to for the rest."""
     details = [dim(f"{question.id} at {line(question.path)}, takes {line(expected(question))}")]
+    if question.to:
+        details.append(f"To: {line(question.to)}")
     if question.deadline:
         details.append(f"Deadline: {moment(question.deadline.timestamp())}")
     if question.changed:
@@ -109,6 +111,10 @@ def _wait_text(call: Recorded) -> str:
     return f"{line(call.parent.path)} waits{what}{'' if until is None else f' until {moment(until)}'}."
 
 
+def queued_text(count: int) -> str:
+    return f"Queued behind this turn: {counted(count, 'input')}."
+
+
 def say_result(result: RunResult, waiting: str, questions: str) -> None:
     """`waiting` and `questions` are the texts for what a paused thread needs."""
     if waiting:
@@ -118,3 +124,5 @@ def say_result(result: RunResult, waiting: str, questions: str) -> None:
     elif result.output is not None:
         say(value_block(result.output))
     remark(f"{mark(result.status)} Thread {line(result.thread_id)} {result.status}.")
+    if result.queued:
+        remark(queued_text(result.queued))
