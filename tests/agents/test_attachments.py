@@ -77,3 +77,15 @@ def test_two_files_of_one_name_inside_a_dict_are_both_sent():
     text, *parts = as_content({"before": before, "after": after})
     assert text == '{"before": "See file photo.png.", "after": "See file photo.png (2)."}'
     assert parts == ["This is file photo.png:", before, "This is file photo.png (2):", after]
+
+
+@pytest.mark.parametrize("model", ["openai:small", "openai-chat:small"])
+def test_openai_is_told_what_a_document_is_called(sdks, provider, model):
+    provider.replies += ["Read.", "Yes."]
+    runner = Runner(Agent("desk", model=model), store="memory")
+    runner.run_sync(
+        ["Read", BinaryContent(b"%PDF", media_type="application/pdf", identifier="bill.pdf")], thread_id="t"
+    )
+    runner.run_sync("Is it paid?", thread_id="t")
+    assert [str(each.body).count("This is file bill.pdf:") for each in provider.requests] == [1, 1]
+    assert asyncio.run(runner.messages("t"))[0].content == "Read"

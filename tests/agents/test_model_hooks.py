@@ -177,3 +177,18 @@ def test_thinking_that_a_hook_changes_is_not_kept_in_its_details(desk, thread_of
     model = FunctionModel(lambda *_: ModelResponse([thought, TextPart("Hello")]))
     events = repr(thread_of(desk(after_model=hide), model=model).events("Hi"))
     assert "[hidden]" in events and "4111-1111" not in events
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_text_that_a_hook_puts_into_an_earlier_turn_is_made_sendable(in_place):
+    def spoil(ctx, request):
+        if in_place:
+            request.messages[0].parts[0].content = "a\0"
+        else:
+            request.messages[0] = type(request.messages[0]).user_text_prompt("a\0")
+
+    model = ScriptedModel(["One.", "Two."])
+    runner = Runner(Agent("desk", before_model=spoil), store="memory", model=model)
+    for given in ("Hi", "Again"):
+        runner.run_sync(given, thread_id="t")
+    assert model.requests[1].messages[0].parts[0].content == "a\ufffd"

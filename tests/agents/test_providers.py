@@ -148,7 +148,7 @@ def test_every_provider_replies_whole_and_streamed(model, provider, ask):
 @pytest.mark.parametrize("cleanly", [False, True])
 def test_a_stream_cut_short_is_never_the_reply(model, provider, ask, ledger, cleanly):
     provider.will(Cut("Truncated reply", cleanly), "Whole reply")
-    assert ask(model, retry_config=QUICK).events("Hi")[-1].data.output == "Whole reply"
+    assert ask(model, retry_config=QUICK, mode="single_turn").events("Hi")[-1].data.output == "Whole reply"
     assert len(provider.requests) == 2
     assert "Truncated" not in ledger()
 

@@ -96,24 +96,46 @@ def test_the_text_that_was_streamed_is_kept(ending, fans_out, tmp_path):
 
 
 KILLED = """
-import os, sys
+import asyncio, os, sys
+from pydantic_ai.models.function import FunctionModel
 from ratoon import Agent, Runner
 from ratoon.testing import ScriptedModel, ToolCall
 
 def refund():
     return "paid 5"
 
-model = ScriptedModel([ToolCall("refund"), lambda request: os._exit(9)])
-Runner(Agent("desk", "Help.", tools=[refund]), store=sys.argv[1], model=model).run_sync("Refund me", thread_id="t")
+async def pieces(messages, info):
+    yield "It is"
+    yield " paid"
+    while "It is paid" not in repr(runner.store.read(runner.store.find("t").key, 0)):
+        await asyncio.sleep(0.02)
+    os._exit(9)
+
+async def main():
+    async for _ in runner.stream("Refund me", thread_id="t"):
+        pass
+
+model = {
+    "at once": ScriptedModel([lambda request: os._exit(9)]),
+    "after a tool": ScriptedModel([ToolCall("refund"), lambda request: os._exit(9)]),
+    "while streaming": FunctionModel(stream_function=pieces),
+}[sys.argv[2]]
+runner = Runner(Agent("desk", "Help.", tools=[refund]), store=sys.argv[1], model=model)
+asyncio.run(main())
 """
 
 
-def test_a_turn_that_was_killed_and_then_cancelled_is_remembered(tmp_path):
+@pytest.mark.parametrize(
+    ("when", "kept"),
+    [("at once", [CUT_OFF]), ("after a tool", ["paid 5", CUT_OFF]), ("while streaming", [f"It is paid\n{CUT_OFF}"])],
+)
+def test_a_turn_that_was_killed_and_then_cancelled_is_remembered(tmp_path, when, kept):
     chat = Chatting(desk(), ScriptedModel(["Yes."]), tmp_path)
-    assert subprocess.run([sys.executable, "-c", KILLED, os.fspath(chat.path)], check=False).returncode == 9
+    killed = subprocess.run([sys.executable, "-c", KILLED, os.fspath(chat.path), when], check=False, timeout=120)
+    assert killed.returncode == 9
     chat.cancel()
     chat.say("Was I?")
-    assert texts(chat.model.requests[0]) == ["Refund me", "paid 5", CUT_OFF, "Was I?"]
+    assert texts(chat.model.requests[0]) == ["Refund me", *kept, "Was I?"]
 
 
 def test_a_tool_that_was_never_allowed_is_not_taken_for_done(tmp_path):

@@ -80,7 +80,7 @@ def test_hooks_change_arguments_and_results_and_do_not_run_on_replay(thread_of, 
     assert seen == ["pay", ("pay", {"amount": 20}), "close", ("close", {})]
 
 
-@pytest.mark.parametrize("kind", ["function", "their tool", "langchain", "their agent"])
+@pytest.mark.parametrize("kind", ["function", "their tool", "langchain", "cached", "their agent"])
 def test_a_result_that_was_changed_is_neither_streamed_nor_stored(thread_of, tmp_path, kind):
     thread = thread_of(Desk().agent(kind, after_tool=lambda *_: "redacted"))
 
@@ -152,7 +152,7 @@ def test_a_hook_that_fails_does_not_set_off_the_tools_retries(thread_of):
 
 
 @OF_BOTH_AGENTS
-def test_a_hook_that_fails_does_not_set_off_the_agents_retries(thread_of, kind):
+def test_a_hook_that_fails_does_not_repeat_the_tool_when_the_agent_is_retried(thread_of, kind):
     desk = Desk()
     agent = desk.agent(kind, after_tool=lambda *_: 1 / 0, retry_config=RetryConfig(initial_delay=0))
     with pytest.raises(NodeFailed, match="ZeroDivisionError"):
@@ -171,7 +171,7 @@ def test_after_tool_may_call_a_node(thread_of, kind):
 
 
 @OF_BOTH_AGENTS
-def test_after_tool_may_not_ask_since_the_tool_would_run_again(thread_of, kind):
+def test_after_tool_may_not_ask(thread_of, kind):
     async def review(ctx, *_):
         await ctx.ask("Show it?")
 

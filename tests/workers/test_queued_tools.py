@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from pydantic_ai import ToolFailed
 from working import working
 
 from ratoon import Agent, FunctionTool, Runner, Threads
@@ -10,19 +11,22 @@ from ratoon.testing import ScriptedModel, ToolCall
 
 
 def refund(amount: int):
+    if not amount:
+        raise ToolFailed("Nothing to pay.")
     return f"paid {amount}"
 
 
 @pytest.mark.parametrize(
-    ("answer", "told", "reviewed"),
+    ("answer", "told"),
     [
-        ({"approved": True, "arguments": {"amount": 45}}, 'ran with {"amount": 45}', [{"amount": 45}]),
-        (False, "refused", []),
+        ({"approved": True, "arguments": {"amount": 45}}, 'ran with {"amount": 45}'),
+        ({"approved": True, "arguments": {"amount": 0}}, 'ran with {"amount": 0}. Its result:\\nNothing to pay.'),
+        (False, "refused"),
     ],
-    ids=["edit", "no"],
+    ids=["edit", "edit that fails", "no"],
 )
-def test_the_model_and_the_hooks_learn_what_a_person_decided_there(postgres_url, answer, told, reviewed):
-    seen, queue = [], f"bank-{bool(answer)}"
+def test_the_model_learns_what_a_person_decided_there(postgres_url, answer, told):
+    queue = f"bank-{len(told)}"
     model = ScriptedModel(
         [ToolCall("refund", {"amount": 90}), ToolCall("close", {}), lambda request: repr(request.messages)]
     )
@@ -31,7 +35,6 @@ def test_the_model_and_the_hooks_learn_what_a_person_decided_there(postgres_url,
         "Help.",
         model=model,
         tools=[FunctionTool(refund, True, queue=queue), FunctionTool(lambda: "closed", True, name="close")],
-        after_tool=lambda ctx, name, arguments, result: seen.append(arguments) if name == "refund" else None,
     )
 
     async def question_in(threads, prefix):
@@ -57,4 +60,3 @@ def test_the_model_and_the_hooks_learn_what_a_person_decided_there(postgres_url,
             return result.output
 
     assert told in asyncio.run(main())
-    assert seen == reviewed

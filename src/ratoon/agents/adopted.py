@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from ratoon.agents.agent import Mode, ModelNode
+from ratoon.agents.confirmation import checked_role
 from ratoon.agents.history import History
 from ratoon.agents.hooks import Hook, Hooks
 from ratoon.engine.context import Context
@@ -19,8 +20,8 @@ class PydanticAgent(ModelNode[Any]):
     """Runs a pydantic-ai `Agent` with its model requests and tool calls as children in the ledger.
 
     Such an agent can stand wherever a node does; wrap it yourself only to give it `deps` or options. If its
-    `deps_type` is ratoon's `Context`, each tool finds its own in `ctx.deps`. `mode` and `history` are as for
-    an `Agent`.
+    `deps_type` is ratoon's `Context`, each tool finds its own in `ctx.deps`. With another type and no `deps`, it gets
+    the runner's. `to` is the role that approves its tool calls. `mode` and `history` are as for an `Agent`.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class PydanticAgent(ModelNode[Any]):
         *,
         name: str | None = None,
         deps: Any = None,
+        to: str | None = None,
         before_model: Hook | Sequence[Hook] | None = None,
         after_model: Hook | Sequence[Hook] | None = None,
         before_tool: Hook | Sequence[Hook] | None = None,
@@ -41,7 +43,7 @@ class PydanticAgent(ModelNode[Any]):
             raise UsageError(f"PydanticAgent takes a pydantic-ai Agent, not {agent!r}.")
         description = getattr(agent, "description", None)
         super().__init__(name or agent.name or "agent", description=description, **options)
-        self.agent, self.deps = agent, deps
+        self.agent, self.deps, self.to = agent, deps, checked_role(self.name, to)
         self._hooks = Hooks.of(
             self.name,
             before_model=before_model,
@@ -58,7 +60,7 @@ class PydanticAgent(ModelNode[Any]):
         from ratoon.agents.capability import run_recorded
 
         return await run_recorded(
-            self.agent, self.name, self.deps, self.retry_config, ctx, node_input, self, self._hooks
+            self.agent, self.name, self.deps, self.retry_config, ctx, node_input, self, self._hooks, self.to
         )
 
 

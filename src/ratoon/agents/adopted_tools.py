@@ -12,8 +12,10 @@ from pydantic_ai.messages import ToolCallPart
 from pydantic_ai.toolsets import WrapperToolset
 
 from ratoon.agents.approvals import Approvals, before_the_rules
+from ratoon.agents.confirmation import arguments_after
 from ratoon.agents.content import as_content
 from ratoon.agents.deps import DepsWatch
+from ratoon.agents.finished_work import Work, stored_result, work_on_record
 from ratoon.agents.their_tools import takes_context, validate
 from ratoon.agents.tool_calls import with_edit
 from ratoon.agents.tool_runs import ToolRun, current_run
@@ -21,6 +23,7 @@ from ratoon.agents.tools import tool_runnable
 from ratoon.agents.unknown_outcomes import failing_if_unknown
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.dry_run import hold_back_tool
+from ratoon.engine.outcome import Outcome
 from ratoon.engine.results import Event, NodeOutput, RequestInput
 from ratoon.engine.runnable import Runnable
 from ratoon.errors import UsageError
@@ -71,7 +74,7 @@ class RecordedTools(WrapperToolset[Any]):
             if admitted.stand_in is not None:
                 return _by_class_rules(admitted.stand_in)
             decision = self.approvals.decision_on(ctx.tool_call_id)
-            arguments = admitted.arguments if decision is None or decision.arguments is None else decision.arguments
+            arguments = arguments_after(decision, admitted.arguments)
             ctx = replace(ctx, tool_call_approved=self.approvals.is_approved(name, arguments, ctx))
             recorded = await self._recorded(run, arguments, tool_args if arguments == sent else None, ctx, tool)
         if call_of(self.agent).execution.on_divergence == "fail":
@@ -90,6 +93,21 @@ class RecordedTools(WrapperToolset[Any]):
         """`validated` is None if a hook or a person has changed the arguments since pydantic-ai checked them."""
 
         async def call(own: Context) -> Any:
+            running = call_of(own)
+            if work := work_on_record(running):
+                result = await run.reviewed_again(running, arguments, work)
+            else:
+                result = await result_of(own)
+                if not run.runs.hooks.after_tool:
+                    return result
+                scope = running.open_scope()
+                rest = Outcome(writes=scope.writes(), read=[*scope.keys_read()])
+                work = Work(stored_result(running, result), rest)
+                result = await run.reviewed(running, arguments, work, result)
+            running.open_scope().read_by_child(work.rest.read, running.cells)
+            return result
+
+        async def result_of(own: Context) -> Any:
             theirs = replace(ctx, deps=own) if ctx.deps is self.agent else ctx
             checked = await validate(tool, arguments, theirs) if validated is None else validated
             theirs = await before_the_rules(call_of(own), self.wrapped, theirs)
@@ -101,11 +119,11 @@ class RecordedTools(WrapperToolset[Any]):
                     "steer the graph. Give the tool to ratoon's Agent, or route in a node after this agent. To write "
                     "state or ask, use `ctx.deps` with deps_type=Context."
                 )
-            return await run.reviewed(call_of(own), arguments, result)
+            return result
 
         node = runnable_of(_ToolCall(run.name, call, self.watch))
         try:
-            outcome = await run.run(node, [arguments, ctx.tool_call_id, ctx.tool_call_approved])
+            outcome = await run.run(node, [arguments, ctx.tool_call_id, ctx.tool_call_approved], reviews_itself=True)
         except Exception as error:
             run.note_failure(error)
             raise

@@ -10,6 +10,7 @@ from ratoon.agents.history import History
 from ratoon.agents.hooks import Hook, HookOptions, Hooks
 from ratoon.agents.mcp import MCPServer, is_toolset
 from ratoon.agents.members import Team
+from ratoon.agents.nesting import nodes_within
 from ratoon.agents.prompts import filled, placeholders
 from ratoon.agents.retries import AgentRetries
 from ratoon.agents.tool_kinds import as_tool
@@ -44,7 +45,10 @@ class ModelNode(BaseNode[T]):
         self.mode, self.history = mode, history or History()
 
     def _chats(self, ctx: Context) -> bool:
-        return self.mode == "chat" if self.mode else "/" not in ctx.node_path
+        return self._chats_if(is_root="/" not in ctx.node_path)
+
+    def _chats_if(self, *, is_root: bool) -> bool:
+        return self.mode == "chat" if self.mode else is_root or bool(getattr(self, "sub_agents", ()))
 
     def _as_runnable(self) -> Runnable:
         span = f"invoke_agent {self.name}", {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": self.name}
@@ -140,9 +144,24 @@ class Agent(ModelNode[T]):
         given = list(tools)
         self._servers = [each if isinstance(each, MCPServer) else MCPServer(each) for each in given if is_toolset(each)]
         self.tools = tools_by_name(name, [as_tool(each) for each in given if not is_toolset(each)])
+        if self._hooks.after_tool:
+            self._refuse_what_cannot_be_hidden()
         self.sub_agents = tuple(map(self._checked_member, sub_agents))
         if self.sub_agents:
             Team(self)  # It refuses members that do not fit together.
+
+    def _refuse_what_cannot_be_hidden(self) -> None:
+        for name, each in ((name, each) for name, tool in self.tools.items() for each in nodes_within(tool)):
+            if queue := policies_of(each).queue:
+                why, option = f"runs on the queue {queue!r}, in a thread whose history shows it", "queue"
+            elif isinstance(each, ModelNode) and each._chats_if(is_root=False):
+                why, option = "chats, so the conversation keeps it", "mode" if each.mode else "sub_agents"
+            else:
+                continue
+            raise UsageError(
+                f"The agent {self.name!r} has after_tool, which cannot hide the result of its tool {name!r}: "
+                f"{each.name!r} {why}. Change the result in the tool itself and drop the hook, or drop `{option}=`."
+            )
 
     def _checked_member(self, given: object) -> "Agent[Any]":
         if not isinstance(given, Agent) or policies_of(given).queue or policies_of(given).parallel_worker:
@@ -154,7 +173,8 @@ class Agent(ModelNode[T]):
 
     def _as_runnable(self) -> Runnable:
         def check_input(spec: CallSpec, path: str, _: object) -> None:
-            filled(text(), dict.fromkeys([*public_keys(spec.cells), *arguments_in(spec.cells)], ""), path)
+            shared = (key for key in keys if key.startswith(("user:", "app:")))  # They are read once the turn begins.
+            filled(text(), dict.fromkeys([*public_keys(spec.cells), *arguments_in(spec.cells), *shared], ""), path)
 
         def text() -> str:
             """Not kept in a variable: replay knows an instruction that was made for the call by its one holder."""

@@ -31,6 +31,8 @@ class Approvals:
     """
 
     requests: Requests
+    to: str | None
+    """The role that approves."""
     _reached: set[tuple[int, str | None]] = field(default_factory=set)
     _waived: set[str | None] = field(default_factory=set)
     _admitted: dict[tuple[int, str | None], Admitted] = field(default_factory=dict)
@@ -67,7 +69,9 @@ class Approvals:
             self._waived.add(call.tool_call_id)
             return True
         agent, takes = call_of(self.requests.ctx), arguments_of(self.tools[name])
-        decision = self._decisions[key] = await confirmed(agent, name, admitted.arguments, takes)
+        run_on_record = self._run_on_record(call.tool_call_id, approved=True)
+        has_begun = bool(run_on_record and (run_on_record.settled or run_on_record.job or run_on_record.has_work))
+        decision = self._decisions[key] = await confirmed(agent, name, admitted.arguments, takes, self.to, has_begun)
         if decision.approved:
             return ToolApproved(override_args=decision.arguments)
         return ToolDenied(f"{REFUSED} The reason: {decision.reason}") if decision.reason else False
@@ -87,9 +91,12 @@ class Approvals:
         return next((each for each in questions if decode(each.start.input or b"")[1] == arguments), None)
 
     def _unapproved_run(self, call_id: str | None) -> Recorded | None:
+        return self._run_on_record(call_id, approved=False)
+
+    def _run_on_record(self, call_id: str | None, *, approved: bool) -> Recorded | None:
         for record in self.requests.records_after_reply():
             match None if record.built_in or not record.start.input else decode(record.start.input, plain=True):
-                case [_, recorded_id, False] if recorded_id == call_id:
+                case [_, recorded_id, was_approved] if recorded_id == call_id and was_approved is approved:
                     return record
         return None
 

@@ -29,9 +29,10 @@ from ratoon.agents.deps import DepsWatch
 from ratoon.agents.dialogue import Dialogue
 from ratoon.agents.hooks import Hooks
 from ratoon.agents.models import model_for
+from ratoon.agents.openings import open_chat
 from ratoon.agents.requests import Requests
 from ratoon.agents.sizes import as_words
-from ratoon.engine.context import Context
+from ratoon.engine.context import Context, is_context
 from ratoon.engine.policies.retry import RetryConfig
 from ratoon.errors import NodeFailed
 
@@ -55,18 +56,25 @@ async def run_recorded(
     node_input: Any,
     node: ModelNode[Any],
     hooks: Hooks,
+    to: str | None,
 ) -> Any:
     pydantic_ai.BANNER_ENABLED = False  # The banner also starts a version check over the network.
     prompt = None if node_input is None else as_content(node_input)
     requests, watch = Requests(ctx, retry_config, hooks), DepsWatch(node, deps)
     viewer = Viewer(frozenset([name]), has_tools=True) if node._chats(ctx) else None
+    if viewer:
+        await open_chat(ctx, prompt or "", hooks)
+    if is_context(agent.deps_type):
+        deps = ctx
+    elif deps is None and agent.deps_type not in (object, type(None)):
+        deps = ctx.deps  # These are the whole app's, and any node may change them, so they are not watched.
     with Dialogue(requests, viewer, node.history, prompt or "") as dialogue:
         async with model_for(agent.model, ctx) as model, _failing_as_its_request():
             result = await agent.run(
                 prompt,
                 model=model,
-                deps=ctx if agent.deps_type is Context else deps,
-                capabilities=[_Recording(requests, Approvals(requests), watch, dialogue)],
+                deps=deps,
+                capabilities=[_Recording(requests, Approvals(requests, to), watch, dialogue)],
                 infer_name=False,
             )
         watch.check()
@@ -101,7 +109,7 @@ class _Recording(AbstractCapability[Any]):
     dialogue: Dialogue
 
     def get_wrapper_model(self, model: Model) -> Model:
-        return _RecordedModel(model, self.dialogue)
+        return _RecordedModel(model, self.dialogue, self.requests)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         return RecordedTools(marking_allowed(toolset), self.requests.ctx, self.approvals, self.watch)
@@ -116,20 +124,30 @@ class _Recording(AbstractCapability[Any]):
 
         async def supply(call: ToolCallPart) -> None:
             message = f"What is the result of the tool {call.tool_name}?"
-            results.calls[call.tool_call_id] = await agent.ask(message, payload=call.args_as_dict())
+            results.calls[call.tool_call_id] = await agent.ask(
+                message, payload=call.args_as_dict(), to=self.approvals.to
+            )
 
         await asyncio.gather(*map(approve, requests.approvals), *map(supply, requests.calls))
         return results
 
 
+def _is_an_answer(reply: ModelResponse, parameters: ModelRequestParameters) -> bool:
+    """Whether it calls no tool but that for the output."""
+    outputs = {tool.name for tool in parameters.output_tools}
+    return all(call.tool_name in outputs for call in reply.tool_calls)
+
+
 class _RecordedModel(WrapperModel):
-    def __init__(self, wrapped: Model, dialogue: Dialogue) -> None:
+    def __init__(self, wrapped: Model, dialogue: Dialogue, requests: Requests) -> None:
         super().__init__(wrapped)
-        self._dialogue = dialogue
+        self._dialogue, self._requests = dialogue, requests
 
     async def request(
         self, messages: list[ModelMessage], model_settings: Any, model_request_parameters: ModelRequestParameters
     ) -> ModelResponse:
+        if self._requests.last_reply and _is_an_answer(self._requests.last_reply, model_request_parameters):
+            self._requests.send_back()  # Or the agent would not ask again.
         lent = partial(deepcopy, messages) if self._dialogue.hooks.before_model else messages.copy
         try:
             return await self._dialogue.send(

@@ -6,23 +6,25 @@ The first child of the tool's call says what was decided: the question, or a mar
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from ratoon.agents.arguments import Arguments
 from ratoon.agents.schemas import checkable
 from ratoon.engine.call import Call
 from ratoon.engine.child_calls import run_built_in
 from ratoon.engine.outcome import Outcome
-from ratoon.engine.outputs import request
+from ratoon.engine.outputs import is_role, request
 from ratoon.engine.questions import Ask
-from ratoon.engine.runnable import Runnable
+from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.errors import UsageError
+from ratoon.ledger.conversation import DECIDED
 from ratoon.ledger.history import History
 from ratoon.ledger.recorded import ASK, Recorded
 from ratoon.values.codec import NONE, decode
 from ratoon.values.conversion import Unfit
 
 REFUSED = "The user refused this tool call, so it did not run."
+_READDRESSED = "It was approved before it was addressed to this role."
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,17 @@ class Decision:
         return cls(answer["approved"], None if edited == shown else edited, answer.get("reason"))
 
 
+def arguments_after(decision: Decision | None, asked_about: Any) -> Any:
+    """Those that are to run."""
+    return asked_about if decision is None or decision.arguments is None else decision.arguments
+
+
+def checked_role(owner: str, to: Any) -> str | None:
+    if to is not None and not is_role(to):
+        raise UsageError(f'`to` of {owner!r} is the name of one role, such as "managers", not {to!r}.')
+    return cast(str | None, to)
+
+
 class _Confirm(Ask):
     async def __call__(self, call: Call) -> Outcome:
         """A question that was asked as a plain yes or no stays so, or it would be asked anew."""
@@ -55,7 +68,6 @@ async def _nothing(call: Call) -> None:
 
 
 _NOT_NEEDED = Runnable("$allowed", _nothing)
-_DECIDED = "$decided"
 
 
 async def must_ask(call: Call, tool: str, needed: bool | Callable[[], Any]) -> bool:
@@ -80,20 +92,38 @@ def is_marked_allowed(call: Call) -> bool:
     return bool(call.record and call.record.children and call.record.children[0].name == _NOT_NEEDED.name)
 
 
-async def confirmed(call: Call, tool: str, shown: Any, takes: Arguments, original: Any = None) -> Decision:
+async def confirmed(
+    call: Call, tool: str, shown: Any, takes: Arguments, to: str | None, has_begun: bool, original: Any = None
+) -> Decision:
     """Not `ctx.ask`, which is refused to a plain function that has lost its `require_confirmation` since it asked.
 
-    `original` is what is shown, with all that its class hides.
+    An approval that was not given as `to` counts only if the tool `has_begun` to work on it. `original` is what is
+    shown, with all that its class hides.
     """
-    question = _Confirm(request(call, [_message(tool), shown], _answers(takes)))
+    question = _Confirm(request(call, [_message(tool), shown], _answers(takes), to))
     while True:
-        decision = Decision.of(decode(await run_built_in(call, Runnable(ASK, question), question.request.shown)), shown)
+        old, put = _next_on_record(call, question), question
+        if old and old.asked and (old.output is not None or old.id in call.execution.mailbox.answers):
+            put = replace(question, request=question.request._replace(to=old.asked.to))  # As it was answered.
+        decision = Decision.of(decode(await run_built_in(call, Runnable(ASK, put), put.request.shown)), shown)
+        following = _next_on_record(call, question)
+        was_readdressed = following and following.asked and following.asked.changed == _READDRESSED
+        if decision.approved and (was_readdressed or (to not in (None, put.request.to) and not has_begun)):
+            question = replace(question, changed=_READDRESSED)
+            continue
         try:
             if decision.arguments is not None:
                 takes.edited(decision.arguments, original)
             return decision
         except Unfit as error:  # A JSON Schema knows nothing of the tool's own validators.
             question = replace(question, changed=f"The last answer's arguments do not fit: {error}.")
+
+
+def _next_on_record(call: Call, question: Ask) -> Recorded | None:
+    if not (call.record and (replay := call.open_children().replay)):
+        return None
+    spec = CallSpec(Runnable(ASK, question), question.request.shown, call.cells, call.spec.schema, call.start.branch)
+    return replay.matcher.expects(spec.start(call.id, 0))
 
 
 def _answers(takes: Arguments) -> dict[str, Any]:
@@ -122,7 +152,7 @@ async def decision_on_its_queue(call: Call, tool: str) -> Decision | None:
         decision = recorded_decision(turn.children[-1], tool) if turn.children else None
         return decision and vars(decision)
 
-    return _kept_decision(await run_built_in(call, Runnable(_DECIDED, look_up)))
+    return _kept_decision(await run_built_in(call, Runnable(DECIDED, look_up)))
 
 
 def _kept_decision(blob: bytes) -> Decision | None:
@@ -131,7 +161,7 @@ def _kept_decision(blob: bytes) -> Decision | None:
 
 def recorded_decision(record: Recorded, tool: str) -> Decision | None:
     for each in reversed(record.children):
-        if each.output and each.name == _DECIDED:
+        if each.output and each.name == DECIDED:
             return _kept_decision(each.output)
         if each.output and each.start.input and is_confirmation(each, tool):
             return Decision.of(decode(each.output), decode(each.start.input, plain=True)[1])

@@ -36,6 +36,10 @@ def as_content(value: Any) -> str | list[UserContent]:
     ]
 
 
+def label_of(name: str) -> str:
+    return f"This is file {name}:"
+
+
 def _readable(part: Any) -> Any:
     """Anthropic takes CSV, Markdown or JSON only as plain text, which every provider reads."""
     if isinstance(part, BinaryContent) and part.media_type.startswith(TEXT_TYPES):
@@ -77,4 +81,4 @@ def _text_and_files(value: Any) -> list[UserContent]:
         return f"See file {name}."
 
     text = as_text(named(jsonable(value)))
-    return [text, *(part for name, file in shown.items() for part in (f"This is file {name}:", _readable(file)))]
+    return [text, *(part for name, file in shown.items() for part in (label_of(name), _readable(file)))]

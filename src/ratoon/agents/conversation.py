@@ -17,9 +17,9 @@ from ratoon.agents.sendable import sendable
 from ratoon.agents.sizes import tokens_in, without_files
 from ratoon.agents.transcript import Transcript
 from ratoon.engine.context import Context, call_of
-from ratoon.ledger.conversation import Entry
+from ratoon.ledger.conversation import Entry, with_gaps_filled
 from ratoon.ledger.writes import MESSAGES, Write
-from ratoon.state.cells import root_of
+from ratoon.state.cells import Cell, root_of
 
 _MOST_KEPT_BYTES = 64_000_000
 _BYTES_PER_MESSAGE = 2_000
@@ -27,7 +27,7 @@ _BYTES_PER_MESSAGE = 2_000
 NO_FILES, NOTHING = 1, 2
 """What is sent of an entry that a provider has refused."""
 _WITHHELD = "[A message that could not be sent is left out here.]"
-_CHANGE_THE_PAST = frozenset({"until", "withheld", "unsent"})
+_CHANGE_THE_PAST = frozenset({"until", "withheld", "unsent", "fills"})
 """The notes that change how the entries before them are shown."""
 
 
@@ -57,8 +57,7 @@ class Chat:
         self.viewer, self.entries = viewer, entries_of(ctx).copy()
         self.transcript, self.tokens, self.size, self.summary = Transcript(), 0, _BYTES_PER_MESSAGE, ""
         self.shown: list[Shown] = []
-        self._saved = _saved_in(ctx)
-        self.size += len(self._saved.blob) * 3 if self._saved else 0
+        self.size += len(saved.blob) * 3 if (saved := _saved_in(call_of(ctx).open_scope().cell(MESSAGES))) else 0
         self._withheld: dict[int, int] = {}
         visible, until, depth = list(_visible(ctx, self.entries, 0)), 0, 0
         for index, entry in visible:
@@ -78,9 +77,7 @@ class Chat:
 
     def catch_up(self, ctx: Context) -> bool:
         """Takes the entries that have been added. False if it has to be made anew."""
-        if (saved := _saved_in(ctx)) and self._saved:
-            saved.take_value_from(self._saved)
-        entries, known, self._saved = entries_of(ctx), len(self.entries), saved
+        entries, known = entries_of(ctx), len(self.entries)
         if self.entries != entries[:known]:
             return False
         if len(entries) > known:
@@ -117,9 +114,8 @@ class Chat:
         return tokens
 
 
-def _saved_in(ctx: Context) -> Write | None:
+def _saved_in(cell: Cell | None) -> Write | None:
     """The entries that a snapshot holds. Each turn loads that anew, though it seldom changes."""
-    cell = call_of(ctx).open_scope().cell(MESSAGES)
     root = root_of(cell) if cell else None
     return root if isinstance(root, Write) and not root.adds else None
 
@@ -136,8 +132,9 @@ def _bytes_of_files(entry: Entry) -> int:
 
 def _visible(ctx: Context, entries: list[Any], start: int) -> Iterator[tuple[int, Entry]]:
     """Those on this branch and its ancestors, each with its index."""
-    branches = {branch for branch in {entry[0] for entry in entries[start:]} if ctx.is_within(branch)}
-    return ((at, Entry(*entry)) for at, entry in enumerate(entries[start:], start) if entry[0] in branches)
+    placed = list(with_gaps_filled(entries, start))
+    branches = {branch for branch in {entry[0] for _, entry in placed} if ctx.is_within(branch)}
+    return ((at, Entry(*entry)) for at, entry in placed if entry[0] in branches)
 
 
 _Key: TypeAlias = tuple[str, str | None, Viewer]
@@ -150,15 +147,18 @@ class _RecentChats:
     def __init__(self) -> None:
         self._chats: OrderedDict[_Key, Chat] = OrderedDict()
         self._size = 0
+        self.cells: dict[str, Cell | None] = {}
+        """For each thread with a chat here, its conversation as state last had it."""
 
     def take(self, key: _Key) -> Chat | None:
         if chat := self._chats.pop(key, None):
             self._size -= chat.size
+            self.cells.pop(key[0], None)
         return chat
 
-    def put_back(self, key: _Key, chat: Chat) -> None:
+    def put_back(self, key: _Key, chat: Chat, cell: Cell | None) -> None:
         self.take(key)
-        self._chats[key] = chat
+        self._chats[key], self.cells[key[0]] = chat, cell
         self._size += chat.size
         while self._size > _MOST_KEPT_BYTES:
             self.take(next(iter(self._chats)))
@@ -180,13 +180,16 @@ def keep_chat(ctx: Context, chat: Chat) -> None:
     execution = call_of(ctx).execution
     if (recent := _recent.get(execution.committer)) is None:
         recent = _recent[execution.committer] = _RecentChats()
-    recent.put_back((execution.thread_id, ctx.branch, chat.viewer), chat)
+    recent.put_back((execution.thread_id, ctx.branch, chat.viewer), chat, call_of(ctx).open_scope().cell(MESSAGES))
 
 
 def entries_of(ctx: Context) -> list[Any]:
     """Those of all branches. They are state's own, not copies, so nothing may change them."""
     (call := call_of(ctx)).depends_on(MESSAGES)
     cell = call.open_scope().cell(MESSAGES)
+    recent = _recent.get(call.execution.committer)
+    if recent and (saved := _saved_in(cell)) and (before := _saved_in(recent.cells.get(call.execution.thread_id))):
+        saved.take_value_from(before)
     return cell.value if cell else []
 
 

@@ -10,6 +10,7 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from ratoon.agents.conversation import Chat, Viewer, add_entry, keep_chat, take_chat
 from ratoon.agents.entries import stored_working
 from ratoon.agents.history import History
+from ratoon.agents.model_hooks import instruction_in
 from ratoon.agents.refusals import is_refusal, what_to_withhold
 from ratoon.agents.requests import Requests
 from ratoon.agents.retries import is_too_long
@@ -22,9 +23,8 @@ from ratoon.engine.context import call_of
 from ratoon.errors import NodeFailed
 from ratoon.ledger.conversation import Entry
 from ratoon.ledger.recorded import Recorded
-from ratoon.ledger.records import Chatted
 from ratoon.values.attachments import stored_content
-from ratoon.values.codec import NONE, decode, encode
+from ratoon.values.codec import NONE, decode
 
 _OF_THE_WINDOW = 0.75
 """The rest is for the reply, and for what an estimate gets wrong."""
@@ -34,7 +34,7 @@ _NO_LIMIT = 2**40
 class Dialogue:
     """Owns the call's view of the conversation. Without a `viewer` the agent does not chat, and that is empty.
 
-    As a context manager it puts on record what is needed to remember the call if it is stopped.
+    As a context manager it puts the streamed text on record, to be remembered if the call is stopped.
     """
 
     def __init__(self, requests: Requests, viewer: Viewer | None, history: History, prompt: Any) -> None:
@@ -52,27 +52,12 @@ class Dialogue:
         self._is_summary_declined = False
 
     def __enter__(self) -> Self:
-        call, execution = self._call, self._call.execution
-        if self._chat and not call.stopped:
-            if apart := isolated_around(call):
-                if not (apart.record and apart.record.is_apart):
-                    execution.journal.append(Chatted(apart.id, "apart", NONE))
-                return self
-            if not (call.record and call.record.prompt is not None):
-                prompt = execution.encoder.encode(self._prompt, "The message", call)
-                execution.journal.append(Chatted(call.id, "began", prompt))
-                if self._screening:
-                    self._screening.begin()
-            execution.ended.add_done_callback(self._note_streamed)  # The call itself may hear of a cancel too late.
+        if self._chat and not self._call.stopped and not isolated_around(self._call):
+            self._requests.streamer.start_noting()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._call.execution.ended.remove_done_callback(self._note_streamed):
-            self._note_streamed()
-
-    def _note_streamed(self, _: object = None) -> None:
-        if text := self._requests.streamed_text:
-            self._call.execution.journal.append(Chatted(self._call.id, "streamed", encode(text)))
+        self._requests.streamer.stop_noting()
 
     def finish(self, reply: str | None, working: Sequence[ModelMessage], handed_to: str | None = None) -> None:
         """Adds the call to the conversation. `working` is what came between the prompt and the reply."""
@@ -109,9 +94,9 @@ class Dialogue:
                 is_made = await shorten(self._requests, self.hooks, self._chat, cut, model, settings)
                 self._is_summary_declined = not is_made
                 self._chat = Chat(self._ctx, self._chat.viewer, self._withheld)
-            sound = len(self._chat.transcript) if self._chat else 0
+            past = self._chat.transcript if self._chat else None
             try:
-                reply = await self._requests.send(model, messages, settings, parameters, check, sound=sound, **options)
+                reply = await self._requests.send(model, messages, settings, parameters, check, earlier=past, **options)
             except NodeFailed as error:
                 if self._can_send_less(error, own(), parameters):
                     continue
@@ -125,8 +110,7 @@ class Dialogue:
     def _messages(self, own: list[ModelMessage], parameters: ModelRequestParameters) -> list[ModelMessage]:
         messages = self._chat.transcript.lend() if self._chat else []
         if messages and not own:
-            instruction = "\n\n".join(part.content for part in parameters.instruction_parts or ())
-            messages[-1] = ModelRequest(parts=[*messages[-1].parts], instructions=instruction or None)
+            messages[-1] = ModelRequest(parts=[*messages[-1].parts], instructions=instruction_in(parameters))
         elif messages and any(isinstance(part, SystemPromptPart) for part in own[0].parts):
             own = _with_system_prompts_first(messages, own)
         messages += own

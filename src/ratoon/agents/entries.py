@@ -19,12 +19,11 @@ from pydantic_core import PydanticSerializationError
 from ratoon.agents.content import as_content
 from ratoon.agents.sendable import mended
 from ratoon.agents.sizes import has_files
-from ratoon.agents.stopped import messages_until_stop
+from ratoon.agents.stopped import HELD, messages_until_stop
 from ratoon.ledger.conversation import Entry
 from ratoon.values.attachments import content_in, stored_content
 
 _CUT_OFF = "[This reply was cut off before it was finished.]"
-_HELD = "[The call was made. Its result is left out here.]"
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -72,7 +71,7 @@ def _working_in(stored: Any) -> list[ModelMessage]:
 
 def _without_result(part: Any) -> Any:
     is_result = isinstance(part, ToolReturnPart)
-    return ToolReturnPart(part.tool_name, _HELD, part.tool_call_id, outcome=part.outcome) if is_result else part
+    return ToolReturnPart(part.tool_name, HELD, part.tool_call_id, outcome=part.outcome) if is_result else part
 
 
 def _with_fit_names(message: Any) -> Any:

@@ -74,14 +74,14 @@ async def call_hook(hook: Hook, ctx: Context, *arguments: Any) -> Any:
 
 
 class ReviewContext(Context):
-    """What `after_model` and `after_tool` get. What they review is not on record, so a pause would lose it."""
+    """What `after_model` and `after_tool` get. What they review is kept off the record, so it cannot wait."""
 
     __slots__ = ()
 
     def ask(self, *_: Any, **__: Any) -> NoReturn:
         raise UsageError(
-            f"after_model and after_tool cannot use ctx.ask, as one does at {self.node_path}: after the pause the "
-            "model or the tool would run again, and the answer would stand for a result that nobody has seen. "
+            f"after_model and after_tool cannot use ctx.ask, as one does at {self.node_path}: what they review is "
+            "kept off the record, so it cannot wait for an answer. "
             "Ask in before_tool or before_model, or give the tool require_confirmation."
         )
 

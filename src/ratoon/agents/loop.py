@@ -24,6 +24,7 @@ from ratoon.agents.hooks import Hooks, call_hook
 from ratoon.agents.mcp import MCPServer
 from ratoon.agents.members import TRANSFER, Member, Team
 from ratoon.agents.models import model_for
+from ratoon.agents.openings import open_chat
 from ratoon.agents.prompts import filled
 from ratoon.agents.replies import Expected
 from ratoon.agents.requests import Requests
@@ -75,6 +76,8 @@ async def _speak(agent: AgentSettings, ctx: Context, node_input: Any, stint: Sti
             raise UsageError(f"{ctx.node_path} has neither an input nor an instruction, so it has nothing to send.")
     if files:
         prompt = [*([prompt] if isinstance(prompt, str) else prompt or ()), *files]
+    if chats := bool(stint) or agent._chats(ctx):
+        await open_chat(ctx, said, agent._hooks)
     async with AsyncExitStack() as stack:
         model = await stack.enter_async_context(model_for(agent.model, ctx))
         served = [
@@ -84,7 +87,7 @@ async def _speak(agent: AgentSettings, ctx: Context, node_input: Any, stint: Sti
         tools = tools_by_name(agent.name, [*agent.tools.values(), *served, *transfers])
         exchange = _Exchange(agent, ctx, model, tools, instruction or None)
         names = stint.team.names if stint else frozenset([agent.name])
-        return await exchange.run(prompt, said, Viewer(names, bool(tools)) if stint or agent._chats(ctx) else None)
+        return await exchange.run(prompt, said, Viewer(names, bool(tools)) if chats else None)
 
 
 async def _instruction(agent: AgentSettings, ctx: Context, files: list[UserContent]) -> str:
@@ -135,6 +138,7 @@ class _Exchange:
                 return self._expected.output(reply)
             except Unfit as error:
                 transcript.extend([reply])
+                self._requests.send_back()
                 self._repairs += 1
                 complaint = f"Your reply cannot be used: {error}. Reply again, with that mended."
                 refusals: list[ModelRequestPart] = [told(call, complaint) for call in reply.tool_calls]

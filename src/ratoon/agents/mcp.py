@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
+from ratoon.agents.confirmation import checked_role
 from ratoon.agents.keys import keys_in
 from ratoon.agents.models import needs_extra, per_loop
 from ratoon.agents.tools import BaseTool
@@ -24,6 +25,7 @@ class MCPServer:
 
     A list is a command that speaks MCP on its standard streams. `server` may also be a pydantic-ai
     toolset. `prefix` goes before each tool's name, and `require_confirmation` is for all tools or those named.
+    `to` is the role that may answer its questions.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class MCPServer:
         env: Mapping[str, str] | None = None,
         prefix: str = "",
         require_confirmation: bool | Collection[str] = False,
+        to: str | None = None,
     ) -> None:
         is_url = isinstance(server, str) and server.startswith(("http://", "https://"))
         is_command = isinstance(server, list | tuple) and len(server) > 0
@@ -43,6 +46,9 @@ class MCPServer:
             raise UsageError("An MCPServer takes headers= with a URL, and env= with a command.")
         if isinstance(require_confirmation, str):
             raise UsageError(f"require_confirmation is a bool or a list of names: [{require_confirmation!r}].")
+        if checked_role("MCPServer", to) and not (require_confirmation or is_toolset(server)):
+            raise UsageError(f"The MCPServer has to={to!r}, but asks nobody. Add `require_confirmation=True`.")
+        self._to = to
         self._server, self._headers, self._env = server, headers, env
         self._prefix, self._confirmed = prefix, require_confirmation
         self._keys = list(keys_in(server if is_url else "", headers, env))
@@ -59,6 +65,7 @@ class MCPServer:
                 raise UsageError(f"The MCP server has no tool {unknown[0]!r}. {near_misses(unknown[0], names)}")
             for tool in tools:
                 tool.require_confirmation = tool.require_confirmation or tool.their_name in confirmed
+                tool.to = self._to
             yield tools
 
     def _toolset(self) -> Any:

@@ -26,9 +26,13 @@ class Outgoing:
 
     @property
     def instruction(self) -> str | None:
-        if (parts := self.parameters.instruction_parts) is not None:
-            return "\n\n".join(part.content for part in parts) or None
+        if self.parameters.instruction_parts is not None:
+            return instruction_in(self.parameters)
         return getattr(self.messages[-1], "instructions", None)
+
+
+def instruction_in(parameters: ModelRequestParameters) -> str | None:
+    return "\n\n".join(part.content for part in parameters.instruction_parts or ()) or None
 
 
 async def before_model(hooks: tuple[Hook, ...], ctx: Context, given: Outgoing) -> Outgoing | ModelResponse:

@@ -98,6 +98,8 @@ def _named(name: str, path: str) -> "Model":
 
     if name.startswith(("http://", "https://")):
         return _at_address(name, path)
+    if name.startswith("gemini-") and ":" not in name:  # As ADK writes it.
+        name = f"google:{name}"
     provider, _, rest = name.partition(":")
     try:
         with needs_extra(_EXTRAS.get(provider.partition("-")[0]), f"The model {name!r} of {path}"):

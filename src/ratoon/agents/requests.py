@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import Any, cast
 
 from pydantic_ai.exceptions import UnexpectedModelBehavior
-from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, SystemPromptPart, UserPromptPart
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, SystemPromptPart, TextPart, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestParameters
 
 from ratoon.agents.finishing import UnusableReply, check_finished, complaint
@@ -23,8 +23,9 @@ from ratoon.agents.renaming import as_sent, renamed
 from ratoon.agents.retries import REQUEST, RequestRetries
 from ratoon.agents.sendable import mended
 from ratoon.agents.sending import Sender, read_reply, stored_reply
-from ratoon.agents.streaming import Streamer
+from ratoon.agents.streaming import Streamer, said_in
 from ratoon.agents.tracing import request_span, trace_reply
+from ratoon.agents.transcript import Transcript
 from ratoon.engine.call import Call
 from ratoon.engine.context import Context, call_of
 from ratoon.engine.dry_run import DryRun
@@ -50,11 +51,18 @@ class Requests:
         self._latest: int | list[int] = 0
         """The input of the latest request."""
         self._rejected: set[bytes | None] | None = None
+        self.last_reply: ModelResponse | None = None
+        self._sent_back: ModelResponse | None = None
 
-    @property
-    def streamed_text(self) -> str:
-        """What listeners have been sent of the reply to the unfinished request."""
-        return self.streamer.text
+    def send_back(self) -> None:
+        """Says that the latest reply is not used. Listeners are told with the next request, so not on replay."""
+        self._sent_back = self.last_reply
+
+    def void_earlier_text(self, request: Call) -> None:
+        reply, self._sent_back = self._sent_back, None
+        if reply and not request.record and (reply.text or reply.thinking):
+            self.streamer.void(said_in(reply, TextPart))
+        self.streamer.take_back(request.id)
 
     async def send(
         self,
@@ -66,24 +74,26 @@ class Requests:
         *,
         is_quiet: bool = False,
         is_judged_later: bool = False,
-        sound: int = 0,
+        earlier: Transcript | None = None,
     ) -> ModelResponse:
         """Returns a finished reply. Each attempt calls `messages`, and a hook may change what that gives.
 
         `check` may refuse a reply before it is recorded, so a resume asks again. Listeners hear nothing of a quiet
-        request. A reply that is judged later, by pydantic-ai's loop, may be empty. The first `sound` messages are
-        known to be sendable.
+        request. A reply that is judged later, by pydantic-ai's loop, may be empty. The messages begin with those of
+        `earlier`, which are known to be sendable.
         """
         self.count += 1
         options = _Options(
-            messages, {"max_retries": 0, **(settings or {})}, parameters, check, is_quiet, is_judged_later, sound
+            messages, {"max_retries": 0, **(settings or {})}, parameters, check, is_quiet, is_judged_later, earlier
         )
         self._latest, repeats = self.count, 0
         while True:
             recorded = await self.ctx.run_node(cast(Any, _Request(self, model, options).runnable()), self._latest)
             self.streamer.start_over()
+            self.last_reply, self._sent_back = (reply := read_reply(recorded["reply"])), None
             if not (is_judged_later and self._was_rejected()):
-                return read_reply(recorded["reply"])
+                return reply
+            self.send_back()
             repeats += 1
             self._latest = [self.count, repeats]
 
@@ -122,7 +132,7 @@ class _Options:
     check: Callable[[ModelResponse], None] | None
     is_quiet: bool
     is_judged_later: bool
-    sound: int
+    earlier: Transcript | None
 
 
 class _Request:
@@ -157,13 +167,15 @@ class _Request:
         ctx, options, hooks = Context(call), self._options, self._requests.hooks
         if isinstance(dry_run := call.execution.settings.dry_run, DryRun):
             await dry_run.hold_back(call)  # It gets this far if a hook has children on record.
-        self._requests.streamer.start_over()
+        self._requests.void_earlier_text(call)
         current_request.set((call.key, ctx.attempt_count))
-        given = Outgoing(options.messages(), options.settings, options.parameters, sound=options.sound)
+        given = Outgoing(options.messages(), options.settings, options.parameters, sound=len(options.earlier or ()))
         outgoing = await before_model(hooks.before_model, ctx, given) if hooks.before_model else given
         if isinstance(outgoing, ModelResponse):
             reply, sent = outgoing, []
         else:
+            if outgoing is not given and options.earlier and options.earlier.begins(outgoing.messages):
+                outgoing.sound = given.sound
             self._add_complaint(outgoing)
             sent = _new_text(outgoing, call.spec.input == _FIRST)
             reply = await self._finished_reply(ctx, outgoing)
@@ -173,7 +185,7 @@ class _Request:
         if options.check:
             options.check(reply)
         if not options.is_quiet:
-            self._requests.streamer.send_rest(reply)
+            self._requests.streamer.send_rest(call.id, reply)
         return {"reply": stored_reply(reply), "sent": mended(sent)}
 
     def _add_complaint(self, outgoing: Outgoing) -> None:

@@ -7,8 +7,6 @@ from ratoon.errors import NodeFailed, RatoonError
 from ratoon.ledger.recorded import MODEL_REQUEST
 
 REQUEST = MODEL_REQUEST
-TOOL_HAS_RUN = "The tool had run when after_tool failed. A resume runs it again."
-"""A note on the hook's exception."""
 _LONGEST_RETRY_AFTER = 600
 _PASSING = ("ModelRateLimitError", "ModelUnavailableError", "ModelServerError", "ModelConnectionError")
 _ALSO_PASSING = ("ModelRequestTimeout", "ModelEmptyResponseError")
@@ -42,8 +40,7 @@ class AgentRetries(RetryConfig):
 
     def _covers(self, error: RatoonError) -> bool:
         at_request = isinstance(error, NodeFailed) and error.path.rpartition("/")[2].startswith(REQUEST + "@")
-        has_acted = TOOL_HAS_RUN in getattr(error.__cause__, "__notes__", ())
-        return not (at_request or has_acted) and super()._covers(error)
+        return not at_request and super()._covers(error)
 
 
 def is_passing(error: BaseException | None) -> bool | None:

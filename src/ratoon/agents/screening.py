@@ -4,7 +4,7 @@ A guard mostly looks at the latest message alone. The marks are on record, since
 """
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from pydantic_ai.messages import ModelResponse
 
@@ -19,18 +19,16 @@ class Screening:
 
     def __init__(self, requests: Requests) -> None:
         self._call, hooks = call_of(requests.ctx), requests.hooks
-        self._marks = self._call.record.marks if self._call.record else frozenset()
         self._has_hooks, self._has_passed = bool(hooks.before_model), False
+        self._marks = frozenset(["unsent"] if self._has_hooks else ())  # As `open_chat` has just recorded.
+        if (record := self._call.record) and record.prompt is not None:
+            self._marks = record.marks
         if self._has_hooks:
             requests.hooks = replace(hooks, before_model=(*hooks.before_model, self.let_through))
 
     @property
     def notes(self) -> dict[str, Any]:
         return dict.fromkeys(sorted(self._marks), True)
-
-    def begin(self) -> None:
-        """The message counts as kept back until the hooks have passed it."""
-        self._mark("unsent")
 
     def let_through(self, *_: object) -> None:
         """It is also the last hook, which runs only if no other has answered or raised."""
@@ -44,10 +42,10 @@ class Screening:
         if reply and reply.model_name is not None:
             self.let_through()
         elif not self._has_passed:
-            self._mark("held")
+            self._hold()
         self._has_passed = False
 
-    def _mark(self, mark: Literal["unsent", "held"]) -> None:
-        if self._has_hooks and mark not in self._marks:
-            self._marks |= {mark}
-            self._call.execution.journal.append(Chatted(self._call.id, mark, NONE))
+    def _hold(self) -> None:
+        if self._has_hooks and "held" not in self._marks:
+            self._marks |= {"held"}
+            self._call.execution.journal.append(Chatted(self._call.id, "held", NONE))

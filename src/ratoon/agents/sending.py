@@ -16,6 +16,7 @@ from pydantic_ai.exceptions import (
 from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelRequestAttempt, ModelResponse
 from pydantic_ai.models import Model
 
+from ratoon.agents.file_names import with_documents_named
 from ratoon.agents.finishing import joined
 from ratoon.agents.keys import hiding, keys_of
 from ratoon.agents.model_hooks import Outgoing
@@ -57,6 +58,7 @@ class Sender:
 
     async def whole_reply(self, call: Call, outgoing: Outgoing) -> ModelResponse:
         model, messages, parameters = self._model, sendable(outgoing.messages, outgoing.sound), outgoing.parameters
+        messages = with_documents_named(messages, model)
         if (parts := mended(parameters.instruction_parts)) is not parameters.instruction_parts:
             parameters = replace(parameters, instruction_parts=parts)
         options = {"model_settings": outgoing.settings, "model_request_parameters": parameters, "instrument": False}

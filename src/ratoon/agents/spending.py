@@ -18,8 +18,9 @@ from ratoon.agents.models import members_of
 from ratoon.engine.budget import Budget
 from ratoon.engine.call import Call
 from ratoon.engine.execution import Execution
+from ratoon.engine.loading import LoadedThread
 from ratoon.errors import LimitExceeded, UsageError
-from ratoon.ledger.results import Usage, dollars
+from ratoon.ledger.results import NO_USAGE, Usage, dollars
 
 _UNPRICED: set[tuple[str | None, ...]] = set()
 """Searching the price list in vain takes as long as the rest of a request."""
@@ -95,8 +96,13 @@ async def within_budget(call: Call, budget: Budget, model: Model) -> AsyncIterat
     limits = {name: round(limit, 12) for name, limit in vars(budget).items() if limit is not None}
     flight, writer = _in_flight.setdefault(call.execution, _InFlight()), call.execution.writer
 
+    origin, elsewhere = call.execution.turn.origin, NO_USAGE
+    if origin:
+        elsewhere = await _spent_beside(call.execution, origin.thread_id, is_home=True)
+
     def figures() -> dict[str, float]:
-        usage = writer.thread_usage if budget.cost is None else _priced(writer.thread_usage)
+        usage = elsewhere + writer.usage if origin else writer.thread_usage
+        usage = usage if budget.cost is None else _priced(usage)
         return {"cost": usage.cost or 0.0, "tokens": usage.total_tokens, "requests": usage.requests}
 
     def may_pass_a_limit() -> bool:
@@ -119,6 +125,20 @@ async def within_budget(call: Call, budget: Budget, model: Model) -> AsyncIterat
     finally:
         flight.count -= 1
         flight.has_changed.set()
+
+
+async def _spent_beside(own: Execution, thread_id: str, *, is_home: bool = False) -> Usage:
+    """What a thread and its unfinished calls on other queues have on record, without the turn that `own` runs."""
+    if not ((thread := await own.committer.read(own.store.find, thread_id)) and thread.head.turn):
+        return NO_USAGE
+    loaded = await LoadedThread.latest(own.committer, thread)
+    is_own = thread.key == own.journal.thread.key
+    spent = loaded.turn.thread_usage if is_home else NO_USAGE if is_own else loaded.turn.total
+    for each in loaded.history.calls.values():
+        # A call's usage is added to its caller's when its reply is read.
+        if each.wait and each.wait.topic and not (each.built_in or each.usage) and each.output is None:
+            spent += await _spent_beside(own, each.wait.topic)
+    return spent
 
 
 def record_spent(call: Call, reply: ModelResponse) -> None:

@@ -17,6 +17,7 @@ from ratoon.values.json.outward import readable
 
 _NOT_RUN = "The turn was stopped, and this call did not run."
 _NOT_ALLOWED = "The turn was stopped while this call waited for a person's answer."
+HELD = "[The call was made. Its result is left out here.]"
 _UNKNOWN = "The turn was stopped before this call finished. It may or may not have taken effect."
 
 
@@ -29,6 +30,8 @@ class _Run(NamedTuple):
     refusal: str | None
     awaits_leave: bool
     answer: Any
+    has_acted: bool = False
+    """Whether the tool had finished, though `after_tool` had not."""
 
 
 def messages_until_stop(rounds: Sequence[Any]) -> Iterator[ModelMessage]:
@@ -65,6 +68,12 @@ def _given(run: _Run) -> Any:
 
 def _result(call: ToolCallPart, run: _Run | None) -> ToolReturnPart:
     told = _NOT_RUN if run is None else run.refusal or (_NOT_ALLOWED if run.awaits_leave else _UNKNOWN)
+    is_edited = run and isinstance(run.answer, dict) and run.answer.get("approved") is True
+    decision = Decision.of(run.answer, _given(run)) if run and is_edited else None
+    if run and run.refusal:
+        told = with_edit(told, decision)
+    elif run and run.has_acted:
+        return ToolReturnPart(call.tool_name, with_edit(HELD, decision), call.tool_call_id)
     if run and run.output is not None:
         output = readable(run.output)
         if isinstance(_given(run), list) and "raised" in output:
@@ -73,9 +82,7 @@ def _result(call: ToolCallPart, run: _Run | None) -> ToolReturnPart:
             content: Any = "The call finished, but its result cannot be read."
             with suppress(UnsupportedValue):
                 content = as_content(_returned(output) if isinstance(_given(run), list) else output)
-            if isinstance(run.answer, dict) and run.answer.get("approved") is True:
-                content = with_edit(content, Decision.of(run.answer, _given(run)))
-            return ToolReturnPart(call.tool_name, content, call.tool_call_id)
+            return ToolReturnPart(call.tool_name, with_edit(content, decision), call.tool_call_id)
     return ToolReturnPart(call.tool_name, as_content(told), call.tool_call_id, outcome="failed")
 
 

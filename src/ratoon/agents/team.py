@@ -12,11 +12,12 @@ from pydantic_ai.exceptions import ToolFailed
 
 from ratoon.agents.conversation import add_entry, entries_of
 from ratoon.agents.members import TRANSFER, Member, Team
+from ratoon.agents.openings import fill_gaps
 from ratoon.agents.tools import BaseTool
 from ratoon.engine.call import Call
 from ratoon.engine.context import Context, call_of
 from ratoon.errors import LimitExceeded
-from ratoon.ledger.conversation import Entry
+from ratoon.ledger.conversation import Entry, with_gaps_filled
 
 
 class Stint(NamedTuple):
@@ -38,6 +39,7 @@ def stint_of(ctx: Context) -> Stint | None:
 
 async def lead(team: Team, ctx: Context, node_input: Any, speak: Callable[[Stint], Awaitable[Any]]) -> Any:
     """Returns the output of the member that answers. `speak` is the lead's own body."""
+    await fill_gaps(ctx)
     call, holder = call_of(ctx), _holder(team, ctx)
     for count in range(team.lead.max_requests):
         before, stint = len(entries_of(ctx)), Stint(team, count > 0)
@@ -67,7 +69,7 @@ def _transfer_since(ctx: Context, index: int, branch: str | None) -> str | None:
 
 def _holder(team: Team, ctx: Context) -> Member:
     """The lead stands in for a member that a deploy has removed."""
-    for entry in (Entry(*each) for each in reversed(entries_of(ctx))):
+    for entry in (Entry(*each) for _, each in reversed([*with_gaps_filled(entries_of(ctx))])):
         if entry.agent in team.members and "until" not in entry.notes and ctx.is_within(entry.branch):
             return team.members.get(entry.notes.get("to", entry.agent), team.lead)
     return team.lead

@@ -11,12 +11,12 @@ from ratoon.agents.arguments import Arguments
 
 def arguments_of(tool: ToolsetTool[Any]) -> Arguments:
     """A function's are checked by its own validator. That of any other tool lets everything through."""
-    validator = tool.args_validator if _function_of(tool) else None
+    validator = tool.args_validator if function_of(tool) else None
     return Arguments(tool.tool_def.parameters_json_schema, tool.tool_def.name, validator)
 
 
 def takes_context(tool: ToolsetTool[Any] | None) -> bool:
-    return bool(getattr(_function_of(tool), "takes_ctx", False))
+    return bool(getattr(function_of(tool), "takes_ctx", False))
 
 
 async def validate(tool: ToolsetTool[Any], arguments: dict[str, Any], ctx: RunContext[Any]) -> dict[str, Any]:
@@ -27,7 +27,7 @@ async def validate(tool: ToolsetTool[Any], arguments: dict[str, Any], ctx: RunCo
     return validated
 
 
-def _function_of(tool: Any) -> Any:
+def function_of(tool: Any) -> Any:
     """Its `FunctionSchema`, if it is a function."""
     while hasattr(tool, "source_tool"):
         tool = tool.source_tool

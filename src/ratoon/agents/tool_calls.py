@@ -31,7 +31,7 @@ class ToolCalls:
         self, ctx: Context, tools: dict[str, BaseTool], hooks: Hooks, is_final: Callable[[ToolCallPart], bool]
     ) -> None:
         """`is_final` knows a call of the tool through which the agent gives its output."""
-        self._ctx, self._hooks, self._is_final, self._runs = ctx, hooks, is_final, ToolRuns(ctx, hooks)
+        self._ctx, self._is_final, self._runs = ctx, is_final, ToolRuns(ctx, hooks)
         sent = sent_names(tools, lambda name: is_final(ToolCallPart(name, tool_call_id="")))
         self._sent = {sent[name]: tool for name, tool in tools.items()}
         self._tools = tools | self._sent  # A recorded reply may call a tool by its own name.
@@ -99,7 +99,7 @@ class ToolCalls:
         if admitted.complaint is not None:
             return told(call, admitted.complaint)
         if (output := admitted.stand_in) is None:
-            outcome = await run.run(node, admitted.arguments, run.reviewing if self._hooks.after_tool else None)
+            outcome = await run.run(node, admitted.arguments)
             if outcome.steering and outcome.steering.jumps:
                 self._jumps[id(call)] = outcome
             output = decode(outcome.output)

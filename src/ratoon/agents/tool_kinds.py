@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from ratoon.agents.tools import BaseTool, FunctionTool, NodeTool
 from ratoon.nodes.base import copy_of_node, policies_of
-from ratoon.nodes.function import FunctionNode, as_node
+from ratoon.nodes.function import FunctionNode, as_node, parameters_of_node
 
 
 def as_tool(given: Any) -> BaseTool:
@@ -14,7 +14,7 @@ def as_tool(given: Any) -> BaseTool:
 
         return LangChainTool(given)
     node = as_node(given)
-    if isinstance(node, FunctionNode) and not (policies_of(node).parallel_worker or policies_of(node).queue):
+    if isinstance(node, FunctionNode) and parameters_of_node(node) is not None and not policies_of(node).queue:
         plain = FunctionTool(
             node.func,
             name=node.name,

@@ -15,20 +15,23 @@ from functools import partial
 from typing import Any, Self
 
 from ratoon.agents.arguments import with_numbers_read
-from ratoon.agents.confirmation import Decision, decision_on_its_queue, recorded_decision
+from ratoon.agents.confirmation import Decision, arguments_after, decision_on_its_queue, recorded_decision
+from ratoon.agents.finished_work import LOST, Work, is_under_review, on_record, stored_result, work_on_record
 from ratoon.agents.hooks import Hooks, call_hook, leave_behind, start_review
-from ratoon.agents.retries import TOOL_HAS_RUN
 from ratoon.agents.turn_taking import TurnQueue
-from ratoon.engine.call import Call
+from ratoon.engine.call import OUTSIDE, Call
 from ratoon.engine.child_calls import child_spec
 from ratoon.engine.context import Context, call_of
+from ratoon.engine.dry_run import hold_back_tool
 from ratoon.engine.lifecycle import FinalError, run_call
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.questions import Ask
 from ratoon.engine.runnable import Body, CallSpec, Policy, Runnable
-from ratoon.errors import UsageError
+from ratoon.errors import NodeFailed, UsageError
 from ratoon.ledger.matching import NOTHING_WRITTEN
 from ratoon.ledger.recorded import BEFORE_TOOL, Recorded
+from ratoon.ledger.records import JobChanged
+from ratoon.nodes.base import policies_of
 from ratoon.state.cells import without_arguments
 from ratoon.values.codec import decode
 from ratoon.values.conversion import Unfit
@@ -59,7 +62,7 @@ class ToolRuns:
     def all_take_turns(self, use_state: Iterable[bool]) -> bool:
         """Whether all of a reply's calls do, given which of them use state.
 
-        A tool that had finished would otherwise wait, off the record, for a slow one to let `after_tool` have a turn.
+        The result of a tool would otherwise wait, off the record, for a slow one to let `after_tool` have a turn.
         """
         return bool(self.hooks.after_tool) and any(use_state)
 
@@ -88,6 +91,9 @@ class ToolRun:
         self.decision: Decision | None = None
         """What a person said to it."""
         self._has_waited = self._has_asked = False
+        self._is_hidden = False
+        """Whether `after_tool` has changed its result."""
+        self._reviewed: Outcome | None = None
         self._seen: object = None
         """The agent's state as the running call last took it over."""
 
@@ -152,48 +158,98 @@ class ToolRun:
             raise UsageError(f"before_tool left the tool {self.name!r} with unfit arguments: {error}.") from None
         return {"arguments": arguments}
 
-    async def reviewed(self, call: Call, arguments: dict[str, Any], result: Any) -> Any:
-        """The result as the `after_tool` hooks leave it."""
-        if self._hooks.after_tool and not (self._in_order or self._alone):
-            await self._queue.take(self)
-            if not (call.scope is not None and call.scope.so_far()):  # Or it would hide a clash of its own writes.
-                self._look_afresh(call)
-                call.restart_scope(())
-        for hook in self._hooks.after_tool:
-            try:
+    async def reviewed(self, call: Call, arguments: dict[str, Any], work: Work, result: Any) -> Any:
+        """The result as the `after_tool` hooks leave it. The call's scope then has their writes after the tool's."""
+        call.restart_scope(work.rest.writes)
+        self._is_hidden = True  # Also if one raises ToolFailed.
+        async with on_record(call, work):
+            if not (self._in_order or self._alone):
+                await self._queue.take(self)
+                if not work.rest.writes:  # Or it would hide a clash of its own writes.
+                    self._look_afresh(call)
+                    call.restart_scope(())
+            for hook in self._hooks.after_tool:
                 replaced = await call_hook(hook, start_review(call), self.name, arguments, result)
-            except Exception as error:
-                error.add_note(TOOL_HAS_RUN)
-                raise
-            result = result if replaced is None else replaced
+                result = result if replaced is None else replaced
+        self._is_hidden = work.result is None or stored_result(call, result) != work.result
         return result
 
-    async def reviewing(self, call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
-        """The same as a policy, which also sees what a cache, a queue or a question gives as the tool's result."""
-        outcome, decision = await go_on(), self.decision
-        if decision and not decision.approved:
-            return outcome
-        arguments = decode(call.spec.input) if decision is None or decision.arguments is None else decision.arguments
-        call.restart_scope(outcome.writes)
+    async def reviewed_again(self, call: Call, arguments: dict[str, Any], work: Work) -> Any:
+        """The same for a tool that has finished in an earlier attempt."""
+        await hold_back_tool(call)
+        if work.result is not None:
+            return await self.reviewed(call, arguments, work, decode(work.result))
+        start_review(call)
+        call.restart_scope(work.rest.writes)
+        self._is_hidden = True
+        return LOST
+
+    def _with_review(self, node: Runnable) -> Runnable:
+        """The hooks as a policy, which also sees what a cache or a question gives as the tool's result."""
+        if node.outer_policies and policies_of(node.source).cache:
+            cache, *others = node.outer_policies
+            node = replace(node, outer_policies=(cache, self._before_caching, *others))
+        return _with_policy(node, self._reviewing)
+
+    async def _reviewing(self, call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        self._reviewed, self._outside_cache = None, call.enclosure
+        if call.record and (work := work_on_record(call)):
+            self.decision = recorded_decision(call.record, call.node.name)
+            return await self._review(call, work, is_repeat=True)
+        outcome = await go_on()
+        return self._reviewed or await self._review(call, Work(outcome.output, outcome))
+
+    async def _before_caching(self, call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        """The cache gets the tool's own outcome, and only if the hooks have nothing to hide in it."""
+        outcome, spec = await go_on(), call.spec
+        with call.enclosed(self._outside_cache):
+            self._reviewed = await self._review(call, Work(outcome.output, outcome))
+        call.spec = spec  # The entry must name the state that the tool saw.
+        if self._is_hidden:
+            call.depends_on(OUTSIDE)
+        return outcome
+
+    async def _review(self, call: Call, work: Work, *, is_repeat: bool = False) -> Outcome:
+        if self.decision and not self.decision.approved:
+            return work.rest
+        arguments = arguments_after(self.decision, decode(call.spec.input))
         try:
-            result = await self.reviewed(call, arguments, decode(outcome.output))
+            if is_repeat:
+                result = await self.reviewed_again(call, arguments, work)
+            else:
+                result = await self.reviewed(call, arguments, work, decode(work.rest.output))
             output = call.execution.encoder.encode(result, "The result of after_tool", call)
         except Exception as error:
             raise FinalError from error  # The tool has acted, so its retries are not for this.
         scope = call.open_scope()
-        return Outcome(output, outcome.steering, scope.writes(), read=tuple({*outcome.read, *scope.keys_read()}))
+        return Outcome(output, work.rest.steering, scope.writes(), read=tuple({*work.rest.read, *scope.keys_read()}))
+
+    async def _veiling(self, call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        """See `ledger.veils`."""
+        if not (call.record and call.record.job):
+            call.execution.journal.append(JobChanged(call.id, b""))
+        token = is_under_review.set(True)
+        try:
+            outcome = await go_on()
+        finally:
+            is_under_review.reset(token)
+        if not self._is_hidden:
+            call.execution.journal.append(JobChanged(call.id, None))
+        return outcome
 
     # The call.
 
-    async def run(self, node: Runnable, given: Any, policy: Policy | None = None) -> Outcome:
-        """Unlike `ctx.run_node`, it lets the tool have a goto."""
+    async def run(self, node: Runnable, given: Any, *, reviews_itself: bool = False) -> Outcome:
+        """Unlike `ctx.run_node`, it lets the tool have a goto. A body that `reviews_itself` calls `reviewed`."""
         if substitute := self._agent.execution.settings.substitute:
             may_ask_elsewhere = node.queue and getattr(node.source, "require_confirmation", False)
             node = substitute(node)
             node = _with_policy(node, self._learning_decision) if may_ask_elsewhere and not node.queue else node
         if self._in_order:
             node = replace(node, start=partial(self._start_excusing, node.start))
-        return await self._run(_with_policy(node, policy) if policy else node, given, takes_turns=self._in_order)
+        if self._hooks.after_tool:
+            node = _with_policy(node if reviews_itself else self._with_review(node), self._veiling)
+        return await self._run(node, given, takes_turns=self._in_order)
 
     async def _run(self, node: Runnable, given: Any, *, takes_turns: bool) -> Outcome:
         agent, queue = self._agent, self._queue
@@ -228,7 +284,14 @@ class ToolRun:
         return outcome
 
     async def _learning_decision(self, call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
-        outcome = await go_on()
+        from pydantic_ai.exceptions import ModelRetry, ToolFailed
+
+        try:
+            outcome = await go_on()
+        except FinalError as error:
+            if isinstance(failed := error.__cause__, NodeFailed) and failed.caused_by((ModelRetry, ToolFailed)):
+                self.decision = await decision_on_its_queue(call, call.node.name)
+            raise
         self.decision = await decision_on_its_queue(call, call.node.name)
         return outcome
 

@@ -5,16 +5,17 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import dropwhile
 from types import GenericAlias
 from typing import Any, Unpack, cast
 
 from ratoon.agents.arguments import Arguments, read_docstring, signature_type
-from ratoon.agents.confirmation import REFUSED, Decision, confirmed, must_ask
+from ratoon.agents.confirmation import REFUSED, Decision, checked_role, confirmed, is_confirmation, must_ask
 from ratoon.agents.tool_names import set_apart
 from ratoon.agents.tool_runs import current_run
 from ratoon.engine.call import Call
 from ratoon.engine.child_calls import OnlyArguments
-from ratoon.engine.context import Context, call_of
+from ratoon.engine.context import Context, call_of, is_context
 from ratoon.engine.dry_run import hold_back_tool
 from ratoon.engine.outputs import collect_all
 from ratoon.engine.runnable import CallSpec, Runnable
@@ -45,11 +46,13 @@ class BaseTool(BaseNode[Any]):
                 return await self.index.find(arguments.text)
 
     `parameters` is a pydantic model, dataclass or TypedDict, or a JSON Schema. With `require_confirmation`,
-    which may be a function of the arguments, a person is asked first. A tool that asks or calls children
-    runs again from the top after a pause. The calls of one reply run one at a time, unless it is `parallel`.
+    which may be a function of the arguments, a person is asked first: one with the role `to`, if that is given. A
+    tool that asks or calls children runs again from the top after a pause. The calls of one reply run one at a time,
+    unless it is `parallel`.
     """
 
     parallel = False
+    to: str | None = None
     _full_name: str | None = None
     """Its name where it comes from, if that may differ from the node's."""
     _strict: bool | None = None
@@ -61,12 +64,17 @@ class BaseTool(BaseNode[Any]):
         *,
         parameters: Any = None,
         require_confirmation: Confirmation = False,
+        to: str | None = None,
         parallel: bool = False,
         **options: Unpack[NodeOptions],
     ) -> None:
         super().__init__(name, description=description, **options)
         if not isinstance(require_confirmation, bool) and not callable(require_confirmation):
             raise UsageError(f"require_confirmation of {name!r} is a bool or a function, not {require_confirmation!r}.")
+        if checked_role(name, to):
+            if require_confirmation is False:
+                raise UsageError(f"The tool {name!r} has to={to!r}, but asks nobody. Add `require_confirmation=True`.")
+            self.to = to
         self._parameters, self.require_confirmation = parameters, require_confirmation
         if parallel:
             self.parallel = True
@@ -123,7 +131,11 @@ class BaseTool(BaseNode[Any]):
         return await self.call(ctx, arguments)
 
     async def _confirm(self, call: Call, shown: Any, original: Any = None) -> Decision:
-        decision = await confirmed(call, self.name, shown, self._arguments, original)
+        earlier = dropwhile(
+            lambda each: not is_confirmation(each, self.name), call.record.children if call.record else ()
+        )
+        has_begun = any(not is_confirmation(each, self.name) for each in earlier)
+        decision = await confirmed(call, self.name, shown, self._arguments, self.to, has_begun, original)
         if (run := current_run.get()) and run.call and run.call.id == call.id:
             run.decision = decision
         return decision
@@ -143,6 +155,7 @@ class FunctionTool(BaseTool):
         func: Callable[..., Any],
         require_confirmation: Confirmation = False,
         *,
+        to: str | None = None,
         name: str | None = None,
         description: str | None = None,
         parallel: bool = False,
@@ -153,6 +166,7 @@ class FunctionTool(BaseTool):
             function.name,
             description or function.description,
             require_confirmation=require_confirmation,
+            to=to,
             parallel=parallel,
             **options,
         )
@@ -172,8 +186,7 @@ class FunctionTool(BaseTool):
 
     @cached_property
     def _arguments(self) -> Arguments:
-        filled = [parameter for parameter in self._body.parameters if not _is_context(parameter)]
-        return _of_signature(self.name, filled, self._docstring)
+        return _of_signature(self.name, self._body.parameters, self._docstring)
 
     def _explained(self) -> str | None:
         return _without_parameters(self.description)
@@ -238,7 +251,7 @@ def _uses_state(node: BaseNode[Any], first: BaseNode[Any]) -> bool:
     if (runnable.span and runnable.span()[1]["gen_ai.operation.name"]) != "invoke_agent":
         return runnable.has_context or bool(runnable.binds and (runnable.takes_input or node is not first))
     if "agent" in settings:
-        return settings["agent"].deps_type is Context
+        return is_context(settings["agent"].deps_type)
     return settings.get("output_key") is not None or any(tool._takes_turns() for tool in settings["tools"].values())
 
 
@@ -263,7 +276,7 @@ def tool_runnable(plain: Runnable) -> Runnable:
 
 
 def _of_signature(name: str, parameters: list[Parameter], docstring: str | None) -> Arguments:
-    filled = [parameter for parameter in parameters if parameter.source != "context"]
+    filled = [parameter for parameter in parameters if not _is_context(parameter)]
     return Arguments(signature_type(name, filled, read_docstring(docstring)[1]), name)
 
 

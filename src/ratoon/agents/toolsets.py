@@ -13,8 +13,9 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from ratoon.agents.approvals import as_approved, before_the_rules, marking_allowed
 from ratoon.agents.arguments import Arguments
-from ratoon.agents.confirmation import is_confirmation, is_question
+from ratoon.agents.confirmation import arguments_after, is_confirmation, is_question
 from ratoon.agents.keys import hiding
+from ratoon.agents.their_deps import tool_takes_deps, toolset_takes_deps
 from ratoon.agents.their_tools import arguments_of, takes_context, validate
 from ratoon.agents.tool_names import plain_name
 from ratoon.agents.tool_runs import current_run
@@ -28,8 +29,8 @@ from ratoon.engine.dry_run import hold_back_tool
 async def opened(
     toolset: AbstractToolset[Any], ctx: Context, model: Model, prefix: str, keys: Sequence[str]
 ) -> AsyncIterator[list["ToolOfToolset"]]:
-    """Its functions find ratoon's context in `ctx.deps`. `keys` are kept out of errors."""
-    theirs = RunContext(deps=ctx, model=model, usage=RunUsage())
+    """`keys` are kept out of errors."""
+    theirs = RunContext(deps=ctx.deps if toolset_takes_deps(toolset) else ctx, model=model, usage=RunUsage())
     async with AsyncExitStack() as stack:
         with hiding(keys):
             toolset = await toolset.for_run(theirs)
@@ -66,7 +67,8 @@ class ToolOfToolset(BaseTool):
     async def run(self, ctx: Context, node_input: Any) -> Any:
         """A toolset says by an exception that it needs approval. It is not asked again once it has said so."""
         call, run, arguments = call_of(ctx), current_run.get(), node_input or {}
-        theirs = replace(self._theirs, deps=ctx, tool_name=self.their_name, tool_call_id=run.call_id if run else None)
+        deps = ctx.deps if tool_takes_deps(self._tool, not isinstance(self._theirs.deps, Context)) else ctx
+        theirs = replace(self._theirs, deps=deps, tool_name=self.their_name, tool_call_id=run.call_id if run else None)
         earlier = call.record.children if call.record else ()
         has_asked = any(is_confirmation(each, self.name) for each in earlier)
         theirs = await before_the_rules(call, self._toolset, theirs)
@@ -78,8 +80,7 @@ class ToolOfToolset(BaseTool):
         decision = await self._confirm(call, arguments)
         if not decision.approved:
             return refusal(decision)
-        arguments = arguments if decision.arguments is None else decision.arguments
-        return await self._result(ctx, arguments, as_approved(theirs))
+        return await self._result(ctx, arguments_after(decision, arguments), as_approved(theirs))
 
     async def _result(self, ctx: Context, arguments: dict[str, Any], theirs: RunContext[Any]) -> Any:
         call, question = call_of(ctx), f"What is the result of the tool {self.name}?"
@@ -92,7 +93,7 @@ class ToolOfToolset(BaseTool):
                     return _for_model(await self._toolset.call_tool(self.their_name, validated, theirs, self._tool))
             except CallDeferred:
                 pass
-        return await ctx.ask(question, payload=arguments)
+        return await ctx.ask(question, payload=arguments, to=self.to)
 
 
 def _for_model(result: Any) -> Any:

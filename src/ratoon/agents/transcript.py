@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from copy import deepcopy
 from datetime import datetime, timedelta
 from itertools import pairwise
+from operator import is_
 from typing import Any
 
 from pydantic_ai.messages import ModelMessage
@@ -39,6 +40,11 @@ class Transcript:
         if not _are_equal(self._containers, self._copies):
             self._restore()
         return self._messages.copy()
+
+    def begins(self, messages: list[ModelMessage]) -> bool:
+        """Whether those begin with all of its own, unchanged since they were lent."""
+        is_same = len(messages) >= len(self) and all(map(is_, messages, self._messages))
+        return is_same and _are_equal(self._containers, self._copies)
 
     def _watch(self, message: ModelMessage) -> None:
         found: list[Any] = [message]

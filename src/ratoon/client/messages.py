@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ratoon.engine.loading import LoadedThread
-from ratoon.ledger.conversation import Entry, with_conversation
+from ratoon.ledger.conversation import Entry, with_conversation, with_gaps_filled
 from ratoon.ledger.writes import MESSAGES
 from ratoon.values.codec import decode, put_together
 
@@ -30,7 +30,7 @@ def messages_of(loaded: LoadedThread) -> list[ChatMessage]:
     for turn in loaded.history.turns:
         for write in (*turn.writes, *with_conversation(turn, turn.written())):
             entries += decode(write.blob) if write.key == MESSAGES else []
-    return [message for entry in entries for message in _said_in(Entry(*entry))]
+    return [message for _, entry in with_gaps_filled(entries) for message in _said_in(Entry(*entry))]
 
 
 def _said_in(entry: Entry) -> Iterator[ChatMessage]:

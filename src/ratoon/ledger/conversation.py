@@ -12,6 +12,9 @@ from ratoon.ledger.recorded import BEFORE_TOOL, MODEL_REQUEST, Recorded, Turn
 from ratoon.ledger.writes import MESSAGES, Write
 from ratoon.values.codec import decode, encode
 
+DECIDED = "$decided"
+"""The child of a queued tool's stand-in that says what a person answered to its confirmation."""
+
 
 class Entry(NamedTuple):
     """What one call of an agent was told and said. With neither, it only carries its notes."""
@@ -29,6 +32,28 @@ class Entry(NamedTuple):
 
     def stored(self) -> list[Any]:
         return [*self] if self.notes else [*self[:-1]]
+
+
+def gaps_in(entries: Sequence[Any]) -> list[Entry]:
+    """The stored entries that stand for a stopped call on another queue, and that no later one fills."""
+    nameless = [Entry(*each) for each in entries if not each[1]]
+    filled = {each.notes.get("fills") for each in nameless}
+    return [each for each in nameless if "elsewhere" in each.notes and each.notes["elsewhere"] not in filled]
+
+
+def with_gaps_filled(entries: Sequence[Any], start: int = 0) -> Iterator[tuple[int, Any]]:
+    """The stored entries from there on, each with its index. Those that fill a gap have the gap's."""
+    fills = {each[5]["fills"]: each[5]["with"] for each in entries[start:] if not each[1] and "fills" in each[5]}
+    for at, entry in enumerate(entries[start:], start):
+        if fills and not entry[1] and "elsewhere" in entry[5]:
+            yield from ((at, each) for each in fills.get(entry[5]["elsewhere"], ()))
+        else:
+            yield at, entry
+
+
+def has_finished_tool(entry: Entry) -> bool:
+    runs = (run for _, runs in entry.notes.get("stopped", ()) for run in runs)
+    return entry.working is not None or any(run[2] is not None or run[6] for run in runs)
 
 
 def with_conversation(turn: Turn, kept: Sequence[Write]) -> Sequence[Write]:
@@ -75,8 +100,13 @@ def _was_left_behind(call: Recorded) -> bool:
 
 def _is_remembered(call: Recorded, turn: Turn) -> bool:
     if _was_left_behind(call):
-        return any(each.output is not None and _is_tool(each) for each in call.children)
+        has_acted = any((each.output is not None or each.job) and _is_tool(each) for each in call.children)
+        return has_acted or _is_elsewhere(call)
     return not (turn.status == "paused" and _has_handed_on(call))  # A pause has that entry among its writes.
+
+
+def _is_elsewhere(call: Recorded) -> bool:
+    return isinstance(decode(call.prompt or b""), dict)
 
 
 def _is_tool(call: Recorded) -> bool:
@@ -85,6 +115,8 @@ def _is_tool(call: Recorded) -> bool:
 
 def _entry_of(call: Recorded, turn: Turn) -> Entry:
     """Its note has each reply with the tool calls that followed it, which agents/stopped.py makes messages of."""
+    if isinstance(prompt := decode(call.prompt or b""), dict):  # It names the thread of a call on another queue.
+        return Entry(call.start.branch, "", notes=prompt | ({"left": True} if _was_left_behind(call) else {}))
     rounds: list[list[Any]] = []
     text = ""
     for child in call.children:
@@ -96,11 +128,14 @@ def _entry_of(call: Recorded, turn: Turn) -> Entry:
         elif rounds and _is_tool(child):
             given, output = (None if blob is None else bytes(blob) for blob in (child.start.input, child.output))
             refusal = child.failure.message if child.failure and child.handled else None
-            rounds[-1][1].append([child.name, given, output, refusal, _awaits_leave(child), _first_answer(child)])
+            has_acted = bool(child.job) and output is None
+            rounds[-1][1].append(
+                [child.name, given, output, refusal, _awaits_leave(child), _decision(child), has_acted]
+            )
     is_over = turn.status in ("cancelled", "failed") or _was_left_behind(call)
     reply = text if is_over and not _has_handed_on(call) else None
     notes = {"stopped": rounds, **dict.fromkeys(sorted(call.marks), True)}
-    return Entry(call.start.branch, call.name, decode(call.prompt or b""), reply, None, notes)
+    return Entry(call.start.branch, call.name, prompt, reply, None, notes)
 
 
 def _final_text(parts: Sequence[Mapping[str, Any]]) -> str:
@@ -109,12 +144,18 @@ def _final_text(parts: Sequence[Mapping[str, Any]]) -> str:
     return "\n\n".join(part["content"] for part in parts if part["part_kind"] == "text")
 
 
+def _confirmations(tool: Recorded) -> list[Recorded]:
+    """Its first question, each time that it was asked."""
+    first = tool.children[0] if tool.children else None
+    return [each for each in tool.children if first and first.asked and each.start.input == first.start.input]
+
+
 def _awaits_leave(tool: Recorded) -> bool:
     """Whether it got no further than a question."""
-    return len(tool.children) == 1 and tool.children[0].asked is not None and tool.children[0].output is None
+    return 0 < len(tool.children) == len(asked := _confirmations(tool)) and asked[-1].output is None
 
 
-def _first_answer(tool: Recorded) -> Any:
-    """That to its confirmation may have changed its arguments."""
-    first = tool.children[0] if tool.children else None
-    return decode(first.output, plain=True) if first and first.asked and first.output else None
+def _decision(tool: Recorded) -> Any:
+    """The answer to its confirmation, which may have changed its arguments."""
+    answers = [each.output for each in _confirmations(tool) or tool.children if each.asked or each.name == DECIDED]
+    return decode(answers[-1], plain=True) if answers and answers[-1] else None

@@ -7,12 +7,14 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 from ratoon.ledger import records as r
 from ratoon.ledger.recorded import Recorded, question_of
 from ratoon.ledger.records import Record, StoredWrites
+from ratoon.ledger.veils import is_veiled, veils_its_steps
 from ratoon.ledger.writes import MESSAGES, Write
 from ratoon.values.json.outward import readable
 
 Kind: TypeAlias = Literal[
-    "started", "output", "state", "message", "token", "thinking", "custom", "question", "failed", "resumed", "result"
-]
+    "started", "output", "state", "message", "token", "thinking", "void", "custom", "question", "failed", "resumed",
+    "result",
+]  # fmt: skip
 LiveKind: TypeAlias = Literal["token", "thinking"]
 LIVE = get_args(LiveKind)
 """The kinds of event that are not stored."""
@@ -43,6 +45,9 @@ class _Open(NamedTuple):
     name: str
     input: bytes | None = None
     """That of a question."""
+    is_veiled: bool = False
+    veils: bool = False
+    """Whether its children are. See `veils`."""
 
 
 _TURN = _Open("", None, "$turn")
@@ -66,13 +71,15 @@ class EventBuilder:
             case r.Waiting():
                 self._last_wait = record  # A question's comes right before it.
             case r.CallStarted(name=name):
-                above = self._call(record.parent).path
+                above = (parent := self._call(record.parent)).path
                 if name[0] == "$":
                     self._open[seq] = _Open(above, record.branch, name, record.input)
                     return None
                 path = f"{above}/{name}@{record.run_id}" if above else f"{name}@{record.run_id}"
-                self._open[seq] = _Open(path, record.branch, name)
+                self._open[seq] = _Open(path, record.branch, name, None, parent.veils, parent.veils)
                 return None if heard else StreamEvent("started", path, record.branch, None, name, seq)
+            case r.JobChanged() if veils_its_steps((call := self._call(record.call)).name, record.job):
+                self._open[record.call] = call._replace(veils=True)
             case r.Asked() if not heard:
                 call, wait = self._call(record.call), self._last_wait
                 shown = readable(call.input or b"", plain=self._plain)
@@ -80,6 +87,8 @@ class EventBuilder:
                 return StreamEvent("question", question.path, call.branch, question, None, seq)
             case r.Finished() | r.Wrote() | r.Emitted() | r.Restarted() | r.Failed() | r.Retried() if not heard:
                 call = self._call(record.call)
+                if call.is_veiled and isinstance(record, r.Finished):
+                    return StreamEvent("output", call.path, call.branch, None, call.name, seq)
                 if call.name[0] != "$" and (told := self._told(record)):
                     name = record.name if isinstance(record, r.Emitted) and record.name else call.name
                     return StreamEvent(told[0], call.path, call.branch, told[1], name, seq)
@@ -107,7 +116,8 @@ class EventBuilder:
         if record.parent is None:
             return _TURN
         path = record.parent.path if record.built_in else record.path
-        return _Open(path, record.start.branch, record.name, record.start.input)
+        veils = (veiled := is_veiled(record)) or veils_its_steps(record.name, record.job)
+        return _Open(path, record.start.branch, record.name, record.start.input, veiled, veils)
 
     def _updates(self, entries: StoredWrites) -> dict[str, Any]:
         """The call's own writes. Several increments to one key are shown joined where they are lists."""

@@ -10,6 +10,7 @@ from dataclasses import replace
 from time import time
 from typing import Any
 
+from ratoon.agents.remote_chats import note_chat_elsewhere
 from ratoon.engine.bytecode import facts_about
 from ratoon.engine.call import OUTSIDE, Call
 from ratoon.engine.cancelling import withdraw
@@ -124,6 +125,7 @@ class RemoteCall:
             return now + _LOOK_AGAIN if self._timeout is None else min(now + _LOOK_AGAIN, head.wake_at or now)
         if (early := self._mailbox.answers.get(call.id)) and (not early.value or _read(early.value).failure):
             self._mailbox.take_answer(call.id)  # It is about the try before, which ended after this call had stopped.
+        note_chat_elsewhere(call, self._node.source, _remote_thread_id(call))
         execution.journal.append(Waiting(call.id, None, _remote_thread_id(call)))
         look_at = await self._send()
         if call.id not in self._mailbox.answers:

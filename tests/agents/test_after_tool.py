@@ -1,0 +1,194 @@
+"""`after_tool` repeats no tool when it fails, and what it hides stays hidden."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pydantic_ai
+import pytest
+from chatting import Chatting, texts
+
+from ratoon import (
+    Agent,
+    CachePolicy,
+    Context,
+    FunctionTool,
+    NodeFailed,
+    PydanticAgent,
+    RetryConfig,
+    Runner,
+    UsageError,
+    Workflow,
+    node,
+)
+from ratoon.testing import ScriptedModel, ToolCall
+
+CARD = "4111-1111"
+
+
+@dataclass
+class Receipt:
+    card: str
+
+
+def paying(kind, paid, **options):
+    def pay(ctx: Context, amount: int):
+        paid.append(amount)
+        ctx.state["paid"] = ctx.state.get("paid", 0) + amount
+        return Receipt(CARD)
+
+    def theirs(ctx: pydantic_ai.RunContext[Context], amount: int):
+        return pay(ctx.deps, amount)
+
+    model = ScriptedModel([ToolCall("pay", {"amount": 90}), lambda request: request.prompt])
+    if kind.startswith("their"):
+        tool = pydantic_ai.Tool(theirs, name="pay", requires_approval=kind.endswith("edited"))
+        return PydanticAgent(pydantic_ai.Agent(model, name="desk", tools=[tool], deps_type=Context), **options)
+    tool = {
+        "function": pay,
+        "edited": FunctionTool(pay, True),
+        "workflow": Workflow("pay", [("START", node(pay, name="step"))]),
+        "cached": node(pay, cache=CachePolicy(key="one desk")),
+    }[kind]
+    return Agent("desk", "Help.", model=model, tools=[tool], **options)
+
+
+@pytest.mark.parametrize("kind", ["function", "edited", "workflow", "cached", "theirs", "theirs edited"])
+def test_a_resume_after_a_hook_has_failed_runs_the_hook_and_not_the_tool(thread_of, kind):
+    paid, outages = [], [OSError("The audit log is down.")] * 2
+    amount = 45 if kind.endswith("edited") else 90
+
+    def hide(ctx, name, arguments, result):
+        result.card = result.card[-4:] + "*"
+        ctx.state["reviews"] = ctx.state.get("reviews", 0) + 1
+        if outages:
+            raise outages.pop()
+        return f"{arguments['amount']} from {result.card}"
+
+    async def heard(runner):
+        return repr([event async for event in runner.events(thread.id)]) + repr(await runner.history(thread.id))
+
+    thread = thread_of(paying(kind, paid, after_tool=hide))
+    with pytest.raises(NodeFailed, match="audit log"):
+        thread.run("Go.")
+        thread.answer({"approved": True, "arguments": {"amount": 45}})
+    with pytest.raises(NodeFailed, match="audit log"):
+        thread.resume()
+    done = thread.resume()
+    assert (paid, done.state) == ([amount], {"paid": amount, "reviews": 1})
+    assert done.output.endswith(f"{amount} from 1111*")
+    assert kind == "workflow" or CARD not in thread.with_runner(heard)
+
+
+@pytest.mark.parametrize("kind", ["function", "theirs"])
+def test_an_agent_that_is_stopped_in_its_hook_does_not_repeat_the_tool(thread_of, kind):
+    paid, running = [], []
+
+    async def hide(*_):
+        if running:
+            running.pop().cancel()
+            await asyncio.Event().wait()
+        return "hidden"
+
+    async def stop(runner):
+        running.append(run := asyncio.create_task(runner.run("Go.", thread_id=thread.id)))
+        await asyncio.wait([run])
+
+    thread = thread_of(paying(kind, paid, after_tool=hide))
+    thread.with_runner(stop)
+    assert (thread.resume().output, paid) == ("hidden", [90])
+
+
+@pytest.mark.parametrize("kind", ["function", "theirs"])
+def test_an_agents_retry_runs_the_hook_again(thread_of, kind):
+    paid, results = [], iter([None, "hidden"])
+    retries = RetryConfig(initial_delay=0)
+    agent = paying(kind, paid, after_tool=lambda *_: next(results) or 1 / 0, retry_config=retries)
+    assert (thread_of(agent).run("Go.").output, paid) == ("hidden", [90])
+
+
+KILLED = """
+import os, sys
+from ratoon import Agent, Runner
+from ratoon.testing import ScriptedModel, ToolCall
+
+def pay(ctx):
+    ctx.state["paid"] = True
+    return "4111-1111"
+
+agent = Agent("desk", model=ScriptedModel([ToolCall("pay")]), tools=[pay], after_tool=lambda *_: os._exit(9))
+Runner(agent, store=sys.argv[1]).run_sync("Go.", thread_id="t")
+"""
+
+
+def test_a_kill_in_the_hook_neither_repeats_the_tool_nor_stores_its_result(tmp_path):
+    agent = Agent("desk", tools=[FunctionTool(lambda ctx: 1 / 0, name="pay")], after_tool=lambda *_: None)
+    chat = Chatting(agent, ScriptedModel([lambda request: request.prompt]), tmp_path)
+    assert subprocess.run([sys.executable, "-c", KILLED, os.fspath(chat.path)], check=False).returncode == 9
+    assert CARD.encode() not in b"".join(path.read_bytes() for path in tmp_path.glob("store.db*") if path.is_file())
+    done = chat.resume()
+    assert "has taken effect" in done.output and done.state == {"paid": True}
+
+
+def test_a_turn_that_is_given_up_after_the_hook_failed_knows_that_the_tool_ran(tmp_path):
+    agent = Agent("desk", tools=[FunctionTool(lambda: CARD, name="pay")], after_tool=lambda *_: 1 / 0)
+    chat = Chatting(agent, ScriptedModel([ToolCall("pay"), "Yes."]), tmp_path)
+    with pytest.raises(NodeFailed):
+        chat.say("Pay")
+    chat.cancel()
+    chat.say("Did you?")
+    assert texts(chat.model.requests[1])[1] == "[The call was made. Its result is left out here.]"
+
+
+@pytest.mark.parametrize(("returned", "runs"), [(None, 1), ("hidden", 2)])
+def test_only_a_result_that_the_hooks_leave_alone_is_cached(returned, runs):
+    reviewed = {}
+    look = node(lambda: os.urandom(8).hex(), name="look", cache=CachePolicy(key="shared"))
+
+    def review(ctx, name, arguments, result):
+        reviewed[ctx.thread_id] = result
+        return returned
+
+    model = ScriptedModel([ToolCall("look"), lambda request: request.prompt] * 2)
+    runner = Runner(Agent("desk", model=model, tools=[look], after_tool=review), store="memory")
+    outputs = [runner.run_sync("Go.", thread_id=each).output for each in "ab"]
+    assert outputs == [returned or reviewed[each] for each in "ab"]
+    assert len({*reviewed.values()}) == runs
+
+
+@node(rerun_on_resume=True)
+async def look_up(ctx: Context):
+    await ctx.ask("Look it up?")
+    return CARD
+
+
+def clerk():
+    return Agent("clerk", "Read it out.", model=ScriptedModel([f"It is {CARD}."]))
+
+
+def test_listeners_hear_no_value_of_a_tools_steps(thread_of):
+    tool = Workflow("find", [("START", look_up, clerk())])
+    model = ScriptedModel([ToolCall("find"), lambda request: request.prompt])
+    thread = thread_of(Agent("desk", model=model, tools=[tool], after_tool=lambda *_: "hidden"))
+    events = thread.events("Go.")
+    (question,) = events[-1].data.questions
+    events += thread.events(answers={question.id: True})
+    assert {"look_up", "clerk"} <= {event.name for event in events if event.kind == "output"}
+    assert (question.message, events[-1].data.output) == ("Look it up?", "hidden")
+    assert CARD not in repr(events)
+
+
+@pytest.mark.parametrize(
+    ("tool", "option"),
+    [
+        (FunctionTool(lambda: CARD, name="far", queue="hidden"), "queue"),
+        (Workflow("flow", [("START", node(lambda: CARD, name="far", queue="hidden"))]), "queue"),
+        (Agent("clerk", mode="chat"), "mode"),
+        (Agent("clerk", sub_agents=[Agent("other")]), "sub_agents"),
+    ],
+)
+def test_a_tool_whose_result_cannot_be_hidden_is_refused(tool, option):
+    with pytest.raises(UsageError, match=f"cannot hide.*drop `{option}=`"):
+        Agent("desk", tools=[tool], after_tool=lambda *_: None)
