@@ -143,10 +143,10 @@ def test_a_commit_whose_connection_is_lost_is_neither_dropped_nor_doubled(postgr
         at("append", b"ratoon.append")
         assert store.commit([Batch(lease, 1, [(1,)])])[0] == {}
         at("post")
-        assert job(store, store.post, key, [("hello",)], None) == 1
+        assert job(store, store.post, key, [(1, "topic", b"hello")], None) == 1
         at("release")
         assert store.commit([Batch(lease, 2, [(2,)], Head("paused", 1), release=True)])[0] == {}
-        assert (store.read(key, 0), store.mail(key, 0), proxy.cuts) == ([(1,), (2,)], [(1, ("hello",))], 1)
+        assert (store.read(key, 0), store.mail(key, 0), proxy.cuts) == ([(1,), (2,)], [(1, (1, "topic", b"hello"))], 1)
         assert sql(postgres_url, "SELECT owner, epoch, posted FROM ratoon.threads") == [(None, 1, 1)]
         assert sql(postgres_url, "SELECT count(*) FROM ratoon.procrastinate_jobs") == [(1,)]
         assert not store.holds_any()
