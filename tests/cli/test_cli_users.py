@@ -50,6 +50,8 @@ def test_a_run_gets_the_apps_deps_in_any_form(ratoon, deps):
 def test_deps_serve_a_resume_and_are_closed_after_an_interrupt(ratoon):
     ratoon.app(f"{POOL}\ndeps = pool\n{USES_DEPS}")
     (question,) = ratoon.json("run", "app.py", "ask", "--thread", "t", code=3)["questions"]
+    checked = ratoon("check", "app.py").stderr
+    assert "using pool" in checked and "closed True" in checked
     assert ratoon("resume", "app.py", "t", "--answer", f"{question['id']}=yes").stdout == "POOL\n"
     running = ratoon.start("run", "app.py", "hang")
     assert any("using pool" in each for each in running.stderr)

@@ -9,7 +9,7 @@ from procrastinate.schema import SchemaManager
 from working import until, working
 
 from ratoon import Agent, Budget, Event, JoinNode, NodeTimeoutError, RetryConfig, Runner, Threads, Workflow, node
-from ratoon.stores.sql import named_statements
+from ratoon.stores.database import named_statements
 from ratoon.testing import ScriptedModel
 
 

@@ -1,7 +1,7 @@
-"""Copies a thread from one store to another."""
+"""Copies threads and memory from one store to another."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 
@@ -17,6 +17,45 @@ from ratoon.stores.protocol import Store, ThreadInfo
 async def threads_to_copy(source: Threads) -> list[str]:
     """Oldest first, so that the target lists them in the same order."""
     return [thread.thread_id async for thread in every_thread(source) if not _runs_a_call(thread)][::-1]
+
+
+class MemoryCopy:
+    """Owns what it has copied so far, which is all that it may replace."""
+
+    def __init__(self, source: Threads, target: Threads, users: Sequence[str] | None) -> None:
+        """It copies the app's memory, and that of these users or else of all."""
+        self._source, self._target, self._users = source, target, users
+        self._copied: dict[tuple[str | None, str], bytes] = {}
+        self.conflicts: set[tuple[str | None, str]] = set()
+        """The keys, each after its user, for which the target has another value, and keeps it."""
+
+    @property
+    def count(self) -> int:
+        return len(self._copied)
+
+    async def catch_up(self) -> None:
+        """Call it before the threads are copied, which may run at once, and after, since they may have run."""
+        source, target = self._source, self._target
+        users = await source._committer.read(source.store.users_with_memory) if self._users is None else self._users
+        for user in (None, *users):
+            found = await source._committer.read(source.store.memory, user)
+            own = {key: blob for key, blob in found.items() if user is None or key.startswith("user:")}
+            if new := {key: blob for key, blob in own.items() if self._copied.get((user, key)) != blob}:
+                self._copied |= await target._committer.submit(partial(self._put, user, new))
+
+    def _put(self, user: str | None, new: Mapping[str, bytes]) -> dict[tuple[str | None, str], bytes]:
+        taken: dict[str, bytes] = {}
+
+        def merge(found: Mapping[str, bytes]) -> dict[str, bytes]:
+            for key, blob in new.items():
+                if found.get(key) in (None, blob, self._copied.get((user, key))):
+                    taken[key] = blob
+                else:
+                    self.conflicts.add((user, key))
+            return taken
+
+        self._target.store.remember(user, list(new), merge, None)
+        return {(user, key): blob for key, blob in taken.items()}
 
 
 async def copy_thread(source: Threads, target: Threads, thread_id: str, *, move: bool = False) -> None:
@@ -62,6 +101,7 @@ async def _copy(
         # The mail and the calls first: the thread does not exist for others until its records do.
         key = copy.thread.key
         copy.consume(*(number for number, _ in await target._committer.read(target.store.mail, key, 0)))
+        copy.dequeue(copy.thread.queued)  # Like that mail, a copy that was cut short left the count.
         if mail:
             await target._committer.submit(partial(target.store.post, key, [item for _, item in mail], None))
         for call in calls.get(thread.key, ()):

@@ -212,7 +212,8 @@ class Threads:
     async def erase(self, *, user: str) -> int:
         """Removes all that the store has of a user: threads, running or not, memory, and cached results.
 
-        Returns how many threads that makes. If it is cut short, call it again.
+        Returns how many threads that makes. If it is cut short, call it again. On SQLite it then rewrites the file,
+        so that their bytes are gone from it, and other writers wait for that.
         """
         count, began = 0, monotonic()
         while threads := await self.threads(user=checked_id("user", user), limit=200):
@@ -222,8 +223,9 @@ class Threads:
                 began = monotonic()
             elif monotonic() - began > CANCEL_TIMEOUT:
                 raise ThreadBusy(f"The thread {threads[0].thread_id!r} has not stopped yet. Erase the user again.")
-        await self._committer.submit(partial(self.store.forget, user))
-        await self._committer.read(self.store.shrink)
+        if self.store.exists():
+            await self._committer.submit(partial(self.store.forget, user))
+            await asyncio.get_running_loop().run_in_executor(self.store.executor, self.store.wipe)
         return count
 
     async def _erase(self, thread: ThreadInfo) -> bool:

@@ -2,15 +2,16 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from itertools import count, islice, takewhile
+from itertools import count, dropwhile, islice, takewhile
 from typing import Unpack
 
 from ratoon.errors import RatoonError
 from ratoon.ledger.mail import count_queued
-from ratoon.ledger.records import Row
+from ratoon.ledger.records import Row, Tags
 from ratoon.stores.protocol import (
     APP,
     DUE_AT_ONCE,
@@ -27,10 +28,11 @@ from ratoon.stores.protocol import (
     attempt,
     busy,
     holder_of,
-    listed_roles,
     name_of,
     not_found,
+    roles_in,
     taken_over,
+    thread_id_of,
 )
 
 
@@ -51,6 +53,16 @@ class _Thread:
         )
 
 
+def _entries(tags: Tags, asking: object, roles: Sequence[str]) -> list[Hashable]:
+    """What a thread is found by. Each kind has a shape of its own."""
+    return [*([] if tags.user is None else [tags.user]), *tags.labels.items(), *([()] if asking else []), *zip(roles)]
+
+
+def _entries_of(thread: ThreadInfo) -> list[Hashable]:
+    head = thread.head
+    return _entries(thread.tags, head.questions, roles_in(head.addressed) if head.questions else [])
+
+
 class MemoryStore(Store):
     """Owns its threads' records, mail and snapshots, the memory and the cache."""
 
@@ -60,6 +72,8 @@ class MemoryStore(Store):
         self._memory: dict[bytes, dict[str, bytes]] = {}
         self._by_id: dict[str, _Thread] = {}
         self._by_key: dict[int, _Thread] = {}
+        self._index: defaultdict[Hashable, set[int]] = defaultdict(set)
+        """The keys of the threads that have each of `_entries`."""
         self._keys = count(1)
         self._lock = threading.RLock()
 
@@ -88,12 +102,16 @@ class MemoryStore(Store):
                     fenced[lease] = taken_over(lease)
                     continue
                 thread.records += records
+                before = thread.info
                 if head:
                     thread.update(head, time.time())
                 if tags or dequeued:
                     thread.info = replace(
                         thread.info, tags=tags or thread.info.tags, queued=thread.info.queued - dequeued
                     )
+                if tags or (head and (head.questions or before.head.questions)):
+                    self._unlist(before)
+                    self._list(thread.info)
                 if snapshot:
                     thread.snapshot = snapshot
                 if release:
@@ -138,7 +156,8 @@ class MemoryStore(Store):
         return self._by_key[key].snapshot if key in self._by_key else None
 
     def threads(self, *, limit: int = 50, **only: Unpack[ThreadFilter]) -> list[ThreadInfo]:
-        user, labels, role = only.get("user"), only.get("labels"), listed_roles([only.get("to")])
+        role = only.get("to")
+        entries = _entries(Tags(only.get("user"), only.get("labels") or {}), only.get("asking"), [role] if role else [])
         search = name_of(only.get("search") or "").lower()
 
         def wanted(info: ThreadInfo) -> bool:
@@ -146,16 +165,27 @@ class MemoryStore(Store):
                 info.head.turn > 0
                 and only.get("status") in (None, info.status_at(only["at"]) if "at" in only else info.status)
                 and only.get("workflow") in (None, info.workflow)
-                and (not only.get("asking") or info.head.questions > 0)
-                and (user is None or user == info.tags.user)
-                and (not labels or labels.items() <= info.tags.labels.items())
-                and role in info.head.addressed
                 and (not search or search in name_of(info.thread_id).lower())
-                and ((before := only.get("before")) is None or info.key < before)
             )
 
         with self._lock:
-            return list(islice(filter(wanted, (t.info for t in reversed(self._by_key.values()))), limit))
+            keys: Iterable[int] = reversed(self._by_key)
+            if entries:
+                rarest, *others = sorted((self._index.get(entry, set()) for entry in entries), key=len)
+                keys = sorted(rarest.intersection(*others) if others else rarest, reverse=True)
+            if (before := only.get("before")) is not None:
+                keys = dropwhile(before.__le__, keys)
+            return list(islice(filter(wanted, (self._by_key[key].info for key in keys)), limit))
+
+    def _list(self, thread: ThreadInfo) -> None:
+        for entry in _entries_of(thread):
+            self._index[entry].add(thread.key)
+
+    def _unlist(self, thread: ThreadInfo) -> None:
+        for entry in _entries_of(thread):
+            self._index[entry].discard(thread.key)
+            if not self._index[entry]:
+                del self._index[entry]
 
     def post(self, key: int, items: Sequence[Row], expected: int | None) -> int:
         if (thread := self._by_key.get(key)) is None or expected not in (None, first := thread.info.posted):
@@ -194,9 +224,13 @@ class MemoryStore(Store):
         with self._lock:
             return self._memory.get(APP, {}) | self._memory.get(holder_of("user:", user), {})
 
-    def remember(self, user: str | None, keys: Sequence[str], merge: Merge, batch: Batch) -> None:
+    def users_with_memory(self) -> list[str]:
+        with self._lock:
+            return [thread_id_of(holder) for holder in self._memory if holder != APP]
+
+    def remember(self, user: str | None, keys: Sequence[str], merge: Merge, batch: Batch | None) -> None:
         merged = merge({key: held[key] for key in keys if key in (held := self._memory.get(holder_of(key, user), {}))})
-        if fenced := MemoryStore.commit(self, [batch])[0]:  # It is no commit of its own, for a subclass to see.
+        if batch and (fenced := MemoryStore.commit(self, [batch])[0]):  # No commit of its own, for a subclass to see.
             raise fenced[batch.lease]
         for key, blob in merged.items():
             self._memory.setdefault(holder_of(key, user), {})[key] = blob
@@ -205,6 +239,8 @@ class MemoryStore(Store):
     def forget(self, user: str) -> None:
         self._memory.pop(name_of(user), None)
         self._cache = {key: kept for key, kept in self._cache.items() if kept[3] != user}
+        for thread in [each for each in self._by_key.values() if not (each.info.head.turn or each.owned)]:
+            self.delete(thread.info.thread_id)
 
     def evict(self, node: str | None) -> int:
         before, self._cache = self._cache, {k: kept for k, kept in self._cache.items() if node not in (None, kept[0])}
@@ -215,6 +251,7 @@ class MemoryStore(Store):
             if thread.owned:
                 raise busy(thread_id)
             del self._by_id[thread_id], self._by_key[thread.info.key]
+            self._unlist(thread.info)
 
     def prune(self, cutoff: float, workflow: str | None, now: float) -> int:
         self._cache = {key: kept for key, kept in self._cache.items() if self.cached(key, now)}
@@ -242,6 +279,7 @@ class MemoryStore(Store):
         for key, thread in self._by_key.items():
             copy = replace(thread, records=thread.records.copy(), mail=thread.mail.copy(), owned=False)
             left._by_key[key] = left._by_id[thread.info.thread_id] = copy
+            left._list(thread.info)
         left._keys, left._cache = count(max(self._by_key, default=0) + 1), self._cache.copy()
         left._memory, left.has_app_memory = deepcopy(self._memory), self.has_app_memory
         return left

@@ -20,10 +20,11 @@ from ratoon.ledger.records import Origin
 from ratoon.stores.appending import CAN_POLL, SentAppend
 from ratoon.stores.committer import LOCK_TIMEOUT
 from ratoon.stores.connections import Connection, Connections, without_password
+from ratoon.stores.database import Cursor, named_statements, shared_queries
 from ratoon.stores.lease import Heartbeat, died_here, lease_seconds, log
 from ratoon.stores.limits import SharedLimits
 from ratoon.stores.protocol import Batch, Claim, Committed, Job, Lease, Sent, name_of, thread_id_of
-from ratoon.stores.sql import Cursor, SqlStore, named_statements, shared_queries
+from ratoon.stores.sql import SqlStore
 from ratoon.values.packing import unpack
 
 T = TypeVar("T")
@@ -45,14 +46,15 @@ class PostgresStore(SqlStore):
     """Owns the connections, the threads that wait for them, and the heartbeat that keeps its leases."""
 
     quick, remote, has_workers = False, True, True
-    contains = "position(? IN {}) > 0"
     searched = "position(lower(encode(?, 'escape') COLLATE \"C\") IN lower(encode(name, 'escape') COLLATE \"C\")) > 0"
+    limit_of_tagged = "(SELECT ?)"
+    """One that it cannot see makes the planner walk the index from its end, even when it has no statistics."""
     for_update = " FOR UPDATE"
     queries: ClassVar = _SHARED | _OWN | {"old": _SHARED["old"] + " FOR UPDATE SKIP LOCKED"}
 
     def __init__(self, url: str) -> None:
         super().__init__()
-        self.connections = Connections(url, _prepare)
+        self.connections = Connections(url, partial(_prepare, partial(self.keyring.check_plain, without_password(url))))
         self.lease_seconds = lease_seconds()
         self.limits = SharedLimits(self.connections, self.lease_seconds)
         self._local = threading.local()
@@ -284,7 +286,7 @@ def _job_manager() -> Any:
     return JobManager(SyncPsycopgConnector())
 
 
-def _prepare(connection: Connection) -> None:
+def _prepare(check_plain: Callable[[], None], connection: Connection) -> None:
     """Makes or migrates the tables. Of many processes that start at once, one does it and the others wait."""
     with connection.transaction():
         connection.execute(
@@ -298,6 +300,8 @@ def _prepare(connection: Connection) -> None:
                 connection.execute("CREATE SCHEMA ratoon")
             if _tables(connection):
                 raise StoreError("The schema `ratoon` of this database has other tables, and was left as it is.")
+        if version == 1:  # It is never encrypted, and one that is refused must stay readable by its own release.
+            check_plain()
         connection.execute("SET LOCAL search_path = ratoon")
         if not version:
             from procrastinate.schema import SchemaManager

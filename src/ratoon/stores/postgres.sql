@@ -61,11 +61,11 @@ CREATE TABLE large_values (
 );
 ALTER TABLE threads ADD COLUMN user_id bytea, ADD COLUMN labels text, ADD COLUMN priority integer NOT NULL DEFAULT 0,
     ADD COLUMN addressed text NOT NULL DEFAULT '', ADD COLUMN queued bigint NOT NULL DEFAULT 0;
-CREATE INDEX threads_addressed ON threads (id) WHERE addressed <> '';
 CREATE INDEX threads_with_queue ON threads (id) WHERE queued > 0;
 CREATE TABLE tags (tag bytea, thread bigint, PRIMARY KEY (tag, thread));
 CREATE INDEX tags_by_thread ON tags (thread);
 CREATE TABLE memory (holder bytea, key bytea, value bytea NOT NULL, PRIMARY KEY (holder, key));
+CREATE TABLE keyring (id bytea PRIMARY KEY, value bytea NOT NULL);
 ALTER TABLE cache ADD COLUMN user_id bytea;
 CREATE INDEX cache_by_user ON cache (user_id) WHERE user_id IS NOT NULL;
 

@@ -54,6 +54,10 @@ def listed_roles(roles: Iterable[str | None]) -> str:
     return "".join(f"\n{role}\n" for role in sorted({role for role in roles if role}))
 
 
+def roles_in(listed: str) -> list[str]:
+    return [role for role in listed.split("\n") if role]
+
+
 @dataclass(frozen=True, slots=True)
 class ThreadInfo:
     """A thread, as lists show it. Times are seconds since the epoch."""
@@ -234,6 +238,14 @@ class Store(ABC):
         """From now on, whoever waits for a thread waits through its short sleeps, since a worker will wake it."""
         self.has_workers = True
 
+    def exists(self) -> bool:
+        """False if a write would have to make it first."""
+        return True
+
+    def wipe(self) -> None:
+        """`shrink`, and leaves as little in the files of what was deleted as it can. It waits, so give it a thread."""
+        self.shrink()
+
     def term(self) -> int:
         """Where ownership can run out, this changes whenever it may have, and is 0 while that is so."""
         return 1
@@ -325,12 +337,18 @@ class Store(ABC):
         """The state keys that the app and that user hold, with their values."""
 
     @abstractmethod
-    def remember(self, user: str | None, keys: Sequence[str], merge: Merge, batch: Batch) -> None:
+    def users_with_memory(self) -> list[str]: ...
+
+    @abstractmethod
+    def remember(self, user: str | None, keys: Sequence[str], merge: Merge, batch: Batch | None) -> None:
         """A job: writes what `merge` makes of those keys of memory, and the batch. It raises if that is fenced off."""
 
     @abstractmethod
     def forget(self, user: str) -> None:
-        """A job: removes a user's memory, and the cached results that their threads made."""
+        """A job: removes a user's memory, and the cached results that their threads made.
+
+        What is left of threads whose first turn never began goes too, since nothing says whose they were.
+        """
 
     @abstractmethod
     def evict(self, node: str | None) -> int:

@@ -1,5 +1,21 @@
 -- Queries that every SQL store shares. Each follows a line with its name.
--- `shared_queries` in sql.py fills in the names that begin with a dollar sign.
+-- `shared_queries` in database.py fills in the names that begin with a dollar sign.
+
+-- name: stamp
+-- Only an encrypted store has one. A write compares it within a statement that it makes anyway.
+SELECT value FROM $schema.keyring WHERE length(id) = 0 AND length(value) > 0
+
+-- name: keyring
+SELECT id, value FROM $schema.keyring
+UNION ALL SELECT NULL, NULL WHERE EXISTS (SELECT 1 FROM $schema.threads) OR EXISTS (SELECT 1 FROM $schema.cache)
+
+-- name: add_to_keyring
+INSERT INTO $schema.keyring (id, value) VALUES (?, ?) ON CONFLICT (id) DO NOTHING
+
+-- name: keys_of_thread
+SELECT substr(records, 1, {size}) FROM $schema.ledger WHERE id > ? AND id < ?
+UNION SELECT substr(item, 1, {size}) FROM $schema.mail WHERE id > ? AND id < ?
+UNION SELECT substr(parts, 1, {size}) FROM $schema.large_values WHERE thread = ?
 
 -- name: find
 SELECT $info, owner, epoch FROM $schema.threads WHERE name = ?
@@ -10,10 +26,10 @@ SELECT $info FROM $schema.threads WHERE turn > 0 {filters} ORDER BY id DESC LIMI
 -- name: tagged
 -- SQLite takes the tables of a CROSS JOIN in the order given.
 SELECT $info FROM $schema.tags d CROSS JOIN $schema.threads
-WHERE d.tag = ? AND id = d.thread AND turn > 0 {filters} ORDER BY d.thread DESC LIMIT ?
+WHERE d.tag = ? AND id = d.thread AND turn > 0 {filters} ORDER BY d.thread DESC LIMIT {limit}
 
 -- name: has_tag
-EXISTS (SELECT 1 FROM $schema.tags o WHERE o.tag = ? AND o.thread = id)
+EXISTS (SELECT 1 FROM $schema.tags o WHERE o.tag = ? AND o.thread = {id})
 
 -- name: count
 SELECT count(*) FROM (SELECT 1 FROM $schema.{rows} LIMIT ?) AS counted
@@ -22,7 +38,7 @@ SELECT count(*) FROM (SELECT 1 FROM $schema.{rows} LIMIT ?) AS counted
 UPDATE $schema.threads SET user_id = ?, labels = ?, priority = ? WHERE id = ?
 
 -- name: forget_tags
-DELETE FROM $schema.tags WHERE thread = ?
+DELETE FROM $schema.tags WHERE thread = ? AND length(tag) = ?
 
 -- name: add_tag
 INSERT INTO $schema.tags (tag, thread) VALUES (?, ?)
@@ -46,7 +62,7 @@ WHERE id = ? AND epoch = ? AND owner = ? AND EXISTS (SELECT 1 FROM $schema.ledge
 
 -- name: owned
 SELECT id, epoch, (SELECT max(l.id) FROM $schema.ledger l WHERE l.id > t.id << 32 AND l.id < (t.id + 1) << 32),
-    posted, queued
+    posted, queued, addressed, ($stamp)
 FROM $schema.threads t WHERE id IN ({keys}) AND owner = ? ORDER BY id
 
 -- name: add_records
@@ -74,7 +90,7 @@ FROM $schema.large_values WHERE thread = ? AND digest IN ({digests})
 INSERT INTO $schema.large_values (thread, digest, parts, first_byte, packed) VALUES (?, ?, ?, ?, ?)
 
 -- name: snapshot
-SELECT seq, state, large FROM $schema.snapshots WHERE thread = ?
+SELECT thread << 32 | seq, state, large FROM $schema.snapshots WHERE thread = ?
 
 -- name: save_snapshot
 INSERT INTO $schema.snapshots (thread, seq, state, large) VALUES (?, ?, ?, ?)
@@ -82,7 +98,7 @@ ON CONFLICT (thread) DO UPDATE SET seq = excluded.seq, state = excluded.state, l
 
 -- name: post
 UPDATE $schema.threads SET posted = posted + ?, queued = queued + ?
-WHERE id = ? AND posted = coalesce(?, posted) RETURNING posted
+WHERE id = ? AND posted = coalesce(?, posted) AND coalesce(($stamp), ?) = ? RETURNING posted
 
 -- name: add_mail
 INSERT INTO $schema.mail (id, item) VALUES (?, ?)
@@ -139,14 +155,17 @@ SELECT turn FROM $schema.requests WHERE thread = ? AND name = ?
 SELECT entry FROM $schema.cache WHERE key = ? AND (expires IS NULL OR expires > ?)
 
 -- name: cache
-INSERT INTO $schema.cache (key, node, entry, expires, user_id) VALUES (?, ?, ?, ?, ?)
+INSERT INTO $schema.cache (key, node, entry, expires, user_id) SELECT ?, ?, ?, ?, ? WHERE coalesce(($stamp), ?) = ?
 ON CONFLICT (key) DO UPDATE SET entry = excluded.entry, expires = excluded.expires, user_id = excluded.user_id
 
 -- name: memory
-SELECT key, value FROM $schema.memory WHERE holder IN (?, ?)
+SELECT holder, key, value FROM $schema.memory WHERE holder IN (?, ?)
+
+-- name: holders
+SELECT DISTINCT holder FROM $schema.memory WHERE holder <> ?
 
 -- name: recall
-SELECT value FROM $schema.memory WHERE holder = ? AND key = ?
+SELECT holder, key, value FROM $schema.memory WHERE holder = ? AND key = ?
 
 -- name: remember
 INSERT INTO $schema.memory (holder, key, value) VALUES (?, ?, ?)
@@ -157,6 +176,9 @@ DELETE FROM $schema.cache WHERE node = coalesce(?, node)
 
 -- name: expire_cache
 DELETE FROM $schema.cache WHERE expires <= ?
+
+-- name: unbegun
+SELECT name, id, owner, epoch FROM $schema.threads WHERE status = 'running' AND turn = 0 ORDER BY id
 
 -- name: old
 SELECT id FROM $schema.threads t

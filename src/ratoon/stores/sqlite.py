@@ -6,14 +6,17 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from time import perf_counter
+from time import monotonic, perf_counter, sleep
 from typing import Any, NoReturn, TypeVar
 
 from ratoon.errors import StoreError
+from ratoon.stores.committer import LOCK_TIMEOUT
+from ratoon.stores.database import Cursor, named_statements, shared_queries
 from ratoon.stores.guards import guard_for, in_transaction
 from ratoon.stores.presence import Presence, is_present
 from ratoon.stores.protocol import Claim, Committed, Durability, Job, Lease, Locked
-from ratoon.stores.sql import Cursor, SqlStore, named_statements, shared_queries
+from ratoon.stores.sql import SqlStore
+from ratoon.stores.wiping import cut_old_frames, drop_free_pages, rewrite_tables, salt_of
 
 T = TypeVar("T")
 APPLICATION_ID = int.from_bytes(b"RTOO")
@@ -53,8 +56,11 @@ class SqliteStore(SqlStore):
         if rows:
             self._db.executemany(sql, rows)
 
+    def exists(self) -> bool:
+        return self._db is not None or self.path.exists()
+
     def reading(self, work: Callable[[], T], if_missing: T) -> T:
-        if self._db is None and not self.path.exists():
+        if not self.exists():
             return if_missing
         return self._connected(work, False)
 
@@ -91,24 +97,18 @@ class SqliteStore(SqlStore):
                 self._leave()
 
     def shrink(self) -> None:
-        def vacuum() -> None:
-            # Python takes one step of a statement that gives no columns, and each step frees one page.
-            for _ in range(self.execute("PRAGMA freelist_count").fetchall()[0][0]):
-                self.execute("PRAGMA incremental_vacuum(1)").fetchall()
-
         def restart_log() -> None:
             """The first commit after a whole checkpoint starts the log again, and cuts its file to the limit."""
             self.execute("PRAGMA journal_size_limit = 0").fetchall()
             self.execute(f"PRAGMA application_id = {APPLICATION_ID}")
 
-        if self._db is None and not self.path.exists():
+        if not self.exists():
             return
         if not self._lock.acquire(blocking=False):
             raise Locked
         try:
-            self._connected(vacuum, True)
-            # A TRUNCATE checkpoint would want the write lock that the guard holds.
-            self._guard.without_writers(lambda: self.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall())
+            self._connected(lambda: drop_free_pages(self._db or self._open()), True)
+            self._checkpoint()
             try:
                 self._connected(restart_log, True)
             finally:
@@ -117,6 +117,42 @@ class SqliteStore(SqlStore):
             self._fail(error)
         finally:
             self._lock.release()
+
+    def wipe(self) -> None:
+        if self.exists():  # On a connection of its own, so that this one can read meanwhile.
+            with closing(SqliteStore(self.path, self._durability)) as own:
+                try:
+                    own._wipe()
+                except (sqlite3.Error, OSError) as error:
+                    self._fail(error)
+
+    def _wipe(self) -> None:
+        def restart_log() -> None:
+            """The first commit after a whole checkpoint does that, unless somebody is reading."""
+            self._checkpoint()
+            self._connected(lambda: self.execute(f"PRAGMA application_id = {APPLICATION_ID}"), True)
+            if salt_of(log) == salt:
+                raise Locked
+
+        self._until_unlocked(lambda: self._connected(lambda: rewrite_tables(self._db or self._open()), True))
+        salt = salt_of(log := self.path.with_name(self.path.name + "-wal"))
+        self._until_unlocked(restart_log)
+        self._until_unlocked(lambda: self._connected(lambda: cut_old_frames(log), True))
+
+    def _until_unlocked(self, step: Callable[[], None]) -> None:
+        deadline = monotonic() + LOCK_TIMEOUT
+        while monotonic() < deadline:
+            with suppress(Locked):
+                return step()
+            sleep(0.002)
+        raise StoreError(
+            f"Another process has kept the store {self} busy for {LOCK_TIMEOUT:.0f} seconds, so what was deleted may "
+            "still be in its files. Try again."
+        )
+
+    def _checkpoint(self) -> None:
+        """A TRUNCATE checkpoint would want the write lock that the guard holds."""
+        self._guard.without_writers(lambda: self.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall())
 
     def copy_into(self, target: sqlite3.Connection) -> None:
         """Copies the store as it is at one instant, and in the format that it has. Others go on writing."""
@@ -150,6 +186,7 @@ class SqliteStore(SqlStore):
     def _disconnect(self) -> None:
         if self._db is not None:
             self._db = None
+            self.keyring.forget()
             self._close()
 
     def _leave(self) -> None:
@@ -290,6 +327,8 @@ class SqliteStore(SqlStore):
         version = self._version(db)
         if not version and db.execute("SELECT 1 FROM sqlite_master").fetchall():
             raise self._not_ours()
+        if version == 1:  # It is never encrypted, and one that is refused must stay readable by its own release.
+            self.keyring.check_plain(str(self))
         for script in _VERSIONS[version:]:
             for statement in script.split(";"):
                 db.execute(statement)

@@ -64,15 +64,17 @@ ALTER TABLE threads ADD COLUMN labels TEXT;
 ALTER TABLE threads ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE threads ADD COLUMN addressed TEXT NOT NULL DEFAULT '';
 ALTER TABLE threads ADD COLUMN queued INTEGER NOT NULL DEFAULT 0;
-CREATE INDEX threads_addressed ON threads (id) WHERE addressed <> '';
 CREATE INDEX threads_with_queue ON threads (id) WHERE queued > 0;
 
--- The index of users and labels. A tag is a digest of one of them.
+-- The index of users, labels and the roles in `addressed`. A tag is a digest of one of them.
 CREATE TABLE tags (tag BLOB NOT NULL, thread INTEGER NOT NULL, PRIMARY KEY (tag, thread)) WITHOUT ROWID;
 CREATE INDEX tags_by_thread ON tags (thread);
 
 -- State that threads share. `holder` is a user, or empty for the whole app.
 CREATE TABLE memory (holder BLOB NOT NULL, key BLOB NOT NULL, value BLOB NOT NULL, PRIMARY KEY (holder, key));
+
+-- Whether the store is encrypted, and the keys that have written to it. See keyring.py.
+CREATE TABLE keyring (id BLOB PRIMARY KEY, value BLOB NOT NULL) WITHOUT ROWID;
 
 -- The user whose thread made a cached result.
 ALTER TABLE cache ADD COLUMN user_id BLOB;

@@ -16,12 +16,14 @@ from ratoon.cli.parsing.apps import LoadedApp
 from ratoon.cli.parsing.arguments import App, Json, Model, Store, existing, with_service
 from ratoon.cli.render.output import bold, counted, line, mark, remark, reserve_stdout, safe, say, say_json
 from ratoon.client.checking import UNFINISHED, Verdict, check_threads
-from ratoon.client.copying import copy_thread, threads_to_copy
+from ratoon.client.copying import MemoryCopy, copy_thread, threads_to_copy
+from ratoon.client.deps import entered_deps
 from ratoon.client.runner import Runner
 from ratoon.client.service import ThreadService
 from ratoon.client.threads import Threads, every_thread
 from ratoon.errors import Damaged, StoreError, ThreadBusy, ThreadNotFound, UsageError
 from ratoon.stores.memory import MemoryStore
+from ratoon.stores.sql import SqlStore
 from ratoon.stores.sqlite import SqliteStore
 
 
@@ -34,7 +36,8 @@ def check(app: App, model: Model = None, store: Store = None, as_json: Json = Fa
     async def work(service: ThreadService) -> tuple[list[Verdict], Counter[str]]:
         runners = [Runner(top, store=service.store, model=model) for top in tops]
         unfinished = [each.workflow for status in UNFINISHED async for each in every_thread(service, status)]
-        return [verdict for runner in runners async for verdict in check_threads(runner)], Counter(unfinished)
+        async with entered_deps(loaded.deps(), runners):
+            return [verdict for runner in runners async for verdict in check_threads(runner)], Counter(unfinished)
 
     verdicts, unfinished = with_service(service, work)
     others = {name: count for name, count in unfinished.items() if name not in {top.name for top in tops}}
@@ -76,18 +79,25 @@ def copy(
     target: Annotated[str, typer.Argument(metavar="TARGET", help="The same. It is made if it is not there.")],
     named: Annotated[list[str] | None, typer.Argument(metavar="[THREAD]...", help="Else all, oldest first.")] = None,
     move: Annotated[bool, typer.Option("--move", help="Delete each from SOURCE once TARGET has it.")] = False,
+    decrypt: Annotated[bool, typer.Option("--decrypt", help="Do not encrypt TARGET with RATOON_KEY.")] = False,
 ) -> None:
-    """Copy or move threads to another store."""
+    """Copy or move threads, with their memory, to another store. With RATOON_KEY set, the copy is encrypted."""
     old, new = existing(source), Threads(target)
     if isinstance(new.store, MemoryStore):
         raise UsageError("TARGET is in memory, and would be gone when this command ends. Give a file or an address.")
     if str(old.store) == str(new.store):
         raise UsageError("SOURCE and TARGET are the same store. To copy a thread within one, use `ratoon fork`.")
+    if isinstance(old.store, SqlStore):
+        old.store.keyring.accept_plain()
+    if decrypt and isinstance(new.store, SqlStore):
+        new.store.keyring.drop_keys()
 
     async def work(old: ThreadService) -> int:
         async with new:
-            ids = [(await old.info(each)).thread_id for each in dict.fromkeys(named or ())]
-            ids, skipped = ids or await threads_to_copy(old), 0
+            chosen = [await old.info(each) for each in dict.fromkeys(named or ())]
+            ids, skipped = [each.thread_id for each in chosen] or await threads_to_copy(old), 0
+            memory = MemoryCopy(old, new, sorted({each.user for each in chosen if each.user}) if chosen else None)
+            await memory.catch_up()
             for thread_id in ids:
                 try:
                     await copy_thread(old, new, thread_id, move=move)
@@ -95,9 +105,15 @@ def copy(
                 except (Damaged, ThreadBusy, ThreadNotFound, UsageError) as error:
                     skipped += 1
                     remark(f"Skipped {line(thread_id)}: {line(str(error))}")
+            await memory.catch_up()
+        for user, key in sorted(memory.conflicts, key=str):
+            whose = "the app" if user is None else f"the user {user!r}"
+            remark(line(f"Skipped the key {key!r} of {whose}: TARGET has another value, which was left as it is."))
+        if memory.count:
+            remark(f"Copied {counted(memory.count, 'key')} of memory.")
         done = f"{'Moved' if move else 'Copied'} {counted(len(ids) - skipped, 'thread')} to {line(str(new.store))}"
         remark(f"{done}, and skipped {skipped:,}." if skipped else f"{done}.")
-        return skipped
+        return skipped + len(memory.conflicts)
 
     raise typer.Exit(exits.FAILED if with_service(old, work) else exits.COMPLETED)
 
