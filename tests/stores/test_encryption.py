@@ -14,6 +14,7 @@ from postgres import sql as postgres_sql
 
 from ratoon import CachePolicy, Runner, StoreError, Threads, Worker, Workflow, node
 from ratoon.errors import Damaged
+from ratoon.stores.database import named_statements
 from ratoon.stores.journal import owning
 
 OLD, NEW, OTHER = "a1" * 32, "B2" * 32, "c3" * 32
@@ -119,7 +120,7 @@ def test_a_missing_wrong_or_malformed_key_changes_nothing(store, play, keys):
         lambda runner: runner.threads(),
         lambda runner: runner.clear_cache(),
         lambda runner: runner.erase(user="ann"),
-        *([] if runner_is_remote(store) else [lambda runner: Worker([FLOW], store=runner.store).run()]),
+        lambda runner: asyncio.wait_for(Worker([FLOW], store=runner.store).run(), 30),
     ]
     for step in steps:
         with pytest.raises(StoreError, match="RATOON_KEY") as caught:
@@ -127,10 +128,6 @@ def test_a_missing_wrong_or_malformed_key_changes_nothing(store, play, keys):
         assert type(caught.value) is StoreError
         assert not any(key[:16] in str(caught.value) for key in (OLD, OTHER, "z" * 64))
     assert content(store) == before
-
-
-def runner_is_remote(store):
-    return store.startswith("postgres")
 
 
 @on_disk
@@ -215,7 +212,7 @@ def test_a_row_that_was_changed_or_moved_is_damage(store, play, change):
 @on_disk
 def test_one_users_memory_cannot_be_passed_off_as_anothers(store, play):
     play(OLD, pause)
-    bob = "'bob'::bytea" if runner_is_remote(store) else "CAST('bob' AS BLOB)"
+    bob = "'bob'::bytea" if store.startswith("postgres") else "CAST('bob' AS BLOB)"
     sql(store, f"UPDATE main.memory SET holder = {bob} WHERE length(holder) = 3")
     with pytest.raises(Damaged):
         play(OLD, lambda runner: runner.run(user="bob"))
@@ -235,6 +232,16 @@ def test_a_key_leaves_a_store_of_the_first_format_as_it_is(tmp_path, monkeypatch
     with pytest.raises(StoreError, match="not encrypted"):
         asyncio.run(Threads(path).threads())
     assert sql(str(path), "PRAGMA user_version") == [(1,)]
+
+
+def test_a_key_does_not_migrate_a_database_of_the_first_format(postgres, monkeypatch):
+    url = postgres.url(postgres.new_database())
+    sql(url, f"CREATE SCHEMA ratoon; SET search_path = ratoon; {named_statements('postgres.sql')['1']}")
+    sql(url, "CREATE TABLE main.format AS SELECT 1 AS version")
+    monkeypatch.setenv("RATOON_KEY", OLD)
+    with pytest.raises(StoreError, match="not encrypted"):
+        asyncio.run(Threads(url).threads())
+    assert sql(url, "SELECT version FROM main.format") == [(1,)]
 
 
 def test_a_program_without_a_key_does_not_import_cryptography(tmp_path):

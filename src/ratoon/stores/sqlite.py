@@ -1,5 +1,6 @@
 """A store in one SQLite file, which several processes on one machine can share."""
 
+import re
 import sqlite3
 import threading
 import weakref
@@ -21,6 +22,8 @@ from ratoon.stores.wiping import cut_old_frames, drop_free_pages, rewrite_tables
 T = TypeVar("T")
 APPLICATION_ID = int.from_bytes(b"RTOO")
 _VERSIONS = list(named_statements("sqlite.sql").values())
+_TABLES = re.findall(r"CREATE TABLE (\w+)", "".join(_VERSIONS))
+"""An app may keep tables of its own in the file."""
 _OLDEST_SQLITE = (3, 35, 0)
 """The first with RETURNING."""
 _SLOW = 0.002
@@ -134,7 +137,7 @@ class SqliteStore(SqlStore):
             if salt_of(log) == salt:
                 raise Locked
 
-        self._until_unlocked(lambda: self._connected(lambda: rewrite_tables(self._db or self._open()), True))
+        self._until_unlocked(lambda: self._connected(lambda: rewrite_tables(self._db or self._open(), _TABLES), True))
         salt = salt_of(log := self.path.with_name(self.path.name + "-wal"))
         self._until_unlocked(restart_log)
         self._until_unlocked(lambda: self._connected(lambda: cut_old_frames(log), True))

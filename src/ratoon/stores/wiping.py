@@ -6,6 +6,7 @@ VACUUM would, but it takes its own lock, which a guard cannot hold for it. So ea
 
 import os
 import sqlite3
+from collections.abc import Iterable
 from pathlib import Path
 
 # From https://sqlite.org/fileformat2.html#walformat
@@ -19,13 +20,11 @@ def drop_free_pages(db: sqlite3.Connection) -> None:
         db.execute("PRAGMA incremental_vacuum(1)").fetchall()
 
 
-def rewrite_tables(db: sqlite3.Connection) -> None:
+def rewrite_tables(db: sqlite3.Connection, tables: Iterable[str]) -> None:
     """Call it in a transaction."""
     db.execute("PRAGMA secure_delete = ON").fetchall()
     drop_free_pages(db)  # First too, since a page that is used again can keep some of what it had.
-    tables = db.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'").fetchall()
-    for (name,) in tables:
-        table = 'main."{}"'.format(name.replace('"', '""'))
+    for table in tables:
         db.execute(f"CREATE TEMP TABLE kept AS SELECT * FROM {table}")
         db.execute(f"DELETE FROM {table}")
         db.execute(f"INSERT INTO {table} SELECT * FROM temp.kept")
