@@ -1,6 +1,7 @@
 """`ratoon mcp`, as the mcp package's own client sees the real command."""
 
 import asyncio
+import os
 import subprocess
 import sys
 
@@ -42,6 +43,10 @@ async def approve(ctx, node_input):
 async def survey(ctx):
     return [await ctx.ask("How?", response_schema=Delivery), await ctx.ask("Which?", response_schema=list[int])]
 
+@node(rerun_on_resume=True)
+async def refund(ctx):
+    return await ctx.ask("Is it fraud?", response_schema=bool, to="managers")
+
 def fragile():
     if not os.path.exists("paper"):
         raise ValueError("out of paper")
@@ -50,6 +55,7 @@ def fragile():
 pay = Workflow("pay", [("START", total, approve)], description="Pays an order.")
 ship = Workflow("ship", [("START", survey)])
 printing = Workflow("printing", [("START", fragile)])
+refunding = Workflow("refunding", [("START", refund)])
 """
 ORDER = {"input": {"lines": [{"price": 3}, {"price": 4}]}}
 BOTH_PROTOCOLS = pytest.mark.parametrize("mode", ["auto", "legacy"])
@@ -72,7 +78,8 @@ def session(tmp_path):
             if isinstance(message, Exception):
                 faults.append(message)
 
-        command = StdioServerParameters(command=sys.executable, args=arguments, cwd=tmp_path)
+        kept = {name: value for name, value in os.environ.items() if name.startswith("PYTHON")}  # It drops the rest.
+        command = StdioServerParameters(command=sys.executable, args=arguments, cwd=tmp_path, env=kept)
         async with Client(command, message_handler=heard, read_timeout_seconds=60, **options) as client:
             result = await talk(client)
         assert faults == []
@@ -176,3 +183,19 @@ def test_a_bad_store_is_reported_while_the_client_still_waits(tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
         assert server.wait(60) == 2
         assert "not a ratoon store" in server.stderr.read()
+
+
+def test_a_question_for_a_role_is_neither_shown_nor_answered_and_an_input_can_wait_behind_it(session):
+    forms = []
+
+    async def talk(client):
+        paused = (await client.call_tool("refunding", {"thread_id": "t"})).structured_content
+        answers = {paused["questions"][0]["id"]: True}
+        refused = await client.call_tool("ratoon_answer", {"thread_id": "t", "answers": answers})
+        queued = await client.call_tool("refunding", {"thread_id": "t", "if_busy": "queue"})
+        return paused, refused, queued.structured_content
+
+    paused, refused, queued = session(talk, elicitation_callback=filling(forms))
+    assert (forms, paused["questions"][0]["to"], paused["questions"][0]["message"]) == ([], "managers", None)
+    assert refused.is_error and "managers" in refused.content[0].text
+    assert (queued["status"], queued["queued"]) == ("paused", 1)

@@ -5,8 +5,8 @@ The service only reads and records. Threads are run by a worker, or by a front e
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from time import time
 from typing import Any, NamedTuple, cast
@@ -29,8 +29,9 @@ from ratoon.errors import (
     UsageError,
     near_misses,
 )
+from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.failures import error_of
-from ratoon.ledger.recorded import Turn
+from ratoon.ledger.recorded import Recorded, Turn
 from ratoon.ledger.records import CallStarted, OnDivergence, Status, from_row
 from ratoon.ledger.results import Question, RunResult
 from ratoon.nodes.base import BaseNode
@@ -98,6 +99,13 @@ class ThreadService(Threads):
             raise NodeNotFound(f"This server has no workflow {workflow!r}. {near_misses(workflow, self.runners)}")
         return self.runners[workflow or next(iter(self.runners))]
 
+    async def runner_for(self, workflow: str | None, thread_id: str | None) -> Runner:
+        """The one that a turn is meant for. A thread that exists need not name its workflow."""
+        if workflow is None and thread_id is not None:
+            with suppress(LookupError):
+                workflow = (await self.info(thread_id)).workflow
+        return self.runner(workflow)
+
     async def runner_of(self, thread_id: str) -> Runner:
         return self.runner((await self.info(thread_id)).workflow)
 
@@ -121,14 +129,9 @@ class ThreadService(Threads):
         **options: Any,
     ) -> str:
         """Submits a turn whose input and state came as JSON, with `submit`'s options. Returns the thread's id."""
-        if expect == "existing":
-            if thread_id is None:
-                raise UsageError('expect="existing" needs the thread_id of that thread.')
-            await self.info(thread_id)
-        if workflow is None and thread_id is not None:
-            with suppress(LookupError):
-                workflow = (await self.info(thread_id)).workflow
-        runner = self.runner(workflow)
+        if expect == "existing" and thread_id is None:
+            raise UsageError('expect="existing" needs the thread_id of that thread.')
+        runner = await self.runner_for(workflow, thread_id)
         runner._encoder.encode(given, "The input")  # Limits first: validating what is too deep could crash.
         value, state = fitted_input(runner.workflow, given), await _sent_state(runner, thread_id, state)
         options |= {"thread_id": thread_id, "state": state, "request_id": request_id}
@@ -137,10 +140,23 @@ class ThreadService(Threads):
         return started.thread_id
 
     async def answer_and_resume(
-        self, thread_id: str, answers: Mapping[str, Any], state: Any = None, *, by: str | None = None
+        self,
+        thread_id: str,
+        answers: Mapping[str, Any],
+        state: Any = None,
+        *,
+        by: str | None = None,
+        check: Callable[[Recorded, Any], None] | None = None,
     ) -> None:
+        """`check` gets each question, as it stands when it is answered, with its answer. It may raise."""
         reader = await self.reader_of(thread_id)
-        await reader.answer(thread_id, answers, state=await _sent_state(reader, thread_id, state), by=by)
+        given = reader._answers(answers, await _sent_state(reader, thread_id, state), by)
+
+        def may_answer(question: Recorded) -> None:
+            if check and question.asked:  # A key that is not its id is an interrupt_id.
+                check(question, answers.get(question.asked.id))
+
+        await reader._post_answers(thread_id, replace(given, may_answer=may_answer))
         if (await self.info(thread_id)).status == "failed":
             with suppress(ThreadBusy):
                 await self.resubmit(thread_id)
@@ -177,7 +193,7 @@ class ThreadService(Threads):
         state = await _sent_state(runner, thread_id, state)
         return (await runner.fork(thread_id, at=at, new_thread_id=new_thread_id, state=state)).thread_id
 
-    async def page(self, limit: int, before: str | None, **only: Any) -> Page:
+    async def page(self, limit: int, before: ThreadInfo | str | None, **only: Any) -> Page:
         """It takes the filters of `threads`, and goes by `status_of`, which for a due thread is not the stored one."""
         found = await self._newest(limit + 1, before, at=time(), **only)
         return Page(found[:limit], found[limit - 1].thread_id if len(found) > limit else None)
@@ -253,16 +269,8 @@ class ThreadService(Threads):
         It is that of the latest turn, unless `of` is a turn's seq or the id of a request. Then it is never the output
         of another turn: while the request is queued, it shows only a pause or a failure that holds it up.
         """
+        await self.wait_for(thread_id, wait, of)
         reader = await self.reader_of(thread_id)
-        if wait:
-            ends = [asyncio.create_task(reader._until_at_rest(thread_id)), asyncio.create_task(self.stopping.wait())]
-            ends += [asyncio.create_task(self._until_over(thread_id, of))] if of else []
-            try:
-                await asyncio.wait(ends, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for each in ends:
-                    each.cancel()
-                await asyncio.gather(*ends, return_exceptions=True)  # Reading the thread meets their errors again.
         thread = await self.info(thread_id)
         if (turn := await self._seq_of(thread, of)) > thread.head.turn:
             thread = await self.info(thread_id)
@@ -274,16 +282,47 @@ class ThreadService(Threads):
             return RunResult(thread_id, "running", state=result.state, queued=result.queued)
         return replace(result, status="running") if result.status == "paused" != status_of(thread) else result
 
+    async def wait_for(self, thread_id: str, wait: float, of: int | str | None = None) -> None:
+        """Up to so many seconds, until the thread rests or the turn of `result` is over."""
+        if wait:
+            over = [self._until_over(thread_id, of)] if of else []
+            await _first_of([self._until_at_rest(thread_id), self.stopping.wait(), *over], wait)
+
+    async def events_of(self, thread_id: str, of: int | str) -> AsyncIterator[StreamEvent]:
+        """Those of one turn, as in `result`, from its start up to its next pause or end. The last is its result."""
+        if not (turn := await self._seq_of(await self.info(thread_id), of)):
+            await _first_of([self._until_at_rest(thread_id), self._until_over(thread_id, of, has_begun=True)], None)
+            turn = await self._seq_of(await self.info(thread_id), of)
+        reader, seq = await self.reader_of(thread_id), 0
+        if turn:
+            async with aclosing(cast(Any, reader.events(thread_id, after=turn - 1))) as events:
+                async for event in events:
+                    is_root = event.kind == "started" and "/" not in event.path
+                    if event.kind == "result" or (is_root and await self._is_past(thread_id, turn, event.seq)):
+                        break
+                    seq = event.seq
+                    yield event
+        yield StreamEvent("result", data=await self.result(thread_id, of=of), seq=seq)
+
+    async def _is_past(self, thread_id: str, turn: int, seq: int) -> bool:
+        """Whether the record at that seq belongs to a later turn."""
+        if (thread := await self.info(thread_id)).head.turn == turn:
+            return False
+        return any(
+            turn < each.id < seq for each in (await LoadedThread.of(self._committer, thread, turn - 1)).history.turns
+        )
+
     async def _seq_of(self, thread: ThreadInfo, of: int | str | None) -> int:
         return await self.turn_of_request(thread, of) if isinstance(of, str) else of or 0
 
-    async def _until_over(self, thread_id: str, of: int | str) -> None:
-        """The thread need not rest then, since inputs may be queued."""
+    async def _until_over(self, thread_id: str, of: int | str, *, has_begun: bool = False) -> None:
+        """Or only until it `has_begun`. The thread need not rest then, since inputs may be queued."""
         with self.store.subscribers.follow(thread_id) as follower:
             while True:
                 thread = await self.info(thread_id)
                 of = await self._seq_of(thread, of) or of
-                if isinstance(of, int) and (of < thread.head.turn or (of == thread.head.turn and thread.has_ended)):
+                is_over = isinstance(of, int) and (of, True) <= (thread.head.turn, thread.has_ended)
+                if is_over or (has_begun and isinstance(of, int)):
                     return
                 await follower.wait(_LOOK)
 
@@ -295,6 +334,16 @@ class ThreadService(Threads):
         error = str(error_of(turn.failure)) if turn.failure else None
         result = RunResult(thread_id, turn.status, output, {}, questions, turn.total, error, turn.wake_at)
         return replace(result, thread_usage=turn.thread_usage, queued=thread.queued)
+
+
+async def _first_of(waits: Iterable[Coroutine[Any, Any, Any]], timeout: float | None) -> None:
+    tasks = list(map(asyncio.create_task, waits))
+    try:
+        await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for each in tasks:
+            each.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)  # Reading the thread meets their errors again.
 
 
 def status_of(thread: ThreadInfo) -> Status:

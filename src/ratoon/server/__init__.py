@@ -5,18 +5,20 @@ from typing import TYPE_CHECKING, Any
 from ratoon.errors import UsageError
 
 if TYPE_CHECKING:
+    from ratoon.server.access import User
     from ratoon.server.app import create_app
     from ratoon.server.hosting import Host
 
-__all__ = ["Host", "create_app"]
+__all__ = ["Host", "User", "create_app"]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
+        from ratoon.server.access import User
         from ratoon.server.app import create_app
         from ratoon.server.hosting import Host
     except ModuleNotFoundError as error:
         raise UsageError(f"The server needs the extra `ratoon[server]`: {error}") from None
-    return Host if name == "Host" else create_app
+    return {"Host": Host, "User": User, "create_app": create_app}[name]

@@ -15,20 +15,21 @@ from ag_ui import core as ag
 from ratoon.agents.members import TRANSFER
 from ratoon.agents.retries import REQUEST
 from ratoon.client.runner import Runner
-from ratoon.client.service import ThreadService
 from ratoon.client.shown_state import shown_state
 from ratoon.ledger.events import LIVE, StreamEvent
 from ratoon.ledger.recorded import BEFORE_TOOL
 from ratoon.ledger.results import Question, RunResult
+from ratoon.server.access import Access
 from ratoon.server.texts import sendable, text_of
 
 
 class EventTranslator:
     """Owns what the client has been told in this run: its state, open steps and tool calls."""
 
-    def __init__(self, service: ThreadService, runner: Runner, asked: ag.RunAgentInput, heard: int) -> None:
-        self._service, self._runner, self._asked, self._heard = service, runner, asked, heard
-        self._reduced = service.keys_with_reducers(runner.workflow.name)
+    def __init__(self, access: Access, runner: Runner, asked: ag.RunAgentInput, heard: int) -> None:
+        self._access, self._service, self._runner = access, access.service, runner
+        self._asked, self._heard = asked, heard
+        self._reduced = self._service.keys_with_reducers(runner.workflow.name)
         self._chat = Transcript(asked.messages)
         self._state: dict[str, Any] = {}
         self._steps: dict[str, None] = {}
@@ -41,11 +42,12 @@ class EventTranslator:
         """By path, the ids of the tool calls that have no result yet."""
         self._said: list[Any] = []
 
-    async def events(self) -> AsyncIterator[ag.BaseEvent]:
+    async def events(self, turn: int | str) -> AsyncIterator[ag.BaseEvent]:
         thread = await self._runner.info(self._asked.thread_id)
-        self._state = (await self._runner.get(thread.thread_id)).state
+        self._state = self._access.redacted(await self._runner.get(thread.thread_id)).state
         yield self._snapshot(self._state)
-        async for event in self._runner.events(thread.thread_id, after=thread.head.turn - 1):
+        async for whole in self._service.events_of(thread.thread_id, turn):
+            event = self._access.redacted(whole)
             is_new = event.seq > self._heard or event.kind in (*LIVE, "result")
             for each in self._told(event, is_new):
                 yield each
@@ -139,16 +141,22 @@ class EventTranslator:
             yield ag.RunErrorEvent(message=text_of(result.error), code="Failed")
             return
         outcome: ag.RunFinishedOutcome = ag.RunFinishedSuccessOutcome()
+        # A client sends nothing more until it has dealt with every interrupt, so others' questions must not be any.
+        own = [each for each in result.questions if self._access.may_answer(each.to)]
+        more = {
+            "queued": result.queued,
+            "waits_for": sorted({each.to or "" for each in result.questions if not self._access.may_answer(each.to)}),
+        }
         if result.status == "cancelled":
             outcome = ag.RunFinishedCancelledOutcome()
-        elif result.questions:
-            outcome = ag.RunFinishedInterruptOutcome(interrupts=[self._interrupt(each) for each in result.questions])
+        elif own:
+            outcome = ag.RunFinishedInterruptOutcome(interrupts=[self._interrupt(each) for each in own])
         yield ag.RunFinishedEvent(
             thread_id=text_of(result.thread_id),
             run_id=text_of(self._asked.run_id),
             result=output,
             outcome=outcome,
-            metadata={"status": result.status},
+            metadata={"status": result.status} | {key: value for key, value in more.items() if value},
         )
 
     def _interrupt(self, question: Question) -> ag.Interrupt:

@@ -1,9 +1,9 @@
-"""What the user of an AG-UI front end has said: text and files."""
+"""What the user of an AG-UI front end has said: text and files, and how to take them."""
 
 from typing import Any
 
 from ag_ui import core as ag
-from pydantic import field_validator
+from pydantic import ValidationError, field_validator
 
 from ratoon.errors import UsageError
 from ratoon.server import shapes
@@ -29,6 +29,16 @@ def _current(part: Any) -> Any:
     kind, key = next(((each, each) for each in ("data", "url") if part.get(each)), ("file", "id"))
     source = {"type": kind, "value": part.get(key), "mimeType": part.get("mimeType", part.get("mime_type"))}
     return {"type": "document", "source": source, "metadata": {"filename": part.get("filename")}}
+
+
+def turn_options(body: ag.RunAgentInput) -> shapes.TurnOptions:
+    """Those in `forwardedProps.ratoon`. Front ends forward other things of their own."""
+    sent = body.forwarded_props.get("ratoon") if isinstance(body.forwarded_props, dict) else None
+    try:
+        return shapes.TurnOptions.model_validate(sent or {})
+    except ValidationError as error:
+        cause = error.errors()[0]
+        raise UsageError(f"{'.'.join(map(str, ['forwardedProps.ratoon', *cause['loc']]))}: {cause['msg']}.") from None
 
 
 def last_message(body: ag.RunAgentInput) -> list[Any] | None:

@@ -2,107 +2,67 @@
 
 import json
 from collections.abc import AsyncIterable
-from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
-from urllib.parse import parse_qs, unquote
+from urllib.parse import unquote
 
-from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
+from fastapi import APIRouter, Header, Path, Query, Response
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from ratoon.client.messages import ChatMessage
 from ratoon.client.question_status import QuestionStatus
-from ratoon.client.service import ThreadService, summary, traceable
+from ratoon.client.runner import Runner
+from ratoon.client.service import summary, traceable
 from ratoon.client.shown_state import with_shown_state
-from ratoon.errors import Damaged, NodeNotFound, RatoonError, ThreadNotFound, UnsupportedValue, UsageError
+from ratoon.errors import Damaged, NodeNotFound, RatoonError, UnsupportedValue, UsageError
 from ratoon.ledger.events import LIVE
 from ratoon.ledger.records import Status
 from ratoon.ledger.results import RunResult
 from ratoon.ledger.tree import CallTree, Outline, one_call, outline
-from ratoon.server import shapes
+from ratoon.server import addressed, shapes
+from ratoon.server.access import Access
 from ratoon.server.describing import described
 from ratoon.server.errors import as_json, error_name
 from ratoon.server.files import attachment, received
-from ratoon.server.worker import ServerWorker
+from ratoon.server.parameters import Before, Caller, Files, Limit, Only, Service, Thread, ThreadId, TurnNumber, Wait
+from ratoon.stores.protocol import ThreadInfo
 from ratoon.values.json.files import without_bytes
 from ratoon.values.json.outward import jsonable
 
 router = APIRouter()
 
 
-async def _service(request: Request) -> ThreadService:
-    worker: ServerWorker = request.app.state.worker
-    await worker.open()
-    return worker.service
+async def _result(access: Access, thread_id: str, wait: float, of: int | str) -> Response:
+    return await _shown(access, thread_id, await access.service.result(thread_id, wait, of=of))
 
 
-Service = Annotated[ThreadService, Depends(_service)]
-
-
-async def _thread(
-    service: Service, thread_id: Annotated[str, Path(description="Percent-encoded, slashes too.")]
-) -> str:
-    try:
-        return (await service.info(unquote(thread_id, errors="surrogatepass"))).thread_id
-    except ValueError:
-        raise ThreadNotFound(f"There is no thread {thread_id[:80]!r}: that cannot be a thread's id.") from None
-
-
-async def _before(
-    request: Request, before: Annotated[str | None, Query(description="The `next` of the page before.")] = None
-) -> str | None:
-    """It is a thread's id, so it may hold the lone surrogates that the framework replaces."""
-    query: bytes = request.scope["query_string"]
-    with suppress(KeyError, ValueError):
-        return parse_qs(query.decode(), errors="surrogatepass")["before"][-1]
-    return before
-
-
-async def _only(
-    workflow: str | None = None,
-    user: str | None = None,
-    to: Annotated[str | None, Query(description="A role that an open question is addressed to.")] = None,
-    label: Annotated[list[str] | None, Query(description="As `key=value`. All must match.")] = None,
-) -> dict[str, Any]:
-    labels: dict[str, str] = {}
-    for each in label or ():
-        key, has_value, value = each.partition("=")
-        if not has_value or labels.setdefault(key, value) != value:
-            raise UsageError(f"label is `key=value`, once for each key, not {each[:80]!r}.")
-    return {"workflow": workflow, "user": user, "to": to, "labels": labels}
-
-
-Thread = Annotated[str, Depends(_thread)]
-Only = Annotated[dict[str, Any], Depends(_only)]
-Wait = Annotated[float, Query(ge=0, le=300, description="Seconds to wait for the next pause or end.")]
-Limit = Annotated[int, Query(ge=1, le=500)]
-Before = Annotated[str | None, Depends(_before)]
-TurnNumber = Annotated[int | None, Query(ge=1, description="By default the latest.")]
-Files = Annotated[bool, Query(description="Give each file's `data`, in place of its `size` and `digest`.")]
-
-
-async def _result(service: ThreadService, thread_id: str, wait: float, of: int | str) -> Response:
-    return await _shown(service, thread_id, await service.result(thread_id, wait, of=of))
-
-
-async def _shown(
-    service: ThreadService, thread_id: str, value: RunResult | CallTree | None, files: bool = False
-) -> Response:
-    plain = jsonable(with_shown_state(await service.root_of(thread_id), value))
+async def _shown(access: Access, thread_id: str, value: Any, files: bool = False) -> Response:
+    plain = await access.shown(thread_id, value)
     return as_json(plain if files else without_bytes(plain))
 
 
-async def _with_attachments(service: ThreadService, body: shapes.Start, given: Any) -> Any:
+def _summary(access: Access, thread: ThreadInfo, **more: int) -> dict[str, Any]:
+    shown = summary(thread, questions=thread.head.questions, **more)
+    return shown if access.is_admin else shown | {"waits_for": None}  # It may quote values that the code refuses.
+
+
+async def _latest_turn(access: Access, thread_id: str) -> int:
+    return (await access.service.info(thread_id)).head.turn
+
+
+def _with_attachments(runner: Runner, body: shapes.Start, given: Any) -> Any:
     from ratoon.agents.attachments import input_with_files  # It imports pydantic-ai, which is slow.
 
-    workflow = body.workflow
-    if workflow is None and body.thread_id is not None:
-        with suppress(LookupError):
-            workflow = (await service.info(body.thread_id)).workflow
-    runner = service.runner(workflow)
     runner._encoder.encode(given, "The input")  # Limits first: validating what is too deep could crash.
     said = given if isinstance(given, list) else [] if given in (None, "") else [given]
     files = [attachment(f"Attachment {number}", each) for number, each in enumerate(body.attachments, 1)]
     return input_with_files(runner.workflow, [*said, *files])
+
+
+@router.get("/me", response_model=shapes.Me)
+async def me(access: Caller) -> Response:
+    """Who the server takes you for."""
+    return as_json({"id": access.id, "roles": list(access.roles), "is_admin": access.is_admin})
 
 
 @router.get("/workflows", response_model=list[shapes.WorkflowShape])
@@ -112,20 +72,24 @@ async def workflows(service: Service) -> Response:
 
 
 @router.post("/threads", response_model=RunResult)
-async def start(service: Service, body: shapes.Start, wait: Wait = 0) -> Response:
+async def start(access: Caller, body: shapes.Start, wait: Wait = 0) -> Response:
     """Starts a thread, or its next turn. It runs on whether or not you wait."""
-    given, state = await received(service, body.thread_id, [body.input, body.state])
+    service, options = access.service, await access.turn_options(body.thread_id, body)
+    if body.expect == "existing" and body.thread_id is not None:
+        await service.info(body.thread_id)  # Or it would be asked for its workflow.
+    runner = await service.runner_for(body.workflow, body.thread_id)
+    access.check_state(runner.workflow, body.state)
+    given, state = await received([body.input, body.state], partial(access.shown_result, body.thread_id))
     if body.attachments:
-        given = await _with_attachments(service, body, given)
-    request_id = traceable(body.thread_id, body.request_id)
-    options = body.model_dump(include={"expect", "user", "labels", "if_busy", "priority"})
-    thread_id = await service.start(body.workflow, body.thread_id, given, state, request_id, **options)
-    return await _result(service, thread_id, wait, request_id or 1)
+        given = _with_attachments(runner, body, given)
+    name, request_id = runner.workflow.name, traceable(body.thread_id, body.request_id)
+    thread_id = await service.start(name, body.thread_id, given, state, request_id, expect=body.expect, **options)
+    return await _result(access, thread_id, wait, request_id or 1)
 
 
 @router.get("/threads", response_model=shapes.ThreadPage)
 async def threads(
-    service: Service,
+    access: Caller,
     before: Before,
     only: Only,
     status: Status | None = None,
@@ -133,51 +97,38 @@ async def threads(
     limit: Limit = 50,
 ) -> Response:
     """A page of threads, newest first."""
-    page = await service.page(limit, before, status=status, search=search, **only)
-    return as_json(
-        {"threads": [summary(each, questions=each.head.questions) for each in page.threads], "next": page.next}
-    )
+    page = await access.service.page(limit, before, status=status, search=search, **only)
+    return as_json({"threads": [_summary(access, each) for each in page.threads], "next": page.next})
 
 
 @router.get("/inbox", response_model=shapes.InboxPage)
-async def inbox(service: Service, before: Before, only: Only, limit: Limit = 20) -> Response:
-    """The open questions of a page of threads."""
-    page = await service.page(limit, before, asking=True, **only)
-    read = await service.inbox(page.threads)
-    questions = [
-        {"thread_id": thread.thread_id, "workflow": thread.workflow, "asked_at": each.at, "question": each.as_json}
-        for thread, asked in read.asking
-        for each in asked
-        if only["to"] in (None, each.question.to)
-    ]
-    unreadable = [{"thread_id": t.thread_id, "workflow": t.workflow, "error": why} for t, why in read.unreadable]
-    return as_json({"questions": without_bytes(questions), "unreadable": unreadable, "next": page.next})
+async def inbox(access: Caller, before: Before, only: Only, limit: Limit = 20) -> Response:
+    """The open questions that you may answer, of a page of threads."""
+    return as_json(without_bytes(await addressed.inbox(access, limit, before, only)))
 
 
 @router.get("/threads/{thread_id}", response_model=RunResult)
-async def get(service: Service, thread: Thread, wait: Wait = 0, files: Files = False) -> Response:
+async def get(access: Caller, thread: Thread, wait: Wait = 0, files: Files = False) -> Response:
     """Where the thread stands."""
-    return await _shown(service, thread, await service.result(thread, wait), files)
+    return await _shown(access, thread, await access.service.result(thread, wait), files)
 
 
 @router.get("/threads/{thread_id}/summary", response_model=shapes.ThreadProgress)
 async def progress(
-    service: Service,
-    thread: Thread,
+    access: Caller,
+    thread: ThreadId,
     after: Annotated[int, Query(ge=0, lt=2**32, description="The `seq` that you last got. It saves reading.")] = 0,
 ) -> Response:
     """Something small to poll, which changes whenever the thread does."""
-    found = await service.current(thread)
-    seq = await service.last_seq(found, after)
-    return as_json(summary(found, questions=found.head.questions, posted=found.posted, seq=seq))
+    found = await access.service.current(thread)
+    return as_json(_summary(access, found, posted=found.posted, seq=await access.service.last_seq(found, after)))
 
 
 @router.get("/threads/{thread_id}/questions/{question_id}", response_model=QuestionStatus)
-async def question(service: Service, thread: Thread, question_id: str, files: Files = False) -> Response:
+async def question(access: Caller, thread: ThreadId, question_id: str, files: Files = False) -> Response:
     """A question, and what has become of it."""
-    if (found := await service.question(thread, question_id)) is None:
-        raise NodeNotFound(f"The thread {thread!r} has no question {question_id[:80]!r}.")
-    return as_json(jsonable(found) if files else without_bytes(jsonable(found)))
+    plain = jsonable(await addressed.question(access, thread, question_id))
+    return as_json(plain if files else without_bytes(plain))
 
 
 @router.delete("/threads/{thread_id}", status_code=204)
@@ -186,62 +137,68 @@ async def delete(service: Service, thread: Thread) -> None:
     await service.delete(thread)
 
 
-@router.post("/threads/{thread_id}/answers", response_model=RunResult)
-async def answer(service: Service, thread: Thread, body: shapes.Answers, wait: Wait = 0) -> Response:
-    """Answers questions, by their ids, and goes on."""
-    turn = (await service.info(thread)).head.turn
-    await service.answer_and_resume(thread, *await received(service, thread, [body.answers, body.state]), by=body.by)
-    return await _result(service, thread, wait, turn)
+@router.post("/threads/{thread_id}/answers", response_model=RunResult | shapes.StillOpen)
+async def answer(access: Caller, thread: ThreadId, body: shapes.Answers, wait: Wait = 0) -> Response:
+    """Answers questions, by their ids, and goes on. Of another's thread you get only the questions for your roles."""
+    if not await access.has(thread):
+        return as_json(without_bytes(await addressed.answer_anothers(access, thread, body, wait)))
+    turn = await _latest_turn(access, thread)
+    await addressed.answer_own(access, thread, body)
+    return await _result(access, thread, wait, turn)
 
 
 @router.post("/threads/{thread_id}/send", response_model=RunResult)
-async def send(service: Service, thread: Thread, body: shapes.Message, wait: Wait = 0) -> Response:
+async def send(access: Caller, thread: Thread, body: shapes.Message, wait: Wait = 0) -> Response:
     """Leaves a message on a topic."""
-    turn = (await service.info(thread)).head.turn
-    await service.send(thread, body.topic, await received(service, thread, body.value))
-    return await _result(service, thread, wait, turn)
+    access.check_topic(body.topic)
+    turn = await _latest_turn(access, thread)
+    await access.service.send(thread, body.topic, await received(body.value, partial(access.shown_result, thread)))
+    return await _result(access, thread, wait, turn)
 
 
 @router.post("/threads/{thread_id}/cancel", response_model=RunResult)
-async def cancel(service: Service, thread: Thread, body: shapes.Cancel | None = None) -> Response:
+async def cancel(access: Caller, thread: Thread, body: shapes.Cancel | None = None) -> Response:
     """Ends the unfinished turn. Inputs that are queued behind it go on."""
-    ended = await service.cancel_turn(before := await service.info(thread), body.turn if body else None)
+    before = await access.service.info(thread)
+    ended = await access.service.cancel_turn(before, body.turn if body else None)
     try:
-        return await _result(service, thread, 0, before.head.turn)
+        return await _result(access, thread, 0, before.head.turn)
     except (Damaged, UnsupportedValue) as error:  # The cancel has worked all the same.
-        return await _shown(service, thread, RunResult(thread, ended.status, error=str(error)))
+        return await _shown(access, thread, RunResult(thread, ended.status, error=str(error)))
 
 
 @router.post("/threads/{thread_id}/resume", response_model=RunResult)
-async def resume(service: Service, thread: Thread, body: shapes.Resume | None = None, wait: Wait = 0) -> Response:
+async def resume(access: Caller, thread: Thread, body: shapes.Resume | None = None, wait: Wait = 0) -> Response:
     """Tries a failed thread again, or takes up a fork. `retry` also runs the failed calls that a parent caught."""
-    body, turn = body or shapes.Resume(), (await service.info(thread)).head.turn
-    await service.resume(thread, body.on_divergence, body.retry)
-    return await _result(service, thread, wait, turn)
+    access.check_resume(body := body or shapes.Resume())
+    turn = await _latest_turn(access, thread)
+    await access.service.resume(thread, body.on_divergence, body.retry)
+    return await _result(access, thread, wait, turn)
 
 
 @router.post("/threads/{thread_id}/fork", response_model=RunResult)
-async def fork(service: Service, thread: Thread, body: shapes.Fork, wait: Wait = 0) -> Response:
+async def fork(access: Caller, thread: Thread, body: shapes.Fork, wait: Wait = 0) -> Response:
     """Makes a thread that has what finished before the call at a path. It stays paused unless `resume` is set."""
-    made = await service.fork(thread, body.at, body.new_thread_id, await received(service, thread, body.state))
+    state = await received(body.state, partial(access.shown_result, thread))
+    made = await access.service.fork(thread, body.at, body.new_thread_id, state)
     if body.resume:
-        await service.resume(made)
-    return await _result(service, made, wait, (await service.info(made)).head.turn)
+        await access.service.resume(made)
+    return await _result(access, made, wait, await _latest_turn(access, made))
 
 
 @router.get("/threads/{thread_id}/history", response_model=CallTree | None)
-async def history(service: Service, thread: Thread, turn: TurnNumber = None, files: Files = False) -> Response:
+async def history(access: Caller, thread: Thread, turn: TurnNumber = None, files: Files = False) -> Response:
     """A turn's call tree, with all of its values."""
     if turn is not None:
-        await service.load_turn(thread, turn)  # A turn that is not there is a 404.
-    return await _shown(service, thread, await (await service.reader_of(thread)).history(thread, turn=turn), files)
+        await access.service.load_turn(thread, turn)  # A turn that is not there is a 404.
+    reader = await access.service.reader_of(thread)
+    return await _shown(access, thread, await reader.history(thread, turn=turn), files)
 
 
 @router.get("/threads/{thread_id}/messages", response_model=list[ChatMessage])
-async def messages(service: Service, thread: Thread, files: Files = False) -> Response:
+async def messages(access: Caller, thread: Thread, files: Files = False) -> Response:
     """The whole conversation, oldest first."""
-    plain = jsonable(await service.messages(thread))
-    return as_json(plain if files else without_bytes(plain))
+    return await _shown(access, thread, await access.service.messages(thread), files)
 
 
 @router.get("/threads/{thread_id}/calls", response_model=Outline)
@@ -252,18 +209,18 @@ async def calls(service: Service, thread: Thread, turn: TurnNumber = None) -> Re
 
 
 @router.get("/threads/{thread_id}/calls/{call_id}", response_model=CallTree)
-async def call(service: Service, thread: Thread, call_id: int, files: Files = False) -> Response:
+async def call(access: Caller, thread: Thread, call_id: int, files: Files = False) -> Response:
     """One call in full, without its children."""
-    loaded = await service.load(thread, all_turns=call_id < (await service.info(thread)).head.turn)
+    loaded = await access.service.load(thread, all_turns=call_id < await _latest_turn(access, thread))
     if (found := loaded.history.calls.get(call_id)) is None or found.parent is None:
         raise NodeNotFound(f"The thread {thread!r} has no call with the id {call_id}.")
-    is_foreign = loaded.thread.workflow not in service.runners
-    return await _shown(service, thread, one_call(loaded.history, found, is_foreign=is_foreign), files)
+    is_foreign = loaded.thread.workflow not in access.service.runners
+    return await _shown(access, thread, one_call(loaded.history, found, is_foreign=is_foreign), files)
 
 
 @router.get("/threads/{thread_id}/events", response_class=EventSourceResponse)
 async def events(
-    service: Service,
+    access: Caller,
     thread: Thread,
     after: Annotated[int, Query(ge=0, lt=2**32, description="The seq of the last event that you have.")] = 0,
     follow: Annotated[bool, Query(description="Go on through pauses and failures, until the turn is over.")] = False,
@@ -271,10 +228,29 @@ async def events(
 ) -> AsyncIterable[ServerSentEvent]:
     """The stored events and then live ones, up to the next pause or end. Tokens are not stored, and have no id."""
     try:
-        reader, root = await service.reader_of(thread), await service.root_of(thread)
+        reader, root = await access.service.reader_of(thread), await access.service.root_of(thread)
         async for event in reader.events(thread, after=last_event_id or after, through_pauses=follow):
             seq = None if event.kind in LIVE else str(event.seq)
-            shown = without_bytes(jsonable(with_shown_state(root, event)))
+            shown = without_bytes(jsonable(with_shown_state(root, access.redacted(event))))
             yield ServerSentEvent(raw_data=json.dumps(shown), event=event.kind, id=seq)
     except RatoonError as error:  # The status line has gone out long ago.
-        yield ServerSentEvent(raw_data=json.dumps({"error": error_name(error), "detail": str(error)}), event="error")
+        problem = {"error": error_name(error), "detail": access.worded(error)}
+        yield ServerSentEvent(raw_data=json.dumps(problem), event="error")
+
+
+@router.delete("/users/{user}", response_model=shapes.Removed)
+async def erase(service: Service, user: Annotated[str, Path(description="Percent-encoded, slashes too.")]) -> Response:
+    """Removes a user's threads, running or not, with their memory and cached results. It counts the threads."""
+    try:
+        name = unquote(user, errors="surrogatepass")
+    except ValueError:
+        raise UsageError(f"{user[:80]!r} is not a user's id in UTF-8.") from None
+    return as_json({"removed": await service.erase(user=name)})
+
+
+@router.delete("/cache", response_model=shapes.Removed)
+async def clear_cache(
+    service: Service, node: Annotated[str | None, Query(description="By default, those of every node.")] = None
+) -> Response:
+    """Removes cached results."""
+    return as_json({"removed": await service.clear_cache(node)})

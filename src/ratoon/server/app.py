@@ -14,8 +14,9 @@ from fastapi.staticfiles import StaticFiles
 
 from ratoon.errors import UsageError
 from ratoon.server import agui, api
+from ratoon.server.access import Opened
 from ratoon.server.errors import PROBLEMS, handle_errors
-from ratoon.server.guard import RequestGuard
+from ratoon.server.guard import Authenticate, RequestGuard
 from ratoon.server.worker import ServerWorker
 from ratoon.stores.protocol import Store
 from ratoon.workers.schedule import Schedule
@@ -26,10 +27,13 @@ def create_app(
     *,
     store: str | os.PathLike[str] | Store | None = None,
     token: str | None = None,
+    authenticate: Authenticate | None = None,
+    deps: Any = None,
     run_threads: bool = True,
     schedules: Iterable[Schedule] = (),
     allow_origins: Sequence[str] = (),
     client_state: Iterable[str] = (),
+    client_topics: Iterable[str] = (),
     max_body_bytes: int = 64 * 2**20,
     **options: Any,
 ) -> FastAPI:
@@ -39,20 +43,26 @@ def create_app(
         app = FastAPI(lifespan=lambda _: inspector.router.lifespan_context(inspector))
         app.mount("/ratoon", inspector)
 
-    Every API call needs `token`, which defaults to RATOON_TOKEN, or else is made up and left in `app.state.token`.
-    `client_state` lists the state keys that an AG-UI front end may write.
+    `token` is an admin's. It defaults to RATOON_TOKEN, or else is made up and left in `app.state.token`.
+    An API call without it needs `authenticate`, a function of the request, to return a `User`.
+    `client_state` lists the state keys that users and AG-UI front ends may write, and `client_topics` the topics on
+    which users may send. `deps` may be an async context manager, which is open for as long as the app runs.
     It also runs the threads, unless `run_threads` is off. Other options are a `Worker`'s.
     """
     token = token if token is not None else os.environ.get("RATOON_TOKEN", "").strip() or secrets.token_urlsafe(24)
     if not (token and token.isascii() and token.isprintable()):
         raise UsageError("The server's token must be printable ASCII and not empty, since it travels in a header.")
+    if not (authenticate is None or callable(authenticate)):
+        raise UsageError("authenticate is a function that takes the request, and returns a User or None.")
+    if isinstance(client_topics, str):
+        raise UsageError(f"client_topics is a list: `client_topics=[{client_topics!r}]`.")
     roots = workflows if isinstance(workflows, list | tuple) else [workflows]
-    worker = ServerWorker(roots, store, run_threads, schedules, **options)
+    worker = ServerWorker(roots, store, run_threads, schedules, deps=deps, **options)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        await worker.open()
         try:
+            await worker.open()
             yield
         finally:
             await worker.close()
@@ -67,7 +77,7 @@ def create_app(
         redirect_slashes=False,
     )
     app.state.token, app.state.worker = token, worker
-    app.state.client_keys = agui.client_keys(worker.service, client_state)
+    opened = Opened(agui.client_keys(worker.service, client_state), frozenset(client_topics))
     # RequestGuard does the checking, before any body is read. This only declares the scheme in the OpenAPI document.
     declared: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(auto_error=False))], "responses": PROBLEMS}
     app.include_router(api.router, prefix="/api", **declared)
@@ -76,5 +86,5 @@ def create_app(
     app.add_route("/", files, include_in_schema=False)  # type: ignore[arg-type]
     app.mount("/assets", StaticFiles(directory=Path(__file__).parent / "static" / "assets"))
     handle_errors(app)
-    app.add_middleware(RequestGuard, token=token, origins=allow_origins, max_bytes=max_body_bytes)
+    app.add_middleware(RequestGuard, token, authenticate, worker, opened, allow_origins, max_body_bytes)
     return app

@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from ratoon.errors import (
     LimitExceeded,
@@ -20,6 +21,7 @@ from ratoon.errors import (
     ThreadBusy,
     ThreadNotFound,
 )
+from ratoon.server.access import SCOPE_KEY
 
 _STATUS = {
     NotAllowed: 403,
@@ -40,8 +42,8 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
     status: {"model": Problem, "description": meaning}
     for status, meaning in {
         400: "The body cannot be read.",
-        401: "The token is missing or wrong.",
-        403: "The request comes from another site's page.",
+        401: "Nobody is signed in, and the token is missing or wrong.",
+        403: "The user may not do this, or the request comes from another site's page.",
         404: "There is no such thread, call or workflow.",
         409: "The thread is busy, unfinished, or not as the request expects.",
         413: "The body or a value in it is too large.",
@@ -67,11 +69,19 @@ def error_name(error: RatoonError) -> str:
     return "StoreError" if isinstance(error, StoreError) else type(error).__name__
 
 
+def refusal(scope: Scope, error: RatoonError | HTTPException) -> Response:
+    if isinstance(error, HTTPException):
+        name = "LimitExceeded" if error.status_code == 413 else HTTPStatus(error.status_code).phrase.replace(" ", "")
+        return problem(error.status_code, name, error.detail, error.headers)
+    status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 422)
+    return problem(status, error_name(error), scope[SCOPE_KEY].worded(error))
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(RatoonError)
-    async def ours(_: Request, error: RatoonError) -> Response:
-        status = next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 422)
-        return problem(status, error_name(error), str(error))
+    @app.exception_handler(HTTPException)
+    async def refused(request: Request, error: RatoonError | HTTPException) -> Response:
+        return refusal(request.scope, error)
 
     @app.exception_handler(RequestValidationError)
     async def unfit(_: Request, error: RequestValidationError) -> Response:
@@ -83,8 +93,3 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(Exception)
     async def unexpected(_: Request, error: Exception) -> Response:
         return problem(500, "InternalServerError", f"The request met a {type(error).__name__}. See the server's log.")
-
-    @app.exception_handler(HTTPException)
-    async def other(_: Request, error: HTTPException) -> Response:
-        name = "LimitExceeded" if error.status_code == 413 else HTTPStatus(error.status_code).phrase.replace(" ", "")
-        return problem(error.status_code, name, error.detail, error.headers)

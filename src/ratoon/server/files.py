@@ -6,18 +6,15 @@ unless the URL's `force_download` is "allow-local". So a client must never get t
 
 import json
 from base64 import b64decode
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
-from ratoon.client.service import ThreadService
-from ratoon.client.shown_state import with_shown_state
-from ratoon.errors import ThreadNotFound, UsageError
+from ratoon.errors import UsageError
 from ratoon.server import shapes
 from ratoon.values.json.files import described, map_files
-from ratoon.values.json.outward import jsonable
 
 if TYPE_CHECKING:
     from ratoon.agents.attachments import Attachment
@@ -50,7 +47,7 @@ def _is_private(host: str) -> bool:
     return host.rstrip(".").rpartition(".")[2] == "localhost"
 
 
-async def received(service: ThreadService, thread_id: str | None, sent: Any) -> Any:
+async def received(sent: Any, what_was_shown: Callable[[], Awaitable[Any]]) -> Any:
     """JSON from a client. A file that it was shown without its bytes, and sends back, has them again."""
     privileged, files = [each for each in _objects(sent) if _is_privileged(each)], list[Any]()
     with suppress(RecursionError):  # The limit on depth refuses it later.
@@ -58,13 +55,13 @@ async def received(service: ThreadService, thread_id: str | None, sent: Any) -> 
     descriptions = [file for file in files if "data" not in file]
     if not (privileged or descriptions):
         return sent
-    shown = None
-    with suppress(ThreadNotFound):
-        if thread_id:
-            shown = jsonable(with_shown_state(await service.root_of(thread_id), await service.result(thread_id)))
+    shown = await what_was_shown()
     own = [each for each in _objects(shown, in_text=False) if _is_privileged(each)]
     if any(each not in own for each in privileged):
-        raise UsageError("A client's file URL must be http:// or https://, and cannot have force_download=allow-local.")
+        raise UsageError(
+            "A client's file URL must be http:// or https://, and cannot have force_download=allow-local. "
+            "Nor can a file be named by its id at a provider."
+        )
     data: dict[str, str] = {}
     map_files(shown, lambda file: data.setdefault(described(file)["digest"], file.get("data", "")))
 
@@ -80,8 +77,8 @@ async def received(service: ThreadService, thread_id: str | None, sent: Any) -> 
 
 
 def _is_privileged(plain: dict[str, Any]) -> bool:
-    """Whether, as one of pydantic-ai's URLs, it would be read with the server's network or account."""
-    if plain.get("force_download") == "allow-local":
+    """Whether, as one of pydantic-ai's files, it would be read with the server's network or account."""
+    if plain.get("force_download") == "allow-local" or plain.get("kind") == "uploaded-file":
         return True
     is_link = plain.get("kind") in ("image-url", "audio-url", "video-url", "document-url")
     return is_link and not str(plain.get("url")).lower().startswith(("http://", "https://"))

@@ -49,7 +49,13 @@ class Host:
     async def run(self, listening: Callable[[], None]) -> None:
         """Requests are still answered while the calls in flight finish, so that followers see those end."""
         await self._worker.service.threads(limit=1)  # A store that cannot be used is reported now.
-        await self._worker.open()
+        try:
+            await self._worker.open()
+            await self._serve(listening)
+        finally:
+            await self._worker.close()
+
+    async def _serve(self, listening: Callable[[], None]) -> None:
         serving = asyncio.create_task(self._server.serve([self._socket]))
         serving.add_done_callback(lambda _: self.stop())
         listening()
@@ -60,4 +66,3 @@ class Host:
         for connection in list(self._server.server_state.connections):
             connection.transport.abort()
         await serving
-        await self._worker.close()

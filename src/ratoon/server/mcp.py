@@ -1,6 +1,8 @@
 """Workflows as MCP tools. A call only records and waits, so a thread outlives the call, the client and this process."""
 
 import json
+from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from typing import Any, TextIO
 
@@ -9,13 +11,16 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
-from ratoon.client.service import ThreadService
-from ratoon.errors import InvalidAnswer, RatoonError, UsageError, near_misses
+from ratoon.client.service import ThreadService, traceable
+from ratoon.errors import InvalidAnswer, NotAllowed, RatoonError, UsageError, near_misses
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.results import Question, RunResult
 from ratoon.nodes.base import BaseNode, input_type_of
 from ratoon.nodes.inputs import needs_input
+from ratoon.server.access import Access, Opened
 from ratoon.server.describing import json_schema
 from ratoon.server.files import received
+from ratoon.server.redaction import redacted
 from ratoon.server.texts import sendable, text_of
 from ratoon.server.worker import ServerWorker
 from ratoon.values.answers import check_json
@@ -34,7 +39,7 @@ _KEPT = ("type", "title", "description", "default", "enum", "minimum", "maximum"
 _ID = {"type": "string", "minLength": 1}
 _NEXT = {
     "running": f"It is still running. Call {_GET} to wait for it.",
-    "paused": f"It waits for a time or a message. Call {_GET} later.",
+    "paused": f"It waits for a time, a message or somebody else's answer. Call {_GET} later.",
     "asking": f"Put the questions to the user, and pass their answers to {_ANSWER}.",
     "failed": f"{_RESUME} tries it again, and repeats no finished work.",
 }
@@ -46,8 +51,8 @@ async def serve(worker: ServerWorker, out: TextIO) -> None:
     await worker.service.threads(limit=1)  # A bad store fails now. Later its error would wait for stdin to close.
     server = Server("ratoon", version=version("ratoon"), on_list_tools=tools.listed, on_call_tool=tools.call)
     async with stdio_server(stdout=anyio.wrap_file(out)) as (reading, writing):
-        await worker.open()  # Only now, when no node that it resumes could read the client's messages from stdin.
         try:
+            await worker.open()  # Only now, when no node that it resumes could read the client's messages from stdin.
             await server.run(reading, writing, server.create_initialization_options())
         finally:
             await worker.close()
@@ -57,7 +62,7 @@ class _Tools:
     """Owns the list of tools, and carries out their calls."""
 
     def __init__(self, service: ThreadService) -> None:
-        self._service = service
+        self._service, self._access = service, Access(None, service, Opened(frozenset(), frozenset()))
         answers = {"type": "object", "description": "By question id, a value that fits that question's schema."}
         own = [
             _about_thread(_ANSWER, "Gives a paused thread the user's answers, and goes on.", answers=answers),
@@ -77,17 +82,16 @@ class _Tools:
     ) -> types.CallToolResult | types.InputRequiredResult:
         try:
             if params.request_state is None:
-                thread_id, rounds = await self._do(params.name, params.arguments or {}), 0
+                (thread_id, turn), rounds = await self._do(params.name, params.arguments or {}), 0
             else:
-                count, _, thread_id = params.request_state.partition(":")
-                rounds = int(count[:3]) if count.isdecimal() else 0
+                rounds, thread_id, turn = _read_state(params.request_state)
             await self._service.runner_of(thread_id)
-            return await self._follow(ctx, thread_id, params, rounds)
+            return await self._follow(ctx, thread_id, turn, params, rounds)
         except RatoonError as error:
             return types.CallToolResult(content=[types.TextContent(text=text_of(str(error)))], is_error=True)
 
-    async def _do(self, name: str, given: dict[str, Any]) -> str:
-        """Returns the thread's id."""
+    async def _do(self, name: str, given: dict[str, Any]) -> tuple[str, int | str | None]:
+        """Returns the thread's id, and the turn whose result is wanted, as `ThreadService.result` takes it."""
         service = self._service
         if name not in self._tools:
             raise UsageError(f"There is no tool {name!r}. {near_misses(name, self._tools)}")
@@ -97,21 +101,34 @@ class _Tools:
             check_json(given, schema | {"properties": loose})
         except Unfit as error:
             raise UsageError(f"The arguments of {name} do not fit: {error}.") from None
-        given = await received(service, given.get("thread_id"), given)
+        given = await received(given, partial(self._access.shown_result, given.get("thread_id")))
         if name in service.runners:
-            return await service.start(name, given.get("thread_id"), given.get("input"), None, given.get("request_id"))
+            request_id, if_busy = (
+                traceable(given.get("thread_id"), given.get("request_id")),
+                given.get("if_busy", "refuse"),
+            )
+            started = await service.start(
+                name, given.get("thread_id"), given.get("input"), None, request_id, if_busy=if_busy
+            )
+            return started, request_id or 1
         thread_id: str = given["thread_id"]
-        runner = await service.runner_of(thread_id)  # The threads of other apps in the store are not on offer.
+        await service.runner_of(thread_id)  # The threads of other apps in the store are not on offer.
+        thread = await service.info(thread_id)
         if name == _ANSWER:
-            await service.answer_and_resume(thread_id, given["answers"])
+            await service.answer_and_resume(thread_id, given["answers"], check=_check_unaddressed)
         elif name == _RESUME:
             await service.resume(thread_id)
         elif name == _CANCEL:
-            await runner.cancel(thread_id)
-        return thread_id
+            await service.cancel_turn(thread)
+        return thread_id, None if name == _GET else thread.head.turn
 
     async def _follow(
-        self, ctx: ServerRequestContext, thread_id: str, params: types.CallToolRequestParams, rounds: int
+        self,
+        ctx: ServerRequestContext,
+        thread_id: str,
+        turn: int | str | None,
+        params: types.CallToolRequestParams,
+        rounds: int,
     ) -> types.CallToolResult | types.InputRequiredResult:
         replies: dict[str, Any] = dict(params.input_responses or {})
         may_ask = params.name != _GET and _shows_forms(ctx)
@@ -120,13 +137,15 @@ class _Tools:
                 may_ask &= await self._take(thread_id, replies)
             except InvalidAnswer as error:
                 return _shown(await self._service.result(thread_id), str(error))
-            result = await self._service.result(thread_id, _TIMEOUT)
-            if not (may_ask and result.status == "paused" and result.questions) or rounds >= _MOST_ROUNDS:
+            result = await self._service.result(thread_id, _TIMEOUT, of=turn)
+            forms = {question.id: Form(question) for question in result.questions if question.to is None}
+            if not (may_ask and result.status == "paused" and forms) or rounds >= _MOST_ROUNDS:
                 return _shown(result)
-            forms = {question.id: Form(question) for question in result.questions}
             if ctx.protocol_version >= _FORMS_AS_RESULTS:
                 requests: dict[str, Any] = {key: _request(form) for key, form in forms.items()}
-                return types.InputRequiredResult(input_requests=requests, request_state=f"{rounds + 1}:{thread_id}")
+                return types.InputRequiredResult(
+                    input_requests=requests, request_state=json.dumps([rounds + 1, thread_id, turn])
+                )
             key, form = next(iter(forms.items()))  # One at a time, so that each answer is stored as it is given.
             try:
                 replies = {key: await ctx.session.elicit_form(form.message, form.schema, ctx.request_id)}
@@ -140,13 +159,31 @@ class _Tools:
         for question in await (await self._service.runner_of(thread_id)).questions(thread_id) if filled else ():
             if reply := filled.get(question.id):
                 try:
-                    answer = await received(self._service, thread_id, Form(question).answer(reply.content or {}))
-                    await self._service.answer_and_resume(thread_id, {question.id: answer})
+                    shown = partial(self._access.shown_result, thread_id)
+                    answer = await received(Form(question).answer(reply.content or {}), shown)
+                    await self._service.answer_and_resume(thread_id, {question.id: answer}, check=_check_unaddressed)
                 except InvalidAnswer as error:
                     refusals.append(str(error))
         if refusals:
             raise InvalidAnswer(" ".join(refusals))
         return len(filled) == len(replies)
+
+
+def _read_state(text: str) -> tuple[int, str, int | str | None]:
+    with suppress(ValueError, RecursionError):
+        match json.loads(text):
+            case [int(rounds), str(thread_id), int() | str() | None as turn]:
+                return rounds, thread_id, turn
+    raise UsageError("The request's state is not one that this server gave. Call the tool anew.")
+
+
+def _check_unaddressed(question: Recorded, _: object) -> None:
+    """Nobody signs in here, and the caller is a model."""
+    if question.asked and question.asked.to is not None:
+        raise NotAllowed(
+            f"The question {question.asked.id} is addressed to {question.asked.to!r}, who answer it in the server's "
+            "inbox or with `ratoon answer`."
+        )
 
 
 def _shows_forms(ctx: ServerRequestContext) -> bool:
@@ -161,8 +198,10 @@ def _request(form: "Form") -> types.ElicitRequest:
 def _shown(result: RunResult, refusal: str | None = None) -> types.CallToolResult:
     """The state is left out: a workflow's output is what it chose to tell."""
     error = refusal or (f"The thread {result.thread_id!r} failed: {result.error}" if result.error else None)
-    advice = _NEXT.get("asking" if result.status == "paused" and result.questions else result.status)
-    more = {"questions": result.questions, "wake_at": result.wake_at, "error": error, "next": advice}
+    is_asking = result.status == "paused" and any(each.to is None for each in result.questions)
+    questions = [each if each.to is None else redacted(each, lambda _: False) for each in result.questions]
+    advice = _NEXT.get("asking" if is_asking else result.status)
+    more = {"questions": questions, "wake_at": result.wake_at, "queued": result.queued, "error": error, "next": advice}
     shown = {"thread_id": result.thread_id, "status": result.status, "output": result.output}
     shown = sendable(shown | {key: value for key, value in more.items() if value})
     text = types.TextContent(text=json.dumps(shown, ensure_ascii=False))
@@ -176,6 +215,7 @@ def _tool_of(root: BaseNode[Any]) -> types.Tool:
         "input": given,
         "thread_id": _ID | {"description": "To go on with an earlier conversation. Leave it out for a new one."},
         "request_id": _ID | {"description": "A call that repeats this id starts nothing new."},
+        "if_busy": {"enum": ["refuse", "queue", "interrupt"], "description": "If the thread has an unfinished turn."},
     }
     schema = _object(properties, ["input"] if needs_input(root) else []) | shared
     description = root.description or f"Runs the workflow {root.name}."

@@ -28,7 +28,14 @@ class FileLink(_File):
     url: str = Field(description="A public http(s) URL, or a data: URL in base64.")
 
 
-class Start(_Body):
+class TurnOptions(_Body):
+    user: str | None = Field(None, description="Whose thread it is. For admins.")
+    labels: dict[str, str] | None = Field(None, description="For admins.")
+    if_busy: IfBusy = "refuse"
+    priority: int | None = Field(None, description="For admins.")
+
+
+class Start(TurnOptions):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"input": "Sum this up.", "attachments": [{"name": "a.txt", "data": "SGku"}]}]}
     )
@@ -40,16 +47,12 @@ class Start(_Body):
     state: dict[str, Any] | None = None
     request_id: str | None = None
     expect: Expect | None = Field(None, description="Refuse the request unless the thread is new, or exists.")
-    user: str | None = Field(None, description="Whose thread it is.")
-    labels: dict[str, str] | None = None
-    if_busy: IfBusy = "refuse"
-    priority: int | None = None
 
 
 class Answers(_Body):
     answers: dict[str, Any]
     state: dict[str, Any] | None = None
-    by: str | None = Field(None, description="Who answers.")
+    by: str | None = Field(default=None, description="Who answers. Only with the token.")
 
 
 class Cancel(_Body):
@@ -73,6 +76,24 @@ class Fork(_Body):
     new_thread_id: str | None = None
     state: dict[str, Any] | None = None
     resume: bool = False
+
+
+class Me(TypedDict):
+    id: str | None
+    """None with the token."""
+    roles: list[str]
+    is_admin: bool
+
+
+class Removed(TypedDict):
+    removed: int
+
+
+class StillOpen(TypedDict):
+    """The response to an answer in another user's thread."""
+
+    thread_id: str
+    questions: list[Question]
 
 
 class ThreadSummary(TypedDict):
