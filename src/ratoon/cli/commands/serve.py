@@ -69,7 +69,10 @@ def serve(
     ] = None,
     direct: Direct = None,
     client_state: Annotated[
-        list[str] | None, typer.Option(metavar="KEY", help="A state key that AG-UI clients may write. Repeatable.")
+        list[str] | None, typer.Option(metavar="KEY", help="A state key that users and AG-UI may write. Repeatable.")
+    ] = None,
+    client_topic: Annotated[
+        list[str] | None, typer.Option(metavar="TOPIC", help="A topic on which users may send. Repeatable.")
     ] = None,
 ) -> None:
     """Serve the HTTP API and the inspector, and run the threads."""
@@ -85,7 +88,9 @@ def serve(
         store=store,
         run_threads=not no_worker,
         schedules=schedules,
+        authenticate=loaded.setting("authenticate"),
         client_state=client_state or (),
+        client_topics=client_topic or (),
         model=model,
         deps=loaded.deps(),
         grace=GRACE,

@@ -1,0 +1,50 @@
+"""What `serve` and `mcp` take from the top level of an app."""
+
+import asyncio
+import sys
+
+import httpx2
+from mcp import Client, StdioServerParameters
+
+APP = """
+import httpx2
+from contextlib import asynccontextmanager
+from ratoon.server import User
+
+@asynccontextmanager
+async def deps():
+    async with httpx2.AsyncClient() as client:  # It cannot be entered twice.
+        yield client
+    print("deps are closed", file=sys.stderr)
+
+def authenticate(request):
+    return User("ann") if request.headers.get("authorization") == "Bearer of-ann" else None
+
+def look(ctx):
+    return f"{ctx.user} has an {type(ctx.deps).__name__}"
+
+flow = Workflow("flow", [("START", look)])
+"""
+
+
+def test_serve_signs_users_in_and_holds_the_deps_open(ratoon):
+    ratoon.app(APP)
+    server = ratoon.start("serve", "app.py", "--port", "0")
+    url = server.stdout.readline().partition("#")[0]
+    with httpx2.Client(base_url=url, timeout=40, trust_env=False) as http:
+        assert http.post("api/threads", json={}).status_code == 401
+        done = http.post("api/threads?wait=30", json={}, headers={"authorization": "Bearer of-ann"})
+    assert done.json()["output"] == "ann has an AsyncClient"
+    server.terminate()
+    assert "deps are closed" in server.stderr.read()
+
+
+def test_mcp_tools_get_the_deps(ratoon):
+    ratoon.app(APP)
+    command = StdioServerParameters(command=sys.executable, args=["-m", "ratoon", "mcp", "app.py"], cwd=ratoon.folder)
+
+    async def main():
+        async with Client(command, read_timeout_seconds=60) as client:
+            return await client.call_tool("flow", {})
+
+    assert "has an AsyncClient" in asyncio.run(main()).content[0].text
