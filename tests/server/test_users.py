@@ -12,8 +12,9 @@ from fastapi import FastAPI, HTTPException
 from fastapi.testclient import TestClient
 from pydantic_ai import BinaryContent
 
-from ratoon import Context, NodeFailed, RequestInput, UsageError, Workflow, node
+from ratoon import Agent, Context, NodeFailed, RequestInput, UsageError, Workflow, node
 from ratoon.server import User, create_app
+from ratoon.testing import ScriptedModel, ToolCall
 
 PEOPLE = {
     "ann": User("ann"),
@@ -227,6 +228,18 @@ def test_an_owner_sees_that_a_question_waits_for_others_and_not_what_it_says(sit
     whole = site("root", "GET /threads/t/history").text
     assert [each for each in SECRETS if each not in whole] == []
     assert [each["question"]["id"] for each in site("ann", "GET /inbox").json()["questions"]] == [ids[None]]
+
+
+def test_what_a_hook_takes_out_of_a_tools_result_is_not_in_a_users_history(serve):
+    tool = Workflow("find", [("START", node(lambda: "card 4111", name="look_up"), same)])
+    model = ScriptedModel([ToolCall("find"), "Done."])
+    site = serve(Agent("desk", model=model, tools=[tool], after_tool=lambda *_: "hidden"))
+    assert site.start("ann", "desk", "t", input="Go.")["output"] == "Done."
+    calls = [f"calls/{call['id']}" for call in site("ann", "GET /threads/t/calls").json()["calls"]]
+    assert [
+        each for each in ("history", "events", *calls) if "card 4" in site("ann", f"GET /threads/t/{each}").text
+    ] == []
+    assert "card 4111" in site("root", "GET /threads/t/history").text
 
 
 def test_a_failure_tells_a_user_only_where_it_was(site):

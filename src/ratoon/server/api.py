@@ -14,11 +14,12 @@ from ratoon.client.question_status import QuestionStatus
 from ratoon.client.runner import Runner
 from ratoon.client.service import summary, traceable
 from ratoon.client.shown_state import with_shown_state
+from ratoon.engine.cancelling import CANCEL_TIMEOUT
 from ratoon.errors import Damaged, NodeNotFound, RatoonError, UnsupportedValue, UsageError
 from ratoon.ledger.events import LIVE
 from ratoon.ledger.records import Status
 from ratoon.ledger.results import RunResult
-from ratoon.ledger.tree import CallTree, Outline, one_call, outline
+from ratoon.ledger.tree import CallTree, Outline, call_tree, one_call, outline
 from ratoon.server import addressed, shapes
 from ratoon.server.access import Access
 from ratoon.server.describing import described
@@ -161,8 +162,8 @@ async def cancel(access: Caller, thread: Thread, body: shapes.Cancel | None = No
     """Ends the unfinished turn. Inputs that are queued behind it go on."""
     before = await access.service.info(thread)
     ended = await access.service.cancel_turn(before, body.turn if body else None)
-    try:
-        return await _result(access, thread, 0, before.head.turn)
+    try:  # A turn that has calls to undo is ended by a worker.
+        return await _result(access, thread, 0 if ended.has_ended else CANCEL_TIMEOUT, before.head.turn)
     except (Damaged, UnsupportedValue) as error:  # The cancel has worked all the same.
         return await _shown(access, thread, RunResult(thread, ended.status, error=str(error)))
 
@@ -189,10 +190,9 @@ async def fork(access: Caller, thread: Thread, body: shapes.Fork, wait: Wait = 0
 @router.get("/threads/{thread_id}/history", response_model=CallTree | None)
 async def history(access: Caller, thread: Thread, turn: TurnNumber = None, files: Files = False) -> Response:
     """A turn's call tree, with all of its values."""
-    if turn is not None:
-        await access.service.load_turn(thread, turn)  # A turn that is not there is a 404.
-    reader = await access.service.reader_of(thread)
-    return await _shown(access, thread, await reader.history(thread, turn=turn), files)
+    loaded, found = await access.service.load_turn(thread, turn)
+    tree = call_tree(loaded.history, found, plain=loaded.thread.workflow not in access.service.runners)
+    return await _shown(access, thread, access.without_veiled(tree, loaded.history), files)
 
 
 @router.get("/threads/{thread_id}/messages", response_model=list[ChatMessage])
@@ -215,7 +215,8 @@ async def call(access: Caller, thread: Thread, call_id: int, files: Files = Fals
     if (found := loaded.history.calls.get(call_id)) is None or found.parent is None:
         raise NodeNotFound(f"The thread {thread!r} has no call with the id {call_id}.")
     is_foreign = loaded.thread.workflow not in access.service.runners
-    return await _shown(access, thread, one_call(loaded.history, found, is_foreign=is_foreign), files)
+    tree = one_call(loaded.history, found, is_foreign=is_foreign)
+    return await _shown(access, thread, access.without_veiled(tree, loaded.history), files)
 
 
 @router.get("/threads/{thread_id}/events", response_class=EventSourceResponse)

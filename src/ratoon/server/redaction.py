@@ -19,8 +19,10 @@ from ratoon.errors import (
     UsageError,
 )
 from ratoon.ledger.events import StreamEvent
+from ratoon.ledger.history import History
 from ratoon.ledger.results import Question, RunResult
 from ratoon.ledger.tree import CallTree
+from ratoon.ledger.veils import is_veiled
 
 T = TypeVar("T")
 APP_MEMORY = "app:"
@@ -57,6 +59,17 @@ def redacted(value: T, may_answer: Callable[[str | None], bool]) -> T:
                 children=[redacted(each, may_answer) for each in value.children],
             )
     return value
+
+
+def without_veiled(tree: CallTree, history: History) -> CallTree:
+    """The steps of a tool hold what `after_tool` has taken out of its result."""
+    paths = {call.path for call in history.calls.values() if is_veiled(call)}
+
+    def blanked(call: CallTree) -> CallTree:
+        call = replace(call, children=[blanked(each) for each in call.children])
+        return replace(call, input=None, output=None) if call.path in paths else call
+
+    return blanked(tree) if paths else tree
 
 
 def worded(error: RatoonError) -> str:
