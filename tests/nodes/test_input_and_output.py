@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import pytest
+from google.genai.types import Content, Part
 from pydantic import AfterValidator, BaseModel, Field
 
 from ratoon import (
@@ -160,6 +161,13 @@ def test_an_input_schema_reaches_the_command_line_the_form_and_a_model():
     assert output(Agent("clerk", tools=[flow]), "four", model=model) == "done"
 
 
+@pytest.mark.parametrize("body", [lambda node_input: node_input.count, lambda count: count, lambda ctx: 4])
+def test_a_function_with_an_input_schema_is_a_tool_however_it_takes_its_input(body):
+    model = ScriptedModel([ToolCall("order", {"count": 4}), lambda request: request.prompt])
+    clerk = Agent("clerk", tools=[node(body, name="order", input_schema=Order)])
+    assert output(clerk, "four", model=model) == "4"
+
+
 def test_a_return_annotation_that_is_a_model_converts():
     def returns() -> Order:
         return {"count": "1"}
@@ -227,6 +235,22 @@ def test_a_model_in_state_fits_a_dict_parameter_and_stays_a_model():
 
     result = Runner(take, store=":memory:").run_sync(state={"order": Order(count=1)})
     assert (result.output, result.state) == (1, {"order": Order(count=1)})
+
+
+def test_a_content_is_text_as_an_input_and_a_message_as_a_result(chain):
+    def shout(node_input: str):
+        return Content(parts=[Part(text=node_input.upper())])
+
+    events = chain(shout).events(Content(parts=[Part(text="h"), Part(text="i")]))
+    assert [event.data.parts[0].text for event in events if event.kind == "message"] == ["HI"]
+    assert events[-1].data.output is None
+    with pytest.raises(UsageError, match="is no str"):
+        output(shout, Content(parts=[Part.from_bytes(data=b"1", mime_type="image/png")]))
+
+
+def test_a_join_has_the_workflows_input_under_adks_name():
+    join = JoinNode("join")
+    assert output(Workflow("w", [("START", join), ("START", echo, join)]), 1) == {"__START__": 1, "echo": 1}
 
 
 def test_a_model_does_not_fit_an_unrelated_one_whose_fields_have_defaults():

@@ -17,6 +17,7 @@ from ratoon.state.places import Stack
 from ratoon.values.answers import expectation
 from ratoon.values.codec import NONE, decode
 from ratoon.values.conversion import Unfit
+from ratoon.values.genai import is_content
 
 RESULTS = (Event, NodeOutput, RequestInput, StreamEvent)
 
@@ -27,7 +28,9 @@ class RequestPending(BaseException):
 
 def collect(call: Call, item: Any) -> None:
     if not isinstance(item, RESULTS):
-        if item is not None:
+        if is_content(item):
+            emit(call, "message", None, item)
+        elif item is not None:
             _output(call, item)
     elif isinstance(item, Event):
         if item.state is not None:

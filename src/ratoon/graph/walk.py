@@ -83,7 +83,7 @@ class Walk:
         self, graph: Graph, schema: Schema, max_steps: int, encoder: Encoder, owner: object, is_format_1: bool = False
     ) -> None:
         self._is_format_1 = is_format_1
-        """A turn that format 1 began goes on by the routes of that time."""
+        """A turn that format 1 began goes on by the routes and names of that time."""
         self._graph, self._schema, self._encoder, self._owner = graph, schema, encoder, owner
         self._max_steps, self.counted = max_steps, 0
         """How many steps have begun since one that waited."""
@@ -333,6 +333,7 @@ class Walk:
     def _by_node(self, arrivals: list[Arrival], part: str) -> bytes:
         outputs: dict[str, list[Any]] = {}
         for arrival in arrivals:
-            outputs.setdefault(arrival.node, []).append(decode(arrival.output))
+            name = "__START__" if arrival.node == START and not self._is_format_1 else arrival.node  # As in ADK.
+            outputs.setdefault(name, []).append(decode(arrival.output))
         by_node = {node: values[0] if len(values) == 1 else values for node, values in outputs.items()}
         return self._encoder.encode(by_node, part, self._owner)

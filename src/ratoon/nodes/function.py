@@ -70,8 +70,11 @@ def _converter_of(model: Any) -> NodeConverter | None:
 
 def parameters_of_node(given: BaseNode[Any]) -> list[Parameter] | None:
     """Those of a function node, if they are what says which input it takes."""
-    is_plain = not given._policies.parallel_worker and given._policies.input_schema is None
-    return given._body.parameters if is_plain and isinstance(given, FunctionNode) else None
+    if not isinstance(given, FunctionNode) or given._policies.parallel_worker:
+        return None
+    sources = {each.source for each in given._body.parameters}
+    is_by_schema = given._policies.input_schema is not None and ("input" in sources or "state" not in sources)
+    return None if is_by_schema else given._body.parameters
 
 
 def _instead_of(given: Any) -> str:

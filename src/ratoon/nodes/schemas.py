@@ -37,7 +37,7 @@ def with_input_schema(node: Runnable, convert: NodeConverter) -> Runnable:
         if node.check_input:
             node.check_input(replace(spec, input=blob), path, settings)
 
-    return replace(node, start=start, check_input=check_input)
+    return replace(node, start=start, check_input=check_input, takes_input=True)
 
 
 def with_output_schema(node: Runnable, converter: Callable[[], NodeConverter | None]) -> Runnable:

@@ -5,6 +5,7 @@ import operator
 import sys
 from collections import abc
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, TypeAlias, Union, get_args, get_origin, get_type_hints
@@ -14,6 +15,7 @@ from typing_extensions import is_typeddict
 from ratoon.errors import GraphError, UsageError, near_misses
 from ratoon.ledger.writes import MEMORY, MESSAGES, TEMPORARY, UNSET, Write
 from ratoon.state.cells import Cell, Cells, Sum, is_input, only_adds, reduced
+from ratoon.state.chat_messages import AddMessages, with_lasting_ids
 from ratoon.state.loans import Loan
 from ratoon.state.narrowing import with_all_keys
 from ratoon.state.validators import key_validators, whole_validator
@@ -21,6 +23,7 @@ from ratoon.values.classes.annotations import without_required
 from ratoon.values.classes.shapes import Rule, shape_of
 from ratoon.values.conversion import Converter, Unfit
 from ratoon.values.copies import copy_of, unchanged
+from ratoon.values.json.outward import has_fields
 from ratoon.values.misfit import misfit
 from ratoon.values.pieces import WORTH_SHARING, sharing
 
@@ -56,12 +59,13 @@ class Field:
         """The value to store for a write. A reducer is tried now, so that a bad write is never committed."""
         if self.reducer is None:
             return self._converted(value)
-        try:
-            value = self._converted(value)
-            if only_adds(self.reducer, value, value) and (type(value) is list or self.convert.takes_items_singly):
-                return value
-        except Unfit:
-            pass  # An increment need not be of the key's type, as long as the sum is.
+        # pydantic would make a list of a model's fields, and two messages of `("user", "Hello")`.
+        is_one_item = isinstance(self.reducer, AddMessages) or (self.container in _EMPTY and has_fields(value))
+        if not is_one_item:
+            with suppress(Unfit):  # An increment need not be of the key's type, as long as the sum is.
+                value = self._converted(value)
+                if only_adds(self.reducer, value, value) and (type(value) is list or self.convert.takes_items_singly):
+                    return value
         loan = None if (cell := current(key)) is None else Loan.of(cell, None)
         try:
             self._check_total(
@@ -256,7 +260,7 @@ def _checks(note: Any) -> list[Any]:
 
 def _field(hint: Any, default: Callable[[], Any] | None, config: dict[str, Any]) -> Field:
     hint, reducer, container = _split(hint)
-    return Field(Converter(hint, config), reducer, default, None, get_origin(container) or container)
+    return Field(Converter(hint, config), with_lasting_ids(reducer), default, None, get_origin(container) or container)
 
 
 def _split(hint: Any, within: tuple[Any, ...] = ()) -> tuple[Any, Any, Any]:

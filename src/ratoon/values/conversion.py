@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Union, get_args, get_origin
 from ratoon.errors import UsageError
 from ratoon.values.classes.annotations import adapter_for, portable
 from ratoon.values.copies import copy_of, unchanged
+from ratoon.values.genai import is_content, text_of
 from ratoon.values.json.incoming import Incoming
 from ratoon.values.json.outward import brief_outward
 from ratoon.values.lookalikes import stand_ins
@@ -72,11 +73,13 @@ class Converter:
         except ValueError as error:
             raise self._unfit(value, error) from None
         except (TypeError, RuntimeError) as error:
-            if type(error).__name__ != "PydanticUserError":
-                raise
-            raise UsageError(f"pydantic cannot check values against {self}: {error}") from None
+            if type(error).__name__ == "PydanticUserError":
+                raise UsageError(f"pydantic cannot check values against {self}: {error}") from None
+            if isinstance(error, TypeError):  # As from the function that tells LangChain's messages apart.
+                raise self._unfit(value, error) from error
+            raise
 
-    def _unfit(self, value: Any, error: ValueError) -> Unfit:
+    def _unfit(self, value: Any, error: Exception) -> Unfit:
         problems = error.errors(include_url=False)[:3] if hasattr(error, "errors") else []
         reasons = [": ".join(filter(None, (".".join(map(str, p["loc"])), p["msg"]))) for p in problems]
         return Unfit(f"{self._quoted(value)} is no {self} ({'; '.join(reasons) or error})")
@@ -125,15 +128,17 @@ class NodeConverter(Converter):
         for data in stand_ins(value, self.incoming.field_names):
             try:
                 return self.adapter.validate_python(data, by_name=True)
-            except ValueError as error:
+            except (ValueError, TypeError) as error:
                 unfit = self._unfit(value, error)
         raise unfit
 
     def from_input(self, value: Any) -> Any:
-        """A node's input may also be an object or a list that is written as JSON text."""
+        """A node's input may also be an object or a list that is written as JSON text, and text as a `Content`."""
         try:
             return self(value)
         except Unfit:
+            if is_content(value) and (text := text_of(value)) is not None:
+                return self.from_input(text)
             if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
                 with suppress(json.JSONDecodeError, RecursionError):
                     return self(json.loads(value))
