@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pydantic_ai
@@ -19,6 +20,7 @@ from ratoon import (
     PydanticAgent,
     RetryConfig,
     Runner,
+    StateConflict,
     UsageError,
     Workflow,
     node,
@@ -162,6 +164,20 @@ def test_only_a_result_that_the_hooks_leave_alone_is_cached(returned, runs):
 async def look_up(ctx: Context):
     await ctx.ask("Look it up?")
     return CARD
+
+
+@pytest.mark.parametrize("updates", [False, True])
+def test_hooks_that_wait_let_the_run_pause_and_lose_no_update_in_silence(thread_of, updates):
+    def count(ctx: Context):
+        ctx.state["count"] += 1
+
+    tool = FunctionTool(count if updates else lambda: None, name="count")
+    model = ScriptedModel([[ToolCall("count")] * 2, "Done."])
+    thread = thread_of(Agent("desk", model=model, tools=[tool], after_tool=lambda ctx, *_: ctx.run_node(look_up)))
+    first, second = thread.run("Go.", state={"count": 0}).questions
+    with pytest.raises(StateConflict, match="'count'") if updates else nullcontext():
+        thread.resume({first.id: True})
+        assert thread.resume({second.id: True}).output == "Done."
 
 
 def clerk():

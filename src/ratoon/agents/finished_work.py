@@ -7,12 +7,16 @@ Its result is added only if they fail or are stopped. So a kill while they run l
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 from ratoon.engine.call import Call
+from ratoon.engine.lifecycle import FinalError
 from ratoon.engine.outcome import Outcome
-from ratoon.errors import UnsupportedValue
+from ratoon.errors import StateConflict, UnsupportedValue
 from ratoon.ledger.records import JobChanged, Steering
+from ratoon.state.cells import encoded
+from ratoon.values.fingerprint import fingerprint
 from ratoon.values.large import shared
 from ratoon.values.packing import pack, unpack
 
@@ -33,9 +37,19 @@ class Work(NamedTuple):
 def work_on_record(call: Call) -> Work | None:
     if not (call.record and call.record.job):
         return None
-    result, steering, writes, read = unpack(call.record.job, use_list=False)
+    result, steering, writes, read, found = unpack(call.record.job, use_list=False)
+    if key := next((key for key, mark in found if _mark_of(call, key) != mark), None):
+        raise FinalError from StateConflict(
+            f"{call} updated the state key {key!r}, and another call changed it while after_tool was waiting. "
+            "Give the key a reducer in the state_schema, or wait in before_tool instead."
+        )
     rest = Outcome(steering=steering and Steering(*steering), writes=call.new_scope().rewritten(writes), read=read)
     return Work(result and shared(result), rest)
+
+
+def _mark_of(call: Call, key: str) -> bytes | None:
+    """Of the value that the call begins with."""
+    return None if (cell := call.cells.get(key)) is None else sha256(fingerprint(encoded(cell))).digest()
 
 
 def stored_result(call: Call, result: Any) -> bytes | None:
@@ -53,7 +67,8 @@ async def on_record(call: Call, work: Work) -> AsyncIterator[None]:
         yield
         return
     journal, rest = call.execution.journal, work.rest
-    done = rest.steering, [write.entry() for write in rest.writes], [*rest.read]
+    found = [[write.key, _mark_of(call, write.key)] for write in rest.writes if write.is_update]
+    done = rest.steering, [write.entry() for write in rest.writes], [*rest.read], found
     journal.append(JobChanged(call.id, pack([None, *done])))
     try:
         await journal.commit()

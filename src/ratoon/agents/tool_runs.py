@@ -165,6 +165,7 @@ class ToolRun:
         async with on_record(call, work):
             if not (self._in_order or self._alone):
                 await self._queue.take(self)
+                call.watch(partial(self._on_waiting, call))  # Or the others would keep the run from pausing.
                 if not work.rest.writes:  # Or it would hide a clash of its own writes.
                     self._look_afresh(call)
                     call.restart_scope(())
