@@ -81,7 +81,7 @@ def test_a_resume_after_a_hook_has_failed_runs_the_hook_and_not_the_tool(thread_
     done = thread.resume()
     assert (paid, done.state) == ([amount], {"paid": amount, "reviews": 1})
     assert done.output.endswith(f"{amount} from 1111*")
-    assert kind == "workflow" or CARD not in thread.with_runner(heard)
+    assert CARD not in thread.with_runner(heard)
 
 
 @pytest.mark.parametrize("kind", ["function", "theirs"])

@@ -64,6 +64,22 @@ def test_a_file_stays_in_the_conversation_and_is_stored_once(agent, tmp_path):
     assert path.stat().st_size < 1.9 * len(scan.data)
 
 
+def test_a_chat_does_not_read_its_files_again_for_each_turn(tmp_path, monkeypatch):
+    async def main():
+        async with Runner(Agent("desk"), store=tmp_path / "store.db", model=ScriptedModel(["Seen."] * 24)) as runner:
+            read, large = [], type(runner.store).large
+            for given in [BinaryContent(os.urandom(50_000), media_type="image/png"), *["More"] * 11]:
+                await runner.run(given, thread_id="t")
+            monkeypatch.setattr(
+                type(runner.store), "large", lambda *given: read.append(found := large(*given)) or found
+            )
+            for _ in range(12):
+                await runner.run("More", thread_id="t")
+            return [value for found in read for value in found.values() if len(value) > 50_000]
+
+    assert asyncio.run(main()) == []
+
+
 def test_a_file_that_can_no_longer_be_sent_is_left_out_from_then_on():
     model = ScriptedModel(["A kettle.", ModelHTTPError(400, "m", "The link has expired."), "Red.", "Welcome."])
     runner = Runner(Agent("desk", "Look."), store="memory", model=model)

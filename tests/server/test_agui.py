@@ -148,6 +148,11 @@ def test_the_text_of_a_retried_request_is_taken_back(front_end):
     assert [(m["role"], m["content"]) for m in seen.messages] == [("user", "go"), ("assistant", "All well.")]
 
 
+def test_a_reply_that_is_sent_back_is_taken_back(front_end):
+    seen = front_end(Agent("bot", "Count.", model=ScriptedModel(["It is seven", "7"]), output_schema=int))("go")
+    assert seen.texts == ["7"]
+
+
 def refund(order: int):
     return {"refunded": order}
 

@@ -63,7 +63,7 @@ class Streamer:
     def void(self, text: str) -> None:
         """For a finished reply. It is stored, since a follower also learns of that from its request's output."""
         if not (self._is_veiled or self._call.stopped):
-            self._call.execution.journal.append(Emitted(self._call.id, cast(Any, "void"), None, encode(text)))
+            self._call.execution.journal.append(Emitted(self._call.id, "void", None, encode(text)))
 
     def start_noting(self) -> None:
         """From now on the text goes on record as it is streamed, for a conversation to keep if the agent is stopped."""

@@ -189,7 +189,7 @@ class Cancelled(NamedTuple):
 
 class Emitted(NamedTuple):
     call: int
-    kind: Literal["message", "custom"]
+    kind: Literal["message", "custom", "void"]
     name: str | None
     data: bytes
 
@@ -397,7 +397,10 @@ class Filled(NamedTuple):
 
 
 class JobChanged(NamedTuple):
-    """The call has started a job at a provider, which it polls and does not start again. None once that has ended."""
+    """The call has started a job at a provider, which it polls and does not start again. None once that has ended.
+
+    For a tool with `after_tool`, see `veils` and `agents.finished_work`.
+    """
 
     call: int
     job: bytes | None

@@ -9,6 +9,7 @@ from ratoon.ledger.history import History
 from ratoon.ledger.recorded import Recorded, Turn
 from ratoon.ledger.records import Status
 from ratoon.ledger.results import Question, Usage
+from ratoon.ledger.veils import is_veiled
 from ratoon.ledger.writes import MESSAGES
 from ratoon.values.json.outward import readable
 
@@ -150,6 +151,7 @@ def _call(
 ) -> CallTree:
     failure = call.failure or (call.retries[-1][1] if call.retries and call.output is None else None)
     own = [write for write in call.writes if write.by == call.path and write.key != MESSAGES]
+    veiled = is_veiled(call)
     return CallTree(
         path=call.path,
         name=call.name,
@@ -158,8 +160,8 @@ def _call(
         status=status,
         started_at=call.started_at,
         ended_at=call.ended_at,
-        input=readable(history.input_of(call), plain=plain),
-        output=None if call.output is None else readable(call.output, plain=plain),
+        input=None if veiled else readable(history.input_of(call), plain=plain),
+        output=None if call.output is None or veiled else readable(call.output, plain=plain),
         writes=[
             StateWrite(key, value, write.adds)
             for write in own

@@ -89,6 +89,8 @@ class EventTranslator:
         match event.kind:
             case "token":
                 yield from self._chat.add(path, event.name, text_of(event.data))
+            case "void":
+                yield from self._chat.take_back(path, text_of(event.data))
             case "thinking":
                 yield from self._chat.think(path, text_of(event.data))
             case "output" if reply is not None:
@@ -216,6 +218,8 @@ class Transcript:
         """Likewise its open reasoning, which ends when it begins to speak."""
         self._reasoned: dict[str, list[ag.ReasoningMessage]] = {}
         """All the reasoning of each speaker's unfinished reply."""
+        self._latest: dict[str, ag.AssistantMessage] = {}
+        """Each speaker's finished message, until it begins another."""
 
     def draft(self, speaker: str) -> str:
         return "".join(self._drafts[speaker][1]) if speaker in self._drafts else ""
@@ -227,6 +231,7 @@ class Transcript:
         if speaker not in self._drafts:
             self._messages.append(message := ag.AssistantMessage(id=str(uuid4()), name=name))
             self._drafts[speaker] = message, []
+            self._latest.pop(speaker, None)
             yield ag.TextMessageStartEvent(message_id=message.id, role="assistant", name=name)
         message, pieces = self._drafts[speaker]
         pieces.append(text)
@@ -243,9 +248,18 @@ class Transcript:
         message, _ = self._drafts.pop(speaker)
         message.content = text
         yield ag.TextMessageEndEvent(message_id=message.id)
-        if not text:
+        if text:
+            self._latest[speaker] = message
+        else:
             self._messages.remove(message)
         if not is_right:
+            yield self._snapshot()
+
+    def take_back(self, speaker: str, text: str) -> Iterator[ag.BaseEvent]:
+        """Removes the speaker's latest reply, whether or not it was finished."""
+        yield from self.end(speaker, None, "")
+        if (message := self._latest.pop(speaker, None)) and message.content == text:
+            self._messages.remove(message)
             yield self._snapshot()
 
     def think(self, speaker: str, text: str) -> Iterator[ag.BaseEvent]:

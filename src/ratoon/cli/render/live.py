@@ -130,6 +130,8 @@ class LiveTree:
                 if row.is_thinking != (event.kind == "thinking"):
                     row.note, row.is_thinking = "", not row.is_thinking
                 row.note = re.sub(r"\s+", " ", row.note + event.data)[-_TOKENS:]
+            case "void":
+                row.note = ""
             case "message" if isinstance(event.data, str):
                 row.note = event.data
             case "custom":
