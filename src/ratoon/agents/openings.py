@@ -4,7 +4,7 @@ from typing import Any
 
 from ratoon.agents.conversation import add_entry, entries_of
 from ratoon.agents.hooks import Hooks
-from ratoon.agents.remote_chats import note_chat, said_elsewhere
+from ratoon.engine.chats import note_chat, said_elsewhere
 from ratoon.engine.context import Context, call_of
 from ratoon.ledger.conversation import Entry, gaps_in
 from ratoon.ledger.records import Chatted
