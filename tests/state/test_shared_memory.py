@@ -13,6 +13,7 @@ from ratoon import (
     CachePolicy,
     Event,
     NodeFailed,
+    RequestInput,
     Runner,
     StateConflict,
     SubgraphNode,
@@ -112,6 +113,26 @@ def count_in_place(state, amount):
     state["user:k"] -= amount
 
 
+def count_each(state, amounts):
+    for amount in amounts:
+        state["user:k"] += amount
+
+
+def count_from_zero(state, amount):
+    if "user:k" not in state:
+        state["user:k"] = 0
+    state["user:k"] += amount
+
+
+def count_by_price(state, is_price_first):
+    price = state.get("app:price", 3)
+    state["user:k"] = price + state["user:k"] if is_price_first else state["user:k"] - price + 1
+
+
+def append_to_copy(state, item):
+    state["user:k"] = [*state.to_dict().get("user:k", []), item]
+
+
 def append(state, item):
     state.setdefault("user:k", []).append(item)
 
@@ -131,6 +152,12 @@ def assign(state, value):
         (count, 5, 1, 1, 7),
         (count, Decimal("1.10"), Decimal("0.05"), 2, Decimal("3.15")),
         (count_in_place, None, 2, 3, -5),
+        (count_each, 5, [1, 2], [3, 4], 15),
+        (count_each, Decimal(5), [1, 2], [3, 4], 15),
+        (count_from_zero, None, 2, 3, 5),
+        (count_by_price, 10, True, False, 11),
+        (count_by_price, 10, False, True, 11),
+        (append_to_copy, None, "a", "b", ["a", "b"]),
         (append, None, "a", "a", ["a", "a"]),
         (append, ["x"], "a", "b", ["x", "a", "b"]),
         (enter, {"x": 1}, "a", "b", {"x": 1, "a": True, "b": True}),
@@ -148,8 +175,38 @@ def test_a_reducer_merges_the_threads_increments(store, reducer, expected):
     assert both(store, assign, 7, 6, 4, state_schema=schema) == expected
 
 
+def after_two_threads(step, start):
+    """What memory holds after two threads that had both read it have run the step."""
+
+    async def steps(runner):
+        async with Runner(flow(act), store=runner.store) as other:
+            await other.run(user="ann", state={"user:k": start})
+            for paused in [await runner.run(user="ann") for _ in range(2)]:
+                await go_on(runner, paused)
+            return (await other.run(user="ann")).output["user:k"]
+
+    return play(flow(node(lambda: RequestInput(message="Go on?"), name="wait"), step), "memory", steps)
+
+
+@pytest.mark.parametrize(("start", "more", "expected"), [(5, 1, 7), (["x"], ["a"], ["x", "a", "a"])])
+def test_a_reducer_that_only_a_subgraph_has_loses_no_update(start, more, expected):
+    def add():
+        return Event(state={"user:k": more})
+
+    schema = TypedDict("Inner", {"user:k": Annotated[type(start), operator.add]})
+    assert after_two_threads(Workflow("inner", [("START", add)], state_schema=schema), start) == expected
+
+
+def test_a_change_that_comes_from_the_cache_does_not_overwrite_another_threads():
+    def visit(ctx):
+        ctx.state["user:k"] = [*ctx.state["user:k"], "visit"]
+
+    assert after_two_threads(node(visit, cache=CachePolicy()), []) == ["visit", "visit"]
+
+
 @pytest.mark.parametrize(
-    "change", [lambda old, new: old * new, lambda old, new: max(old, new), lambda old, new: f"{old}{new}"]
+    "change",
+    [operator.mul, max, lambda old, new: f"{old}{new}", lambda old, new: old + old + new],
 )
 def test_a_change_that_cannot_be_merged_fails_and_leaves_the_others_value(store, change):
     async def steps(runner):
@@ -236,6 +293,16 @@ def test_a_users_key_needs_a_user(store, use):
         play(flow(act), store, lambda runner: runner.run(["now", "use"]), deps={"use": use})
     with pytest.raises(UsageError, match=r"user:name.*has none"):
         play(flow(act), store, lambda runner: runner.run(state={"user:name": "Ann"}))
+
+
+def test_an_output_to_a_users_key_in_a_thread_without_one_reaches_nobody(store):
+    async def steps(runner):
+        with pytest.raises(UsageError, match="the thread has none"):
+            await runner.run(["now", "set"])
+        return (await runner.run(user="bob")).state
+
+    inner = SubgraphNode(Workflow("inner", [("START", act)]), name="part", outputs={"card": "user:card"})
+    assert play(flow(inner), store, steps, deps={"set": lambda state: state.update(card="4111")}) == {}
 
 
 def test_erasing_a_user_leaves_nothing_of_theirs_and_all_of_the_others(store):

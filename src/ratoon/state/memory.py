@@ -1,5 +1,6 @@
 """Memory: the state keys that threads share. Each turn changes its own copy, and this merges that with the others'."""
 
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -10,7 +11,7 @@ from ratoon.ledger.records import Touched
 from ratoon.ledger.writes import MEMORY, UNSET, Write
 from ratoon.state.cells import Cell, Sum
 from ratoon.state.schema import Field
-from ratoon.state.totals import counted_from
+from ratoon.state.totals import AMOUNTS, counted_from, unmarked
 from ratoon.values.codec import decode, encode
 from ratoon.values.sameness import same_value
 
@@ -29,12 +30,25 @@ class MemoryUse:
             return True  # The value is the turn's own, and no other thread has seen it.
         return self._note(key, "read", None, by)
 
-    def note_write(self, key: str, value: Any, cell: Cell | None, by: str) -> None:
-        start = counted_from(value)
-        if start and start[0] == key and (cell is None or _same(cell.value, start[1])):
-            self._note(key, "added", encode(start[1]), by)
+    def note_write(self, key: str, value: Any, cell: Cell | None, field: Field | None, by: str) -> None:
+        start, is_amount = counted_from(value).get(key), type(unmarked(value)) in AMOUNTS
+        if field and field.reducer:
+            # If only a subgraph has the reducer, memory gets the total, which rests on what the key held.
+            self.note_read(key, by)
+            if field.reducer is not operator.add or not is_amount:
+                self._note(key, "set", None, by)
+            elif (key, "added") not in self.touched:
+                self._note(key, "added", encode(value * 0 if cell is None else cell.value), by)
+        elif start is not None and (cell is None or _same(cell.value, start)):
+            self._note(key, "added", encode(start), by)
+        elif cell is None and is_amount and not value and (key, "read") in self.touched:
+            self._note(key, "added", encode(value), by)  # It found no count, and begins one.
         else:
             self._note(key, "set", None, by)
+
+    def check_may_write(self, key: str) -> None:
+        """A subgraph's `outputs` write to a key that no node has touched."""
+        check_has_user(key, self._turn.tags.user, self._turn.name)
 
     def _note(self, key: str, how: Literal["read", "set", "added"], start: bytes | None, by: str) -> bool:
         if (is_memory := self._turn.is_scoped(key, MEMORY)) and (key, how) not in self.touched:
@@ -66,6 +80,7 @@ class Change(NamedTuple):
     def merged(self, stored: bytes | None, use: MemoryUse, *, overwrites: bool) -> bytes:
         """The key's new value. `stored` is what memory has by now."""
         key, touched = self.key, use.touched
+        use.check_may_write(key)
         if stored is None or (self.before is not None and same_value(stored, self.before)):
             return self.after
         if self.field.reducer:

@@ -52,6 +52,7 @@ class Scope(MutableMapping[str, Any]):
         "_clock",
         "_depth",
         "_encoder",
+        "_is_listed",
         "_latest",
         "_lent",
         "_memory",
@@ -82,7 +83,7 @@ class Scope(MutableMapping[str, Any]):
         reads: set[str] | None = None,
         memory: MemoryUse | None = None,
     ) -> None:
-        self._memory = memory
+        self._memory, self._is_listed = memory, False
         self._schema, self._encoder, self._path, self._depth = schema, encoder, path, depth
         self._reads = reads  # For a cache, the keys that the result may depend on.
         self._clock = 0  # Counts the calls and writes made so far.
@@ -112,7 +113,9 @@ class Scope(MutableMapping[str, Any]):
         schema = self._schema
         key = schema.aliases.get(key, key) if schema.aliases else key
         if type(key) is str and ":" in key and self._memory:
-            self._memory.note_write(key, value, self.cell(key), self._path)
+            if (held := self.cell(key)) is None and self._is_listed:  # A copy of the state showed that it is unset.
+                self._memory.note_read(key, self._path)
+            self._memory.note_write(key, value, held, schema.fields.get(key), self._path)
         loan = self._lent.pop(key, self._outdated.pop(key, None)) if self._lent or self._outdated else None
         if loan and self._changes is None and (write := self._write_edits(key, value, loan)):
             self._lent[key] = loan
@@ -138,7 +141,9 @@ class Scope(MutableMapping[str, Any]):
                     if (once := self._once(self._changes, write, value, whole, stack)) is None:
                         return None
                     write, stored = once, stored if once is write else UNSET
-                if type(value) not in SCALARS and (stored is value or (loan and value is loan.value)):
+                # An amount of memory is read afresh, so that the next addition is counted from this value.
+                is_lent = type(value) not in SCALARS and not (":" in key and isinstance(value, AMOUNTS))
+                if is_lent and (stored is value or (loan and value is loan.value)):
                     self._lent[key] = Loan.of_written(value, write, UNSET if stored is value else copy_of(value))
         self._clock += 1
         if not write.adds and key in self._observed and self._changes_what_was_read(write):
@@ -210,6 +215,7 @@ class Scope(MutableMapping[str, Any]):
     def __iter__(self) -> Iterator[str]:
         if self._reads is not None:
             self._reads.add(EVERY_KEY)
+        self._is_listed = True
         return iter(public_keys(self.cells()))
 
     def __len__(self) -> int:
@@ -404,9 +410,10 @@ class Scope(MutableMapping[str, Any]):
     def rewritten(self, entries: Iterable[Sequence[Any]]) -> list[Write]:
         """Writes that were made elsewhere, each beginning as `Write.entry` does, checked as this call's own."""
         for key, blob, *rest in entries:
+            if is_update := any(rest[2:]):
+                self._is_memory_read(key)  # First, since to read back what the turn has set is no read.
             self[key] = decode(blob)
-            if any(rest[2:]):
-                self._is_memory_read(key)
+            if is_update:
                 self._updated[key] = self._clock
             elif 0 < len(rest) < 3:
                 self._mark_as_default(key)

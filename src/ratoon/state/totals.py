@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import copy
 from datetime import timedelta
 from decimal import Decimal
@@ -27,8 +27,8 @@ class _Marked:
     _was_formatted = False
     _sums: list[Any] | None = None
     """For a field of a total, what adding to it gave. The class may well have turned those into plain numbers."""
-    _counted_from: tuple[str, Any] | None = None
-    """A key of memory and its value, as long as this is that value with amounts added or taken away."""
+    _counted_from: Mapping[str, Any] = {}
+    """Keys of memory and their values, as long as this is that value with amounts added or taken away."""
 
     def _plain(self) -> Any:
         return type(self).__bases__[1].__getnewargs__(self)[0]  # type: ignore[attr-defined]
@@ -90,16 +90,16 @@ def as_count(value: Any, key: str) -> Any:
     """An amount that was read from memory. The mark tells `n + 1`, which commutes, from `n * 2` and `max(n, 5)`."""
     if type(plain := unmarked(value)) not in AMOUNTS:
         return value
-    return _count_on(marked(value, frozenset()), (key, plain))
+    return _count_on(marked(value, frozenset()), {key: plain})
 
 
-def counted_from(value: Any) -> tuple[str, Any] | None:
-    return value._counted_from if isinstance(value, _Marked) else None
+def counted_from(value: Any) -> Mapping[str, Any]:
+    return value._counted_from if isinstance(value, _Marked) else {}
 
 
-def _count_on(value: Any, start: tuple[str, Any] | None) -> Any:
-    if start and isinstance(value, _Marked):
-        value._counted_from = start
+def _count_on(value: Any, starts: Mapping[str, Any]) -> Any:
+    if starts and isinstance(value, _Marked):
+        value._counted_from = starts
     return value
 
 
@@ -161,8 +161,12 @@ def _keeping_mark(operation: Callable[..., Any], *, reflected: bool = False) -> 
         if operation is operator.add and operands[0]._sums is not None and plain[1] is operands[1] and plain[1]:
             operands[0]._sums.append(result)
         made = marked(result, keys)
-        if operation in (operator.add, operator.sub, round) and not any(map(counted_from, operands[1:])):
-            _count_on(made, counted_from(operands[0]))
+        if operation in (operator.add, operator.sub, round):
+            first, second = counted_from(operands[0]), counted_from(operands[1]) if operands[1:] else {}
+            if second:  # To one key another's value is an amount like any. Its own, as in `n + n`, is not.
+                both = {**first, **second} if operation is operator.add else first
+                first = {key: start for key, start in both.items() if (key in first) != (key in second)}
+            _count_on(made, first)
         return made
 
     return method
