@@ -6,12 +6,13 @@ from decimal import Decimal
 from typing import Annotated, TypedDict
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from ratoon import (
     Agent,
     CachePolicy,
     Event,
+    GraphError,
     NodeFailed,
     RequestInput,
     Runner,
@@ -303,6 +304,14 @@ def test_an_output_to_a_users_key_in_a_thread_without_one_reaches_nobody(store):
 
     inner = SubgraphNode(Workflow("inner", [("START", act)]), name="part", outputs={"card": "user:card"})
     assert play(flow(inner), store, steps, deps={"set": lambda state: state.update(card="4111")}) == {}
+
+
+def test_an_alias_cannot_make_a_field_pass_for_memory():
+    class State(BaseModel):
+        name: str = Field("", alias="user:name")
+
+    with pytest.raises(GraphError, match="prefix would do nothing"):
+        Runner(flow(act, state_schema=State), store="memory")
 
 
 def test_erasing_a_user_leaves_nothing_of_theirs_and_all_of_the_others(store):

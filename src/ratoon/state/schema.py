@@ -215,11 +215,19 @@ def schema_of(cls: Any) -> Schema:
             f"The annotations of the state_schema {cls.__name__} cannot be read: {error}. "
             "Define or import that name at the top level of its module."
         ) from None
+    aliases = {alias: key for key, info in infos.items() for alias in _aliases(info) if alias not in fields}
+    for alias, key in aliases.items():
+        if alias.startswith((*MEMORY, TEMPORARY)):
+            raise GraphError(
+                f"The field {key!r} of {cls.__name__} has the alias {alias!r}, but its state key is {key!r}, so the "
+                f"prefix would do nothing. Remove the field, since `ctx.state[{alias!r}]` fits any state_schema. To "
+                f"give it a type, use `pydantic.create_model(..., **{{{alias!r}: (type, default)}})` or a TypedDict."
+            )
     rules = shape_of(cls).shown
     return Schema(
         {key: dataclasses.replace(f, rule=rules.get(key)) for key, f in fields.items()},
         None if config.get("extra") == "allow" else cls.__name__,
-        {alias: key for key, info in infos.items() for alias in _aliases(info) if alias not in fields},
+        aliases,
         whole_validator(cls, list(fields), config),
     )
 
