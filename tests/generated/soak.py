@@ -11,6 +11,7 @@ from itertools import count
 from random import Random
 
 from scripts import random_script
+from undoing import undo_trials
 from verdicts import shrink, try_script
 
 
@@ -49,17 +50,25 @@ def soak_graphs(seed, wanted):
         print(f"seed {seed}: {len(cuts):,} graphs, {sum(cuts):,} cuts, {time.monotonic() - began:.0f} s", flush=True)
 
 
+def soak_undo(first_seed, wanted):
+    began, cuts = time.monotonic(), list(undo_trials(first_seed, wanted))
+    print(f"{len(cuts):,} workflows with undo, {sum(cuts):,} cuts, {time.monotonic() - began:.0f} s")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cuts", type=int, nargs="?", default=100_000)
     parser.add_argument("seed", type=int, nargs="?", default=1000)
     parser.add_argument("--by-kind", action="store_true", help="go on after a finding, and count them by kind")
     parser.add_argument("--graphs", action="store_true", help="try declared graphs instead of scripts")
+    parser.add_argument("--undo", action="store_true", help="try workflows with undo functions, outages and cancels")
     given = parser.parse_args()
     logging.disable(logging.ERROR)  # The scripts fail on purpose, and leave lanes behind when they do.
     os.environ.clear()  # Each failure searches it for secrets to mask.
     gc.freeze()
     if given.graphs:
         soak_graphs(given.seed, given.cuts)
+    elif given.undo:
+        soak_undo(given.seed, given.cuts)
     else:
         soak_scripts(given.seed, given.cuts, given.by_kind)

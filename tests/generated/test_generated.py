@@ -8,9 +8,11 @@ from scripts import Script
 from soak import script_trials
 from steps import Each, Lanes, Sequence
 from trials import run_batch
+from undoing import undo_trials
 from verdicts import try_script
 
 from ratoon import ReplayDivergence, Runner
+from ratoon.engine import doubts
 from ratoon.graph import walk
 from ratoon.ledger.binding import Binding
 from ratoon.ledger.matching import Matcher
@@ -53,6 +55,16 @@ def test_a_resume_that_passes_over_its_records_is_caught(monkeypatch):
 @pytest.mark.parametrize("number", [9, 19])
 def test_neither_timing_nor_a_cut_at_any_commit_changes_a_result_or_repeats_a_call(number):
     assert sum(run_batch(number, 20)) > 200
+
+
+def test_what_is_undone_is_undone_once_in_order_and_never_used_again_whatever_the_cut():
+    assert sum(undo_trials(0, 400)) >= 400
+
+
+def test_a_call_that_keeps_a_result_made_from_an_undone_one_is_caught(monkeypatch):
+    monkeypatch.setattr(doubts, "_is_given_the_same", lambda *_: True)
+    with pytest.raises(AssertionError, match="released ticket"):
+        sum(undo_trials(0, 3000))
 
 
 def match_by_position(monkeypatch):

@@ -8,7 +8,8 @@ from ratoon.engine.thread_state import new_salt
 from ratoon.errors import UsageError, near_misses
 from ratoon.ledger.history import History
 from ratoon.ledger.recorded import Recorded
-from ratoon.ledger.records import Row, StateGiven, StatusChanged, TurnStarted, from_row, to_row
+from ratoon.ledger.records import Forked, Row, StateGiven, StatusChanged, TurnStarted, from_row, to_row
+from ratoon.ledger.resets import resets_after, undoable_in
 from ratoon.ledger.writes import stored
 from ratoon.state.schema import Schema
 from ratoon.values.codec import Encoder
@@ -36,6 +37,15 @@ def forked(
     given = [schema.write(k, v, "The fork's state=", encoder.encode, lambda _: None) for k, v in state.items()]
     if given:
         kept.append(to_row(StateGiven(call.id, stored(given)), now))
+    undone = [each for each in undoable_in([turn], turn) if whole.calls[each.id].is_undone]
+    if undone and given:
+        raise UsageError(
+            f"{undone[-1].path} has been undone, so the fork has to run it afresh, and {at!r} may never get its "
+            f"state. Fork without state, or at {undone[-1].path!r}."
+        )
+    added = [to_row(each, now) for each in (*resets_after(undone, [turn], turn), Forked(turn.id))]
+    history.extend(added)
+    kept += added
     history.apply(StatusChanged(turn.id, "running"), now)  # So that it shows what has finished, not its last pause.
     shown = [*turn.written(), *(given if call.parent and schema is schema_at(turn.root or call) else ())]
     return [*kept, to_row(StatusChanged(turn.id, "paused", progress=turn.progress.changes(shown)), now)]

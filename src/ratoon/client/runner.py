@@ -190,7 +190,10 @@ class Runner(Threads, Generic[T]):
         await super().answer(thread_id, answers, state=state, by=by)
 
     async def cancel(self, thread_id: str) -> RunResult[T]:
-        """Ends the unfinished turn, wherever it runs, and returns once it has stopped. A finished one stays."""
+        """Ends the unfinished turn, wherever it runs, and returns once it has stopped. A finished one stays.
+
+        Its finished calls that have an `undo` are undone first. If an undo fails, that is raised: cancel again.
+        """
         thread = await self._cancel(before := await self.info(thread_id))
         try:
             if thread.is_between_turns and thread.workflow == self.workflow.name:
@@ -270,6 +273,12 @@ class Runner(Threads, Generic[T]):
         given, thread = self._answers(answers, state, by), await self.info(thread_id)
         driver = Driver(self._program, self._committer, thread_id, listener, on_divergence)
         return await driver.resume(thread, given, retry)
+
+    async def _until_undone(self, thread: ThreadInfo) -> ThreadInfo:
+        if thread.workflow != self.workflow.name:
+            return await super()._until_undone(thread)
+        await Driver(self._program, self._committer, thread.thread_id, None).finish_cancel(thread.head.turn)
+        return await self.info(thread.thread_id)
 
     async def _result_of(self, thread: ThreadInfo, turn: int) -> RunResult[T]:
         """That of the turn with that seq, though later ones may have begun."""

@@ -37,6 +37,9 @@ from ratoon.stores.protocol import Durability, Snapshot, Store, ThreadInfo, list
 from ratoon.values.codec import Encoder
 from ratoon.values.fingerprint import brief
 
+_TAKEN_UP = 2.0
+"""The seconds in which a worker that has room finds a thread that is due."""
+
 
 class Threads:
     """The threads of a store, for a program that lacks their workflows. A `Runner` has all of these methods too."""
@@ -147,7 +150,10 @@ class Threads:
         await self._post(await self.info(thread_id), item)
 
     async def cancel(self, thread_id: str) -> Any:
-        """Ends the unfinished turn, wherever it runs, and returns once it has stopped. A finished one stays."""
+        """Ends the unfinished turn, wherever it runs, and returns once it has stopped. A finished one stays.
+
+        A turn with calls to undo stays `running` until a worker, a `resume` or a `Runner`'s cancel has done that.
+        """
         return await self._cancel(await self.info(thread_id))
 
     async def _cancel(self, thread: ThreadInfo) -> ThreadInfo:
@@ -158,17 +164,31 @@ class Threads:
         with self.store.subscribers.follow(thread_id) as follower:
             while not thread.has_ended and thread.head.turn == turn:
                 if monotonic() - began > CANCEL_TIMEOUT:
+                    if (await self._latest(thread_id)).turn.undoing:
+                        return await self._until_undone(thread)
                     raise ThreadBusy(
                         f"The executor of the thread {thread_id!r} has not stopped yet; a node may be blocking its "
                         "event loop. The cancel is stored, and takes effect as soon as it can."
                     )
                 try:
-                    await cancel_unowned(self._committer, thread_id, turn)
+                    if not await cancel_unowned(self._committer, thread_id, turn):
+                        thread = await self._until_undone(thread)
+                        break
                 except ThreadBusy:
                     await follower.wait(POLL)
                 thread = await self.info(thread_id)
         if self.store.remote and thread.status == "cancelled":
             await withdraw_calls_of(self._committer, thread.key, CANCEL_TIMEOUT)
+        return thread
+
+    async def _until_undone(self, thread: ThreadInfo) -> ThreadInfo:
+        """For a cancel that needs the app's code. It waits a while if a worker takes that up."""
+        turn, began = thread.head.turn, monotonic()
+        while (thread := await self.info(thread.thread_id)).head[:2] == ("running", turn):
+            patience = CANCEL_TIMEOUT if not thread.is_handed_on else _TAKEN_UP if self.store.has_workers else 0
+            if monotonic() - began >= patience:
+                break
+            await asyncio.sleep(POLL)
         return thread
 
     async def _until_at_rest(self, thread_id: str) -> None:
@@ -233,7 +253,7 @@ class Threads:
             try:
                 await self.delete(thread.thread_id)
             except ThreadBusy:
-                await self._post(thread, Cancel(thread.head.turn))
+                await self._post(thread, Cancel(thread.head.turn, undoes=False))
                 await asyncio.sleep(POLL)
                 return False
         return True

@@ -10,8 +10,10 @@ A call is *waiting* when nothing in it can go on until something comes from outs
 *stopped*: whatever its code catches, the call can neither finish nor start a child.
 """
 
+from bisect import bisect
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from hashlib import sha256
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -19,6 +21,7 @@ from ratoon.asyncio_internals import Task, running_task
 from ratoon.engine.caller_reads import CallerReads
 from ratoon.engine.children import Children, Stop, ThreadJob
 from ratoon.engine.deduplication import EventDeduplicator
+from ratoon.engine.doubts import Consultations
 from ratoon.engine.execution import Execution
 from ratoon.engine.held_calls import GateMode
 from ratoon.engine.outcome import Draft
@@ -27,7 +30,7 @@ from ratoon.errors import RatoonError
 from ratoon.ledger.failures import error_of
 from ratoon.ledger.matching import Matcher, identity
 from ratoon.ledger.recorded import REQUEST, Recorded
-from ratoon.ledger.records import Abandoned, CallStarted, Emitted, Restarted
+from ratoon.ledger.records import Abandoned, CallStarted, Consulted, Emitted, Restarted
 from ratoon.ledger.writes import Write
 from ratoon.state.cells import Cells
 from ratoon.state.schema import applied
@@ -252,7 +255,10 @@ class Call:
             start = each.start
             # A step's `via` is a seq, which a failover can change. Format 1 has no other mark of its place.
             what = identity(start._replace(via=0) if start.via is not None and start.occurrence else start)
-            each._key = sha256(pack((each.parent and each.parent.key, what, start.occurrence))).hexdigest()[:32]
+            parts: tuple[object, ...] = each.parent and each.parent.key, what, start.occurrence
+            if each.parent and each.parent.record and (undos := bisect(each.parent.record.reopened_at, each.id)):
+                parts += (undos,)  # What a parent begins after an undo is new work.
+            each._key = sha256(pack(parts)).hexdigest()[:32]
         return self._key
 
     def key_to_act_on(self) -> str:
@@ -340,13 +346,25 @@ class Call:
             records = [each for each in records if each.name != REQUEST or each.output is None]
         if self.attempt.error:  # The steps of a graph that failed are nothing to its handler.
             records, owed = [each for each in records if each.start.via is None], []
-        return Matcher(records, owed) if records or owed else None
+        return Matcher(records, owed) if records or owed or (self.record and self.record.set_aside) else None
 
     def record_reads(self) -> None:
         """From now on, what it or a call below it reads of its caller's own writes goes on record."""
         known = self.record.state_read if self.record else ()
         reads = CallerReads(self.execution, self.id, self.spec.written, known, self.enclosure.reads)
         self.enclosure = self.enclosure._replace(reads=reads)
+
+    def record_consulting(self) -> None:
+        """From now on, all that it or a call below it reads of state goes on record."""
+        if (known := self.record.consulted if self.record else None) is None:
+            self.execution.journal.append(Consulted(self.id, ()))
+        reads = Consultations(self.execution, self.id, self.spec, known or (), self.enclosure.reads)
+        self.enclosure = self.enclosure._replace(reads=reads)
+        reads.update(self.node.binds)
+
+    def forgo_undo(self) -> None:
+        """It is about to finish without having done its node's work, as a tool does that a person has declined."""
+        self.node = replace(self.node, undo=None)
 
     def is_untouched(self) -> bool:
         """Whether it is running, and its body has had no way to read state, call children or draft an outcome."""

@@ -9,6 +9,7 @@ from time import monotonic
 from ratoon.engine.writer import TurnWriter
 from ratoon.errors import Damaged, ThreadBusy, ThreadNotFound
 from ratoon.ledger.mail import Cancel, mail_row
+from ratoon.ledger.resets import needs_code_to_cancel
 from ratoon.stores.committer import POLL, Committer
 from ratoon.stores.journal import owning
 from ratoon.stores.protocol import Head, Store, ThreadInfo
@@ -16,19 +17,28 @@ from ratoon.stores.protocol import Head, Store, ThreadInfo
 CANCEL_TIMEOUT = 10.0
 
 
-async def cancel_unowned(committer: Committer, thread_id: str, turn: int, *, by_caller: bool = False) -> None:
-    """Raises `ThreadBusy` if an executor has the thread."""
+async def cancel_unowned(committer: Committer, thread_id: str, turn: int, *, by_caller: bool = False) -> bool:
+    """Raises `ThreadBusy` if an executor has the thread.
+
+    False if the turn has something to undo first. It is then due, and whoever runs it next does that and cancels it.
+    """
     async with owning(committer, thread_id) as journal:
         if (thread := journal.thread).has_ended or thread.head.turn != turn:
-            return
+            return True
         try:
             writer = await TurnWriter.of(journal)
         except Damaged:  # No record can be added, but its row can say that nobody is to run it.
             journal.summarise(Head("cancelled", turn, 0, thread.head.tokens, None, thread.posted, thread.head.caller))
-            return
+            return True
+        if needs_code_to_cancel(writer.turn):
+            writer.begin_cancel()
+            if not thread.is_handed_on:
+                writer.hand_to_worker()
+            return False
         # Without its mail, a worker has used this cancel, and the call was sent off again since.
         if writer.mailbox.cancel or not by_caller:
             writer.cancel(by_caller=by_caller)
+        return True
 
 
 async def withdraw(committer: Committer, thread_id: str) -> None:

@@ -134,11 +134,10 @@ def records_to_retry(turn: Recorded) -> list[Blamed]:
     """For `resume(retry="failed")`: lets the caught failures that led to the turn's run again."""
     records, failed = [], [turn]
     for parent in failed:
-        if caught := [
-            each for each in parent.children if each.id in parent.caught and (each.handled or each.withdrawn)
-        ]:
+        children = [*parent.children, *(each for each in parent.set_aside if each.is_doubted)]
+        if caught := [each for each in children if each.id in parent.caught and (each.handled or each.withdrawn)]:
             records.append(Blamed(parent.id, min(each.end for each in caught), [each.id for each in caught]))
-        failed += [*caught, *(each for each in parent.children if not each.settled and not each.withdrawn)]
+        failed += [*caught, *(each for each in children if not each.settled and not each.withdrawn)]
     return records
 
 

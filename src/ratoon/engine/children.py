@@ -108,6 +108,9 @@ class Children(Generic[C]):
         for each in record.children if record else ():
             if type(number := each.start.run_id) is int:
                 self.numbers[each.name] = number
+        for each in record.set_aside if record else ():
+            if type(number := each.start.run_id) is int:
+                self.numbers[each.name] = max(number, self.numbers.get(each.name, 0))
         for name, number in record.bookmark.numbers.items() if record and record.bookmark else ():
             self.numbers[name] = max(number, self.numbers.get(name, 0))
         self._occurrences: dict[Identity, int] = {}
@@ -199,7 +202,9 @@ class Children(Generic[C]):
         return not self._review()
 
     def open_holdings(self, parent: object) -> Holdings:
-        self.holdings = Holdings(parent, self.replay.matcher if self.replay else None)
+        follows_undo = bool(self._parent.record and self._parent.record.set_aside)
+        matcher = self.replay.matcher if self.replay else None
+        self.holdings = Holdings(parent, matcher, follows_undo, self._execution.settings.deps)
         return self.holdings
 
     async def patched(self, name: str) -> bool:

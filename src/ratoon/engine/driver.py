@@ -121,6 +121,14 @@ class Driver:
         except RatoonError as error:  # It is not the failure of this caller's turn.
             log.warning("A queued input of the thread %r failed: %r", self.thread_id, str(error))
 
+    async def finish_cancel(self, turn: int) -> None:
+        """Runs the undo calls that a cancel has left, or waits for whoever does. Raises what one of them does."""
+        while (thread := await self._info()).head.turn == turn and not thread.has_ended:
+            try:
+                await self._go_on(None, lambda journal: journal.head.turn == turn)
+            except (ThreadBusy, _Moved):
+                await asyncio.sleep(POLL)
+
     async def result_of(self, thread: ThreadInfo, turn: int) -> ThreadState:
         """How the thread stood at the end of the turn with that seq, or stands now if that is its latest."""
         state = await self.program.load(self.committer, thread)
@@ -182,7 +190,8 @@ class Driver:
                     return (await self.program.load(self.committer, thread)).result()
                 try:
                     if is_to_stop:
-                        await cancel_unowned(self.committer, self.thread_id, stops)
+                        if not await cancel_unowned(self.committer, self.thread_id, stops) and not given.later:
+                            await driver._go_on(None, lambda journal: journal.head.turn == stops)
                     elif not given.later:
                         await driver._take_further(thread)
                 except (ThreadBusy, _Moved):

@@ -4,9 +4,10 @@ import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable, Hashable
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from ratoon.asyncio_internals import start_task
 from ratoon.engine.budget import Budget
@@ -24,6 +25,9 @@ from ratoon.ledger.results import Question, Usage
 from ratoon.state.memory import MemoryUse
 from ratoon.stores.journal import Journal
 from ratoon.values.codec import Encoder
+
+if TYPE_CHECKING:
+    from ratoon.engine.undoing import Undoing
 
 
 class WorkerState:
@@ -69,6 +73,9 @@ class Settings:
 class Execution:
     """Owns the end of the stretch, and the ways out of it: to the store, the mail and the listeners."""
 
+    is_aside = False
+    _on_replayed: Callable[[Any], None] | None = None
+
     def __init__(
         self,
         settings: Settings,
@@ -90,6 +97,8 @@ class Execution:
         """Whether nothing needs to be done before each body."""
         self.ended: asyncio.Future[Any] = self.loop.create_future()
         """What `halt` was first given."""
+        self.undoing: Undoing | None = None
+        """Set once the turn has made a call that can be undone."""
         self.has_caught = False
         """Whether a parent has failed after it had caught a failure."""
         self.keeps_parked = bool(self.mailbox.answers) and on_divergence == "fail" and not settings.dry_run
@@ -110,6 +119,30 @@ class Execution:
     @property
     def halted(self) -> bool:
         return self.ended.done()
+
+    def keep_undoing(self, undoing: "Undoing") -> None:
+        self.undoing = undoing
+
+    def note_replayed(self, call: Any) -> None:
+        """A `Call` has found its record, and it or a call below it can be undone."""
+        if self._on_replayed:
+            self._on_replayed(call)
+        elif self.undoing:
+            self.undoing.note_replayed(call)
+
+    def on_replayed(self, notice: Callable[[Any], None]) -> None:
+        self._on_replayed = notice
+
+    def aside(self, settings: Settings, journal: Journal | None = None) -> Self:
+        """For calls outside the turn's tree, which may outlast it. Given a journal, they write only to that."""
+        other = copy(self)
+        other.settings, other.ended, other.is_aside, other.undoing = settings, self.loop.create_future(), True, None
+        other._questions, other._stop_calls, other.keeps_parked = {}, lambda: None, False
+        if journal:
+            other.journal, other.writer = journal, TurnWriter(journal, LoadedThread(journal.thread, self._history, []))
+            other.mailbox, other.memory = other.writer.mailbox, MemoryUse(self.turn, journal.append)
+            other.is_plain, other.tracer, other.on_divergence = False, None, "rerun"
+        return other
 
     def on_halt(self, stop_calls: Callable[[], None]) -> None:
         self._stop_calls = stop_calls
@@ -138,6 +171,9 @@ class Execution:
         rows = await self.committer.read(self.store.read, self.journal.thread.key, after)
         self._history.extend(rows[self._history.seq - after :])
         return self._history.calls[call]
+
+    def as_last_read(self, call: int) -> Recorded | None:
+        return self._history.calls.get(call)
 
     async def check_lease(self) -> None:
         """Raises if the lease may have run out, and another process has the thread by now."""

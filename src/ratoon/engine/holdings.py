@@ -59,8 +59,11 @@ def may_hold(func: object) -> bool:
 class Holdings:
     """Owns what one attempt of a parent has seen its children hold."""
 
-    def __init__(self, parent: object, matcher: Matcher | None) -> None:
+    def __init__(self, parent: object, matcher: Matcher | None, follows_undo: bool, deps: object) -> None:
         """`parent` is the user's node, and `matcher` has the records of its children if it runs again."""
+        self._follows_undo, self._deps = follows_undo, deps
+        self.from_results: dict[Held, set[str]] = {}
+        """After an undo, for what each call holds, the labels of the values that an earlier result may have given."""
         caller: Any = getattr(parent, "func", None)
         while type(caller) is MethodType or hasattr(caller, "__wrapped__"):
             caller = getattr(caller, "__func__", None) or caller.__wrapped__
@@ -83,6 +86,8 @@ class Holdings:
         is_kept = is_in_a_variable(given, references, called_in)  # Before anything else looks at the variables.
         self._called_in, self._is_lasting = f"{called_in.f_code.co_qualname}.", True
         self._fresh: set[int] = set()
+        self._variables: dict[str, tuple[bool, object]] = {}
+        """By label, a closure's variables and a partial's arguments, each after whether the parent set it."""
         self._code_seen = [facts_about(called_in.f_code)]
         self._refilled = self._refilled_in(called_in)
         self._rows: dict[str, Mapping[str, Any]] = {}
@@ -113,7 +118,24 @@ class Holdings:
             for label, mark, tells, _ in values
         )
         self._last = (holder if self._is_lasting else None, name, held)
+        if self._follows_undo:
+            self.from_results[held] = self._labels_from_results(values, called_in)
         return held
+
+    def _labels_from_results(self, values: list[_Value], called_in: FrameType) -> set[str]:
+        """All of what only the parent's variables hold, nothing of what came from outside, and else what is steady."""
+        objects = [value for is_own, value in self._variables.values() if is_own and not is_plain(value)]
+        reaches = [Reach(each, called_in) for each in (self._parent, self._deps)] if objects else []
+        counts = {
+            f"{label}.": is_own and (is_plain(value) or all(each.is_only_local(value) for each in reaches))
+            for label, (is_own, value) in self._variables.items()
+            if not (is_own and callable(value))  # Its own variables have their say.
+        }
+        return {
+            _stored(label)
+            for label, _, tells, _ in values
+            if next((each for above, each in counts.items() if f"{label}.".startswith(above)), tells)
+        }
 
     def _picked_anew(self, name: str, values: list[_Value], called_in: FrameType) -> list[str]:
         """The labels that differ from the record because they are another object's, and not because one changed."""
@@ -190,6 +212,7 @@ class Holdings:
             yield from self._read(f"{label}.self", thing.__self__, is_fresh, depth - 1)
         elif depth and isinstance(thing, partial):
             arguments = {f"args[{at}]": each for at, each in enumerate(thing.args)} | thing.keywords
+            self._variables.update({f"{label}.{name}": (is_fresh, each) for name, each in arguments.items()})
             yield from self._read_each(label, arguments.items(), is_fresh, depth - 1, thing)
             yield from self._read(f"{label}.func", thing.func, False, depth - 1)
         elif depth:
@@ -267,12 +290,16 @@ class Holdings:
         yield f"{label}.operations", facts.operations, _Tells.AS_LAST_RESORT, None
         defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(func.__defaults__ or ()), strict=False)
         named = (*defaults, *(func.__kwdefaults__ or {}).items())
+        self._variables[f"{label}.code"] = False, None  # An edit is no other input.
+        for name, value in named:
+            self._variables[f"{label}.{name}"] = is_own or is_fresh, value
         yield from self._read_each(label, named, is_own or is_fresh, depth, func)
         for name, cell in zip(code.co_freevars, func.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable is not set yet.
                 value, is_shared = cell.cell_contents, name in facts.assigns or name in self._shared
                 is_outer = is_shared or id(cell) in self._outer
                 is_new = (is_own or id(cell) in self._fresh) and not is_outer
+                self._variables[f"{label}.{name}"] = is_new, value
                 values = self._read_each(label, [(name, value)], is_new, depth, None if is_outer else func)
                 yield from values if is_new or id(value) in self._refilled else self._once(cell, values)
 

@@ -50,12 +50,15 @@ class FinalError(Exception):
 
 async def run_call(call: Call) -> Outcome:
     """Returns the call's outcome once that is committed. By then the call has its id and its path."""
-    parent, journal = call.parent, call.execution.journal
+    parent, execution = call.parent, call.execution
+    journal = execution.journal
     assert parent is not None
     if parent.stopped:
         await _refuse(call, parent)
     if parent.draft.unawaited:
         raise unawaited(parent, parent.draft.unawaited)
+    if call.node.undo:
+        call.node.undo.admit(call)
     siblings = parent.children or parent.open_children()
     after = siblings.enter(call)
     try:
@@ -80,6 +83,8 @@ async def run_call(call: Call) -> Outcome:
             await _restart(call, call.record, parent, siblings)
         else:
             call.begin(_new_start(call, parent, siblings, after))
+        if execution.undoing and (call.node.has_context or call.node.binds):
+            call.record_consulting()
         if call.spec.written:
             call.record_reads()
         if call.node.has_context and call.node.name in call.execution.settings.key_readers:
@@ -87,6 +92,8 @@ async def run_call(call: Call) -> Outcome:
         while True:
             try:
                 outcome = await (_run_body(call) if _is_plain(call) else _run_attempt(call))
+                if execution.undoing:
+                    await execution.undoing.before_finish(call)
                 break
             except BaseException as error:
                 call = await _after_failure(call, parent, siblings, error)
@@ -99,6 +106,8 @@ async def run_call(call: Call) -> Outcome:
             journal.append(Wrote(call.id, stored_at(outcome.writes, journal.seq + 1), outcome.read))
         call.move("finished")
         journal.append(quickly(Finished, (call.id, outcome.output, outcome.steering)))
+        if execution.undoing:
+            execution.undoing.note_finished(call)
         # What no node follows shares the turn's last commit.
         is_last = call.depth <= 1 or outcome.is_derived or (call.spec.ends_turn and outcome.steering is None)
         if not is_last and not (call.record and _is_safe_in_mail(call)):
@@ -147,7 +156,10 @@ async def _replay(call: Call, parent: Call, siblings: Children[Call], replay: Re
     """Finds the call's record. Returns its outcome, or raises its failure, if there is nothing left to run."""
     wanted = call.spec.start(parent.id, after)
     leeway = _IN_BODY if call.task is parent.task else _IN_LANE
-    if (record := replay.claim(wanted, call.spec.written, leeway)) is None:
+    record = replay.claim(wanted, call.spec.written, leeway) or replay.claim_doubted(
+        call.spec, wanted, siblings.holdings
+    )
+    if record is None:
         schema = call.node.start.request.schema if isinstance(call.node.start, Ask) else None
         found = await replay.held.resolve(wanted, call.spec.written, schema, call.task)
         if found and found.replaced:
@@ -156,6 +168,10 @@ async def _replay(call: Call, parent: Call, siblings: Children[Call], replay: Re
             await replay.held.admit(call)
             return None
     call.match(record)
+    if record.holds_undo or call.node.undo:
+        call.execution.note_replayed(call)
+        if call.stopped:
+            raise asyncio.CancelledError
     if not replay.order.passes(record.id):
         gaps = replay.order.gaps
         await replay.order.reach(record.id, is_start=True)
@@ -212,6 +228,8 @@ def _new_start(call: Call, parent: Call, siblings: Children[Call], after: int) -
         if via is None and node.has_context:  # No other call can read the key that this goes into.
             occurrence = siblings.next_occurrence(spec.start(parent.id, after))
         run_id = siblings.next_number(node.name)
+    elif call.execution.undoing and siblings.failures.has_any:  # Its children must not get the keys of undone ones.
+        occurrence = call.execution.undoing.times_undone(parent.id, node.name, run_id)
     if spec.has_sub_branch:
         branch = f"{branch}.{node.name}@{run_id}" if branch else f"{node.name}@{run_id}"
     blob, held = (spec.input, siblings.held_to_store(spec.held)) if via is None else (None, ())
@@ -342,10 +360,14 @@ async def _after_failure(call: Call, parent: Call, siblings: Children[Call], rai
             execution.note_caught()
     error = wrapped(raised.__cause__ if is_final and raised.__cause__ else raised, call.path)
     failure, node, number = failure_of(error, call.path), call.node, call.attempt.number
-    if node.retry and not is_final and (delay := node.retry(number, error)) is not None:
+    delay = node.retry(number, error) if node.retry and not is_final else None
+    falls_back = node.on_error and not is_final and not isinstance(error, UsageError | UnsupportedValue)
+    if execution.undoing:
+        await execution.undoing.after_failure(call, error, is_for_good=delay is None and not falls_back)
+    if delay is not None:
         journal.append(Retried(call.id, wake_at := execution.clock.now() + delay, *failure))
         return _next_attempt(call, parent, siblings, call.again(number + 1, wake_at))
-    if node.on_error and not is_final and not isinstance(error, UsageError | UnsupportedValue):
+    if falls_back:
         call.depends_on(OUTSIDE)  # A fallback stands for this run alone.
         if not is_graph:  # A graph's steps are still its own if the handler fails.
             journal.append(Blamed(call.id, call.id, ()))
@@ -389,4 +411,6 @@ def _record_cancel(call: Call, parent: Call, siblings: Children[Call]) -> None:
         call.execution.journal.append(
             Cancelled(call.id)
         )  # Its result was being committed, and the caller never got it.
+        if call.execution.undoing:
+            call.execution.undoing.note_unused(call)
     siblings.failures.note_cancelled(call.id)

@@ -84,7 +84,10 @@ async def remember(execution: Execution, changes: Sequence[Change]) -> None:
 def inherited_by_fork(state: ThreadState) -> list[Change]:
     """What the calls that a fork takes over have written. Memory has that from the original."""
     turn, fields = state.loaded.turn, state.schema.fields
-    calls = sorted((each for each in state.loaded.history.calls.values() if each.end > turn.id), key=lambda c: c.end)
+    calls = list(turn.children)
+    for call in calls:  # Without those that an undo has set aside.
+        calls += call.children
+    calls.sort(key=lambda call: call.end)
     own = [write for call in calls for write in call.writes if write.by == call.path and ":" in write.key]
     writes = [write for write in own if not write.adds or fields.get(write.key, ANYTHING).reducer]
     return changes_to_memory(state, applied(state.cells, writes, state.schema), writes)

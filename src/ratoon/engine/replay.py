@@ -7,10 +7,13 @@ import asyncio
 from collections.abc import Callable
 
 from ratoon.engine.divergence import diverge, end_run
+from ratoon.engine.doubts import Doubts
 from ratoon.engine.execution import Execution
 from ratoon.engine.held_calls import GateMode, HeldCalls, Replaying
+from ratoon.engine.holdings import Holdings
 from ratoon.engine.lanes import Lanes
 from ratoon.engine.replay_order import ReplayOrder, patience_for
+from ratoon.engine.runnable import CallSpec
 from ratoon.ledger.matching import Leeway, Matcher, Written
 from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import CallStarted, Claimed
@@ -34,6 +37,7 @@ class Replay:
         self._execution, self._parent, self._lanes, self._running, self._mode = execution, parent, lanes, running, mode
         self.matcher, self.order = matcher, ReplayOrder(parent, matcher.records, lanes, self._at_gap)
         self._held: HeldCalls | None = None
+        self._doubts = Doubts(parent.record) if parent.record and parent.record.set_aside else None
 
     @property
     def held(self) -> HeldCalls:
@@ -68,6 +72,15 @@ class Replay:
                 self._execution.journal.append(Claimed(record.id, None))
             if self._held:
                 self._held.note_claim()
+        return record
+
+    def claim_doubted(self, spec: CallSpec, call: CallStarted, holdings: Holdings | None) -> Recorded | None:
+        if self._doubts is None:
+            return None
+        from_results = holdings.from_results.get(spec.held, set()) if holdings else set()
+        if record := self._doubts.take(spec, call, from_results):
+            matched_by = None if call.via is None else (None, call.via, None, call.held)
+            self._execution.journal.append(Claimed(record.id, matched_by))
         return record
 
     async def wait_for_cancel(self, call: Replaying, record: Recorded) -> None:

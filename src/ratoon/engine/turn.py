@@ -20,6 +20,7 @@ from ratoon.engine.outcome import Outcome
 from ratoon.engine.parking import park_below
 from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.engine.thread_state import ThreadState, without_temporary
+from ratoon.engine.undoing import Undoing
 from ratoon.errors import (
     Damaged,
     NodeFailed,
@@ -37,6 +38,7 @@ from ratoon.ledger.mail import Cancel
 from ratoon.ledger.past import Bookmark
 from ratoon.ledger.recorded import Turn
 from ratoon.ledger.records import NO_TAGS, Bookmarked, Filled, Origin, Refused, Status, Steering, Totals, TurnStarted
+from ratoon.ledger.resets import undoable_in
 from ratoon.ledger.results import Question, RunResult, moment
 from ratoon.ledger.writes import MEMORY, MESSAGES, Write
 from ratoon.state.cells import EMPTY, Cells, laid_over, values_of
@@ -146,6 +148,8 @@ class _Pause(NamedTuple):
 class TurnRun:
     """Owns the top of the tree of calls. To the root it is a graph with one step."""
 
+    _was_cut_short = True
+
     def __init__(self, program: Program, execution: Execution, state: ThreadState) -> None:
         self._program, self._execution, self._turn = program, execution, execution.turn
         self._replays, self._state = bool(self._turn.children), state
@@ -173,6 +177,8 @@ class TurnRun:
         if has_to_recall(execution):
             await recall(execution, self._state)
         top = self._top = self._make_top()
+        if self._turn.has_undo:
+            Undoing.of(execution).note_root(Call(execution, top, self._spec))
         if self._state.loaded.outdates_checkpoint:
             journal.save(self._state.loaded.snapshot)
         if self._state.fills:
@@ -182,6 +188,18 @@ class TurnRun:
         # A worker's crashes are counted by this record, and a lease may have run out while the ledger was read.
         if journal.committed < self._turn.id or self._program.worker or execution.store.remote:
             await journal.commit()
+        try:
+            if execution.undoing and (ending := await execution.undoing.go_on()):
+                return await self._end(await execution.undoing.at_end(ending))
+            await self._run_calls(top)
+            ending = execution.ended.result()
+            return await self._end(await execution.undoing.at_end(ending) if execution.undoing else ending)
+        finally:
+            if execution.undoing:
+                await execution.undoing.stop()
+
+    async def _run_calls(self, top: Call) -> None:
+        execution, journal = self._execution, self._execution.journal
         top.run_in(start_task(self._run_root()))
         self._stopped: asyncio.Future[None] = execution.loop.create_future()
         top.watch(self._pause)
@@ -197,14 +215,15 @@ class TurnRun:
             execution.halt(asyncio.CancelledError())
             if not top.task.done():
                 await asyncio.wait([top.task], timeout=_CLEAN_UP)
-        return await self._end(execution.ended.result())
 
     async def _end(self, ending: Outcome | _Pause | Cancel | BaseException) -> RunResult[Any]:
         execution, writer = self._execution, self._execution.writer
         cells = EMPTY
         if isinstance(ending, Outcome | _Pause):
             cells = applied(self._spec.cells, ending.writes, self._spec.schema)
-            if changes := changes_to_memory(self._state, cells, ending.writes):
+            # Other threads must not see what may yet be undone.
+            is_held_back = execution.undoing and isinstance(ending, _Pause)
+            if not is_held_back and (changes := changes_to_memory(self._state, cells, ending.writes)):
                 try:
                     await remember(execution, changes)
                 except (StateConflict, UsageError, UnsupportedValue) as error:
@@ -256,7 +275,8 @@ class TurnRun:
         if execution.memory.touched or self._turn.given_keys:
             with suppress(RatoonError):  # A conflict comes up again if the turn is resumed.
                 writes = state.kept_writes(cast(Turn, await execution.recorded(self._turn.id)))
-                if changes := changes_to_memory(state, applied(state.cells, writes, state.schema), writes):
+                changes = changes_to_memory(state, applied(state.cells, writes, state.schema), writes)
+                if changes and not (execution.undoing and undoable_in([self._turn], self._turn)):
                     await remember(execution, changes)
         if self._spec.schema.has_reducers:
             with suppress(RatoonError):  # The error that ends the turn matters more.
@@ -353,6 +373,8 @@ class TurnRun:
     def bookmarks(self) -> dict[int, Bookmark]:
         """None unless a checkpoint is due."""
         execution = self._execution
+        if execution.undoing:  # An undo needs the records of the past steps, and a resume may go back to them.
+            return {}
         if execution.halted or self._turn.origin or not self._state.is_checkpoint_due(execution.journal.seq):
             return {}
         root = next(iter(self._top.open_children().open), None)

@@ -8,7 +8,17 @@ from ratoon.engine.loading import LoadedThread
 from ratoon.engine.mailbox import Mailbox
 from ratoon.engine.outcome import Outcome
 from ratoon.ledger.mail import WITHDRAWN, Answer, Reply, mail_row
-from ratoon.ledger.records import Asked, Failure, Labelled, OnDivergence, Status, StatusChanged, Totals
+from ratoon.ledger.records import (
+    Asked,
+    Cancelled,
+    Failure,
+    Labelled,
+    OnDivergence,
+    Status,
+    StatusChanged,
+    Totals,
+    Undoing,
+)
 from ratoon.ledger.results import Usage, spent_records, stored_usage, usage_in
 from ratoon.ledger.writes import Write
 from ratoon.stores.journal import Journal
@@ -73,6 +83,14 @@ class TurnWriter:
         """Makes the turn due. Without `on_divergence`, a choice that has not been used yet stands."""
         self._journal.append(StatusChanged(self.turn.id, "running", on_divergence=on_divergence))
         self._journal.summarise(self._journal.head._replace(status="running", wake_at=0.0, misfit=None, tried_by=""))
+
+    def begin_cancel(self) -> None:
+        """For a turn that has something to undo first. From here on it can only be cancelled."""
+        if self.turn not in self.turn.undoing:
+            self._journal.append(Undoing(self.turn.id, False))
+        for question in sorted(self.open_questions):
+            self._journal.append(Cancelled(question, False))
+            self.close_question(question)
 
     def pause(
         self,

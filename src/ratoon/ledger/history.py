@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args
 from ratoon.errors import Damaged
 from ratoon.ledger import records as r
 from ratoon.ledger.past import Bookmark, Places, Shortcut, Standing
-from ratoon.ledger.recorded import ASK, REQUEST, Parking, Recorded, StandingRequest, Stretch, Turn
+from ratoon.ledger.recorded import ASK, REQUEST, UNDO, Parking, Recorded, StandingRequest, Stretch, Turn, Undoable
 from ratoon.ledger.records import (
     Failure,
     Record,
@@ -72,6 +72,8 @@ class History:
         blob, via = call.start.input, call.start.via
         if blob is not None or call.parent is None:
             return blob or NONE
+        if call.took is not None:
+            return call.took
         if isinstance(via, tuple):
             return call.output or NONE
         if via and via not in self.calls:
@@ -159,13 +161,15 @@ class History:
                 above.has_waited, above = True, above.parent
         if parent.last_cancelled:
             self._settle_cancels(parent, went_on=True)
-        if isinstance(parent.children, list):
+        if parent.undoable and record.run_id == UNDO:
+            parent.undo_call = call
+        elif isinstance(parent.children, list):
             parent.children.append(call)
         else:
             parent.children = [call]
 
     def _restarted(self, call: Recorded, record: r.Restarted) -> None:
-        call.retried += call.failure is not None
+        call.retried, call.called_again_at = call.retried + (call.failure is not None), self.seq
         call.may_have_acted |= call.was_cut_off and (call.cancelled or not call.stretch.has_paused)
         call.output = call.steering = call.failure = call.ended_at = call.parked = None
         call.handled = call.is_caught = call.refused = call.cancelled = call.withdrawn = False
@@ -326,10 +330,57 @@ class History:
             failed.handled = failed.is_caught = failed.withdrawn = False
 
     def _claimed(self, call: Recorded, record: r.Claimed) -> None:
-        call.abandoned = False
+        call.abandoned, call.called_again_at = False, self.seq
+        if call.is_doubted and (parent := call.parent):
+            call.is_doubted, parent.set_aside = False, [each for each in parent.set_aside if each is not call]
+            parent.children = sorted([*parent.children, call], key=lambda each: each.id)
         if record.matched_by:
             blob, via, bound, held = (*record.matched_by, None)[:4]
             call.matched_by, call.state_read = call.start._replace(input=blob, via=via, bound=bound, held=held), ()
+
+    def _undoable(self, call: Recorded, record: r.Undoable) -> None:
+        call.has_undo_mark = True
+        if record.undo is None:
+            return
+        call.undoable, self.turns[-1].has_undo = Undoable(call.end, record.undo, call.output or NONE), True
+        call.undo_call, call.was_undone = None, False
+        holder: Recorded | None = call
+        while holder is not None and not holder.holds_undo:
+            holder.holds_undo, holder = True, holder.parent
+
+    def _undoing(self, call: Recorded, record: r.Undoing) -> None:
+        others = [each for each in self.turns[-1].undoing if each is not call]
+        self.turns[-1].undoing = others if record.is_over else [*others, call]
+
+    def _consulted(self, call: Recorded, record: r.Consulted) -> None:
+        call.consulted, self.turns[-1].has_undo = {**dict(record.digests), **(call.consulted or {})}, True
+
+    def _forked(self, turn: Turn, record: r.Forked) -> None:
+        turn.forked_at, turn.undoing = self.seq, ()
+
+    def _reset(self, call: Recorded, record: r.Reset) -> None:
+        assert call.parent is not None
+        if record.how == "undone":
+            call.undoable, call.was_undone = None, True
+        # The loser of a race still has to be waited for and cancelled, and a turn keeps its root.
+        if record.how == "reopened" or (record.how == "undone" and (call.withdrawn or call.parent.parent is None)):
+            self._reopen(call)
+        else:
+            if call.start.via is not None:
+                call.took = self.input_of(call)
+            call.abandoned, call.is_doubted = True, record.how == "doubted"
+            call.parent.set_aside = _with(call.parent.set_aside, call)
+
+    def _reopen(self, call: Recorded) -> None:
+        """It follows the resets of its children, and takes those out all at once."""
+        aside = set(call.set_aside)
+        if any(each.name == REQUEST and each in aside for each in call.children):
+            call.carried = call.uncarried = call.changes = call._uncarried_changes = ()
+        call.children = [each for each in call.children if each not in aside]
+        call.has_work = bool(call.bookmark) or any(each.has_work for each in call.children)
+        call.output = call.steering = call.request = call.parked = None
+        call.started_over = self.seq if call.retries else call.started_over
+        call.writes, call.retries, call.reopened_at = (), (), [*call.reopened_at, self.seq]
 
     def _refused(self, call: Recorded, record: r.Refused) -> None:
         call.refused = True

@@ -31,6 +31,8 @@ class Cancel(NamedTuple):
     """The seq of the turn's record, so that a late one cannot end the next turn."""
     by_caller: bool = False
     """Whether it comes from the caller of a remote call."""
+    undoes: bool = True
+    """False for a thread that is about to be erased."""
 
 
 class Queued(NamedTuple):
@@ -65,7 +67,7 @@ _TYPES: tuple[Any, ...] = get_args(Item)
 
 
 def mail_row(item: Item) -> Row:
-    fields = item[:1] if isinstance(item, Cancel) and not item.by_caller else item
+    fields = item[:1] if isinstance(item, Cancel) and item[1:] == (False, True) else item
     return (_TYPES.index(type(item)), *fields)
 
 

@@ -23,8 +23,10 @@ from ratoon.values.json.outward import readable
 
 ASK, REQUEST = "$ask", "$request"
 """The names of the built-in calls for `ctx.ask` and for a RequestInput."""
-MODEL_REQUEST, BEFORE_TOOL = "model_request", "before_tool"
+MODEL_REQUEST, BEFORE_TOOL, SHORTEN = "model_request", "before_tool", "shorten_history"
 """Those of an agent's children that are no tools."""
+UNDO = "undo"
+"""The run id of an undo call, which stands under the call that it undoes."""
 
 
 class StandingRequest(NamedTuple):
@@ -43,6 +45,14 @@ class Parking(NamedTuple):
     seq: int
     question: int
     writes: Sequence[Write]
+
+
+class Undoable(NamedTuple):
+    """What a call left to be undone."""
+
+    seq: int
+    undo: str
+    output: bytes
 
 
 @dataclass(slots=True)
@@ -123,6 +133,20 @@ class Recorded:
     """What a guard has not let through: "unsent" for that message, and "held" for the latest tool results."""
     is_apart = False
     """Whether it is an isolated call with such an agent in it."""
+    undoable: Undoable | None = None
+    """Set from its finish until it counts as not done."""
+    undo_call: "Recorded | None" = None
+    holds_undo = False
+    """Whether it, or a call below it, has been undoable."""
+    set_aside: Sequence["Recorded"] = ()
+    """The children that are undone, void or in doubt, and so are not among `children`. See `ledger.resets`."""
+    reopened_at: Sequence[int] = ()
+    called_again_at = 0
+    """The seq at which it last ran again, or came back on its parent's path."""
+    took: bytes | None = None
+    """For a step that was set aside, its input. The call that led to it may have another output by now."""
+    consulted: Mapping[str, bytes | None] | None = None
+    has_undo_mark = was_undone = is_doubted = False
     _path = ""
     withdrawn = False
     """Whether its parent cancelled it and went on, so that it must not start again."""
@@ -155,6 +179,15 @@ class Recorded:
     def settled(self) -> bool:
         """Whether a replay gets its outcome instead of running it."""
         return not self.withdrawn and (self.output is not None or self.handled)
+
+    @property
+    def fell_back(self) -> bool:
+        """Whether its latest attempt is its `on_error`."""
+        return bool(self.retries) and self.retries[-1][0] is None
+
+    @property
+    def is_undone(self) -> bool:
+        return self.was_undone or bool(self.undo_call and self.undo_call.output is not None)
 
     @property
     def was_cut_off(self) -> bool:
@@ -214,6 +247,11 @@ class Turn(Recorded):
     touched: Mapping[tuple[str, str], bytes | None] = {}
     """By a key of memory and how it was used. See `Touched`."""
     remembered: Mapping[str, tuple[bytes, int]] = {}
+    has_undo = False
+    """Whether it has begun a call that can be undone."""
+    undoing: Sequence[Recorded] = ()
+    """The calls under which undoing has begun and is not over. It is among them itself once it is cancelled."""
+    forked_at = 0
 
     def __init__(self, seq: int, record: r.TurnStarted, time: float) -> None:
         start = r.CallStarted(0, record.workflow, record.number, None, record.input, None, None, 0, 0, 0, ())
@@ -252,7 +290,7 @@ class Turn(Recorded):
 
     def written(self) -> Sequence[Write]:
         """What the turn's nodes have written. Before it pauses or ends, that is in the order of finishing."""
-        if (root := self.root) is None:
+        if (root := self.root) is None or root.was_undone:
             return ()
         if root.output is not None:
             return root.writes

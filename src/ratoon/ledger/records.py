@@ -445,11 +445,47 @@ class Remembered(NamedTuple):
     keys: Sequence[tuple[str, bytes, int]]
 
 
+class Undoable(NamedTuple):
+    """The call that has just finished has an undo, which is the function of that `module:qualname`."""
+
+    call: int
+    undo: str | None
+    """None if it did not do its node's work, as when `on_error` stood in."""
+
+
+class Undoing(NamedTuple):
+    """All that has finished under the call, or the turn, is to be undone before anything else runs. Or it has been."""
+
+    call: int
+    is_over: bool
+
+
+class Reset(NamedTuple):
+    """What an undo has made of the call. See `ledger.resets`. One that is `void` runs afresh, as one that is undone."""
+
+    call: int
+    how: Literal["undone", "void", "reopened", "doubted"]
+
+
+class Consulted(NamedTuple):
+    """The call, or one below it, read these state keys. Each has a digest of its value when the call began."""
+
+    call: int
+    digests: Sequence[tuple[str, bytes | None]]
+
+
+class Forked(NamedTuple):
+    """The records so far are copies of another thread's, whose work this one must not undo."""
+
+    turn: int
+
+
 Record: TypeAlias = (
     TurnStarted | CallStarted | Restarted | Wrote | Finished | Failed | Retried | Cancelled | Emitted | Asked
     | Requested | Handled | Blamed | Abandoned | Claimed | Refused | Spent | StatusChanged | Waiting | StateGiven
     | StateRead | Patched | Summed | Bookmarked | Pruned | Dropped | Parked | Totalled | Filled | Labelled
     | JobChanged | Chatted | Answered | Recalled | Touched | Remembered
+    | Undoable | Undoing | Reset | Consulted | Forked
 )  # fmt: skip
 """In the order of their kinds, from 0."""
 _TYPES: tuple[Any, ...] = get_args(Record)

@@ -8,13 +8,15 @@ from typing_extensions import TypedDict
 from ratoon.ledger.history import History
 from ratoon.ledger.recorded import Recorded, Turn
 from ratoon.ledger.records import Status
+from ratoon.ledger.resets import every_child
 from ratoon.ledger.results import Question, Usage
 from ratoon.ledger.veils import is_veiled
 from ratoon.ledger.writes import MESSAGES
 from ratoon.values.json.outward import readable
 
-CallStatus: TypeAlias = Status | Literal["interrupted"]
-"""A call is `paused` while all that is left of it is an open question, and `interrupted` if its turn stopped first."""
+CallStatus: TypeAlias = Status | Literal["interrupted", "undone"]
+"""A call is `paused` while all that is left of it is an open question, and `interrupted` if its turn stopped first.
+One that is `undone` has its undo call as its last child."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +103,7 @@ def call_tree(history: History, turn: Turn, *, plain: bool = True) -> CallTree |
     statuses = _statuses(turn)
 
     def tree(call: Recorded) -> CallTree:
-        return _call(history, call, statuses[call], [tree(each) for each in call.children], plain, False)
+        return _call(history, call, statuses[call], [tree(each) for each in every_child(call)], plain, False)
 
     return tree(turn.root) if turn.root else None
 
@@ -150,6 +152,7 @@ def _call(
     history: History, call: Recorded, status: CallStatus, children: list[CallTree], plain: bool, is_foreign: bool
 ) -> CallTree:
     failure = call.failure or (call.retries[-1][1] if call.retries and call.output is None else None)
+    output = call.undo_call.start.input if call.undo_call else call.output
     own = [write for write in call.writes if write.by == call.path and write.key != MESSAGES]
     veiled = is_veiled(call)
     return CallTree(
@@ -161,7 +164,7 @@ def _call(
         started_at=call.started_at,
         ended_at=call.ended_at,
         input=None if veiled else readable(history.input_of(call), plain=plain),
-        output=None if call.output is None or veiled else readable(call.output, plain=plain),
+        output=None if output is None or veiled else readable(output, plain=plain),
         writes=[
             StateWrite(key, value, write.adds)
             for write in own
@@ -182,10 +185,13 @@ def _call(
 def _statuses(turn: Turn) -> dict[Recorded, CallStatus]:
     calls = list(turn.children)
     for call in calls:
-        calls += call.children
+        calls += every_child(call)
     statuses: dict[Recorded, CallStatus] = {}
     for call in reversed(calls):
-        statuses[call] = "completed" if call.output is not None else _unfinished(turn, call, statuses)
+        if call.is_undone:
+            statuses[call] = "undone"
+        else:
+            statuses[call] = "completed" if call.output is not None else _unfinished(turn, call, statuses)
     return statuses
 
 

@@ -16,6 +16,7 @@ from ratoon.engine.policies.cache import Cache, CachePolicy
 from ratoon.engine.policies.retry import RetryConfig, check_count
 from ratoon.engine.policies.throttle import Rate, Throttle
 from ratoon.engine.policies.timeout import within_timeout
+from ratoon.engine.policies.undo import Undo
 from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.errors import UsageError, near_misses
 from ratoon.nodes.function_body import FunctionBody
@@ -36,6 +37,7 @@ class Options(TypedDict, total=False):
     retry_config: RetryConfig | None
     timeout: Span | None
     on_error: Callable[..., Any] | None
+    undo: "Callable[..., Any] | Node[Any, Any] | None"
     rate_limit: Rate | None
     cache: CachePolicy | None
     queue: str | None
@@ -58,6 +60,7 @@ class Policies:
     input_schema: Any = None
     output_schema: Any = None
     on_error: Callable[..., Any] | None = None
+    undo: Any = None
     max_concurrency: int | None = None
     rate_limit: Rate | None = None
     cache: CachePolicy | None = None
@@ -79,6 +82,15 @@ class Policies:
             raise UsageError(f"cache of {name!r} is a CachePolicy, not {new.cache!r}.")
         if new.on_error is not None and (not callable(new.on_error) or isinstance(new.on_error, Node)):
             raise UsageError(f"on_error of {name!r} is a function such as `def handle(error)`, not {new.on_error!r}.")
+        if new.undo is not None and (
+            isinstance(new.undo, type) or not (callable(new.undo) or isinstance(new.undo, Node))
+        ):
+            raise UsageError(f"undo of {name!r} is a function such as `def release(node_input)`, not {new.undo!r}.")
+        if new.undo is not None and new.cache:
+            raise UsageError(
+                f"{name!r} has both an undo and a cache, so one thread could undo a result that others use. Cache "
+                "the part that changes nothing, as a node of its own."
+            )
         if new.queue is not None and not (isinstance(new.queue, str) and new.queue.isprintable() and new.queue.strip()):
             raise UsageError(f"queue of {name!r} is a name such as 'gpu', not {new.queue!r}.")
         if new.parallel_worker is not True and (new.parallel_worker or new.max_parallel_workers is not None):
@@ -99,6 +111,8 @@ class Policies:
             handler = self._with_schemas(replace(handler, rerun_on_resume=handler.has_context))
             binds, has_context = (*node.binds, *handler.binds), node.has_context or handler.has_context
             node = replace(node, on_error=handler, binds=tuple(dict.fromkeys(binds)), has_context=has_context)
+        if self.undo is not None:  # The undo may read any of the state that the call was given.
+            node = replace(node, undo=Undo(self.undo), has_context=True)
         if outer or timeout or self.queue:
             inner = (partial(within_timeout, timeout),) if timeout else ()
             node = replace(node, outer_policies=tuple(outer), inner_policies=inner, queue=self.queue)

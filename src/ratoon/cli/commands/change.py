@@ -1,10 +1,10 @@
-"""The commands that change a thread from outside. None of them runs a node."""
+"""The commands that change a thread from outside. None of them runs a node, but for an undo."""
 
 from typing import Annotated
 
 import typer
 
-from ratoon.cli.parsing.apps import load_app
+from ratoon.cli.parsing.apps import LoadedApp, load_app
 from ratoon.cli.parsing.arguments import (
     Answer,
     App,
@@ -24,10 +24,13 @@ from ratoon.cli.parsing.arguments import (
 from ratoon.cli.parsing.values import answer_values, json_value, pairs, span, state_values
 from ratoon.cli.render.output import counted, line, remark, reserve_stdout, say, say_json
 from ratoon.cli.render.shell import command
+from ratoon.client.deps import entered_deps
+from ratoon.client.runner import Runner
 from ratoon.client.service import ThreadService, status_of
 from ratoon.client.shown_state import with_shown_state
-from ratoon.errors import ThreadBusy, UsageError
+from ratoon.errors import RatoonError, ThreadBusy, UsageError
 from ratoon.ledger.results import RunResult
+from ratoon.stores.protocol import ThreadInfo
 
 
 def answer(
@@ -76,9 +79,26 @@ def send(
 
 
 def cancel(words: ThreadAfterApp, store: Store = None) -> None:
-    """End a thread's unfinished turn, wherever it runs."""
-    thread_id = only_thread(words, store)
-    status = status_of(with_service(ThreadService(store), lambda service: service.cancel(thread_id)))
+    """End a thread's unfinished turn, wherever it runs. With APP, also run its undo functions here."""
+    app, thread_id = split_app(words, store)[0], only_thread(words, store)
+
+    async def work(service: ThreadService) -> tuple[ThreadInfo, bool]:
+        turn = (await service.info(thread_id)).head.turn
+        thread = await service.cancel(thread_id)
+        if app and thread.head.turn == turn and not thread.has_ended:
+            runner = Runner((loaded := LoadedApp(app)).root(), store=service.store)
+            async with entered_deps(loaded.deps(), [runner]):
+                thread = await runner._until_undone(thread)
+        return thread, thread.head.turn == turn and not thread.has_ended
+
+    thread, has_to_undo = with_service(ThreadService(store), work)
+    if has_to_undo:
+        again = command("cancel", [app or "APP", thread_id], store=store)
+        if thread.status == "failed":
+            raise RatoonError(f"An undo of the thread {thread_id!r} has failed. To try it here:\n  {again}")
+        remark(f"Thread {line(thread_id)} has calls to undo first. A worker does that. If there is none:\n  {again}")
+        return
+    status = status_of(thread)
     outcome = "is cancelled" if status == "cancelled" else f"is {status}: its turn had ended already"
     remark(f"Thread {line(thread_id)} {outcome}.")
 

@@ -26,6 +26,7 @@ MARKS = {
     "running": ("•", "cyan"),
     "cancelled": ("-", "magenta"),
     "interrupted": ("!", "magenta"),
+    "undone": ("<", "magenta"),
 }
 """The sign and the colour of each status."""
 
