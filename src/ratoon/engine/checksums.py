@@ -26,7 +26,7 @@ def is_plain(value: Any) -> bool:
         return True
     if isinstance(value, tuple | frozenset):
         return len(value) <= _MOST_ITEMS and all(type(each) in SCALARS for each in value)
-    return kind.__module__.startswith(_PLAIN_MODULES)
+    return str(kind.__module__).startswith(_PLAIN_MODULES)
 
 
 def checksum(value: Any) -> int:

@@ -173,4 +173,4 @@ class Reach:
 
 
 def is_from_ratoon(thing: object) -> bool:
-    return type(thing).__module__.startswith("ratoon.")
+    return str(type(thing).__module__).startswith("ratoon.")  # Cython has metaclasses whose module is no text.
