@@ -75,7 +75,11 @@ def build(block, numbers):
         return Workflow(name, [("START", *children)], state_schema=State)
     if kind == "fan":
         merge = node(_merge, name="merge")
-        return Workflow(name, [("START", (*children, Workflow("aside", [("START", _unrelated)])), JoinNode("join"), merge)], state_schema=State)
+        return Workflow(
+            name,
+            [("START", (*children, Workflow("aside", [("START", _unrelated)])), JoinNode("join"), merge)],
+            state_schema=State,
+        )
 
     async def in_turn(ctx: Context, node_input):
         for child in children:
