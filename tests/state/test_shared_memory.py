@@ -20,6 +20,7 @@ from ratoon import (
     SubgraphNode,
     ThreadNotFound,
     UsageError,
+    Worker,
     Workflow,
     node,
 )
@@ -164,6 +165,7 @@ def assign(state, value):
         (enter, {"x": 1}, "a", "b", {"x": 1, "a": True, "b": True}),
         (assign, 30, 31, 31, 31),
         (assign, "en", "de", "fr", "fr"),
+        (assign, "en", "de", "en", "en"),
     ],
 )
 def test_two_threads_that_change_one_key_lose_no_update(store, change, start, first, second, expected):
@@ -196,6 +198,47 @@ def test_a_reducer_that_only_a_subgraph_has_loses_no_update(start, more, expecte
 
     schema = TypedDict("Inner", {"user:k": Annotated[type(start), operator.add]})
     assert after_two_threads(Workflow("inner", [("START", add)], state_schema=schema), start) == expected
+
+
+def test_a_key_that_a_subgraph_renames_loses_no_update():
+    def visit(visits: list):
+        return Event(state={"visits": [*visits, "visit"]})
+
+    inner = Workflow("inner", [("START", visit)])
+    part = SubgraphNode(inner, name="part", inputs={"user:k": "visits"}, outputs={"visits": "user:k"})
+    assert after_two_threads(part, []) == ["visit", "visit"]
+
+
+def test_a_change_that_rests_on_a_cached_read_loses_no_update():
+    def look(ctx):
+        return ctx.state["user:k"]
+
+    def visit(node_input):
+        return Event(state={"user:k": [*node_input, "visit"]})
+
+    inner = Workflow("inner", [("START", node(look, cache=CachePolicy()), visit)])
+    assert after_two_threads(inner, []) == ["visit", "visit"]
+
+
+def test_a_count_that_is_kept_on_another_queue_loses_no_update(postgres_url):
+    @node(queue="gpu")
+    def render(ctx):
+        ctx.state["user:k"] = ctx.state.get("user:k", 0) + 1
+
+    workflow = flow(node(lambda: RequestInput(message="Go on?"), name="wait"), render)
+
+    async def steps(runner):
+        worker = Worker([workflow], store=postgres_url, queues=["gpu"])
+        running = asyncio.create_task(worker.run())
+        try:
+            for paused in [await runner.run(user="ann") for _ in range(2)]:
+                await go_on(runner, paused)
+        finally:
+            worker.stop()
+            await running
+        return (await runner.run(user="ann")).state
+
+    assert play(workflow, postgres_url, steps) == {"user:k": 2}
 
 
 def test_a_change_that_comes_from_the_cache_does_not_overwrite_another_threads():

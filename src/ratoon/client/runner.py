@@ -63,7 +63,7 @@ class TurnOptions(TypedDict, total=False):
     """Whose thread it is. Another user's turn on it is refused."""
     labels: Mapping[str, str] | None
     if_busy: IfBusy
-    """If a turn is unfinished: "refuse" this one, "queue" it behind that, or "interrupt" that and go next."""
+    """If a turn is unfinished: "refuse" this one, "queue" it behind that, or queue it and "interrupt" that."""
     priority: int | None
     """Workers take the threads with a higher one first."""
 

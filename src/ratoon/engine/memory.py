@@ -12,7 +12,7 @@ from ratoon.ledger.recorded import Turn
 from ratoon.ledger.records import Recalled, Remembered
 from ratoon.ledger.writes import MEMORY, Write, stored
 from ratoon.state.cells import Cell, Cells, encoded
-from ratoon.state.memory import Change
+from ratoon.state.memory import Change, MemoryUse
 from ratoon.state.schema import ANYTHING, applied
 from ratoon.values.large import shared
 
@@ -43,7 +43,9 @@ def _holds(cell: Cell | None, blob: bytes) -> bool:
     return type(cell) is Write and type(cell.blob) is bytes and cell.blob == blob
 
 
-def changes_to_memory(state: ThreadState, cells: Cells, writes: Sequence[Write]) -> list[Change]:
+def changes_to_memory(
+    state: ThreadState, cells: Cells, writes: Sequence[Write], use: MemoryUse | None = None
+) -> list[Change]:
     """`cells` have these writes of the turn's nodes in."""
     turn, changes = state.loaded.turn, []
     if turn.origin or not (keys := _keys_written(turn, writes)):
@@ -51,7 +53,7 @@ def changes_to_memory(state: ThreadState, cells: Cells, writes: Sequence[Write])
     known = state.before_given()
     for key in keys:
         before, earlier = turn.remembered.get(key) or (encoded(known[key]) if key in known else None, 0)
-        if (after := encoded(cells[key])) != before:
+        if (after := encoded(cells[key])) != before or (use and use.is_first_setting(key)):
             increments = [each for each in (*turn.writes, *writes) if each.adds and each.key == key]
             changes.append(Change(key, before, after, state.schema.fields.get(key, ANYTHING), increments, earlier))
     return changes
@@ -90,4 +92,4 @@ def inherited_by_fork(state: ThreadState) -> list[Change]:
     calls.sort(key=lambda call: call.end)
     own = [write for call in calls for write in call.writes if write.by == call.path and ":" in write.key]
     writes = [write for write in own if not write.adds or fields.get(write.key, ANYTHING).reducer]
-    return changes_to_memory(state, applied(state.cells, writes, state.schema), writes)
+    return changes_to_memory(state, applied(state.cells, writes, state.schema), writes, MemoryUse(turn, lambda _: None))

@@ -223,7 +223,7 @@ class TurnRun:
             cells = applied(self._spec.cells, ending.writes, self._spec.schema)
             # Other threads must not see what may yet be undone.
             is_held_back = execution.undoing and isinstance(ending, _Pause)
-            if not is_held_back and (changes := changes_to_memory(self._state, cells, ending.writes)):
+            if not is_held_back and (changes := changes_to_memory(self._state, cells, ending.writes, execution.memory)):
                 try:
                     await remember(execution, changes)
                 except (StateConflict, UsageError, UnsupportedValue) as error:
@@ -231,7 +231,7 @@ class TurnRun:
         if isinstance(ending, Outcome):
             # Nobody reads a worker's result, so a class that only the result needs must not hold the thread up.
             output = None if self._program.worker else decode(ending.output)
-            writer.complete(ending, self._state.totals(cells, ending.writes, is_end=True))
+            writer.complete(ending, self._state.totals(cells, ending.writes, is_end=True), execution.memory)
             cells = without_temporary(cells, self._turn, ending.writes)
             return self._result("completed", output, _Pause({}, [], None), cells)
         if isinstance(ending, _Pause):
@@ -275,7 +275,7 @@ class TurnRun:
         if execution.memory.touched or self._turn.given_keys:
             with suppress(RatoonError):  # A conflict comes up again if the turn is resumed.
                 writes = state.kept_writes(cast(Turn, await execution.recorded(self._turn.id)))
-                changes = changes_to_memory(state, applied(state.cells, writes, state.schema), writes)
+                changes = changes_to_memory(state, applied(state.cells, writes, state.schema), writes, execution.memory)
                 if changes and not (execution.undoing and undoable_in([self._turn], self._turn)):
                     await remember(execution, changes)
         if self._spec.schema.has_reducers:

@@ -21,6 +21,7 @@ from ratoon.ledger.records import (
 )
 from ratoon.ledger.results import Usage, spent_records, stored_usage, usage_in
 from ratoon.ledger.writes import Write
+from ratoon.state.memory import MemoryUse
 from ratoon.stores.journal import Journal
 from ratoon.stores.protocol import Head, listed_roles
 from ratoon.values.classes.label_search import labels_in_large
@@ -103,12 +104,12 @@ class TurnWriter:
         progress = None if writes is None else self.turn.progress.changes(writes)
         self._stop(StatusChanged(self.turn.id, "paused", questions, progress, wake_at=wake_at, totals=totals))
 
-    def complete(self, outcome: Outcome, totals: Totals | None = None) -> None:
+    def complete(self, outcome: Outcome, totals: Totals | None, memory: MemoryUse) -> None:
         self._stop(StatusChanged(self.turn.id, "completed", (), totals=totals))
         if self.turn.origin:
             writes = [write.entry() for write in outcome.writes]
             reply = Reply(stored_usage(self.usage), None, outcome.output, outcome.steering, writes, read=outcome.read)
-            self._reply(pack(reply))
+            self._reply(pack(reply._replace(touched=memory.entries())))
 
     def fail(self, failure: Failure, *, overdue: bool = False, totals: Totals | None = None) -> None:
         """Its questions stay open, and its mail stays, for the resume that tries again."""

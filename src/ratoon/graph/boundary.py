@@ -32,6 +32,10 @@ class Boundary:
     def described(self) -> list[object]:
         return [self._inputs, self._outputs, self._isolated]
 
+    def mapped_inputs(self) -> Iterable[str]:
+        """The parent's keys that come in under a name that `inputs` gives."""
+        return self._inputs
+
     def outer_keys(self, keys: Iterable[str]) -> tuple[str, ...]:
         """The parent's keys that these are read from."""
         return tuple(outer for key in keys if (outer := self._read_from(key)) is not None)

@@ -56,6 +56,8 @@ class Reply(NamedTuple):
     overdue: bool = False
     """Whether it failed for want of a worker, and so without its retries and its `on_error`."""
     read: Sequence[str] = ()
+    touched: Sequence[tuple[Any, ...]] = ()
+    """How it has used keys of memory, each as a `Touched` without its turn."""
 
 
 WITHDRAWN = b""

@@ -126,6 +126,7 @@ class Walker:
         self._plan, self._call, self._substitute = plan, call, call.execution.settings.substitute
         self._outer = call.cells
         self._cells, self._schema = plan.boundary.enter(self._outer, call.spec.schema)
+        call.execution.memory.note_reads(plan.boundary.mapped_inputs(), call.path)
         root = call.execution.turn.root
         self._is_format_1 = root is not None and root.start.held is None
         self._walk = Walk(plan.graph, self._schema, plan.max_steps, call.execution.encoder, call, self._is_format_1)

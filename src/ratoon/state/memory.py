@@ -1,7 +1,7 @@
 """Memory: the state keys that threads share. Each turn changes its own copy, and this merges that with the others'."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -45,6 +45,27 @@ class MemoryUse:
             self._note(key, "added", encode(value), by)  # It found no count, and begins one.
         else:
             self._note(key, "set", None, by)
+
+    def note_reads(self, keys: Iterable[str], by: str) -> None:
+        """For what was read without `ctx.state`: by a result from the cache, or as a subgraph's input."""
+        for key in keys:
+            if ":" in key:
+                self.note_read(key, by)
+
+    def entries(self) -> list[tuple[Any, ...]]:
+        return [(key, how, start) for (key, how), start in self.touched.items()]
+
+    def take_over(self, entries: Iterable[Sequence[Any]], by: str) -> None:
+        """The `entries` of a call that ran on another queue."""
+        for key, how, start in entries:
+            if how == "read":
+                self.note_read(key, by)
+            else:
+                self._note(key, how, start, by)
+
+    def is_first_setting(self, key: str) -> bool:
+        """Then memory gets the value even if the turn began with the same, since another may be there by now."""
+        return (key, "set") in self.touched and (key, "read") not in self.touched and key not in self._turn.remembered
 
     def check_may_write(self, key: str) -> None:
         """A subgraph's `outputs` write to a key that no node has touched."""

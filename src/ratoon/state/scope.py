@@ -407,8 +407,10 @@ class Scope(MutableMapping[str, Any]):
         if self._latest:
             self.update(self._schema.validated(self.cells(), self._path))
 
-    def rewritten(self, entries: Iterable[Sequence[Any]]) -> list[Write]:
+    def rewritten(self, entries: Iterable[Sequence[Any]], *, is_use_noted: bool = False) -> list[Write]:
         """Writes that were made elsewhere, each beginning as `Write.entry` does, checked as this call's own."""
+        if is_use_noted:
+            self._memory = None
         for key, blob, *rest in entries:
             if is_update := any(rest[2:]):
                 self._is_memory_read(key)  # First, since to read back what the turn has set is no read.

@@ -97,7 +97,8 @@ class RemoteCall:
         # There a mapping input looked like state.
         read = reads_to_keep(call, (key for key in reply.read if not is_only_input(call.cells.get(key))))
         output = with_lasting_defaults(reply.output or NONE)
-        return Outcome(output, steering, call.new_scope().rewritten(reply.writes), read=read)
+        execution.memory.take_over(reply.touched, call.path)
+        return Outcome(output, steering, call.new_scope().rewritten(reply.writes, is_use_noted=True), read=read)
 
     async def _record_reads(self, reply: Reply) -> None:
         """What it read of its caller's own writes is a part of its identity, as for a call that runs in place."""

@@ -95,6 +95,7 @@ class Cache:
             read, output, steering, writes = unpack(entry, use_list=False)
             if all(self._digest(call, name) == digest for name, digest in read):
                 reads.update(name for name, _ in read)
+                execution.memory.note_reads((name for name, _ in read), call.path)
                 writes, keys = call.new_scope().rewritten(writes), [name for name, _ in read if name[:1] != "$"]
                 output = with_lasting_defaults(shared(output))
                 return Outcome(output, steering and Steering(*steering), writes, read=reads_to_keep(call, keys))
