@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Annotated, TypedDict
@@ -13,6 +14,7 @@ from ratoon import (
     CachePolicy,
     Context,
     Event,
+    FunctionTool,
     JoinNode,
     NodeFailed,
     ReplayDivergence,
@@ -26,7 +28,7 @@ from ratoon import (
     Workflow,
     node,
 )
-from ratoon.testing import ScriptedModel, ToolCall
+from ratoon.testing import ScriptedModel, ToolCall, check_crash_safety
 
 
 class Shop:
@@ -525,6 +527,29 @@ async def test_a_tool_is_undone_and_the_model_is_told_its_new_result(shop, neste
         await runner.resume("t", {paused.questions[0].id: "yes"})
     assert (await runner.resume("t")).questions[0].payload == "got t2"
     assert shop.log == ["reserve t1", "release t1", "reserve t2"]
+
+
+@on_a_loop
+async def test_a_tool_call_that_was_declined_is_not_undone(shop):
+    tool = FunctionTool(lambda: shop.did("book"), True, name="book", undo=lambda: shop.did("release"))
+    clerk = Agent("clerk", "Book.", tools=[tool], model=ScriptedModel([ToolCall("book", {}), "Not booked."]))
+    runner = Runner(flow(clerk, shop.ship), store="memory")
+    paused = await runner.run("a seat", thread_id="t")
+    with pytest.raises(NodeFailed, match="ship is down"):
+        await runner.resume("t", {paused.questions[0].id: False})
+    assert shop.log == []
+
+
+def test_a_crash_check_accepts_that_undone_calls_run_again():
+    failing = flow(node(lambda: 1, name="reserve", undo=lambda: None), lambda: 1 / 0)
+
+    @parent
+    async def order(ctx: Context):
+        with suppress(NodeFailed):
+            await ctx.run_node(failing)
+        return "gave up"
+
+    assert check_crash_safety(order) > 3
 
 
 @on_a_loop

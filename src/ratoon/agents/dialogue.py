@@ -17,12 +17,12 @@ from ratoon.agents.retries import is_too_long
 from ratoon.agents.screening import Screening
 from ratoon.agents.sendable import mended
 from ratoon.agents.sizes import SHORTEST_CLIP, tokens_in, tokens_of, with_results_clipped
-from ratoon.agents.summaries import SHORTEN, Cut, shorten
+from ratoon.agents.summaries import Cut, shorten
 from ratoon.engine.child_calls import isolated_around
 from ratoon.engine.context import call_of
 from ratoon.errors import NodeFailed
 from ratoon.ledger.conversation import Entry
-from ratoon.ledger.recorded import Recorded
+from ratoon.ledger.recorded import SHORTEN, Recorded
 from ratoon.values.attachments import stored_content
 from ratoon.values.codec import NONE, decode
 

@@ -294,6 +294,8 @@ class ToolRun:
                 self.decision = await decision_on_its_queue(call, call.node.name)
             raise
         self.decision = await decision_on_its_queue(call, call.node.name)
+        if self.decision and not self.decision.approved:
+            call.forgo_undo()
         return outcome
 
     def _start_excusing(self, start: Callable[[Call], Body], call: Call) -> Body:

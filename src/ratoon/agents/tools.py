@@ -136,6 +136,8 @@ class BaseTool(BaseNode[Any]):
         )
         has_begun = any(not is_confirmation(each, self.name) for each in earlier)
         decision = await confirmed(call, self.name, shown, self._arguments, self.to, has_begun, original)
+        if not decision.approved:
+            call.forgo_undo()
         if (run := current_run.get()) and run.call and run.call.id == call.id:
             run.decision = decision
         return decision

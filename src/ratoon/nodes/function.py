@@ -140,6 +140,7 @@ def node(func: Any = None, **options: Any) -> Any:
     - `rerun_on_resume`: after a pause, run again from the top. Needed for `ctx.run_node` and `ctx.ask`.
     - `retry_config`, and `timeout` for each attempt, in seconds or as a timedelta.
     - `on_error`: a function that runs once the retries are spent. What it returns is the node's result.
+    - `undo`: a function that gets a finished call's output, if a call above it fails for good or the turn is cancelled.
     - `max_concurrency`, and `rate_limit` in calls per second or as `(calls, period)`: across the process.
     - `cache`: a `CachePolicy`, to reuse results across threads.
     - `queue`: in a fleet, run on the workers of that queue.

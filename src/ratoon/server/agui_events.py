@@ -17,7 +17,7 @@ from ratoon.agents.retries import REQUEST
 from ratoon.client.runner import Runner
 from ratoon.client.shown_state import shown_state
 from ratoon.ledger.events import LIVE, StreamEvent
-from ratoon.ledger.recorded import BEFORE_TOOL
+from ratoon.ledger.recorded import BEFORE_TOOL, SHORTEN
 from ratoon.ledger.results import Question, RunResult
 from ratoon.server.access import Access
 from ratoon.server.texts import sendable, text_of
@@ -68,13 +68,13 @@ class EventTranslator:
     def _is_tool(self, event: StreamEvent) -> bool:
         """An agent's other children are its requests, hooks, summaries, and the agents that it has handed over to."""
         called = self._agents.get(_parent(event))
-        if called is None or event.name in (REQUEST, BEFORE_TOOL) or _is_summary(event.name):
+        if called is None or event.name in (REQUEST, BEFORE_TOOL, SHORTEN):
             return False
         return TRANSFER not in called or event.name in called
 
     def _told(self, event: StreamEvent, is_new: bool) -> Iterator[ag.BaseEvent]:
         path, reply = event.path, _reply(event, "text")
-        if reply is not None and _is_summary(self._names.get(_parent(event))):
+        if reply is not None and self._names.get(_parent(event)) == SHORTEN:
             reply = None
         has_ended = event.kind == "output" or (event.kind == "failed" and not event.data["retry"])
         call_id = self._awaited.pop(path, None) if has_ended else None
@@ -176,12 +176,6 @@ class EventTranslator:
 
 def _parent(event: StreamEvent) -> str:
     return event.path.rpartition("/")[0]
-
-
-def _is_summary(name: str | None) -> bool:
-    from ratoon.agents.summaries import SHORTEN  # It imports pydantic-ai, which a server without agents is spared.
-
-    return name == SHORTEN
 
 
 def _reply(event: StreamEvent, kind: str) -> str | None:

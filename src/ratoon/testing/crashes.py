@@ -10,6 +10,7 @@ from ratoon.client.blocking import block_on
 from ratoon.errors import RatoonError, UsageError
 from ratoon.ledger.history import History
 from ratoon.ledger.recorded import Recorded
+from ratoon.ledger.resets import ids_upwards
 from ratoon.ledger.results import RunResult
 from ratoon.stores.memory import MemoryStore
 from ratoon.stores.protocol import Batch, Committed, Job
@@ -105,6 +106,9 @@ def _repeats(before: list[Recorded], after: list[Recorded], usual: Counter[_Kind
     """A repeat ends a second time, or is one more of its kind than a run without a crash has."""
     ends, extra = {call.id: call.end for call in after}, _tally(after) - usual
     again = [call for call in before if ends.get(call.id) != call.end or extra[_kind(call)]]
+    # A parent that failed runs again if the crash came while its children were being undone.
+    redone = {call.parent.id for call in after if call.was_undone and call.parent}
+    again = [call for call in again if redone.isdisjoint(ids_upwards(call))]
     return [f"{call.path} had finished, and ran again" for call in again[:1]]
 
 
