@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import pydantic_ai
 import pytest
 from chatting import Chatting, texts
+from pydantic_ai.exceptions import ToolFailed
 
 from ratoon import (
     Agent,
@@ -167,11 +168,11 @@ async def look_up(ctx: Context):
 
 
 @pytest.mark.parametrize("updates", [False, True])
-def test_hooks_that_wait_let_the_run_pause_and_lose_no_update_in_silence(thread_of, updates):
+def test_the_waiting_hooks_of_parallel_tools_let_the_run_pause_and_lose_no_update_in_silence(thread_of, updates):
     def count(ctx: Context):
         ctx.state["count"] += 1
 
-    tool = FunctionTool(count if updates else lambda: None, name="count")
+    tool = FunctionTool(count if updates else lambda: None, name="count", parallel=True)
     model = ScriptedModel([[ToolCall("count")] * 2, "Done."])
     thread = thread_of(Agent("desk", model=model, tools=[tool], after_tool=lambda ctx, *_: ctx.run_node(look_up)))
     first, second = thread.run("Go.", state={"count": 0}).questions
@@ -208,3 +209,93 @@ def test_listeners_hear_no_value_of_a_tools_steps(thread_of):
 def test_a_tool_whose_result_cannot_be_hidden_is_refused(tool, option):
     with pytest.raises(UsageError, match=f"cannot hide.*drop `{option}=`"):
         Agent("desk", tools=[tool], after_tool=lambda *_: None)
+
+
+def crediting(kind, paid, amounts, confirms=(), **options):
+    """An agent whose one reply asks for these credits. A person has to allow those of `confirms`."""
+
+    def credit(ctx: Context, amount: int):
+        if amount > ctx.state["budget"]:
+            return "over budget"
+        paid.append(amount)
+        ctx.state["budget"] -= amount
+        return "paid"
+
+    def theirs(ctx: pydantic_ai.RunContext[Context], amount: int):
+        if amount in confirms and not ctx.tool_call_approved:
+            raise pydantic_ai.ApprovalRequired
+        return credit(ctx.deps, amount)
+
+    model = ScriptedModel([[ToolCall("credit", {"amount": each}) for each in amounts], "Done."])
+    if kind == "theirs":
+        tools = [pydantic_ai.Tool(theirs, name="credit")]
+        return PydanticAgent(pydantic_ai.Agent(model, name="desk", tools=tools, deps_type=Context), **options)
+    return Agent("desk", model=model, tools=[FunctionTool(credit, lambda amount: amount in confirms)], **options)
+
+
+def agreed_to_the_end(thread, result):
+    while result.status == "paused":
+        result = thread.resume({each.id: True for each in result.questions})
+    return result
+
+
+@pytest.mark.parametrize("kind", ["function", "theirs"])
+@pytest.mark.parametrize("confirms", [(), (40,), (40, 41, 42)])
+def test_a_tool_sees_the_writes_of_one_whose_hook_waits(thread_of, kind, confirms):
+    paid = []
+    thread = thread_of(crediting(kind, paid, [40, 41, 42], confirms, after_tool=lambda ctx, *_: ctx.run_node(look_up)))
+    done = agreed_to_the_end(thread, thread.run("Go.", state={"budget": 50}))
+    assert (done.output, len(paid), done.state) == ("Done.", 1, {"budget": 50 - paid[0]})
+
+
+@pytest.mark.parametrize("kind", ["function", "theirs"])
+def test_a_tool_sees_the_writes_of_one_whose_result_a_hook_has_refused(thread_of, kind):
+    def refuse(*_):
+        raise ToolFailed("The receipt is not for you.")
+
+    paid = []
+    thread = thread_of(crediting(kind, paid, [40, 41, 42], [42], after_tool=refuse))
+    done = agreed_to_the_end(thread, thread.run("Go.", state={"budget": 50}))
+    assert (done.output, paid, done.state) == ("Done.", [40], {"budget": 10})
+
+
+@pytest.mark.parametrize("kind", ["function", "theirs"])
+def test_a_tool_sees_the_writes_of_a_later_one_whose_hook_has_failed(thread_of, kind):
+    paid, outages = [], [OSError("The audit log is down.")] * 2
+
+    def audit(*_):
+        if outages:
+            raise outages.pop()
+
+    thread = thread_of(crediting(kind, paid, [40, 41], [40], after_tool=audit))
+    with pytest.raises(NodeFailed, match="audit log"):
+        agreed_to_the_end(thread, thread.run("Go.", state={"budget": 50}))
+    outages.clear()
+    done = agreed_to_the_end(thread, thread.resume())
+    assert (done.output, paid, done.state) == ("Done.", [41], {"budget": 9})
+
+
+@pytest.mark.parametrize("kind", ["function", "theirs"])
+@pytest.mark.steady
+def test_a_hook_that_outlasts_the_agents_timeout_runs_again_without_its_tool(thread_of, kind):
+    paid, seen = [], []
+
+    async def audit(*_):
+        seen.append(1)
+        if len(seen) == 1:
+            await asyncio.Event().wait()
+
+    agent = crediting(
+        kind, paid, [40, 41], after_tool=audit, timeout=0.5, retry_config=RetryConfig(max_attempts=60, initial_delay=0)
+    )
+    assert (thread_of(agent).run("Go.", state={"budget": 50}).state, paid) == ({"budget": 10}, [40])
+
+
+def test_a_handoff_goes_ahead_after_its_hook_has_failed(thread_of):
+    results = iter([None, "Passed on."])
+    model = ScriptedModel([ToolCall("transfer_to_agent", {"agent_name": "orders"})])
+    orders = Agent("orders", model=ScriptedModel(["In Leeds."]))
+    thread = thread_of(Agent("desk", model=model, sub_agents=[orders], after_tool=lambda *_: next(results) or 1 / 0))
+    with pytest.raises(NodeFailed):
+        thread.run("Where?")
+    assert thread.resume().output == "In Leeds."

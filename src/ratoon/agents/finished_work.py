@@ -4,7 +4,7 @@ That the tool has finished is committed before they start, as its call's `job`, 
 Its result is added only if they fail or are stopped. So a kill while they run loses the result, but repeats nothing.
 """
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from hashlib import sha256
@@ -14,6 +14,7 @@ from ratoon.engine.call import Call
 from ratoon.engine.lifecycle import FinalError
 from ratoon.engine.outcome import Outcome
 from ratoon.errors import StateConflict, UnsupportedValue
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import JobChanged, Steering
 from ratoon.state.cells import encoded
 from ratoon.values.fingerprint import fingerprint
@@ -41,10 +42,15 @@ def work_on_record(call: Call) -> Work | None:
     if key := next((key for key, mark in found if _mark_of(call, key) != mark), None):
         raise FinalError from StateConflict(
             f"{call} updated the state key {key!r}, and another call changed it while after_tool was waiting. "
-            "Give the key a reducer in the state_schema, or wait in before_tool instead."
+            "Give the key a reducer in the state_schema, or drop the tool's `parallel=True`."
         )
     rest = Outcome(steering=steering and Steering(*steering), writes=call.new_scope().rewritten(writes), read=read)
     return Work(result and shared(result), rest)
+
+
+def writes_on_record(record: Recorded | None) -> Sequence[Any]:
+    """Those of a tool that has finished, each as `Write.entry` gives it."""
+    return unpack(record.job, use_list=False)[2] if record and record.job else ()
 
 
 def _mark_of(call: Call, key: str) -> bytes | None:

@@ -3,10 +3,12 @@
 Whatever can see state takes turns: the tools that take `ctx`, and the hooks. One that waits gives its turn up, and
 looks at the state afresh when it has the turn again. What a tool reads is therefore no part of its call's identity,
 as it would be under `ctx.run_node`. The model's reply alone says which calls there are.
+
+A tool's writes reach the others only once `after_tool` has ended. So one that has written keeps its turn until then.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from copy import deepcopy
@@ -16,7 +18,15 @@ from typing import Any, Self
 
 from ratoon.agents.arguments import with_numbers_read
 from ratoon.agents.confirmation import Decision, arguments_after, decision_on_its_queue, recorded_decision
-from ratoon.agents.finished_work import LOST, Work, is_under_review, on_record, stored_result, work_on_record
+from ratoon.agents.finished_work import (
+    LOST,
+    Work,
+    is_under_review,
+    on_record,
+    stored_result,
+    work_on_record,
+    writes_on_record,
+)
 from ratoon.agents.hooks import Hooks, call_hook, leave_behind, start_review
 from ratoon.agents.turn_taking import TurnQueue
 from ratoon.engine.call import OUTSIDE, Call
@@ -31,6 +41,7 @@ from ratoon.errors import NodeFailed, UsageError
 from ratoon.ledger.matching import NOTHING_WRITTEN
 from ratoon.ledger.recorded import BEFORE_TOOL, Recorded
 from ratoon.ledger.records import JobChanged
+from ratoon.ledger.writes import MESSAGES, Write
 from ratoon.nodes.base import policies_of
 from ratoon.state.cells import without_arguments
 from ratoon.values.codec import decode
@@ -58,6 +69,29 @@ class ToolRuns:
         """That of a tool which takes turns. Those behind it do not start."""
         self.open: dict[ToolRun, asyncio.Event] = {}
         """Each with what is set when it ends."""
+        self.are_writes_missing = False
+        """Whether `failure` is that of `after_tool`, for a tool that has written. Then no other may even go on."""
+        self.behind: list[Call] = []
+        """The calls that have begun, and need the turn."""
+        self._is_held_up = False
+
+    def note_held_up(self, is_held_up: bool) -> None:
+        """A hook waits and keeps the turn. Those behind it count as waiting too, or the run could not pause."""
+        self._is_held_up = is_held_up
+        for call in self.behind:
+            call.set_waiting(is_held_up)
+
+    async def take_turn_for(self, run: "ToolRun", call: Call) -> None:
+        self.behind.append(call)
+        try:
+            if self._is_held_up:
+                call.set_waiting(True)
+            await self.queue.take(run)
+        finally:
+            call.set_waiting(False)
+            self.behind.remove(call)
+        if self.are_writes_missing:
+            raise FinalError from self.failure
 
     def all_take_turns(self, use_state: Iterable[bool]) -> bool:
         """Whether all of a reply's calls do, given which of them use state.
@@ -94,6 +128,8 @@ class ToolRun:
         self._is_hidden = False
         """Whether `after_tool` has changed its result."""
         self._reviewed: Outcome | None = None
+        self._written: Sequence[Write] = ()
+        """By the tool, once it is under review."""
         self._seen: object = None
         """The agent's state as the running call last took it over."""
 
@@ -161,7 +197,7 @@ class ToolRun:
     async def reviewed(self, call: Call, arguments: dict[str, Any], work: Work, result: Any) -> Any:
         """The result as the `after_tool` hooks leave it. The call's scope then has their writes after the tool's."""
         call.restart_scope(work.rest.writes)
-        self._is_hidden = True  # Also if one raises ToolFailed.
+        self._is_hidden, self._written = True, work.rest.writes  # Also if one raises ToolFailed.
         async with on_record(call, work):
             if not (self._in_order or self._alone):
                 await self._queue.take(self)
@@ -257,7 +293,8 @@ class ToolRun:
         # A call that is on record starts at once, since a replay keeps to the order in which the records came.
         record = self.runs.record_of(node, given) if takes_turns else None
         if takes_turns and record is None:
-            await self._take_turn()
+            await self._wait_until_replayed()
+            await queue.take(self)
             if self._in_order and self.runs.failure:
                 raise self.runs.failure
         spec = child_spec(
@@ -270,10 +307,16 @@ class ToolRun:
             call.watch(partial(self._on_waiting, call))
         if record and record.settled:
             queue.join(call, at_front=True)  # Nothing goes on until these writes are back.
+        elif writes_on_record(record):
+            queue.leave(self)
+            queue.join(self, at_front=True)
         (scope := agent.open_scope()).open_child(call)
         outcome = Outcome()
         try:
             outcome = await run_call(call)
+        except NodeFailed as error:
+            outcome = Outcome(writes=self._writes_despite(error, call))
+            raise
         finally:
             if call.record and call.record.settled and (takes_turns or self._hooks.after_tool):
                 scope.move_to_now(call)
@@ -283,6 +326,16 @@ class ToolRun:
             if call.record and not self.decision:
                 self.decision = recorded_decision(call.record, node.name)
         return outcome
+
+    def _writes_despite(self, error: NodeFailed, call: Call) -> Sequence[Write]:
+        """If `after_tool` has refused the result, the agent goes on, and the tool has still acted. A handoff is off."""
+        from pydantic_ai.exceptions import ModelRetry, ToolFailed
+
+        entries = [write.entry() for write in self._written] or writes_on_record(call.record)
+        if entries and error.caused_by((ModelRetry, ToolFailed)):
+            return call.new_scope().rewritten(each for each in entries if each[0] != MESSAGES)
+        self.runs.are_writes_missing |= bool(entries) and self._in_order
+        return ()
 
     async def _learning_decision(self, call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
         from pydantic_ai.exceptions import ModelRetry, ToolFailed
@@ -312,16 +365,15 @@ class ToolRun:
         if call.record and self._agent.open_scope().so_far() and (replay := call.open_children().replay):
             leave_behind(call, (each for each in replay.matcher.ahead() if each.asked))
 
-    async def _take_turn(self) -> None:
+    async def _wait_until_replayed(self) -> None:
         if replay := self._agent.open_children().replay:
             await replay.order.wait_until_replayed()
-        await self._queue.take(self)
 
     async def _in_turn(self, call: Call, go_on: Callable[[], Awaitable[Outcome]]) -> Outcome:
         async def go_on_after_waiting() -> None:
             if not self._has_waited:
                 return
-            await self._queue.take(self)
+            await self.runs.take_turn_for(self, call)
             has_asked, self._has_waited, self._has_asked = self._has_asked, False, False
             if self._agent.open_scope().cells() is self._seen:
                 return
@@ -333,14 +385,17 @@ class ToolRun:
 
         if call is not self.call:
             call.watch(partial(self._on_waiting, call))
-        await self._take_turn()
+        await self._wait_until_replayed()
+        await self.runs.take_turn_for(self, call)
         self._has_waited = self._has_asked = False
         self._look_afresh(call)
         with call.enclosed(call.enclosure._replace(permits=(*call.enclosure.permits, go_on_after_waiting))):
             return await go_on()
 
     def _on_waiting(self, call: Call, is_waiting: bool) -> None:
-        if is_waiting:
+        if self._in_order and self._written:
+            self.runs.note_held_up(is_waiting)
+        elif is_waiting and call not in self.runs.behind:
             self._has_waited, self._has_asked = True, _asks(call)
             self._queue.leave(self)
 
