@@ -10,7 +10,7 @@ import pydantic_ai
 import pytest
 from chatting import Chatting, texts
 from pydantic_ai import BinaryContent, ModelHTTPError
-from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
 from ratoon import Agent, Context, FunctionTool, NodeFailed, Workflow, node
 from ratoon.testing import ScriptedModel, ToolCall
@@ -97,7 +97,7 @@ def test_the_text_that_was_streamed_is_kept(ending, fans_out, tmp_path):
 
 KILLED = """
 import asyncio, os, sys
-from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 from ratoon import Agent, Runner
 from ratoon.testing import ScriptedModel, ToolCall
 
@@ -220,3 +220,41 @@ def test_a_stopped_turn_keeps_a_result_as_its_hook_left_it(tmp_path):
     chat.cancel()
     chat.say("Was I?")
     assert texts(chat.model.requests[-1]) == ["Refund me", "***", CUT_OFF, "Was I?"]
+
+
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [
+        ("the model", ["Refund me", "paid 5", f"It is\n{CUT_OFF}"]),
+        ("after_tool", ["Refund me", "[The call was made. Its result is left out here.]", CUT_OFF]),
+    ],
+)
+def test_a_turn_that_the_next_message_interrupts_is_remembered(thread_of, where, kept):
+    stuck, sent = asyncio.Event(), []
+
+    async def stick(here):
+        if here == where:
+            stuck.set()
+            await asyncio.Event().wait()
+
+    async def pieces(messages, info):
+        sent.append(texts(messages))
+        if len(sent) == 1:
+            yield {0: DeltaToolCall("refund", "{}")}
+        elif stuck.is_set():
+            yield "Yes."
+        else:
+            yield "It is"
+            await stick("the model")
+
+    async def talk(runner):
+        async def listen(said, **options):
+            return [event async for event in runner.stream(said, thread_id=thread.id, **options)][-1].data.status
+
+        first = asyncio.create_task(listen("Refund me"))
+        await stuck.wait()
+        assert (await listen("Was I?", if_busy="interrupt"), await first) == ("completed", "cancelled")
+
+    thread = thread_of(desk(after_tool=lambda *_: stick("after_tool")), model=FunctionModel(stream_function=pieces))
+    thread.with_runner(talk)
+    assert sent[-1] == [*kept, "Was I?"]

@@ -1,8 +1,11 @@
 """A listener that obeys `void` events ends up with the text that counts."""
 
+import asyncio
+
 import pydantic_ai
 import pytest
 from pydantic_ai.exceptions import ModelConnectionError
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 
 from ratoon import Agent, FunctionTool, RetryConfig
@@ -67,3 +70,42 @@ def test_text_that_came_with_a_tool_call_stands(thread_of, desk):
 
     events = thread_of(desk(tools=[look]), model=FunctionModel(stream_function=pieces)).events("Where?")
     assert shown(events) == "Looking. Done."
+
+
+@pytest.mark.parametrize("mode", ["chat", "single_turn"])
+@pytest.mark.steady
+def test_the_pieces_before_an_agents_timeout_are_voided(thread_of, desk, mode):
+    stalls = [True]
+
+    async def pieces(messages, info):
+        yield "It is"
+        if stalls and stalls.pop():
+            await asyncio.Event().wait()
+        yield " in Leeds."
+
+    agent = desk(mode=mode, timeout=0.3, retry_config=RetryConfig(max_attempts=100, initial_delay=0))
+    events = thread_of(agent, model=FunctionModel(stream_function=pieces)).events("Where?")
+    assert shown(events) == "It is in Leeds."
+
+
+def test_the_pieces_of_a_model_that_another_stands_in_for_are_voided(thread_of, desk):
+    starts = ["No idea"]
+
+    async def first(messages, info):
+        if starts:
+            yield starts.pop()
+        raise ModelConnectionError("m", "Lost.")
+
+    model = FallbackModel(FunctionModel(stream_function=first), ScriptedModel(["In Leeds."]))
+    assert (
+        shown(thread_of(desk(retry_config=RetryConfig(initial_delay=0)), model=model).events("Where?")) == "In Leeds."
+    )
+
+
+def test_a_reply_that_a_fallback_passes_over_counts_no_more_for_being_listened_to(thread_of, desk):
+    def is_useless(reply: pydantic_ai.ModelResponse) -> bool:
+        return reply.text == "No idea"
+
+    model = FallbackModel(ScriptedModel(["No idea"]), ScriptedModel(["In Leeds."]), fallback_on=is_useless)
+    events = thread_of(desk(), model=model).events("Where?")
+    assert shown(events) == events[-1].data.output == "In Leeds."

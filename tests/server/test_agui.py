@@ -19,6 +19,7 @@ import pydantic_ai
 import pytest
 import uvicorn
 from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import DeltaThinkingPart, FunctionModel
 
 from ratoon import Agent, Event, FunctionTool, History, RetryConfig, UsageError, Workflow, node
@@ -151,6 +152,22 @@ def test_the_text_of_a_retried_request_is_taken_back(front_end):
 def test_a_reply_that_is_sent_back_is_taken_back(front_end):
     seen = front_end(Agent("bot", "Count.", model=ScriptedModel(["It is seven", "7"]), output_schema=int))("go")
     assert seen.texts == ["7"]
+
+
+def test_the_text_of_a_model_that_another_stands_in_for_is_taken_back(front_end):
+    down = ModelHTTPError(503, "model")
+    model = FallbackModel(speaking([thought("Hm"), "False ", down], [down]), speaking(["All ", "well."]))
+    seen = front_end(Agent("bot", "Talk.", model=model, retry_config=RetryConfig(initial_delay=0)))("go")
+    assert [(m["role"], m["content"]) for m in seen.messages if m["content"]] == [
+        ("user", "go"),
+        ("assistant", "All well."),
+    ]
+
+
+def test_the_reasoning_of_a_reply_that_is_sent_back_is_taken_back(front_end):
+    model = speaking([thought("In words."), "Seven"], [thought("In digits."), "7"])
+    seen = front_end(Agent("bot", "Count.", model=model, output_schema=int))("go")
+    assert [m["content"] for m in seen.messages if m["content"]] == ["go", "In digits.", "7"]
 
 
 def refund(order: int):

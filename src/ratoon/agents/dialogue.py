@@ -56,7 +56,9 @@ class Dialogue:
             self._requests.streamer.start_noting()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failed: object, *_: object) -> None:
+        if failed:
+            self._requests.streamer.give_up()
         self._requests.streamer.stop_noting()
 
     def finish(self, reply: str | None, working: Sequence[ModelMessage], handed_to: str | None = None) -> None:

@@ -61,6 +61,15 @@ def members_of(model: Any) -> "list[Model]":
     return [model]
 
 
+def judges_replies(model: Any) -> bool:
+    """Whether it is or holds a FallbackModel that may pass a reply over, which it cannot do to one that is streamed."""
+    while hasattr(model, "wrapped"):
+        model = model.wrapped
+    rules = getattr(model, "_predicates", None)  # pydantic-ai has no public way to tell.
+    kinds = "response_handlers", "content_filter", "output_token_limit", "empty_error_response"
+    return any(getattr(rules, each, None) for each in kinds) or any(map(judges_replies, getattr(model, "models", ())))
+
+
 def setting_of(model: "Model", settings: dict[str, Any], name: str) -> Any:
     """The request's, else that of one of the models themselves."""
     own: list[Any] = [each.settings for each in members_of(model)]

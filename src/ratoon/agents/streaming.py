@@ -15,7 +15,7 @@ from pydantic_ai.messages import (
 from pydantic_ai.models import Model, StreamedResponse
 
 from ratoon.agents.finished_work import is_under_review
-from ratoon.agents.models import members_of, setting_of
+from ratoon.agents.models import judges_replies, members_of, setting_of
 from ratoon.agents.sendable import mended
 from ratoon.engine.context import Context, call_of, emit_live
 from ratoon.ledger.events import LiveKind
@@ -60,6 +60,12 @@ class Streamer:
             self._call.execution.journal.append(Chatted(self._call.id, "streamed", encode("")))
         self.start_over()
 
+    def give_up(self) -> None:
+        """The agent has failed or timed out. Unless a conversation keeps the text so far, that does not count."""
+        call, text = self._call, "".join(self._heard["token"])
+        if any(self._heard.values()) and not self._is_noting and call.state in ("running", "timed_out"):
+            call.execution.send_token(call.path, call.start.branch, call.node.name, text, cast(Any, "void"))
+
     def void(self, text: str) -> None:
         """For a finished reply. It is stored, since a follower also learns of that from its request's output."""
         if not (self._is_veiled or self._call.stopped):
@@ -95,7 +101,7 @@ class Streamer:
             self._timer = None
 
     def can_stream(self, model: Model, settings: dict[str, Any]) -> bool:
-        if not (self._has_listener and self._may_stream):
+        if not (self._has_listener and self._may_stream) or judges_replies(model):
             return False
         # A background job is on record before it is waited for, so it is polled.
         return all(map(_streams, members_of(model))) and not setting_of(model, settings, "openai_background")

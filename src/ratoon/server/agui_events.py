@@ -94,6 +94,7 @@ class EventTranslator:
             case "thinking":
                 yield from self._chat.think(path, text_of(event.data))
             case "output" if reply is not None:
+                self._chat.keep_reasoning(_parent(event))
                 yield from self._chat.end_thought(_parent(event), _reply(event, "thinking") or "")
                 yield from self._chat.end(_parent(event), self._names[_parent(event)], reply)
             case "output":
@@ -214,6 +215,8 @@ class Transcript:
         """All the reasoning of each speaker's unfinished reply."""
         self._latest: dict[str, ag.AssistantMessage] = {}
         """Each speaker's finished message, until it begins another."""
+        self._latest_reasoning: dict[str, list[ag.ReasoningMessage]] = {}
+        """That of its last reply, whether or not it was finished."""
 
     def draft(self, speaker: str) -> str:
         return "".join(self._drafts[speaker][1]) if speaker in self._drafts else ""
@@ -226,6 +229,7 @@ class Transcript:
             self._messages.append(message := ag.AssistantMessage(id=str(uuid4()), name=name))
             self._drafts[speaker] = message, []
             self._latest.pop(speaker, None)
+            self.keep_reasoning(speaker)
             yield ag.TextMessageStartEvent(message_id=message.id, role="assistant", name=name)
         message, pieces = self._drafts[speaker]
         pieces.append(text)
@@ -234,9 +238,10 @@ class Transcript:
     def end(self, speaker: str, name: str | None, text: str) -> Iterator[ag.BaseEvent]:
         """Makes `text` the whole of the speaker's message, whatever was streamed. With none, the message goes."""
         yield from self._close_thought(speaker)
-        self._reasoned.pop(speaker, None)
         if is_right := text.startswith(streamed := self.draft(speaker)):
             yield from self.add(speaker, name, text[len(streamed) :])
+        if reasoned := self._reasoned.pop(speaker, None):
+            self._latest_reasoning[speaker] = reasoned
         if speaker not in self._drafts:
             return
         message, _ = self._drafts.pop(speaker)
@@ -252,9 +257,16 @@ class Transcript:
     def take_back(self, speaker: str, text: str) -> Iterator[ag.BaseEvent]:
         """Removes the speaker's latest reply, whether or not it was finished."""
         yield from self.end(speaker, None, "")
+        for each in (reasoned := self._latest_reasoning.pop(speaker, [])):
+            each.content = ""  # A client keeps its own reasoning if a snapshot has none.
         if (message := self._latest.pop(speaker, None)) and message.content == text:
             self._messages.remove(message)
+        if message or reasoned:
             yield self._snapshot()
+
+    def keep_reasoning(self, speaker: str) -> None:
+        """It has gone on to another reply, so no void can be about the one before."""
+        self._latest_reasoning.pop(speaker, None)
 
     def think(self, speaker: str, text: str) -> Iterator[ag.BaseEvent]:
         if not text:
