@@ -1,13 +1,16 @@
 """What agents share with other nodes: deps, memory, an input schema and `parallel_worker`."""
 
+import json
+import operator
 from dataclasses import dataclass, field
+from typing import Annotated, TypedDict
 
 import pydantic_ai
 import pytest
 from pydantic import BaseModel
 from pydantic_ai import FunctionToolset, RunContext
 
-from ratoon import Agent, Context, PydanticAgent, Runner, UsageError, node
+from ratoon import Agent, Context, PydanticAgent, Runner, UsageError, Workflow, node
 from ratoon.testing import ScriptedModel, ToolCall
 
 
@@ -123,3 +126,37 @@ def test_a_bare_gemini_name_is_googles(sdks, provider):
     provider.replies.append("Hello.")
     assert Runner(Agent("desk", model="gemini-2.5-flash"), store="memory").run_sync("Hi").output == "Hello."
     assert "gemini-2.5-flash:generateContent" in provider.requests[0].path
+
+
+class Notes(TypedDict):
+    notes: Annotated[list[str], operator.add]
+
+
+@pytest.mark.parametrize(("schema", "kept"), [(None, ["c"]), (Notes, ["a", "b", "c"])])
+def test_a_parallel_workers_output_key_gets_its_last_output_or_with_a_reducer_each(chain, schema, kept):
+    model = ScriptedModel([lambda request: json.dumps([request.prompt])] * 3)
+    noter = Agent("noter", model=model, output_schema=list[str], output_key="notes", parallel_worker=True)
+    done = chain(noter, state_schema=schema).run(["a", "b", "c"])
+    assert (done.output, done.state) == ([["a"], ["b"], ["c"]], {"notes": kept})
+
+
+@dataclass
+class Query:
+    city: str
+    days: int
+
+
+def greet(ctx: Context):
+    return "Hello"
+
+
+def name_it(city: str):
+    return city
+
+
+@pytest.mark.parametrize(("first", "result"), [(greet, "Hello"), (name_it, "Leeds")])
+def test_a_workflow_as_a_tool_takes_its_input_schema(thread_of, first, result):
+    model = ScriptedModel([ToolCall("plan", {"city": "Leeds", "days": 2}), lambda request: request.prompt])
+    tool = Workflow("plan", [("START", first)], input_schema=Query)
+    assert thread_of(Agent("desk", model=model, tools=[tool])).run("Go.").output == result
+    assert [*model.requests[0].tools["plan"].parameters_json_schema["properties"]] == ["city", "days"]

@@ -2,7 +2,8 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Unpack, cast, overload
 
 from typing_extensions import TypeVar
 
@@ -15,7 +16,8 @@ from ratoon.agents.prompts import filled, placeholders
 from ratoon.agents.retries import AgentRetries
 from ratoon.agents.tool_kinds import as_tool
 from ratoon.agents.tools import tools_by_name
-from ratoon.engine.context import Context
+from ratoon.engine.call import Call
+from ratoon.engine.context import Context, call_of
 from ratoon.engine.policies.retry import check_count
 from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.errors import UsageError
@@ -187,6 +189,29 @@ class Agent(ModelNode[T]):
         from ratoon.agents.loop import converse
 
         output = await converse(self, ctx, node_input)
-        if self.output_key is not None:
+        if self.output_key is not None and not self._keeps_only_last(call_of(ctx)):
             ctx.state[self.output_key] = output
         return output
+
+    def _ends_with_text(self, ctx: Context) -> bool:
+        """Whether its call ends after a reply without tool calls, with no user's code and no server in between."""
+        is_whole_body = type(self).run is Agent.run and call_of(ctx).node.source is self
+        return is_whole_body and self.output_schema is None and not self._servers
+
+    @cached_property
+    def _runnable(self) -> Runnable:
+        async def with_last_kept(call: Call) -> Any:
+            outputs = await cast(Awaitable[list[Any]], whole.start(call))
+            if outputs and self._keeps_only_last(call):
+                call.open_scope()[cast(str, self.output_key)] = outputs[-1]
+            return outputs
+
+        whole = super()._runnable
+        return replace(whole, start=with_last_kept) if self.output_key and policies_of(self).parallel_worker else whole
+
+    def _keeps_only_last(self, call: Call) -> bool:
+        """Whether `output_key` gets a parallel worker's last output. With a reducer, each item adds its own."""
+        policies = policies_of(self)
+        if not (self.output_key and policies.parallel_worker) or policies.queue:
+            return False
+        return not call.spec.schema.field(self.output_key, call.path).reducer

@@ -57,6 +57,7 @@ class AgentSettings(Member, Protocol):
     retry_config: RetryConfig | None
 
     def _chats(self, ctx: Context) -> bool: ...
+    def _ends_with_text(self, ctx: Context) -> bool: ...
 
 
 async def converse(agent: AgentSettings, ctx: Context, node_input: Any) -> Any:
@@ -104,7 +105,7 @@ class _Exchange:
     ) -> None:
         self._agent, self._ctx, self._model, self._tools, self._instruction = agent, ctx, model, tools, instruction
         self._expected = Expected(agent.output_schema, ctx.node_path)
-        self._requests = Requests(ctx, agent.retry_config, agent._hooks)
+        self._requests = Requests(ctx, agent.retry_config, agent._hooks, agent._ends_with_text(ctx))
         self._tool_calls = ToolCalls(ctx, tools, agent._hooks, self._expected.is_final)
         self._parameters = self._expected.parameters(model, self._tool_calls.definitions(), instruction)
         self._repairs = 0

@@ -18,7 +18,8 @@ async def open_chat(ctx: Context, prompt: Any, hooks: Hooks) -> None:
     if note_chat(call, prompt and stored_content(prompt)):
         if hooks.before_model:  # It counts as kept back until they have passed it.
             call.execution.journal.append(Chatted(call.id, "unsent", NONE))
-        await call.execution.journal.commit()
+        if prompt is not None:  # One that takes the turn over has no message of its own.
+            await call.execution.journal.commit()
     await fill_gaps(ctx)
 
 

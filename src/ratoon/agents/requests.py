@@ -44,8 +44,11 @@ _MOST_ASKED_AGAIN = 2
 class Requests:
     """The requests of one call of an agent."""
 
-    def __init__(self, ctx: Context, retry_config: RetryConfig | None, hooks: Hooks) -> None:
-        self.hooks = hooks
+    def __init__(
+        self, ctx: Context, retry_config: RetryConfig | None, hooks: Hooks, ends_with_text: bool = False
+    ) -> None:
+        """`ends_with_text` says that nothing acts on a reply without tool calls before the agent's call has ended."""
+        self.hooks, self.ends_with_text = hooks, ends_with_text
         self.ctx, self.retries, self.count = ctx, RequestRetries.like(retry_config), 0
         self.streamer = Streamer(ctx)
         self._latest: int | list[int] = 0
@@ -186,6 +189,8 @@ class _Request:
             options.check(reply)
         if not options.is_quiet:
             self._requests.streamer.send_rest(call.id, reply)
+        if self._requests.ends_with_text and not (options.is_quiet or reply.tool_calls):
+            call.spec = replace(call.spec, ends_turn=True)  # It shares the commit of the agent's own result.
         return {"reply": stored_reply(reply), "sent": mended(sent)}
 
     def _add_complaint(self, outgoing: Outgoing) -> None:

@@ -20,7 +20,7 @@ from ratoon.engine.dry_run import hold_back_tool
 from ratoon.engine.outputs import collect_all
 from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.errors import UsageError
-from ratoon.nodes.base import BaseNode, copy_of_node, input_type_of, runnable_of
+from ratoon.nodes.base import BaseNode, copy_of_node, input_type_of, policies_of, runnable_of
 from ratoon.nodes.function import FunctionNode, parameters_of_node
 from ratoon.nodes.function_body import FunctionBody
 from ratoon.nodes.options import NodeOptions
@@ -203,14 +203,16 @@ class FunctionTool(BaseTool):
 
 
 class NodeTool(BaseTool):
-    """Any other node as a tool. It takes what the node's input takes, or what its first function binds."""
+    """Any other node as a tool. It takes the node's input or, without a schema, what its first function binds."""
 
     def __init__(self, node: BaseNode[Any]) -> None:
-        first = node
-        while (plan := plan_of(first)) and plan.first_nodes:
-            first = plan.first_nodes[0]
+        way_in = [node]
+        while (plan := plan_of(way_in[-1])) and plan.first_nodes:
+            way_in.append(plan.first_nodes[0])
+        first = way_in[-1]
         super().__init__(node.name, node.description or first.description)
         self._node, self._first = node, first
+        self._has_schema = any(policies_of(each).input_schema is not None for each in way_in)
 
     @cached_property
     def _arguments(self) -> Arguments:
@@ -218,8 +220,10 @@ class NodeTool(BaseTool):
         self._input_key: str | None = None
         if isinstance(self._node, BaseTool):  # Only a parallel worker is wrapped.
             hint = GenericAlias(list, self._node._arguments.annotation)
-        if (parameters := parameters_of_node(first)) is not None and all(p.source != "input" for p in parameters):
-            return _of_signature(first.name, parameters, first.description)
+        parameters = parameters_of_node(first)
+        self._binds = parameters is not None and all(p.source != "input" for p in parameters)
+        if self._binds and not self._has_schema:
+            return _of_signature(first.name, parameters or [], first.description)
         if hint is not Any and (whole := Arguments(hint, self.name)).schema.get("properties"):
             return whole
         self._input_key = "input"
@@ -234,6 +238,8 @@ class NodeTool(BaseTool):
         return _uses_state(self._node, self._first)
 
     async def call(self, ctx: Context, arguments: Any) -> Any:
+        if self._binds and self._has_schema:  # Parameters are bound from a dict, and not from the schema's class.
+            arguments = decode(call_of(ctx).spec.input)
         # A model chose them, and must not pass one off as state.
         given: Any = OnlyArguments(arguments[self._input_key] if self._input_key else arguments)
         return await ctx.run_node(self._node, given, use_as_output=True)
