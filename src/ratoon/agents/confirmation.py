@@ -100,7 +100,7 @@ async def confirmed(
     An approval that was not given as `to` counts only if the tool `has_begun` to work on it. `original` is what is
     shown, with all that its class hides.
     """
-    question = _Confirm(request(call, [_message(tool), shown], _answers(takes), to))
+    question = _Confirm(request(call, [confirmation_message(tool), shown], _answers(takes), to))
     while True:
         old, put = _next_on_record(call, question), question
         if old and old.asked and (old.output is not None or old.id in call.execution.mailbox.answers):
@@ -169,7 +169,7 @@ def recorded_decision(record: Recorded, tool: str) -> Decision | None:
 
 
 def is_confirmation(record: Recorded, tool: str) -> bool:
-    return is_question(record, _message(tool))
+    return is_question(record, confirmation_message(tool))
 
 
 def is_question(record: Recorded, message: str) -> bool:
@@ -177,5 +177,5 @@ def is_question(record: Recorded, message: str) -> bool:
     return record.name == ASK and shown is not None and decode(shown, plain=True)[0] == message
 
 
-def _message(tool: str) -> str:
+def confirmation_message(tool: str) -> str:
     return f"Allow the tool {tool}?"

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qsl, urlsplit
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _EXTRAS = {"openai": "openai", "ollama": "openai", "anthropic": "anthropic", "google": "google"}
+sends_nothing: ContextVar[bool] = ContextVar("sends_nothing", default=False)
+"""Whether every reply comes from a record, as when an exported thread is played."""
 _made: dict[asyncio.AbstractEventLoop, dict[Hashable, Any]] = {}
 
 
@@ -24,11 +27,12 @@ def model_for(given: Any, ctx: Context) -> "Model":
     try:
         return _chosen(given, ctx)
     except UsageError:
-        if not call_of(ctx).execution.settings.dry_run:
+        if not (call_of(ctx).execution.settings.dry_run or sends_nothing.get()):
             raise
     from pydantic_ai.models.test import TestModel
 
-    return TestModel()  # A dry run sends no request, so it needs no model and no key.
+    # No request is sent, so neither a model nor a key is needed.
+    return TestModel(profile={"supports_json_schema_output": True, "supports_json_object_output": True})
 
 
 def _chosen(given: Any, ctx: Context) -> "Model":

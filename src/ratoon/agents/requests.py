@@ -5,7 +5,7 @@ recorded replies and tool results. So no timestamp or id can make a replay diver
 does not strand a paused thread, and a record holds the reply without the conversation before it.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -37,6 +37,9 @@ from ratoon.values.codec import decode, encode
 
 current_request: ContextVar[tuple[str, int] | None] = ContextVar("current_request", default=None)
 """The idempotency key and attempt of the request that a model is answering."""
+AroundSending = Callable[[Call, Model, Outgoing, Callable[[], Awaitable[ModelResponse]]], Awaitable[ModelResponse]]
+around_sending: ContextVar[AroundSending | None] = ContextVar("around_sending", default=None)
+"""For a rerun, what stands between the hooks and the provider. Its last argument sends the request."""
 _FIRST = encode(1)
 _MOST_ASKED_AGAIN = 2
 
@@ -180,7 +183,7 @@ class _Request:
             if outgoing is not given and options.earlier and options.earlier.begins(outgoing.messages):
                 outgoing.sound = given.sound
             self._add_complaint(outgoing)
-            sent = _new_text(outgoing, call.spec.input == _FIRST)
+            sent = new_text(outgoing, call)
             reply = await self._finished_reply(ctx, outgoing)
             if hooks.after_model:
                 reply = await after_model(hooks.after_model, ctx, reply)
@@ -202,7 +205,8 @@ class _Request:
     async def _finished_reply(self, ctx: Context, outgoing: Outgoing) -> ModelResponse:
         # ratoon's own loop has chosen names that providers accept.
         sent, own_names = as_sent(outgoing, self._model) if self._options.is_judged_later else (outgoing, {})
-        reply = await self._sender.whole_reply(call_of(ctx), sent)
+        send = partial(self._sender.whole_reply, call := call_of(ctx), sent)
+        reply = await (around(call, self._model, sent, send) if (around := around_sending.get()) else send())
         if own_names:
             reply = renamed(reply, own_names)
         if ctx.is_traced:
@@ -213,9 +217,10 @@ class _Request:
         return reply
 
 
-def _new_text(outgoing: Outgoing, is_first: bool) -> list[str]:
+def new_text(outgoing: Outgoing, request: Call) -> list[str]:
     """For people: what this request added, other than the results of tools, which have their own records."""
     if not isinstance(message := outgoing.messages[-1], ModelRequest):
         return []
     said = [part.content for part in message.parts if isinstance(part, SystemPromptPart | UserPromptPart)]
-    return [text for text in [outgoing.instruction if is_first else None, *said] if isinstance(text, str)]
+    instruction = outgoing.instruction if request.spec.input == _FIRST else None
+    return [text for text in [instruction, *said] if isinstance(text, str)]

@@ -68,6 +68,8 @@ class Settings:
     worker: WorkerState | None = None
     dry_run: Callable[[Any], Awaitable[None]] | None = None
     """In a dry run, this is awaited before each attempt, and holds back the calls that must not run."""
+    intercept: Callable[[Any], Any] | None = None
+    """In a rerun, this gives what runs for each attempt, policies and all. No body runs without its say."""
 
 
 class Execution:
@@ -92,8 +94,9 @@ class Execution:
         self.thread_id = (self.turn.origin or journal.thread).thread_id
         self.memory = MemoryUse(self.turn, self._note_use)
         self.loop = asyncio.get_running_loop()
-        self.tracer: Any = None if settings.dry_run else tracer()
-        self.is_plain = not (self.tracer or settings.dry_run or settings.worker or self.store.remote)
+        self.tracer: Any = None if settings.dry_run or settings.intercept else tracer()
+        is_watched = self.tracer or settings.dry_run or settings.intercept or settings.worker
+        self.is_plain = not (is_watched or self.store.remote)
         """Whether nothing needs to be done before each body."""
         self.ended: asyncio.Future[Any] = self.loop.create_future()
         """What `halt` was first given."""

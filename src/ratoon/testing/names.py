@@ -10,7 +10,7 @@ from ratoon.nodes.base import BaseNode
 from ratoon.nodes.workflow import nodes_within
 
 
-def names_in_reach(root: BaseNode[Any]) -> set[str]:
+def names_in_reach(root: object) -> set[str]:
     """Those of declared nodes, of the nodes and functions that their code refers to, and the words in that code."""
     names: set[str] = set()
     seen: dict[int, object] = {}

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ratoon.cli.commands import change, lists, run, serve, show, stores, submit
+from ratoon.cli.commands import change, lists, past, run, serve, show, stores, submit
 from ratoon.cli.render.output import say
 
 cli = typer.Typer(
@@ -38,3 +38,5 @@ for each in (
     *(stores.check, submit.submit, serve.worker, serve.mcp, serve.serve, stores.copy, stores.backup),
 ):
     cli.command()(each)
+cli.command("eval")(past.evaluate)
+cli.command()(past.export)

@@ -97,6 +97,12 @@ class LoadedApp:
         is_step = inspect.isfunction(found) and any(getattr(each, "func", None) is found for each in steps)
         return None if is_step or name == self._name or isinstance(found, BaseNode | ModuleType) else found
 
+    def listed(self, name: str, *, is_needed: bool) -> Any:
+        """A `setting`. Where the module is given only for its sake, the argument may name another variable."""
+        if is_needed and not hasattr(self._module, name := self._name or name):
+            raise UsageError(f"{self._source} has no {name!r}. {near_misses(name, vars(self._module))}")
+        return getattr(self._module, name) if is_needed else self.setting(name)
+
     def _named(self, name: str) -> BaseNode[Any]:
         if not hasattr(self._module, name):
             raise UsageError(f"{self._source} has no {name!r}. {near_misses(name, self.nodes)}")

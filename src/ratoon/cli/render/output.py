@@ -33,7 +33,7 @@ MARKS = {
 _reserved: TextIO | None = None
 
 
-def say(text: str) -> None:
+def say(text: str | bytes) -> None:
     _write(text, _reserved or sys.stdout)
 
 
@@ -70,7 +70,7 @@ def reserve_stdout() -> None:
     sys.stdout = sys.stderr
 
 
-def _write(text: str, stream: TextIO) -> None:
+def _write(text: str | bytes, stream: TextIO) -> None:
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     try:
         typer.echo(text, stream, color=False if plain else None)

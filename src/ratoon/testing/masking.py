@@ -1,0 +1,165 @@
+"""Takes the secrets out of a thread that is exported, so that it still plays.
+
+Each secret gets a mask of its own, which stands wherever the secret stood. So values that were equal stay equal, and
+those that differed still do. Where today's code brings the real secret back, a mask matches any text.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from msgpack import ExtType
+
+from ratoon.values.forms import ENUM, REGISTERED, WITH_FIELDS
+from ratoon.values.packing import unpack
+from ratoon.values.secrets import MASK, _spellings, is_secret_name, masked
+
+_URL, _SECRET = 37, 38
+_HOLD_TEXT = frozenset({1, 2, 3, 4, 24, 25, 26, 27, REGISTERED.code, *WITH_FIELDS, _URL, _SECRET})
+"""The forms whose parts may be changed. Those of a date or an Enum could not be read again."""
+_PAIRS_FROM = {4: 1, 24: 1, 25: 1, 27: 2}
+_ANY_MASK = re.compile(r"\*\*\*(?:\d+\*\*\*)?")
+_ONLY_NAMES_SOMETHING = re.compile(
+    r"keys?|pass|.*(?:sort|primary|foreign|cache|output|idempotency|partition|object|issue)[_-]?keys?", re.I
+)
+_SHORTEST, _SURELY_UNIQUE = 4, 8
+
+
+def _is_secret(name: object) -> bool:
+    return isinstance(name, str) and is_secret_name(name) and not _ONLY_NAMES_SOMETHING.fullmatch(name)
+
+
+def _tag_of(tree: Any) -> ExtType | None:
+    return tree[0] if type(tree) is list and tree and type(tree[0]) is ExtType and tree[0].code else None
+
+
+class Masks:
+    """Owns the secrets of one thread. It is shown every value, as `unpack` gives it, before it masks any."""
+
+    def __init__(self) -> None:
+        self._masks: dict[str, str] = {}
+        self._spelled: dict[str, str] = {}
+        self._pattern: re.Pattern[str] | None = None
+        self._done: dict[str, str] = {}
+        self.has_masked = False
+
+    def note(self, tree: Any, name: str = "", is_hidden: bool = False) -> None:
+        for secret in _secrets_in(tree, is_hidden or _is_secret(name)):
+            mask = self._masks.setdefault(secret, f"{MASK}{len(self._masks) + 1}{MASK}")
+            if len(secret) >= _SHORTEST:
+                self._spelled |= dict.fromkeys(_spellings(secret), mask)
+
+    def value(self, tree: Any, name: str = "", is_hidden: bool = False) -> Any:
+        is_hidden = is_hidden or _is_secret(name)
+        if type(tree) is str:
+            return self._whole(tree) if is_hidden and tree else self.text(tree)
+        if type(tree) is bytes:
+            text = tree.decode(errors="surrogateescape")
+            return self.value(text, "", is_hidden).encode(errors="surrogateescape")
+        if type(tree) is dict:
+            return {self.value(key): self.value(item, key, is_hidden) for key, item in tree.items()}
+        if type(tree) is not list or ((tag := _tag_of(tree)) and tag.code not in _HOLD_TEXT):
+            return tree
+        if tag and tag.code == _SECRET and type(tree[1]) in (int, float):
+            self.has_masked = True
+            return [tag, type(tree[1])()]
+        made = []
+        for part, hides, hidden in _parts(tree, is_hidden):
+            if hidden is not None:
+                made.append({key: self.value(item, key, hides or key in hidden) for key, item in part.items()})
+            else:
+                made.append(self.value(part, "", hides))
+        return made
+
+    def text(self, text: str) -> str:
+        if (done := self._done.get(text)) is None:
+            if self._spelled and self._pattern is None:
+                self._pattern = re.compile("|".join(map(_as_pattern, sorted(self._spelled, key=len, reverse=True))))
+            known = self._pattern.sub(lambda found: self._spelled[found[0]], text) if self._pattern else text
+            done = self._done[text] = masked(known)
+            self.has_masked |= done != text
+        return done
+
+    def _whole(self, secret: str) -> str:
+        self.has_masked = True
+        return self._masks.get(secret, MASK)
+
+
+def _as_pattern(secret: str) -> str:
+    """A short one counts only as a word, since it may be part of any other."""
+    return re.escape(secret) if len(secret) >= _SURELY_UNIQUE else rf"(?<!\w){re.escape(secret)}(?!\w)"
+
+
+def _parts(items: list[Any], is_hidden: bool) -> Iterator[tuple[Any, bool, set[str] | None]]:
+    """Each with whether it is a secret and, for an object's fields, those that its class keeps from being shown."""
+    tag = _tag_of(items)
+    for at, part in enumerate(items):
+        if tag is None:
+            yield part, is_hidden, None
+        elif tag.code in WITH_FIELDS and at == 1 and type(part) is dict:
+            shown = (tag.data.split(b"\0")[3:] or [b"{}"])[0]
+            rules = json.loads(shown)
+            yield part, is_hidden, {key for key in part if isinstance(rules.get(key, rules.get("*")), bool)}
+        elif tag.code in WITH_FIELDS:  # Names of fields come in lists, and private attributes in a map.
+            yield part, type(part) is dict and (is_hidden or at == 4), None
+        elif (first := _PAIRS_FROM.get(tag.code)) is not None:
+            yield part, at > first and (at - first) % 2 == 1 and (is_hidden or _is_secret(items[at - 1])), None
+        else:
+            yield part, tag.code == _SECRET or (is_hidden and tag.code not in (_URL, REGISTERED.code)), None
+
+
+def _secrets_in(tree: Any, is_hidden: bool) -> Iterator[str]:
+    if type(tree) is bytes and is_hidden:
+        yield tree.decode(errors="surrogateescape")
+    elif type(tree) is str and is_hidden:
+        yield tree
+    elif type(tree) is str and tree.startswith("{"):  # As a model writes a tool's arguments.
+        with suppress(ValueError, RecursionError):
+            yield from _secrets_in(json.loads(tree), False)
+    elif type(tree) is dict:
+        for key, item in tree.items():
+            yield from _secrets_in(item, is_hidden or _is_secret(key))
+    elif type(tree) is list and not ((tag := _tag_of(tree)) and tag.code not in _HOLD_TEXT):
+        for part, hides, hidden in _parts(tree, is_hidden):
+            yield from _secrets_in(part, hides)
+            for key in hidden or ():
+                yield from _secrets_in(part[key], True)
+
+
+def fits_masked(recorded: bytes, blob: bytes) -> bool:
+    """Whether today's value is the recorded one, but for what the masks stand for."""
+    return _fits(unpack(recorded), unpack(blob))
+
+
+def _fits(old: Any, new: Any) -> bool:
+    if type(old) is not type(new):
+        return False
+    if type(old) is bytes:
+        return _fits(old.decode("latin-1"), new.decode("latin-1"))
+    if type(old) is str:
+        return old == new or _fits_around_masks(_ANY_MASK.split(old), new)
+    if type(old) is dict:
+        return old.keys() == new.keys() and all(_fits(item, new[key]) for key, item in old.items())
+    if type(old) is list:
+        is_secret = (tag := _tag_of(old)) and tag.code == _SECRET
+        return len(old) == len(new) and (_fits(tag, new[0]) if is_secret else all(map(_fits, old, new)))
+    if type(old) is ExtType and old.code >= min(ENUM.code, *WITH_FIELDS):
+        return bool(old.code == new.code and _class_name(old) == _class_name(new))
+    return bool(old == new)
+
+
+def _class_name(tag: ExtType) -> bytes:
+    return tag.data.partition(b"\0")[0].rpartition(b":")[2]
+
+
+def _fits_around_masks(pieces: list[str], text: str) -> bool:
+    if len(pieces) < 2 or not text.startswith(pieces[0]):
+        return False
+    at = len(pieces[0])
+    for piece in pieces[1:-1]:
+        if (found := text.find(piece, at)) < 0:
+            return False
+        at = found + len(piece)
+    return text[at:].endswith(pieces[-1])

@@ -1,0 +1,227 @@
+"""Agents in a rerun, and in an exported thread."""
+
+import asyncio
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pydantic_ai
+import pytest
+from pydantic import BaseModel, Field, SecretStr
+
+from ratoon import Agent, FunctionTool, MCPServer, PydanticAgent, UsageError, Workflow, node
+from ratoon.stores.memory import MemoryStore
+from ratoon.testing import ExportDiffers, Harness, ScriptedModel, ToolCall, check_export, rerun
+from ratoon.testing.past import read_past
+from ratoon.testing.past_file import exported
+
+ROOT = Path(__file__).parents[2]
+LOOKUP, HAND_OVER = ToolCall("lookup", {"order": 1001}), ToolCall("transfer_to_agent", {"agent_name": "refunds"})
+effects = []
+
+
+@pytest.fixture(autouse=True)
+def no_model_and_no_effects_yet(monkeypatch):
+    monkeypatch.delenv("RATOON_MODEL", raising=False)
+    effects.clear()
+
+
+def refund(dollars: int) -> str:
+    effects.append(dollars)
+    return f"Refunded {dollars}."
+
+
+def played(workflow, replies, inputs=("Hello.",), answer=True, **run):
+    harness = Harness(workflow, store=MemoryStore(), model=ScriptedModel(replies), answers=lambda _: answer)
+    for each in inputs:
+        harness.play_sync(each, thread_id="t", **run)
+    effects.clear()
+    return harness
+
+
+def again(workflow, harness, replies, **options):
+    model = replies if isinstance(replies, ScriptedModel) else ScriptedModel(replies)
+    return asyncio.run(rerun(workflow, "t", store=harness.store, model=model, **options))
+
+
+@pytest.fixture
+def export(tmp_path):
+    def write(harness):
+        (path := tmp_path / "t.json").write_text(exported(asyncio.run(read_past(harness, "t"))), "utf-8")
+        return path
+
+    return write
+
+
+def of_desk(dollars):
+    return [LOOKUP, "Delivered.", HAND_OVER, LOOKUP, ToolCall("refund", {"order": 1001, "dollars": dollars}), "Done."]
+
+
+@pytest.fixture
+def desk():
+    desk = runpy.run_path(str(ROOT / "examples/support.py"))["desk"]
+    edited = {"approved": True, "arguments": {"order": 1001, "dollars": 20}}
+    return desk, played(desk, of_desk(39), ["Where is 1001?", "Refund it."], edited, state={"customer": "c-1"})
+
+
+def test_the_desk_hears_the_recorded_results_and_its_own_new_replies(desk, export):
+    result = again(*desk, model := ScriptedModel([LOOKUP, "It came.", *of_desk(39)[2:]]))
+    assert (result.output, result.state["refunded_1001"], result.usage.requests) == ("Done.", 20, 6)
+    assert [(each.kind, each.old, each.new) for each in result.differences] == [("output", "Delivered.", "It came.")]
+    assert "It came." in str(model.requests[-1].messages) and "changed the arguments" in model.requests[-1].prompt
+    assert result.turns[1].old.tools == result.turns[1].new.tools == of_desk(39)[2:5]
+    assert check_export(desk[0], export(desk[1])).usage.requests == 0
+
+
+@pytest.mark.parametrize(("live", "name"), [([], "refund"), (["refund"], "$ask")])
+def test_a_refund_of_another_amount_is_neither_paid_nor_approved(desk, live, name):
+    result = again(*desk, of_desk(30), live=live)
+    assert (result.status, [each.name for each in result.unrecorded]) == ("stopped", [name])
+    assert "refunded_1001" not in result.state
+
+
+def test_a_rerun_without_a_model_says_so(desk):
+    assert "has no model" in asyncio.run(rerun(desk[0], "t", store=desk[1].store)).error
+
+
+def test_a_cancelled_chat_turn_is_remembered_as_it_was(export):
+    agent = Agent("desk", "Help.", tools=[FunctionTool(refund, require_confirmation=True)])
+    replies = [ToolCall("refund", {"dollars": 40}), "Fine."]
+    harness = Harness(agent, store=MemoryStore(), model=(first := ScriptedModel(replies)))
+    harness.play_sync("Refund it.", thread_id="t")
+    asyncio.run(harness.cancel("t"))
+    harness.play_sync("Never mind.", thread_id="t")
+    result = again(agent, harness, model := ScriptedModel(replies))
+    assert (result.differences, result.output, effects) == ([], "Fine.", [])
+    assert "Refund it." in str(model.requests[1].messages) and first.requests[1].prompt == model.requests[1].prompt
+    check_export(agent, export(harness))
+
+
+def test_tool_hooks_do_not_run_again_for_a_recorded_call_and_guard_a_live_one(export):
+    def note(ctx, name, arguments):
+        effects.append("before")
+
+    def sign(ctx, name, arguments, result):
+        effects.append("after")
+        return f"{result} Signed."
+
+    agent = Agent("desk", "Help.", tools=[refund], before_tool=note, after_tool=sign)
+    harness = played(agent, replies := [ToolCall("refund", {"dollars": 40}), "Done."])
+    assert again(agent, harness, model := ScriptedModel(replies)).differences == []
+    assert model.requests[1].prompt == "Refunded 40. Signed."
+    check_export(agent, export(harness))
+    other = [ToolCall("refund", {"dollars": 400}), "Done."]
+    (stopped,) = again(agent, harness, other).unrecorded
+    assert (stopped.name, stopped.input, effects) == ("refund", {"dollars": 400}, [])
+    assert (again(agent, harness, other, live=["refund"]).output, effects) == ("Done.", ["before", 400, "after"])
+
+
+@pytest.mark.parametrize("approval", [False, True])
+def test_the_tools_of_a_pydantic_ai_agent_match_whatever_their_ids(approval, export):
+    agent = PydanticAgent(pydantic_ai.Agent(tools=[pydantic_ai.Tool(refund, requires_approval=approval)]), name="desk")
+    harness = played(agent, replies := [ToolCall("refund", {"dollars": 40}), "Done."])
+    assert again(agent, harness, replies).differences == []
+    assert again(agent, harness, [ToolCall("refund", {"dollars": 400})]).status == "stopped"
+    assert (check_export(agent, export(harness)).output, effects) == ("Done.", [])
+
+
+def test_an_mcp_tool_is_not_called_and_an_export_does_not_even_start_its_server(tmp_path, export):
+    def agent(program):
+        return Agent("desk", "Add.", tools=[MCPServer([program, ROOT / "tests/agents/mcp_server.py", log])])
+
+    log, first = tmp_path / "log", ToolCall("add", {"a": 1, "b": 2})
+    harness = played(agent(sys.executable), [first, "3"])
+    result = again(agent(sys.executable), harness, [first, ToolCall("add", {"a": 3, "b": 4})])
+    assert [each.input for each in result.unrecorded] == [{"a": 3, "b": 4}]
+    assert [line for line in log.read_text().splitlines() if line.startswith("add")] == ["add 1 2"]
+    assert check_export(agent(str(tmp_path / "missing")), export(harness)).output == "3"
+
+
+def test_a_tool_that_calls_nodes_is_still_a_tool_and_an_agent_as_a_tool_runs(export):
+    async def settle(ctx, dollars: int):
+        effects.append("settle")
+        return await ctx.run_node(refund, {"dollars": dollars})
+
+    agent = Agent("desk", "Help.", tools=[settle, Agent("clerk", "File.")])
+    replies = [ToolCall("settle", {"dollars": 4}), ToolCall("clerk", {"input": "File it."}), "Filed.", "Done."]
+    result = again(agent, harness := played(agent, replies), replies)
+    assert (result.differences, result.usage.requests, effects) == ([], 4, [])
+    check_export(agent, export(harness))
+
+
+def test_an_export_fails_with_a_diff_for_another_prompt_or_a_lost_confirmation(export):
+    def sign(ctx, reply):
+        if reply.text:
+            reply.parts[0].content += " Ann"
+
+    def agent(instruction="Be kind.\nBe brief.", asks=True):
+        return Agent("desk", instruction, tools=[FunctionTool(refund, asks)], after_model=sign)
+
+    path = export(played(agent(), [ToolCall("refund", {"dollars": 40}), "Done."]))
+    assert check_export(agent(), path).output == "Done. Ann"
+    with pytest.raises(ExportDiffers, match=r"sends another prompt\n   Be kind.\n  -Be brief.\n  \+Be long."):
+        check_export(agent("Be kind.\nBe long."), path)
+    check_export(agent("Be long."), path, prompts=False)
+    with pytest.raises(ExportDiffers, match="refund@1 is a new call"):
+        check_export(agent(asks=False), path)
+    assert effects == []
+
+
+class Login(BaseModel):
+    name: str
+    pin: SecretStr
+    hint: str = Field(exclude=True)
+
+
+def test_an_export_has_no_secret_and_plays_without_the_environment_that_had_them(export, monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", token := "tok-from-the-environment")
+
+    def sign_in(password: str):
+        return {"url": "https://bank.example/?api_key=in-an-address", "key": "plain"}
+
+    def call_bank(node_input):
+        return Login(name="ann", pin=SecretStr("pin-of-a-class"), hint="hidden-field")
+
+    @node(rerun_on_resume=True)
+    async def flow(ctx, node_input):
+        login = await ctx.run_node(call_bank, {"header": f"Token {token}"})
+        ctx.state["session_secret"] = f"made-from-{login.name}"
+        said = f"{node_input} {login.pin.get_secret_value()} {login.hint}"
+        return await ctx.run_node(Agent("desk", f"Use {token}.", tools=[sign_in]), said)
+
+    path = export(
+        played(flow, [ToolCall("sign_in", {"password": "hunter22"}), "In with hunter22."], ["It is hunter22"])
+    )
+    secrets = [token, "in-an-address", "pin-of-a-class", "hidden-field", "hunter22", "made-from-ann"]
+    assert [each for each in secrets if each in path.read_text()] == [] and '"plain"' in path.read_text()
+    monkeypatch.delenv("SHOP_TOKEN")
+    assert check_export(flow, path).output.startswith("In with ***")
+
+
+def as_javascript_would(text):
+    return json.dumps(json.loads(text, parse_float=lambda n: int(f) if (f := float(n)).is_integer() else f))
+
+
+SAVED = {
+    "crlf and bom": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "sorted keys": lambda text: json.dumps(json.loads(text), sort_keys=True, indent=4).encode(),
+    "whole floats": lambda text: as_javascript_would(text).encode(),
+}
+
+
+@pytest.mark.parametrize("saved", SAVED)
+def test_an_export_plays_however_it_was_saved(saved, export):
+    value = {"z": 2.0, "a": [2**70, 2**60, "é\r\n"], "$int": {1: 2}, "b": {"y": 1, "x": 2}, "c": {"x": 2, "y": 1}}
+    flow = Workflow("flow", [("START", node(lambda: value, name="read"), Agent("desk", "Sum up."))])
+    path = export(played(flow, ["Done."], [None]))
+    path.write_bytes(SAVED[saved](path.read_text("utf-8")))
+    assert check_export(flow, path).output == "Done."
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"ratoon_export": 2}', '{"ratoon_export": 1, "turns": [3]}'])
+def test_a_file_that_is_no_export_is_named(text, tmp_path):
+    (path := tmp_path / "t.json").write_text(text)
+    with pytest.raises(UsageError, match=r"t\.json"):
+        check_export(refund, path)
