@@ -1,6 +1,8 @@
 """A tool's JSON Schema in the form that can be checked here. It may be of any draft, and meant for another language."""
 
+import json
 import re
+from functools import lru_cache
 from typing import Any
 
 _BY_NAME = frozenset({"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"})
@@ -10,14 +12,20 @@ _OWN_DIALECT = frozenset({"$schema", "$id"})
 
 def checkable(schema: dict[str, Any], at: str = "#") -> dict[str, Any]:
     """As draft 2020-12, to stand at that place of a larger schema. What cannot be checked is left to the tool."""
+    rewritten: dict[str, Any] = _rewritten(schema, at)
+    return rewritten if _is_valid(json.dumps(rewritten, default=str)) else {"type": "object"}
+
+
+@lru_cache(256)
+def _is_valid(schema: str) -> bool:
+    """The check is slow, and a handoff's or a server's tool is made anew for each call of its agent."""
     from jsonschema import Draft202012Validator, SchemaError
 
-    rewritten: dict[str, Any] = _rewritten(schema, at)
     try:
-        Draft202012Validator.check_schema(rewritten)
+        Draft202012Validator.check_schema(json.loads(schema))
     except SchemaError:
-        return {"type": "object"}
-    return rewritten
+        return False
+    return True
 
 
 def _rewritten(schema: Any, at: str) -> Any:
