@@ -299,3 +299,19 @@ def test_a_handoff_goes_ahead_after_its_hook_has_failed(thread_of):
     with pytest.raises(NodeFailed):
         thread.run("Where?")
     assert thread.resume().output == "In Leeds."
+
+
+@pytest.mark.parametrize("first_is_refused", [False, True])
+def test_a_resume_keeps_the_updates_from_before_the_tool_whose_hook_failed(thread_of, first_is_refused):
+    paid, outages = [], [OSError("The audit log is down.")]
+
+    def audit(ctx, name, arguments, result):
+        if arguments["amount"] == 1 and first_is_refused:
+            raise ToolFailed("The receipt is not for you.")
+        if arguments["amount"] == 3 and outages:
+            raise outages.pop()
+
+    thread = thread_of(crediting("function", paid, [1, 2, 3], [1, 2, 3], after_tool=audit))
+    with pytest.raises(NodeFailed, match="audit log"):
+        agreed_to_the_end(thread, thread.run("Go.", state={"budget": 50}))
+    assert (thread.resume().state, sorted(paid)) == ({"budget": 44}, [1, 2, 3])

@@ -308,8 +308,7 @@ class ToolRun:
         if record and record.settled:
             queue.join(call, at_front=True)  # Nothing goes on until these writes are back.
         elif writes_on_record(record):
-            queue.leave(self)
-            queue.join(self, at_front=True)
+            queue.overtake(self)  # It has kept its turn. Only the writes of finished calls come before.
         (scope := agent.open_scope()).open_child(call)
         outcome = Outcome()
         try:
@@ -332,7 +331,9 @@ class ToolRun:
         from pydantic_ai.exceptions import ModelRetry, ToolFailed
 
         entries = [write.entry() for write in self._written] or writes_on_record(call.record)
-        if entries and error.caused_by((ModelRetry, ToolFailed)):
+        if error.caused_by((ModelRetry, ToolFailed)):
+            # It is the call's answer. Or it would run again if another of the reply's calls failed the agent.
+            self._agent.open_children().failures.record_handled(self._agent.task, is_call=True)
             return call.new_scope().rewritten(each for each in entries if each[0] != MESSAGES)
         self.runs.are_writes_missing |= bool(entries) and self._in_order
         return ()

@@ -14,6 +14,12 @@ class TurnQueue:
         if member not in self._members:
             self._members.insert(0 if at_front else len(self._members), member)
 
+    def overtake(self, member: object) -> None:
+        """Puts it ahead of all the others of its type."""
+        self.leave(member)
+        alike = (at for at, each in enumerate(self._members) if type(each) is type(member))
+        self._members.insert(next(alike, len(self._members)), member)
+
     def leave(self, member: object) -> None:
         if member in self._members:
             self._members.remove(member)
