@@ -68,6 +68,8 @@ def test_old_stands_beside_new_and_a_dropped_score_or_a_stop_exits_1(ratoon, log
     stopped = ratoon("eval", "app.py", "b", code=1).stdout
     assert 'no record for {"dollars": 400}. To let it really run, add --live refund' in stopped and "1 lost" in stopped
     assert "refund" not in log() and not list(ratoon.folder.glob(".ratoon/eval*"))
+    ratoon.app("mine = [lambda ctx: 1 / 0]", "checks.py")
+    assert "ZeroDivisionError" in ratoon("eval", "app.py", "b", "--evaluators", "checks.py:mine", code=1).stdout
     assert "no such threads" in ratoon("eval", "app.py", "--label", "kind=od", code=2).stderr
 
 

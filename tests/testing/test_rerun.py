@@ -5,7 +5,7 @@ import datetime as dt
 import operator
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated, TypedDict
 
@@ -312,6 +312,44 @@ def test_an_undo_gets_its_record_and_without_one_does_not_run(ending, same_again
     harness = ended(None)
     assert (names(again(flow(pay_back), harness)), effects) == (["pay_back"], [])
     assert (again(flow(pay_back), harness, live=["pay_back"]).status, effects) == (ending, ["pay back"])
+
+
+def test_a_function_with_an_undo_acts_in_its_own_body_though_it_calls_nodes(same_again):
+    @node(rerun_on_resume=True, undo=fail)
+    async def reserve(ctx):
+        effects.append(await ctx.run_node(pay, 1))
+
+    same_again(reserve, played(reserve))
+
+
+def test_a_parents_own_timeout_ends_a_wait_again(same_again):
+    async def stuck():
+        await asyncio.Event().wait()
+
+    async def body(ctx):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(ctx.run_node(Workflow("late", [("START", stuck)])), 0.3)
+        return await ctx.run_node(pay, 1)
+
+    assert same_again(parent(body), played(parent(body))).output == "paid 1"
+
+
+def test_objects_that_last_are_told_apart_in_any_order():
+    class Account:
+        def __init__(self, name):
+            self.name = name
+
+        async def pay(self):
+            return self.name
+
+    def flow(accounts):
+        async def body(ctx):
+            return [await ctx.run_node(each.pay) for each in accounts]
+
+        return parent(body)
+
+    ann, bob = Account("ann"), Account("bob")
+    assert again(flow([bob, ann]), played(flow([ann, bob]))).output == ["bob", "ann"]
 
 
 def test_sleeps_messages_time_and_chance_are_as_they_were(same_again):

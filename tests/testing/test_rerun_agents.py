@@ -178,7 +178,7 @@ def test_an_export_has_no_secret_and_plays_without_the_environment_that_had_them
     monkeypatch.setenv("SHOP_TOKEN", token := "tok-from-the-environment")
 
     def sign_in(password: str):
-        return {"url": "https://bank.example/?api_key=in-an-address", "key": "plain"}
+        return {"url": "https://bank.example/?api_key=in-an-address", "key": "plain", "auth": "complete"}
 
     def call_bank(node_input):
         return Login(name="ann", pin=SecretStr("pin-of-a-class"), hint="hidden-field")

@@ -27,7 +27,10 @@ class Counterparts:
         self._taken: set[PastCall] = set()
         self._of_running: dict[int, tuple[PastCall, bool]] = {}
         self._found_by: dict[tuple[object, ...], deque[PastCall]] = {}
+        self._telling: dict[str, set[str]] = {}
+        """By name, the labels of the held values that told its calls apart. The first call's record cannot say."""
         for call in sorted(self.calls, key=lambda call: call.is_spare):
+            self._telling.setdefault(call.name, set()).update(label for label, _, tells in call.held if tells)
             mark = fingerprint(call.input)
             for key in (call.parent, call.name), (call.parent, call.name, mark), ("anywhere", call.name, mark):
                 self._found_by.setdefault(key, deque()).append(call)
@@ -52,7 +55,9 @@ class Counterparts:
     def exact(self, call: Call, blob: bytes, fits: Callable[[PastCall], bool]) -> PastCall | None:
         """One with this input that `fits`, and whose callable held the same."""
         first, held = None, call.spec.held
-        found = (each for each in self._with_input(call, blob) if _holds_the_same(each.held, held) and fits(each))
+        telling = self._telling.get(call.node.name, set()) | {label for label, _, tells in held if tells}
+        marks = {label: mark for label, mark, _ in held if label in telling and not _is_code(label)}
+        found = (each for each in self._with_input(call, blob) if _holds(each.held, marks) and fits(each))
         for each in islice(found, _MOST_COMPARED):
             if _code(each.held) == _code(held):
                 return each
@@ -101,8 +106,5 @@ def _code(held: Held) -> list[int]:
     return [mark for label, mark, _ in held if _is_code(label)]
 
 
-def _holds_the_same(old: Held, new: Held) -> bool:
-    marks = {label: (mark, tells) for label, mark, tells in old if not _is_code(label)}
-    return not any(
-        label in marks and marks[label][0] != mark and (tells or marks[label][1]) for label, mark, tells in new
-    )
+def _holds(held: Held, marks: dict[str, int]) -> bool:
+    return all(marks.get(label, mark) == mark for label, mark, _ in held)

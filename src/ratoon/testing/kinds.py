@@ -10,7 +10,7 @@ from ratoon.agents.tools import BaseTool, NodeTool
 from ratoon.engine.call import Call
 from ratoon.errors import RatoonError
 from ratoon.ledger.conversation import DECIDED
-from ratoon.ledger.recorded import ASK, BEFORE_TOOL, SHORTEN
+from ratoon.ledger.recorded import ASK, BEFORE_TOOL, SHORTEN, UNDO
 from ratoon.nodes.base import policies_of, runnable_of
 from ratoon.nodes.joins import JoinNode
 from ratoon.testing.past import PastCall
@@ -35,9 +35,10 @@ def is_tool_of_agent(call: Call) -> bool:
     return is_in_agent and call.spec.has_sub_branch and not is_before_tool(call)
 
 
-def is_tool(call: Call) -> bool:
-    """A tool acts in its own body, whatever else it calls."""
-    return isinstance(call.node.source, BaseTool) or _is_a(call.node.source, "adopted_tools", "_ToolCall")
+def acts_itself(call: Call) -> bool:
+    """A tool does, whatever else it calls. So does an undo, and a function that has one."""
+    is_tool = isinstance(call.node.source, BaseTool) or _is_a(call.node.source, "adopted_tools", "_ToolCall")
+    return is_tool or call.node.undo is not None or call.spec.run_id == UNDO
 
 
 def only_computes(call: Call) -> bool:

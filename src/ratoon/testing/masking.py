@@ -24,7 +24,9 @@ _ANY_MASK = re.compile(r"\*\*\*(?:\d+\*\*\*)?")
 _ONLY_NAMES_SOMETHING = re.compile(
     r"keys?|pass|.*(?:sort|primary|foreign|cache|output|idempotency|partition|object|issue)[_-]?keys?", re.I
 )
-_SHORTEST, _SURELY_UNIQUE = 4, 8
+_SHORTEST, _SURELY_UNIQUE, _LONGEST_NAME = 4, 8, 16
+_OF_A_REPLY = frozenset({"kind", "part_kind", "state", "finish_reason", "tool_name"})
+"""Without these a model's reply could not be read again."""
 
 
 def _is_secret(name: object) -> bool:
@@ -59,7 +61,8 @@ class Masks:
             text = tree.decode(errors="surrogateescape")
             return self.value(text, "", is_hidden).encode(errors="surrogateescape")
         if type(tree) is dict:
-            return {self.value(key): self.value(item, key, is_hidden) for key, item in tree.items()}
+            kept = _OF_A_REPLY if "part_kind" in tree or tree.get("kind") == "response" else ()
+            return {self._key(k): item if k in kept else self.value(item, k, is_hidden) for k, item in tree.items()}
         if type(tree) is not list or ((tag := _tag_of(tree)) and tag.code not in _HOLD_TEXT):
             return tree
         if tag and tag.code == _SECRET and type(tree[1]) in (int, float):
@@ -81,6 +84,10 @@ class Masks:
             done = self._done[text] = masked(known)
             self.has_masked |= done != text
         return done
+
+    def _key(self, key: Any) -> Any:
+        """Code looks values up by their names, and a weak password may be such a word."""
+        return key if type(key) is str and key.isidentifier() and len(key) < _LONGEST_NAME else self.value(key)
 
     def _whole(self, secret: str) -> str:
         self.has_masked = True

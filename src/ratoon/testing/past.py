@@ -80,6 +80,13 @@ class PastCall:
     def has_result(self) -> bool:
         return self.output is not None or self.failure is not None
 
+    def upwards(self) -> Iterator["PastCall"]:
+        """From itself to the root."""
+        call: PastCall | None = self
+        while call:
+            yield call
+            call = call.parent
+
     def with_all_below(self) -> list["PastCall"]:
         calls = [self]
         for call in calls:
@@ -172,7 +179,7 @@ def _copy(store: SqliteStore, path: Path) -> None:
 async def read_past(threads: Threads, thread_id: str) -> PastThread:
     thread = await threads.info(thread_id)
     rows = await threads._committer.read(threads.store.read, thread.key, 0)
-    if not (history := History(0, rows)).turns:
+    if not (history := History(0, _with_undone_results(rows))).turns:
         raise Damaged(f"{threads.store} has no records of the thread {thread_id!r}.")
     for turn in history.turns:
         if why := _why_not(turn, history):
@@ -183,6 +190,16 @@ async def read_past(threads: Threads, thread_id: str) -> PastThread:
     }
     reader = _Reader(history, fallbacks)
     return PastThread(thread_id, thread.workflow, [reader.turn(each) for each in history.turns])
+
+
+def _with_undone_results(rows: Sequence[r.Row]) -> list[r.Row]:
+    """An undo takes away the results of the calls around it, so that they run again. Those that never did keep them."""
+    reset, restarted = r.kind_of(r.Reset), r.kind_of(r.Restarted)
+    last_run = {row[2]: at for at, row in enumerate(rows) if row[0] == restarted}
+    return [
+        r.DROPPED if row[0] == reset and row[3] == "reopened" and last_run.get(row[2], 0) < at else row
+        for at, row in enumerate(rows)
+    ]
 
 
 def _why_not(turn: Turn, history: History) -> str | None:

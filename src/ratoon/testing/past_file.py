@@ -129,7 +129,7 @@ def read_export(path: str | os.PathLike[str]) -> PastThread:
     except ValueError as error:
         raise UsageError(f"{path} is no JSON: {error}. Write it again with `ratoon export`.") from None
     if not isinstance(whole, dict) or type(version := whole.get("ratoon_export")) is not int:
-        raise UsageError(f"{path} is not what `ratoon export` writes: it has no number under 'ratoon_export'.")
+        raise UsageError(f"{path} is not what `ratoon export` writes: it has no whole number under 'ratoon_export'.")
     if version > VERSION:
         raise UsageError(f"{path} was exported by a newer ratoon. Upgrade ratoon.")
     try:

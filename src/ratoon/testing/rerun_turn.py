@@ -72,6 +72,8 @@ class TurnPlayer:
         self._has_stopped = asyncio.Event()
         self._last_questions: dict[PastCall, Callable[[], object]] = {}
         self._previous: dict[object, PastCall] = {}
+        self._redone = {each.parent for each in self._records.calls if each.is_spare}
+        """The parents whose records come from several attempts, and so are in no one order."""
         self._added: dict[int, tuple[PastCall | None, str, Difference]] = {}
         self._differences: list[Difference] = []
         self.replayed: set[PastCall] = set()
@@ -138,7 +140,7 @@ class TurnPlayer:
         is_hook, is_own = kinds.is_before_tool(call), kinds.only_calls(call)
         names = {node.name, decode(blob, plain=True)[0]} if is_hook else {node.name}  # A tool never runs unguarded.
         is_fresh = not names.isdisjoint(rules.fresh)
-        may_call = node.rerun_on_resume and not (is_hook or kinds.is_tool(call) or call.spec.run_id == UNDO)
+        may_call = node.rerun_on_resume and not (is_hook or kinds.acts_itself(call))
 
         def runs_anyway(record: PastCall) -> bool:
             # One of ratoon's own without children came from the cache, or ran on a queue.
@@ -173,7 +175,7 @@ class TurnPlayer:
         return self._without_record(call, blob)
 
     def _was_left_unfinished(self, record: PastCall) -> bool:
-        is_given_up = record.withdrawn_after is not None or self._turn.status in ("cancelled", "completed")
+        is_given_up = _withdrawn_after(record) is not None or self._turn.status in ("cancelled", "completed")
         return not (record.has_result or record.fell_back_from or is_given_up)
 
     def _for_handler(self, call: Call) -> Change:
@@ -250,7 +252,7 @@ class TurnPlayer:
         lane = (call.start.parent, call.task) if call.spec.via is None else None
         before = self._previous.get(lane or call.spec.via)
         self._previous[lane or call.id] = record
-        if before is None or before.parent is not record.parent or record.is_undo:
+        if before is None or before.parent is not record.parent or record.is_undo or record.parent in self._redone:
             return
         if 0 < record.ended < before.began and all(self._is_compared(e.name, e.parent) for e in (record, before)):
             self._note("moved", call.path, [record.path, before.path], [before.path, record.path])
@@ -293,9 +295,9 @@ class TurnPlayer:
         if timed_out := next((each for each in call.ancestors() if self._timed_out(each)), None):
             await self._order.reach(record.ended, call.execution.journal)
             timed_out.stop("timed_out")
-        elif record.withdrawn_after is not None and self._turn.status != "cancelled":
+        elif (after := _withdrawn_after(record)) is not None and self._turn.status != "cancelled":
             with suppress(TimeoutError):  # The parent's own timer may be what cancels it, and a pause would not wait.
-                await asyncio.wait_for(self._has_stopped.wait(), 1.25 * record.withdrawn_after + 1.5)
+                await asyncio.wait_for(self._has_stopped.wait(), 1.25 * after + 1.5)
         await _wait_for_good(call)
 
     def _timed_out(self, call: Call) -> bool:
@@ -349,6 +351,10 @@ class TurnPlayer:
             if not self._rules.same(encode(old), encode(sent)):
                 self._note("prompt", call.path, old, sent)
         return await self._replay(record, call)
+
+
+def _withdrawn_after(record: PastCall) -> float | None:
+    return next((each.withdrawn_after for each in record.upwards() if each.withdrawn_after is not None), None)
 
 
 def _unchanged(node: Runnable) -> Runnable:

@@ -147,26 +147,33 @@ class StateChanges:
                 return False
             if new and now and fingerprint(now) in new:
                 return True
-            return bool(last and self._is_left_out(last, record)) or self._comes_early(key, record)
+            return bool(last and self._is_left_out(last, call, record)) or self._comes_early(key, call, record)
         done = self._all_repeated.get(key, 0)
         while done < before and self._is_repeated(written[done]):
             done = self._all_repeated[key] = done + 1
-        is_short = any(self._is_left_out(each, record) for each in written[done:before])
-        return bool(new) or is_short or self._comes_early(key, record)
+        is_short = any(self._is_left_out(each, call, record) for each in written[done:before])
+        return bool(new) or is_short or self._comes_early(key, call, record)
 
     def _is_repeated(self, written: _Written) -> bool:
         return written.call is None or (written.call, written.write.key) in self._repeated
 
-    def _is_left_out(self, written: _Written, reader: PastCall) -> bool:
-        return written.call is not None and not self._is_repeated(written) and _may_see(reader, written.call)
+    def _is_left_out(self, written: _Written, call: Call, reader: PastCall) -> bool:
+        return written.call is not None and not self._is_repeated(written) and _surely_sees(call, reader, written.call)
 
-    def _comes_early(self, key: str, reader: PastCall) -> bool:
+    def _comes_early(self, key: str, call: Call, reader: PastCall) -> bool:
         writer = self._last_repeated.get(key)
-        return writer is not None and 0 < reader.ended < writer.began and _may_see(reader, writer)
+        return writer is not None and 0 < reader.ended < writer.began and _surely_sees(call, reader, writer)
 
 
-def _may_see(reader: PastCall, writer: PastCall) -> bool:
-    """Not if they are in parallel branches. A tool's branch is only a label."""
+def _surely_sees(call: Call, reader: PastCall, writer: PastCall) -> bool:
+    """Not if they are in parallel branches, or in lanes that race. An agent's tools take turns."""
+    above_writer = set(writer.upwards())
+    for running, record in zip((call, *call.ancestors()), reader.upwards(), strict=False):
+        if record.parent in above_writer and (parent := running.parent) and parent.children:
+            is_beside_others = running.task is not parent.task or len(parent.children.open) > 1
+            if is_beside_others and not (parent.children.graph or record.is_tool):
+                return False
+            break
     mine, theirs = ((each.parent if each.is_tool and each.parent else each).branch for each in (reader, writer))
     return not (mine and theirs) or f"{mine}.".startswith(f"{theirs}.") or theirs.startswith(f"{mine}.")
 

@@ -1,5 +1,6 @@
 """What `ratoon eval` prints: each turn's old result beside its new one, and the totals."""
 
+import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
@@ -32,7 +33,7 @@ def thread_report(result: Evaluated, whole: bool) -> str:
     calls = [each for each in rerun.differences if each.kind not in ("output", "status")]
     lines += [dim(f"  {line(str(each).partition(chr(10))[0])}") for each in calls[: None if whole else _MOST_LISTED]]
     for each in rerun.unrecorded[: None if whole else _MOST_LISTED]:
-        hint = "" if each.name[0] == "$" else f" To let it really run, add --live {line(each.name)}"
+        hint = "" if each.name[0] == "$" else f" To let it really run, add --live {line(shlex.quote(each.name))}"
         lines += [f"  Stopped at {line(each.path)}, which has no record for {value_line(each.input, _WIDTH)}.{hint}"]
     if not whole and max(len(calls), len(rerun.unrecorded)) > _MOST_LISTED:
         lines += [dim("  See the rest with --all.")]
