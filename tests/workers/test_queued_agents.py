@@ -35,6 +35,7 @@ def test_a_stopped_turn_on_another_queue_is_remembered(postgres_url, ending):
             await runner.submit("Refund me", thread_id="t")
             await until(has_stopped)
             await runner.cancel("t")
+            assert [each.content for each in await runner.messages("t")][:1] == ["Refund me"]
             for given, reply in ("Was I?", "Yes."), ("Thanks", "Welcome."):
                 await runner.submit(given, thread_id="t")
                 await until(lambda reply=reply: has_answered(reply))

@@ -4,9 +4,9 @@ from typing import Any
 
 from ratoon.agents.conversation import add_entry, entries_of
 from ratoon.agents.hooks import Hooks
-from ratoon.engine.chats import note_chat, said_elsewhere
+from ratoon.engine.chats import filling_of, note_chat
 from ratoon.engine.context import Context, call_of
-from ratoon.ledger.conversation import Entry, gaps_in
+from ratoon.ledger.conversation import gaps_in
 from ratoon.ledger.records import Chatted
 from ratoon.values.attachments import stored_content
 from ratoon.values.codec import NONE
@@ -26,5 +26,4 @@ async def open_chat(ctx: Context, prompt: Any, hooks: Hooks) -> None:
 async def fill_gaps(ctx: Context) -> None:
     """See `remote_chats`."""
     for gap in gaps_in(entries_of(ctx)):
-        said = await said_elsewhere(call_of(ctx).execution.committer, gap)
-        add_entry(ctx, Entry(None, "", notes={"fills": gap.notes["elsewhere"], "with": said}))
+        add_entry(ctx, await filling_of(call_of(ctx).execution.committer, gap))

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ratoon.engine.chats import filling_of
 from ratoon.engine.loading import LoadedThread
-from ratoon.ledger.conversation import Entry, with_conversation, with_gaps_filled
+from ratoon.ledger.conversation import Entry, gaps_in, with_conversation, with_gaps_filled
 from ratoon.ledger.writes import MESSAGES
+from ratoon.stores.committer import Committer
 from ratoon.values.codec import decode, put_together
 
 
@@ -24,12 +26,14 @@ class ChatMessage:
     """Whether the agent was stopped before it had finished this reply."""
 
 
-def messages_of(loaded: LoadedThread) -> list[ChatMessage]:
+async def messages_of(committer: Committer, loaded: LoadedThread) -> list[ChatMessage]:
     saved = loaded.snapshot.content().get(MESSAGES) if loaded.snapshot else None
     entries = decode(put_together(saved)) if saved else []
     for turn in loaded.history.turns:
         for write in (*turn.writes, *with_conversation(turn, turn.written())):
             entries += decode(write.blob) if write.key == MESSAGES else []
+    for gap in gaps_in(entries):  # The next agent that chats will fill it in the same way.
+        entries.append((await filling_of(committer, gap)).stored())
     return [message for _, entry in with_gaps_filled(entries) for message in _said_in(Entry(*entry))]
 
 

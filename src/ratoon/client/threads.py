@@ -100,7 +100,8 @@ class Threads:
 
     async def messages(self, thread_id: str) -> list[ChatMessage]:
         """The whole conversation of the agents that chat, oldest first, with that of an unfinished turn so far."""
-        return messages_of(await LoadedThread.with_state(self._committer, await self.info(thread_id), None, None))
+        loaded = await LoadedThread.with_state(self._committer, await self.info(thread_id), None, None)
+        return await messages_of(self._committer, loaded)
 
     async def history(self, thread_id: str, *, turn: int | None = None) -> CallTree | None:
         """The root call of the latest turn, or of the one with that number. None if it has not started."""

@@ -25,6 +25,10 @@ def note_chat(call: Call, prompt: Any) -> bool:
     return True
 
 
+async def filling_of(committer: Committer, gap: Entry) -> Entry:
+    return Entry(None, "", notes={"fills": gap.notes["elsewhere"], "with": await said_elsewhere(committer, gap)})
+
+
 async def said_elsewhere(committer: Committer, gap: Entry) -> list[Any]:
     """The stored entries that belong in the gap. There are none if its thread has been deleted."""
     if not (thread := await committer.read(committer.store.find, gap.notes["elsewhere"])):
