@@ -16,7 +16,12 @@ from ratoon.values.codec import Encoder
 
 
 def forked(
-    records: list[Row], at: str, state: Mapping[str, Any], encoder: Encoder, schema_at: Callable[[Recorded], Schema]
+    original: str,
+    records: list[Row],
+    at: str,
+    state: Mapping[str, Any],
+    encoder: Encoder,
+    schema_at: Callable[[Recorded], Schema],
 ) -> list[Row]:
     """The call keeps its start, and so its path, and has no result. A resume runs it as after a crash."""
     whole = History(0, records)
@@ -43,7 +48,7 @@ def forked(
             f"{undone[-1].path} has been undone, so the fork has to run it afresh, and {at!r} may never get its "
             f"state. Fork without state, or at {undone[-1].path!r}."
         )
-    added = [to_row(each, now) for each in (*resets_after(undone, [turn], turn), Forked(turn.id))]
+    added = [to_row(each, now) for each in (*resets_after(undone, [turn], turn), Forked(turn.id, original, at))]
     history.extend(added)
     kept += added
     history.apply(StatusChanged(turn.id, "running"), now)  # So that it shows what has finished, not its last pause.

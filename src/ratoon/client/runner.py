@@ -211,7 +211,7 @@ class Runner(Threads, Generic[T]):
         """
         check_workflow(self._program, thread := await self.info(thread_id))
         records = await self._committer.read(self.store.read, thread.key, 0)
-        records = forked(records, at, checked_mapping("state", state), self._encoder, self._schema_at)
+        records = forked(thread_id, records, at, checked_mapping("state", state), self._encoder, self._schema_at)
         new_id = os.urandom(8).hex() if new_thread_id is None else checked_id("thread id", new_thread_id)
         turns = (history := History(0, records)).turns
         remembered = inherited_by_fork(self._program.state_of(LoadedThread(thread, history, [])))

@@ -169,6 +169,9 @@ class History:
             parent.children = [call]
 
     def _restarted(self, call: Recorded, record: r.Restarted) -> None:
+        if call.ended_at and not call.failure:
+            call.milestones = _with(call.milestones, (max(call.end, call.cancelled_at), call.ended_at, None))
+        call.milestones = _with(call.milestones, (self.seq, self._time, record))
         call.retried, call.called_again_at = call.retried + (call.failure is not None), self.seq
         call.may_have_acted |= call.was_cut_off and (call.cancelled or not call.stretch.has_paused)
         call.output = call.steering = call.failure = call.ended_at = call.parked = None
@@ -201,6 +204,7 @@ class History:
             worked.has_work, worked = True, worked.parent
 
     def _failed(self, call: Recorded, record: r.Failed) -> None:
+        call.milestones = _with(call.milestones, (self.seq, self._time, record))
         call.ended_at, call.failure, call.end = self._time, failure_in(record), self.seq
         call.started_over = self.seq if call.retries else call.started_over
         call.retries, call.wait, call.request = (), None, None
@@ -211,6 +215,7 @@ class History:
         self._forget_last_events(call)
 
     def _retried(self, call: Recorded, record: r.Retried) -> None:
+        call.milestones = _with(call.milestones, (self.seq, self._time, record))
         call.retried, call.request, call.started_over = call.retried + 1, None, self.seq
         self._settle_cancels(call, went_on=_had_won_a_race(call, record))
         call.retries = [*call.retries, (record.wake_at, failure_in(record))]
@@ -356,6 +361,7 @@ class History:
         call.consulted, self.turns[-1].has_undo = {**dict(record.digests), **(call.consulted or {})}, True
 
     def _forked(self, turn: Turn, record: r.Forked) -> None:
+        turn.milestones = _with(turn.milestones, (self.seq, self._time, record))
         turn.forked_at, turn.undoing = self.seq, ()
 
     def _reset(self, call: Recorded, record: r.Reset) -> None:
@@ -391,6 +397,7 @@ class History:
         self.turns[-1].total += usage
 
     def _status_changed(self, turn: Turn, record: r.StatusChanged) -> None:
+        turn.milestones = _with(turn.milestones, (self.seq, self._time, record))
         goes_on = record.status == "running"
         self._stretch.has_paused, self._stretch = record.status == "paused", Stretch(self._time)
         if record.on_divergence or not goes_on:

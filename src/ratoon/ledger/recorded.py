@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ratoon.ledger import records as r
 from ratoon.ledger.past import Bookmark, Shortcut
@@ -55,6 +55,10 @@ class Undoable(NamedTuple):
     output: bytes
 
 
+Milestone: TypeAlias = tuple[int, float, r.Restarted | r.Retried | r.Failed | r.StatusChanged | r.Forked | None]
+"""A seq, its time and its record. None stands for a finish or a cancel, after which the call ran again."""
+
+
 @dataclass(slots=True)
 class Stretch:
     """The time from a `run` or `resume` to the next pause, end or crash."""
@@ -82,6 +86,8 @@ class Recorded:
     """The failed attempts since it last began afresh, each with the time of the next."""
     retried = 0
     """How many attempts failed and were followed by another, in all."""
+    milestones: Sequence[Milestone] = ()
+    """Each time that it failed or ran again or, for a turn, stopped or went on. See `ledger.attempts`."""
     asked: r.Asked | None = None
     answered: r.Answered | None = None
     wait: r.Waiting | None = None

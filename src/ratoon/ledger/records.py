@@ -478,6 +478,9 @@ class Forked(NamedTuple):
     """The records so far are copies of another thread's, whose work this one must not undo."""
 
     turn: int
+    thread_id: str | None = None
+    path: str | None = None
+    """The original, and the call at which this one parts from it."""
 
 
 Record: TypeAlias = (
