@@ -2,6 +2,7 @@
 import { query } from "./api";
 import { navigate } from "./route";
 import type { Workflow } from "./shapes";
+import { useMe } from "./signIn";
 
 /** The filters as the API takes them. A label counts once its = is typed. */
 export function filtersOf(params: URLSearchParams) {
@@ -33,8 +34,12 @@ export function Filters(props: { params: URLSearchParams; workflows: Workflow[];
           <option value={name}>{name}</option>
         ))}
       </select>
-      <input aria-label="Filter by user" placeholder="User" {...bound("user")} />
-      <input aria-label="Filter by label" placeholder="Labels: key=value, …" {...bound("label")} />
+      {useMe().is_admin && (
+        <>
+          <input aria-label="Filter by user" placeholder="User" {...bound("user")} />
+          <input aria-label="Filter by label" placeholder="Labels: key=value, …" {...bound("label")} />
+        </>
+      )}
     </search>
   );
 }

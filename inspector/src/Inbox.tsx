@@ -8,6 +8,7 @@ import { Age, Empty, Loading, Problem } from "./parts";
 import { Cards } from "./questions/Cards";
 import { navigate, type Route, threadLink } from "./route";
 import type { Asking, Unreadable, Workflow } from "./shapes";
+import { useMe } from "./signIn";
 import { store, stored } from "./storage";
 
 interface Page {
@@ -18,7 +19,7 @@ interface Page {
 const CHARACTERS_A_MILLISECOND = 50;
 
 /** The first pages as one. It holds the payloads, so the larger it is, the less often it is loaded. */
-export function useInbox(filters: Parameters<typeof query>[0], every: number, pages = 1) {
+function useInbox(filters: Parameters<typeof query>[0], pages: number) {
   async function load() {
     const all: Page = { questions: [], unreadable: [], next: null };
     for (let page = 0; page < pages && (!page || all.next); page++) {
@@ -29,8 +30,8 @@ export function useInbox(filters: Parameters<typeof query>[0], every: number, pa
     }
     return { ...all, pages, size: toJson(all).length };
   }
-  return useLoader(["inbox", query(filters), every], load, (all) =>
-    Math.max(every, (all?.size ?? 0) / CHARACTERS_A_MILLISECOND),
+  return useLoader(["inbox", query(filters)], load, (all) =>
+    Math.max(1500, (all?.size ?? 0) / CHARACTERS_A_MILLISECOND),
   );
 }
 
@@ -38,14 +39,14 @@ export function Inbox({ route, workflows, onAnswered }: { route: Route; workflow
   const { workflow, user, label } = filtersOf(route.params);
   const filtered = query({ workflow, user, label });
   const pages = typeof route.remembered === "number" ? route.remembered : 1;
-  const { data, error, refresh } = useInbox({ workflow, user, label }, 1500, pages);
+  const { data, error, refresh } = useInbox({ workflow, user, label }, pages);
   const [name, setName] = useState(stored("name") ?? "");
-  const open = data?.questions.map(({ thread_id, asked_at, question }) => ({
+  const open = data?.questions.map(({ thread_id, asked_at, question, has_thread }) => ({
     thread: thread_id,
     question,
     heading: (
       <>
-        <a href={threadLink(thread_id)}>{thread_id}</a>
+        {has_thread ? <a href={threadLink(thread_id)}>{thread_id}</a> : <span>{thread_id}</span>}
         <Age at={asked_at} />
       </>
     ),
@@ -55,12 +56,14 @@ export function Inbox({ route, workflows, onAnswered }: { route: Route; workflow
     <main class="page slim">
       <header>
         <h1>Inbox</h1>
-        <input
-          aria-label="Your name"
-          placeholder="Your name, for the record"
-          value={name}
-          onInput={({ currentTarget: { value } }) => (setName(value), store("name", value))}
-        />
+        {useMe().id === null && (
+          <input
+            aria-label="Your name"
+            placeholder="Your name, for the record"
+            value={name}
+            onInput={({ currentTarget: { value } }) => (setName(value), store("name", value))}
+          />
+        )}
       </header>
       <Filters params={route.params} workflows={workflows} />
       {open ? (

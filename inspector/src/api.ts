@@ -1,10 +1,9 @@
 // Every request to the server. URLs are relative, so that the app can be mounted under a prefix.
 import { parseJson, toJson } from "./json";
-import type { StreamEvent } from "./shapes";
+import type { Me, StreamEvent } from "./shapes";
 import { store, stored } from "./storage";
 
 export const REFUSED = "ratoon-refused";
-export const hasToken = () => stored("token") !== null;
 export const keepToken = (token: string | null) => store("token", token);
 
 export const threadUrl = (id: string) => `threads/${encodeURIComponent(id)}`;
@@ -27,21 +26,22 @@ export class Refusal extends Error {
   }
 }
 
-async function send(path: string, init: RequestInit, token = stored("token") ?? ""): Promise<Response> {
-  const headers = { ...init.headers, Authorization: `Bearer ${token.replace(/[^ -~]/g, "?")}` }; // Headers are ASCII.
+async function send(path: string, init: RequestInit, token = stored("token")): Promise<Response> {
+  const headers = new Headers(init.headers);
+  // Without a token the app's own sign-in may need this header. Headers are ASCII.
+  if (token !== null) headers.set("Authorization", `Bearer ${token.replace(/[^ -~]/g, "?")}`);
   const response = await fetch(`api/${path}`, { ...init, headers }).catch(() => {
     throw new Error("The server cannot be reached.");
   });
   if (response.ok) return response;
   const { status } = response;
-  if (status === 401 && token === stored("token")) dispatchEvent(new Event(REFUSED));
-  if (status === 401) throw new Refusal(status, undefined, "That is not this server's token.");
+  if (status === 401 && path !== "me") dispatchEvent(new Event(REFUSED));
   const problem = await response.json().catch(() => null);
   const message = problem?.detail ?? `The server answered with the status ${status}.`;
   throw status < 500 ? new Refusal(status, problem?.error, message) : new Error(message);
 }
 
-export const checkToken = (token: string) => send("workflows", {}, token);
+export const whoIs = async (token: string | null) => (await (await send("me", {}, token)).json()) as Me;
 
 export async function api<T>(path: string, method = "GET", body?: unknown): Promise<T> {
   const init = body === undefined ? {} : { body: toJson(body), headers: { "Content-Type": "application/json" } };

@@ -1,37 +1,35 @@
 // The frame around the views: the token, the navigation and the theme.
 import { QueryClientProvider } from "@tanstack/preact-query";
 import { render } from "preact";
-import { useEffect, useLayoutEffect, useState } from "preact/hooks";
-import { checkToken, hasToken, keepToken, REFUSED } from "./api";
-import { Form } from "./forms/Form";
-import { Inbox, useInbox } from "./Inbox";
+import { useEffect } from "preact/hooks";
+import { Inbox } from "./Inbox";
 import { cache, useLoad } from "./loading";
 import { Loading, Problem } from "./parts";
 import { type Route, useRoute } from "./route";
 import type { Workflow } from "./shapes";
-import { forgetDrafts, stored } from "./storage";
-import { Thread } from "./thread/Thread";
+import { SignedIn, useMe, useSignIn } from "./signIn";
+import { ThreadPage } from "./ThreadPage";
 import { Threads } from "./Threads";
+import { Unlock } from "./Unlock";
 
 function App() {
   const route = useRoute();
-  const [refused, setRefused] = useState<string | null>(null);
-  const [, redraw] = useState({});
-  useLayoutEffect(() => {
-    addEventListener(REFUSED, () => setRefused(stored("token")));
-    addEventListener("storage", () => redraw({})); // Another tab may have a new token, or have signed out.
-  }, []);
-  const signOut = () => (keepToken(null), forgetDrafts(""), redraw({}));
-  if (hasToken() && stored("token") !== refused) return <Views key={stored("token")} route={route} signOut={signOut} />;
-  return <Unlock wasRefused={hasToken()} onUnlocked={() => (setRefused(null), redraw({}))} />;
+  const { me, refusal, error, signOut, recheck } = useSignIn();
+  if (refusal) return <Unlock refusal={refusal} onUnlocked={recheck} />;
+  if (!me) return <main class="page">{error ? <Problem error={error} /> : <Loading />}</main>;
+  return (
+    <SignedIn.Provider value={me}>
+      <Views key={me.id} route={route} signOut={signOut} />
+    </SignedIn.Provider>
+  );
 }
 
 function Views({ route, signOut }: { route: Route; signOut(): void }) {
   const { view, thread, params } = route;
   const workflows = useLoad<Workflow[]>("workflows", () => 30_000);
-  const inbox = useInbox({}, 4000);
-  const waiting = inbox.data?.questions.length;
-  const number = (name: string) => Number(params.get(name)) || undefined;
+  const inbox = useLoad<{ count: number; has_more: boolean }>("inbox/count", () => 4000);
+  const waiting = inbox.data?.count;
+  const me = useMe();
   useEffect(() => {
     document.title = `${thread ?? (view === "inbox" ? "Inbox" : "Threads")} · ratoon`;
     inbox.refresh();
@@ -52,16 +50,22 @@ function Views({ route, signOut }: { route: Route; signOut(): void }) {
             {!!waiting && (
               <span class="tally">
                 {waiting}
-                {inbox.data?.next && "+"}
+                {inbox.data?.has_more && "+"}
               </span>
             )}
           </a>
         </nav>
-        <button class="quiet" aria-label="Sign out" title="Sign out, and forget the drafts" onClick={signOut}>
-          <svg width="16" height="16" aria-hidden="true">
-            <path d="M6 2H2v12h4m4-9l3 3-3 3m3-3H6" fill="none" stroke="currentColor" stroke-width="1.5" />
-          </svg>
-        </button>
+        {me.id !== null ? (
+          <small class="me" title={me.id}>
+            {me.id}
+          </small>
+        ) : (
+          <button class="quiet" aria-label="Sign out" title="Sign out, and forget the drafts" onClick={signOut}>
+            <svg width="16" height="16" aria-hidden="true">
+              <path d="M6 2H2v12h4m4-9l3 3-3 3m3-3H6" fill="none" stroke="currentColor" stroke-width="1.5" />
+            </svg>
+          </button>
+        )}
         <button class="quiet" aria-label="Switch between light and dark" title="Light or dark" onClick={switchTheme}>
           <svg width="16" height="16" aria-hidden="true">
             <circle cx="8" cy="8" r="6.5" fill="none" stroke="currentColor" stroke-width="1.5" />
@@ -72,57 +76,13 @@ function Views({ route, signOut }: { route: Route; signOut(): void }) {
       {!workflows.data ? (
         <main class="page">{workflows.error ? <Problem error={workflows.error} /> : <Loading />}</main>
       ) : thread ? (
-        <Thread
-          key={thread}
-          id={thread}
-          turn={number("turn")}
-          call={number("call")}
-          workflows={workflows.data}
-          onQuestions={inbox.refresh}
-        />
+        <ThreadPage key={thread} id={thread} params={params} workflows={workflows.data} onQuestions={inbox.refresh} />
       ) : view === "inbox" ? (
         <Inbox route={route} workflows={workflows.data} onAnswered={inbox.refresh} />
       ) : (
         <Threads workflows={workflows.data} route={route} />
       )}
     </>
-  );
-}
-
-function Unlock({ wasRefused, onUnlocked }: { wasRefused: boolean; onUnlocked(): void }) {
-  const [token, setToken] = useState("");
-  async function unlock() {
-    await checkToken(token.trim());
-    keepToken(token.trim());
-    onUnlocked();
-  }
-  return (
-    <main class="card unlock">
-      <h1 class="brand">
-        <img src="assets/icon.svg" alt="" />
-        ratoon
-      </h1>
-      {wasRefused && (
-        <p class="note">The server does not accept this browser's token. A restart may have made a new one.</p>
-      )}
-      <p class="hint">
-        Open the link that <code>ratoon serve</code> printed, or enter the server's token.
-      </p>
-      <Form submit="Open the inspector" action={unlock}>
-        <label class="field">
-          Token
-          <input
-            type="password"
-            autocomplete="off"
-            required
-            pattern="[ -~]+"
-            autofocus
-            value={token}
-            onInput={(event) => setToken(event.currentTarget.value)}
-          />
-        </label>
-      </Form>
-    </main>
   );
 }
 

@@ -2,7 +2,7 @@
 import { useLayoutEffect, useState } from "preact/hooks";
 import { keepToken, query, threadUrl } from "./api";
 
-export const threadLink = (id: string, place: { turn?: number; call?: number } = {}) =>
+export const threadLink = (id: string, place: { view?: "chat" | "calls"; turn?: number; call?: number } = {}) =>
   `#/${threadUrl(id)}${query(place)}`;
 
 function decoded(text: string): string {

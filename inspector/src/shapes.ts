@@ -28,10 +28,11 @@ export interface Question {
   schema: Schema | null;
   changed: string | null;
   deadline: string | null;
+  to: string | null;
 }
 export interface QuestionStatus {
   question: Question;
-  status: "open" | "answered" | "expired" | "cancelled";
+  status: "open" | "answered" | "expired" | "cancelled" | "replaced";
   answer: unknown;
   by: string | null;
   at: number | null;
@@ -76,6 +77,7 @@ export interface Asking {
   thread_id: string;
   workflow: string;
   asked_at: number;
+  has_thread: boolean;
   question: Question;
 }
 export interface GraphNode {
@@ -87,6 +89,7 @@ export interface GraphNode {
 export interface Workflow extends GraphNode {
   input_schema: Schema | null;
   needs_input: boolean;
+  chats: boolean;
   state_schema: Schema | null;
 }
 export interface Call {
@@ -131,4 +134,31 @@ export interface StreamEvent {
   path: string;
   name: string | null;
   data: unknown;
+  seq: number;
+}
+export interface Me {
+  id: string | null;
+  roles: string[];
+  is_admin: boolean;
+}
+export type ChatItem = { seq: number; by: string; path: string } & (
+  | { kind: "reply"; text: string; thinking: string; status: Status; noted_at?: number }
+  | { kind: "tool"; name: string; arguments: unknown; result: unknown; status: Status; error: string | null }
+  | { kind: "handoff"; to: string }
+  | { kind: "question"; asked: QuestionStatus; is_yours: boolean }
+  | { kind: "message"; value: unknown }
+);
+export interface ChatTurn {
+  number: number;
+  started_at: number;
+  status: Status;
+  input: unknown;
+  items: ChatItem[];
+  usage: Usage;
+  error: string | null;
+}
+export interface Conversation {
+  turns: ChatTurn[];
+  queued: unknown[];
+  seq: number;
 }

@@ -2,8 +2,13 @@
 import { useState } from "preact/hooks";
 
 const PREFIX = `ratoon:${location.pathname}:`; // One site may mount several apps.
-const DRAFT = "draft:";
+const DRAFTS = "draft:";
 const DRAFT_LIFETIME = 14 * 86_400_000;
+
+let draftsOfUser = DRAFTS;
+
+/** Several people may sign in to the app in one browser, and none of them may be shown another's draft. */
+export const keepDraftsFor = (user: string | null) => (draftsOfUser = `${DRAFTS}${JSON.stringify(user)}:`);
 
 export const stored = (key: string) => localStorage.getItem(PREFIX + key);
 
@@ -18,9 +23,11 @@ export function store(key: string, text: string | null) {
 
 /** State that outlasts the page under `key`, or without one does not. A component keeps one key for life. */
 export function useDraft<T>(key: string | undefined, initial: () => T) {
-  const [draft, setDraft] = useState<T>(() => JSON.parse((key && stored(DRAFT + key)) || "{}").draft ?? initial());
+  const [draft, setDraft] = useState<T>(
+    () => JSON.parse((key && stored(draftsOfUser + key)) || "{}").draft ?? initial(),
+  );
   function change(draft: T) {
-    if (key) store(DRAFT + key, JSON.stringify({ at: Date.now(), draft }));
+    if (key) store(draftsOfUser + key, JSON.stringify({ at: Date.now(), draft }));
     setDraft(draft);
   }
   return [draft, change] as const;
@@ -29,7 +36,7 @@ export function useDraft<T>(key: string | undefined, initial: () => T) {
 /** Forgets the drafts whose keys start so, or only those of them that were last changed before a time. */
 export function forgetDrafts(start: string, before = Infinity) {
   for (const [key, text] of Object.entries(localStorage))
-    if (key.startsWith(PREFIX + DRAFT + start) && JSON.parse(text).at < before) localStorage.removeItem(key);
+    if (key.startsWith(PREFIX + draftsOfUser + start) && JSON.parse(text).at < before) localStorage.removeItem(key);
 }
 
 forgetDrafts("", Date.now() - DRAFT_LIFETIME);

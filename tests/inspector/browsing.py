@@ -17,3 +17,12 @@ def call(page, label):
 
 def section(page, title):
     return page.get_by_role("region", name=title, exact=True)
+
+
+def say(page, text, button="Send"):
+    page.get_by_role("textbox", name="Message").fill(text)
+    press(page, button)
+
+
+def turn(page, number):
+    return section(page, f"Turn {number}")

@@ -11,6 +11,7 @@ import pytest
 import uvicorn
 from browsing import TOKEN
 from fastapi import FastAPI
+from halting import HaltingProvider
 from playwright.sync_api import expect, sync_playwright
 
 from ratoon.server import create_app
@@ -37,8 +38,23 @@ def workflows():
 
 
 @pytest.fixture
-def url(tmp_path, workflows):
-    inner = create_app(workflows, store=tmp_path / "ledger.db", token=TOKEN)
+def options():
+    """More of the server's options. A module may have its own."""
+    return {}
+
+
+@pytest.fixture
+def provider(monkeypatch):
+    monkeypatch.setattr("ratoon.agents.pacing._paces", {})  # An earlier test's server may have had the same port.
+    with HaltingProvider() as server:
+        yield server
+        server.may_go_on.set()
+        server.shutdown()
+
+
+@pytest.fixture
+def url(tmp_path, workflows, options):
+    inner = create_app(workflows, **{"store": tmp_path / "ledger.db", "token": TOKEN} | options)
     app = FastAPI(lifespan=lambda _: inner.router.lifespan_context(inner))
     app.mount("/tools/ratoon", inner)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))

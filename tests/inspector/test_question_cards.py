@@ -1,14 +1,16 @@
 """What an approver sees: cards that keep their places, payloads that read well, and lists that hold still."""
 
+import asyncio
 import re
 from base64 import b64decode
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from browsing import press, section
 from playwright.sync_api import expect
 from pydantic_ai import BinaryContent
 
-from ratoon import Context, FunctionTool, node
+from ratoon import Context, FunctionTool, Runner, node
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 REPORT = {
@@ -81,7 +83,7 @@ def test_cards_closed_elsewhere_keep_their_places_and_say_what_happened(page, ht
     http.delete("threads/deleted").raise_for_status()
     expect(card(page, "approved").get_by_role("status")).to_contain_text(re.compile(r"Approved by Ada on .*\d:\d\d"))
     expect(card(page, "named").get_by_role("status")).to_contain_text(re.compile("Answered by Bob on .*Grace"))
-    expect(card(page, "cancelled").get_by_role("status")).to_contain_text("Cancelled")
+    expect(card(page, "cancelled").get_by_role("status")).to_contain_text("Cancelled on")
     expect(card(page, "deleted").get_by_role("status")).to_contain_text("deleted")
     assert places(page) == before
     expect(page.get_by_role("button", name="Reject")).to_have_count(1)
@@ -95,7 +97,11 @@ def test_a_card_says_that_its_question_expired(page, http, start):
     asked = http.get("threads/t/calls").json()["calls"][-1]
     question = http.get(f"threads/t/calls/{asked['id']}").json()["question"]
     # The inbox as it was just before the deadline, which a test cannot be sure to catch.
-    earlier = {"questions": [{"thread_id": "t", "asked_at": 0, "question": question}], "unreadable": [], "next": None}
+    earlier = {
+        "questions": [{"thread_id": "t", "asked_at": 0, "has_thread": True, "question": question}],
+        "unreadable": [],
+        "next": None,
+    }
     page.route("**/api/inbox", lambda route: route.fulfill(json=earlier))
     open_inbox(page)
     expect(card(page, "t")).to_be_visible()
@@ -127,7 +133,7 @@ def test_a_question_asked_anew_shows_what_changed(page, start, monkeypatch):
     press(page, "Approve")
     expect(section(page, "What changed").locator("del")).to_have_text("payload.amount: 90")
     expect(section(page, "What changed").locator("ins")).to_have_text("payload.amount: 900")
-    expect(page.get_by_role("article").first.get_by_role("status")).to_contain_text("asked anew below")
+    expect(page.get_by_role("article").first.get_by_role("status")).to_contain_text("It was asked anew on")
 
 
 def test_a_payload_shows_markdown_a_table_and_an_image_and_loads_nothing_else(page, start):
@@ -194,6 +200,32 @@ def test_pages_neither_repeat_nor_skip_rows_as_threads_arrive_and_back_returns_t
     expect(rows).to_have_text(["t1", "t0"])
     press(page, "Newer")
     expect(rows).to_have_text([f"t{number}" for number in range(53, 1, -1)])
+
+
+def test_newer_skips_no_row_of_a_first_page_that_has_outgrown_what_one_request_gives(page, start, tmp_path):
+    runner = Runner(node(lambda: None, name="idle"), store=tmp_path / "ledger.db", durability="process")
+
+    def add(numbers):
+        async def run_all():
+            await asyncio.gather(*(runner.run(thread_id=f"t{number}") for number in numbers))
+
+        with ThreadPoolExecutor() as pool:  # Playwright has this thread's event loop.
+            pool.submit(asyncio.run, run_all()).result()
+
+    add(range(51))
+    page.reload()
+    rows = page.locator("tbody a")
+    expect(rows).to_have_count(50)
+    seen = rows.all_inner_texts()
+    press(page, "Older")
+    expect(rows).to_have_count(1)
+    add(range(51, 551))
+    press(page, "Newer")
+    expect(rows).to_have_count(100)
+    assert (middle := rows.all_inner_texts())[50:] == seen
+    press(page, "Newer")
+    expect(rows).to_have_count(450)
+    assert len({*middle, *rows.all_inner_texts()}) == 550
 
 
 def test_the_search_box_keeps_every_key_and_minds_neither_case_nor_spaces(page, start):

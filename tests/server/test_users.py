@@ -148,6 +148,8 @@ ROUTES = {
     "GET /threads/{thread_id}/events": (None, 200, 404, 404),
     "GET /threads/{thread_id}/questions/{question_id}": (None, 200, 404, 200),
     "POST /threads/{thread_id}/answers": ({"answers": {"{question_id}": True}}, 403, 404, 200),
+    "GET /threads/{thread_id}/chat": (None, 200, 404, 404),
+    "GET /inbox/count": (None, 200, 200, 200),
     "POST /threads/{thread_id}/send": ({"topic": "rating"}, 200, 404, 404),
     "POST /threads/{thread_id}/cancel": (None, 200, 404, 404),
     "POST /threads/{thread_id}/resume": (None, 200, 404, 404),

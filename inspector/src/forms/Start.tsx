@@ -7,6 +7,7 @@ import { toJson } from "../json";
 import { Dialog } from "../parts";
 import { threadLink } from "../route";
 import type { Workflow } from "../shapes";
+import { useMe } from "../signIn";
 import { forgetDrafts, useDraft } from "../storage";
 import { Form, useFields, useStateFields } from "./Form";
 
@@ -33,6 +34,7 @@ export function StartDialog({ workflows, onClose }: { workflows: Workflow[]; onC
 
 const hex = (bytes: Uint8Array) => bytesToHex(bytes).slice(0, 32);
 export const randomId = () => hex(randomBytes());
+export const requestId = (attempt: string, body: unknown) => hex(sha256(utf8ToBytes(attempt + toJson(body))));
 
 export function Start({ workflow, thread, onStarted }: { workflow: Workflow; thread?: string; onStarted?(): void }) {
   const key = toJson(["start", workflow.name, thread]);
@@ -42,17 +44,24 @@ export function Start({ workflow, thread, onStarted }: { workflow: Workflow; thr
     draft: `${key}input`,
   });
   const state = useStateFields(workflow.state_schema, `${key}state`);
+  const isAdmin = useMe().is_admin;
   const [isStateSet] = useState(state.isFilled); // A draft must not be sent from out of sight.
   const [id, setId] = useDraft(`${key}id`, () => "");
   // It lasts until the server is heard to accept, so that pressing again after a lost response is a repeat.
   const [attempt, setAttempt] = useDraft(`${key}attempt`, randomId);
   async function start() {
-    const body = { workflow: workflow.name, input: input.read(), state: state.read() };
+    const body = { workflow: workflow.name, input: input.read(), state: isAdmin ? state.read() : undefined };
     const thread_id = thread ?? (id || attempt);
-    const request_id = hex(sha256(utf8ToBytes(attempt + toJson(body))));
+    const request_id = requestId(attempt, body);
     setAttempt(attempt);
     try {
-      await api("threads", "POST", { ...body, thread_id, request_id, expect: thread ? "existing" : "new" });
+      await api("threads", "POST", {
+        ...body,
+        thread_id,
+        request_id,
+        will_listen: true,
+        expect: thread ? "existing" : "new",
+      });
     } catch (error) {
       if (!(error instanceof Refusal)) throw error;
       if (thread && error.status === 404) throw new Error("This thread has been deleted, so nothing was started.");
@@ -69,10 +78,12 @@ export function Start({ workflow, thread, onStarted }: { workflow: Workflow; thr
     <Form submit={thread ? "Start the next turn" : "Start"} action={start}>
       {input.controls}
       {!thread && <IdField id={id} setId={setId} />}
-      <details open={isStateSet}>
-        <summary>Set state</summary>
-        {state.controls}
-      </details>
+      {isAdmin && (
+        <details open={isStateSet}>
+          <summary>Set state</summary>
+          {state.controls}
+        </details>
+      )}
     </Form>
   );
 }

@@ -7,6 +7,7 @@ import { isRecord, toJson, toText } from "../json";
 import { cache, useLoader } from "../loading";
 import { Mark } from "../parts";
 import type { Question, QuestionStatus } from "../shapes";
+import { useMe } from "../signIn";
 import { forgetDrafts, stored } from "../storage";
 import { Difference } from "../values/Difference";
 import { FileSource } from "../values/Picture";
@@ -28,6 +29,7 @@ export function Card(props: {
   const { thread, question, isListed, isAskedAnew } = props;
   const url = `${threadUrl(thread)}/questions/${encodeURIComponent(question.id)}`;
   const draft = toJson(["answer", thread, question.id]);
+  const me = useMe();
   const [sent, setSent] = useState<"accepted" | "refused">();
   const load = () =>
     api<Fate>(url).catch((error): Fate => {
@@ -42,7 +44,10 @@ export function Card(props: {
   useEffect(() => void (isClosed && forgetDrafts(draft)), [isClosed]);
 
   async function answer(value: unknown) {
-    const body = { answers: { [question.id]: value ?? null }, by: stored("name")?.trim() || undefined };
+    const body = {
+      answers: { [question.id]: value ?? null },
+      by: (me.id === null && stored("name")?.trim()) || undefined,
+    };
     try {
       await api(`${threadUrl(thread)}/answers`, "POST", body);
       setSent("accepted");
@@ -80,7 +85,7 @@ export function Card(props: {
         <fieldset class={isClosed ? "closed" : undefined} disabled={isClosed || sent === "accepted"}>
           <Reply question={question} draft={draft} answer={answer} />
         </fieldset>
-        {isClosed && <Outcome fate={fate} isAskedAnew={isAskedAnew} wasTooLate={sent === "refused"} />}
+        {isClosed && <Outcome fate={fate} wasTooLate={sent === "refused"} />}
       </div>
     </article>
   );
@@ -88,15 +93,16 @@ export function Card(props: {
 
 const compared = ({ message, payload }: Question) => ({ message, payload });
 
-function Outcome({ fate, isAskedAnew, wasTooLate }: { fate: Fate; isAskedAnew: boolean; wasTooLate: boolean }) {
+export function Outcome({ fate, wasTooLate }: { fate: Fate; wasTooLate?: boolean }) {
   const said = (
     <>
       <Mark status={fate.status === "answered" ? "completed" : "cancelled"} />{" "}
       {wasTooLate && <b>Your answer came too late. </b>}
-      {isAskedAnew && fate.status === "cancelled" ? "No answer to this counts. It is asked anew below." : inWords(fate)}
+      {inWords(fate)}
     </>
   );
-  const answer = fate.status === "answered" && !(isYesOrNo(fate.question) && !isRecord(fate.answer)) && fate;
+  const answer =
+    fate.status === "answered" && fate.answer !== null && !(isYesOrNo(fate.question) && !isRecord(fate.answer)) && fate;
   return (
     <div class="outcome" role="status">
       {answer ? (
@@ -118,8 +124,14 @@ function inWords(fate: Fate): string {
   const at = fate.status === "expired" ? fate.question.deadline : fate.at;
   const when = at ? ` on ${moment(at)}` : "";
   if (fate.status === "expired") return `Expired${when}, with no answer.`;
-  if (fate.status === "cancelled") return "Cancelled. It needs no answer.";
+  if (fate.status === "cancelled") return `Cancelled${when}. It needs no answer.`;
+  if (fate.status === "replaced") return `No answer to this counts. It was asked anew${when}.`;
   const approved = isRecord(fate.answer) ? fate.answer.approved : fate.answer;
   const verb = !isYesOrNo(fate.question) ? "Answered" : approved ? "Approved" : "Rejected";
   return `${verb}${fate.by ? ` by ${fate.by}` : ""}${when}.`;
 }
+
+/** In place of a card, for somebody who lacks the question's role. */
+export const ForOthers = ({ question }: { question: Question }) => (
+  <p class="note">Waiting for an answer from {question.to}.</p>
+);

@@ -7,6 +7,7 @@ import { useAction } from "../loading";
 import { Dialog, Problem } from "../parts";
 import { threadLink } from "../route";
 import type { Outline, RunResult } from "../shapes";
+import { useMe } from "../signIn";
 import { isOver } from "./live";
 
 export function Actions(props: { result: RunResult; outline: Outline; canRun: boolean; onDone(): void }) {
@@ -19,12 +20,18 @@ export function Actions(props: { result: RunResult; outline: Outline; canRun: bo
   const { status } = result,
     url = threadUrl(result.thread_id);
   const close = () => ask(null);
+  // The thread of a queued call is its caller's to steer.
+  if (!useMe().is_admin && /^call-[0-9a-f]{32}$/.test(result.thread_id)) return null;
   const canResume = status === "failed" || (status === "paused" && !result.questions.length && !result.wake_at);
   return (
     <>
       <div class="buttons end">
         {isLatest && canRun && canResume && (
-          <button class="primary" disabled={busy} onClick={() => run(() => api(`${url}/resume`, "POST").then(onDone))}>
+          <button
+            class="primary"
+            disabled={busy}
+            onClick={() => run(() => api(`${url}/resume`, "POST", { turn }).then(onDone))}
+          >
             {status === "failed" ? "Retry" : "Resume"}
           </button>
         )}

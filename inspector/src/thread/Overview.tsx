@@ -3,9 +3,11 @@ import { useState } from "preact/hooks";
 import { count, moment } from "../format";
 import { Start } from "../forms/Start";
 import { Problem, Section } from "../parts";
+import { ForOthers } from "../questions/Card";
 import { Cards } from "../questions/Cards";
 import { threadLink } from "../route";
-import type { Call, Outline, RunResult, Workflow } from "../shapes";
+import type { Call, Outline, Question, RunResult, Workflow } from "../shapes";
+import { useMe } from "../signIn";
 import { Value } from "../values/Value";
 import { isOver, type Streams } from "./live";
 import { labelOf } from "./rows";
@@ -32,7 +34,7 @@ export function Overview(props: {
         <div class="body">
           <p class="hint">
             This is an earlier turn. Choose a call to see what it did, or go to{" "}
-            <a href={threadLink(result.thread_id)}>the latest turn</a>.
+            <a href={threadLink(result.thread_id, { view: workflow?.chats ? "calls" : undefined })}>the latest turn</a>.
           </p>
         </div>
       ) : (
@@ -97,8 +99,18 @@ function Running({ calls, choose }: { calls: Call[]; choose(call: number): void 
 
 export function Questions({ result, under, onAnswered }: { result: RunResult; under: string; onAnswered(): void }) {
   const questions = result.questions.filter(({ path }) => !under || `${path}/`.startsWith(`${under}/`));
-  const open = questions.map((question) => ({ thread: result.thread_id, question }));
-  return <Cards open={open} most={MOST} onAnswered={onAnswered} />;
+  const me = useMe();
+  const isYours = ({ to }: Question) => me.is_admin || to === null || me.roles.includes(to);
+  const open = questions.filter(isYours).map((question) => ({ thread: result.thread_id, question }));
+  const others = new Map(questions.filter((each) => !isYours(each)).map((each) => [each.to, each]));
+  return (
+    <>
+      <Cards open={open} most={MOST} onAnswered={onAnswered} />
+      {[...others.values()].map((question) => (
+        <ForOthers question={question} />
+      ))}
+    </>
+  );
 }
 
 export const Stream = ({ path, text }: { path: string; text: string }) => (

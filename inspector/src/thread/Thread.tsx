@@ -5,7 +5,9 @@ import { count } from "../format";
 import { Badge, Empty, Loading, Problem } from "../parts";
 import { threadLink } from "../route";
 import type { Workflow } from "../shapes";
+import { useMe } from "../signIn";
 import { FileSource } from "../values/Picture";
+import { ViewSwitch } from "../ViewSwitch";
 import { Actions } from "./Actions";
 import { CallPanel } from "./CallPanel";
 import { Graph } from "./Graph";
@@ -19,9 +21,12 @@ export function Thread(props: {
   call?: number;
   workflows: Workflow[];
   onQuestions(): void;
+  /** Whether the thread's own link leads to its chat, and so not to here. */
+  opensAsChat: boolean;
 }) {
   const { id, turn, call } = props;
   const { result, outline, error, streams, refresh } = useThread(id, turn);
+  const mayFork = useMe().is_admin;
   useEffect(() => void props.onQuestions(), [result?.questions.length]);
   if (!result || !outline)
     return (
@@ -40,11 +45,12 @@ export function Thread(props: {
   const chosen = outline.calls.find((each) => each.id === call);
   const tokens = outline.calls.reduce((sum, each) => sum + each.tokens, 0);
   const isLatest = outline.turn === outline.turns;
+  const view = props.opensAsChat ? "calls" : undefined;
   // Replacing keeps arrow keys out of the history.
-  const link = (call?: number) => threadLink(id, { turn, call });
+  const link = (call?: number) => threadLink(id, { view, turn, call });
   const choose = (call?: number) => location.replace(link(call));
   const showTurn = (turn: number) =>
-    (location.hash = threadLink(id, { turn: turn < outline.turns ? turn : undefined }));
+    (location.hash = threadLink(id, { view, turn: turn < outline.turns ? turn : undefined }));
   return (
     <main
       class="thread"
@@ -60,6 +66,9 @@ export function Thread(props: {
           <span>{count(outline.calls.length, "call")}</span>
           {tokens > 0 && <span>{count(tokens, "token")}</span>}
         </p>
+        {(props.opensAsChat || outline.calls.some((each) => each.name === "model_request")) && (
+          <ViewSwitch id={id} shown="calls" />
+        )}
         {outline.turns > 1 && (
           <nav class="buttons" aria-label="Turns">
             <button
@@ -96,7 +105,7 @@ export function Thread(props: {
                 listed={chosen}
                 calls={outline.calls}
                 streams={streams}
-                workflow={workflow}
+                workflow={mayFork ? workflow : undefined}
                 choose={choose}
                 link={threadLink(id, { turn: chosen && outline.turn, call })}
                 questions={(path) => <Questions result={result} under={path} onAnswered={refresh} />}

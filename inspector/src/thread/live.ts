@@ -45,7 +45,8 @@ export function useThread(id: string, turn: number | undefined) {
         return;
       }
       if (name === "model_request" && kind !== "output") streams.delete(parentPath(path));
-      if (kind === "output" || kind === "failed") streams.delete(path);
+      if (kind === "void") redraw(performance.now());
+      if (kind === "output" || kind === "failed" || kind === "void") streams.delete(path);
       outline.refresh();
       if (kind === "question" || kind === "result") summary.refresh();
     });

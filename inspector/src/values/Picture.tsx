@@ -6,7 +6,8 @@ import { useContext, useState } from "preact/hooks";
 import { api } from "../api";
 import { count } from "../format";
 import { isNested, isRecord } from "../json";
-import { cache, useLoader } from "../loading";
+import { cache, useAction, useLoader } from "../loading";
+import { Problem } from "../parts";
 
 /** The path in the API that the values below came from, and which takes `?files=true`. */
 export const FileSource = createContext<string | null>(null);
@@ -14,8 +15,9 @@ export const FileSource = createContext<string | null>(null);
 type StoredFile = { media_type: string; identifier?: string; size: number; digest: string };
 
 export const isInlineImage = (text: string) => /^data:image\/[\w.+-]+;base64,[\w+/=]+$/.test(text);
-export const isStoredImage = (value: unknown): value is StoredFile =>
-  isRecord(value) && value.kind === "binary" && /^image\//.test(String(value.media_type)) && "digest" in value;
+export const isStoredFile = (value: unknown): value is StoredFile =>
+  isRecord(value) && value.kind === "binary" && "digest" in value;
+export const isStoredImage = (value: unknown) => isStoredFile(value) && /^image\//.test(String(value.media_type));
 
 /** Its frame has its height before the image arrives, so that nothing below it moves. */
 export function Picture({ src, name }: { src?: string; name: string }) {
@@ -27,13 +29,37 @@ export function Picture({ src, name }: { src?: string; name: string }) {
   );
 }
 
+async function base64Of(file: StoredFile, source: string) {
+  const queryFn = () => api(`${source}?files=true`).then((whole) => new Map(filesIn(whole)));
+  return (await cache.fetchQuery({ queryKey: ["files", source], queryFn })).get(file.digest) ?? null;
+}
+
+/** It is saved, and never opened in the page's origin, whatever type it claims. */
+export function Download({ file }: { file: StoredFile }) {
+  const source = useContext(FileSource);
+  const { busy, error, run } = useAction();
+  const download = file.identifier ?? "file";
+  async function save() {
+    const data = await base64Of(file, source!);
+    if (data === null) throw new Error("The thread no longer has this file.");
+    Object.assign(document.createElement("a"), {
+      href: `data:application/octet-stream;base64,${data}`,
+      download,
+    }).click();
+  }
+  return (
+    <>
+      <button type="button" class="file" disabled={busy} onClick={() => run(save)}>
+        {download} <small>{count(file.size, "byte")}</small>
+      </button>
+      <Problem error={error} />
+    </>
+  );
+}
+
 export function StoredPicture({ file }: { file: StoredFile }) {
   const source = useContext(FileSource);
-  async function load() {
-    const queryFn = () => api(`${source}?files=true`).then((whole) => new Map(filesIn(whole)));
-    return (await cache.fetchQuery({ queryKey: ["files", source], queryFn })).get(file.digest) ?? null;
-  }
-  const { data } = useLoader(["file", file.digest], source ? load : null);
+  const { data } = useLoader(["file", file.digest], source ? () => base64Of(file, source) : null);
   const name = file.identifier ?? file.media_type;
   return (
     <figure>

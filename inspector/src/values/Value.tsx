@@ -5,7 +5,7 @@ import { count } from "../format";
 import { isNested, isRecord, toJson, toText } from "../json";
 import { Copy } from "../parts";
 import { looksLikeMarkdown, Markdown } from "./Markdown";
-import { isInlineImage, isStoredImage, Picture, StoredPicture } from "./Picture";
+import { isInlineImage, isStoredFile, isStoredImage, Picture, StoredPicture } from "./Picture";
 
 const MOST_COLUMNS = 8;
 const IsLiteral = createContext(false);
@@ -23,7 +23,7 @@ export const Value = ({ value, literal = false }: { value: unknown; literal?: bo
 function Part({ value, depth }: { value: unknown; depth: number }) {
   if (typeof value === "string" && value)
     return isInlineImage(value) ? <Picture src={value} name="" /> : <Text text={value} />;
-  if (isStoredImage(value)) return <StoredPicture file={value} />;
+  if (isStoredFile(value) && isStoredImage(value)) return <StoredPicture file={value} />;
   const columns = depth < 3 && columnsOf(value);
   if (columns) return <Table rows={value as Record<string, unknown>[]} columns={columns} />;
   if (isNested(value) && Object.keys(value).length) return <Entries value={value} depth={depth} />;

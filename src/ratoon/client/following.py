@@ -40,7 +40,7 @@ class ThreadFollower:
         seq = thread.head.turn - 1 if after >= thread.head.turn - 1 else 0
         builder, stop = EventBuilder({}, plain=plain), None
         heard_at = found_at = monotonic()
-        with store.subscribers.follow(thread.thread_id) as follower:
+        with store.subscribers.listen(thread.key, thread.thread_id) as follower:
             while True:
                 for record in map(from_row, await committer.read(store.read, thread.key, seq)):
                     for token in _tokens_up_to(follower, seq):
@@ -67,7 +67,7 @@ class ThreadFollower:
         """Those of the turn that a queued input becomes, for as long as `run` waits for it."""
         committer, store, thread = self.committer, self.committer.store, self.thread
         builder, seq, has_begun = EventBuilder({}), None, False
-        with store.subscribers.follow(thread.thread_id) as follower:
+        with store.subscribers.listen(thread.key, thread.thread_id) as follower:
             while True:
                 is_last_look = run.done()
                 if seq is None and (turn := await committer.read(store.request, thread.key, request_id)):

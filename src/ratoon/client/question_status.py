@@ -13,13 +13,13 @@ from ratoon.values.json.outward import readable
 @dataclass(frozen=True, slots=True)
 class QuestionStatus:
     question: Question
-    status: Literal["open", "answered", "expired", "cancelled"]
+    status: Literal["open", "answered", "expired", "cancelled", "replaced"]
     previous: Question | None
     """The question that it replaces, if it was asked anew."""
     answer: Any = None
     by: str | None = None
     at: float | None = None
-    """When it was answered, in seconds since the epoch."""
+    """When it was answered, cancelled or replaced, in seconds since the epoch."""
 
 
 def question_status(loaded: LoadedThread, call: Recorded, now: float, *, plain: bool) -> QuestionStatus:
@@ -32,8 +32,17 @@ def question_status(loaded: LoadedThread, call: Recorded, now: float, *, plain: 
     if call.output is not None or call.failure:
         return QuestionStatus(question, "expired", previous)
     if call.id not in loaded.turn.open:
-        return QuestionStatus(question, "cancelled", previous)
+        if new := next((each for each in loaded.history.calls.values() if each.replaces is call), None):
+            return QuestionStatus(question, "replaced", previous, at=new.started_at)
+        return QuestionStatus(question, "cancelled", previous, at=_cancelled_at(call))
     if (posted := answers_in(loaded.mail).get(call.id)) and posted.value is not None:
         return QuestionStatus(question, "answered", previous, readable(posted.value, plain=plain), posted.by, posted.at)
     is_late = posted is not None or (question.deadline is not None and question.deadline.timestamp() <= now)
     return QuestionStatus(question, "expired" if is_late else "open", previous)
+
+
+def _cancelled_at(call: Recorded) -> float | None:
+    """A question that has no record of its own end went with the nearest call above it that has."""
+    while call.ended_at is None and call.parent:
+        call = call.parent
+    return call.ended_at

@@ -172,17 +172,26 @@ class ThreadService(Threads):
 
     async def cancel_turn(self, thread: ThreadInfo, number: int | None = None) -> ThreadInfo:
         """The turn that was its latest when `thread` was read."""
+        await self.check_latest(thread, number, "cancelled")
+        try:
+            return await self._cancel(thread)
+        finally:
+            self._nudge()  # Inputs may be queued behind it.
+
+    async def check_latest(self, thread: ThreadInfo, number: int | None, done: str) -> None:
+        """Refuses what was meant for another turn than the latest. `done` is the verb for that."""
         if number is not None:
             latest = (await LoadedThread.latest(self._committer, thread)).turn
             if (latest.number, latest.id) != (number, thread.head.turn):
                 raise ThreadBusy(
                     f"The latest turn of the thread {thread.thread_id!r} is {latest.number}, not {number}, "
-                    "so nothing was cancelled."
+                    f"so nothing was {done}."
                 )
-        try:
-            return await self._cancel(thread)
-        finally:
-            self._nudge()  # Inputs may be queued behind it.
+
+    async def expect_listener(self, thread_id: str | None) -> None:
+        """Before a turn is submitted, so that a worker in another process streams its very first reply."""
+        if relay := self.store.subscribers.relay:
+            await self.read_store(relay.announce, "" if thread_id is None else checked_id("thread id", thread_id))
 
     async def resume(self, thread_id: str, on_divergence: OnDivergence = "fail", retry: Retry | None = None) -> None:
         await self.resubmit(thread_id, on_divergence=on_divergence, retry=retry)

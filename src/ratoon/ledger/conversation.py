@@ -100,7 +100,7 @@ def _was_left_behind(call: Recorded) -> bool:
 
 def _is_remembered(call: Recorded, turn: Turn) -> bool:
     if _was_left_behind(call):
-        has_acted = any((each.output is not None or each.job) and _is_tool(each) for each in call.children)
+        has_acted = any((each.output is not None or each.job) and is_tool_call(each) for each in call.children)
         return has_acted or _is_elsewhere(call)
     return not (turn.status == "paused" and _has_handed_on(call))  # A pause has that entry among its writes.
 
@@ -109,7 +109,7 @@ def _is_elsewhere(call: Recorded) -> bool:
     return isinstance(decode(call.prompt or b""), dict)
 
 
-def _is_tool(call: Recorded) -> bool:
+def is_tool_call(call: Recorded) -> bool:
     return call.parent is not None and call.start.branch != call.parent.start.branch and call.name != BEFORE_TOOL
 
 
@@ -120,12 +120,12 @@ def _entry_of(call: Recorded, turn: Turn) -> Entry:
     rounds: list[list[Any]] = []
     text = ""
     for child in call.children:
-        if child.name == MODEL_REQUEST and not _is_tool(child):
+        if child.name == MODEL_REQUEST and not is_tool_call(child):
             text = call.streamed[1] if call.streamed[0] > child.id else ""
             if child.output is not None:
                 rounds.append([reply := decode(child.output, plain=True)["reply"], []])
                 text = _final_text(reply["parts"])
-        elif rounds and _is_tool(child):
+        elif rounds and is_tool_call(child):
             given, output = (None if blob is None else bytes(blob) for blob in (child.start.input, child.output))
             refusal = child.failure.message if child.failure and child.handled else None
             has_acted = bool(child.job) and output is None

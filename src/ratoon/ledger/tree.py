@@ -100,7 +100,7 @@ class Outline(TypedDict):
 
 def call_tree(history: History, turn: Turn, *, plain: bool = True) -> CallTree | None:
     """The root call of a turn. None if that has not started."""
-    statuses = _statuses(turn)
+    statuses = call_statuses(turn)
 
     def tree(call: Recorded) -> CallTree:
         return _call(history, call, statuses[call], [tree(each) for each in every_child(call)], plain, False)
@@ -111,7 +111,7 @@ def call_tree(history: History, turn: Turn, *, plain: bool = True) -> CallTree |
 def one_call(history: History, call: Recorded, *, is_foreign: bool) -> CallTree:
     """`is_foreign` says that the reader has some classes but not this workflow, and so not its state_schema."""
     turn = next(turn for turn in reversed(history.turns) if turn.id < call.id)
-    return _call(history, call, _statuses(turn)[call], [], False, is_foreign)
+    return _call(history, call, call_statuses(turn)[call], [], False, is_foreign)
 
 
 def outline(history: History, turn: Turn) -> Outline:
@@ -130,7 +130,7 @@ def outline(history: History, turn: Turn) -> Outline:
             "via": _led_to(history, call),
             "goto": bool(call.steering and call.steering.goto is not None),
         }
-        for call, status in sorted(_statuses(turn).items(), key=lambda entry: entry[0].id)
+        for call, status in sorted(call_statuses(turn).items(), key=lambda entry: entry[0].id)
     ]
     return {
         "workflow": turn.name,
@@ -182,7 +182,7 @@ def _call(
     )
 
 
-def _statuses(turn: Turn) -> dict[Recorded, CallStatus]:
+def call_statuses(turn: Turn) -> dict[Recorded, CallStatus]:
     calls = list(turn.children)
     for call in calls:
         calls += every_child(call)

@@ -36,12 +36,14 @@ _OPEN_TO_USERS: dict[str, Literal["anybody", "owner", "owner, unless a queued ca
     "GET /api/workflows": "anybody",
     "GET /api/threads": "anybody",
     "GET /api/inbox": "anybody",
+    "GET /api/inbox/count": "anybody",
     "POST /api/threads": "anybody",
     "POST /api/agui": "anybody",
     "POST /api/agui/{workflow}": "anybody",
     "GET /api/threads/{id}": "owner",
     "GET /api/threads/{id}/summary": "owner",
     "GET /api/threads/{id}/messages": "owner",
+    "GET /api/threads/{id}/chat": "owner",
     "GET /api/threads/{id}/history": "owner",
     "GET /api/threads/{id}/calls": "owner",
     "GET /api/threads/{id}/calls/{call}": "owner",
@@ -142,7 +144,7 @@ class Access:
             raise NotAllowed(f"The topic {topic[:80]!r} is not open to users. See `client_topics`.")
 
     def check_resume(self, asked: shapes.Resume) -> None:
-        if not self.is_admin and asked != shapes.Resume():
+        if not self.is_admin and asked != shapes.Resume(turn=asked.turn):
             raise NotAllowed("Only an admin may set `on_divergence` or `retry`, since they can repeat finished work.")
 
     def answerer(self, claimed: str | None) -> str | None:

@@ -12,8 +12,10 @@ from ratoon.errors import Damaged, InvalidAnswer, NodeNotFound, NotAllowed, Thre
 from ratoon.server import shapes
 from ratoon.server.access import Access
 from ratoon.server.files import received
-from ratoon.stores.protocol import ThreadInfo
+from ratoon.stores.protocol import ThreadInfo, roles_in
 from ratoon.values.json.outward import jsonable
+
+_MOST_COUNTED = 100
 
 
 async def inbox(access: Access, limit: int, before: str | None, only: dict[str, Any]) -> dict[str, Any]:
@@ -21,12 +23,33 @@ async def inbox(access: Access, limit: int, before: str | None, only: dict[str, 
     read = await access.everybodys.inbox(page.threads)
     questions = [
         {**_named(thread), "asked_at": each.at, "question": jsonable(access.redacted(each.question))}
+        | {"has_thread": access.is_admin or thread.user == access.id}
         for thread, asked in read.asking
         for each in asked
         if only["to"] in (None, to := each.question.to) and access.may_answer(to, is_own=thread.user == access.id)
     ]
     unreadable = [{**_named(thread), "error": access.worded(Damaged(why))} for thread, why in read.unreadable]
     return {"questions": questions, "unreadable": unreadable, "next": page.next}
+
+
+async def count(access: Access) -> dict[str, Any]:
+    """From the threads' rows. A user's thread is read only if some of its questions may be for others."""
+    page = await _asking(access, _MOST_COUNTED, None, {"workflow": None, "user": None, "to": None, "labels": {}})
+    mixed = {} if access.is_admin else {each.key: each for each in page.threads if _may_be_mixed(each)}
+    roles = [
+        (each.question.to, thread)
+        for thread, asked in (await access.everybodys.inbox([*mixed.values()])).asking
+        for each in asked
+    ]
+    for thread in page.threads:
+        if thread.key not in mixed:
+            roles += [(next(iter(roles_in(thread.head.addressed)), None), thread)] * thread.head.questions
+    total = sum(access.may_answer(to, is_own=thread.user == access.id) for to, thread in roles)
+    return {"count": total, "has_more": page.next is not None}
+
+
+def _may_be_mixed(thread: ThreadInfo) -> bool:
+    return bool(thread.head.addressed) and (thread.head.questions > 1 or thread.status != "paused")
 
 
 def _named(thread: ThreadInfo) -> dict[str, Any]:
@@ -63,6 +86,10 @@ async def question(access: Access, thread_id: str, question_id: str) -> Question
         found = own
     else:
         raise NodeNotFound(f"The thread {thread_id!r} has no question {question_id[:80]!r}.")
+    return shown_status(access, found, is_own=is_own)
+
+
+def shown_status(access: Access, found: QuestionStatus, *, is_own: bool = True) -> QuestionStatus:
     previous = found.previous if found.previous and access.may_answer(found.previous.to, is_own=is_own) else None
     answer = found.answer if access.may_answer(found.question.to) else None
     return replace(found, question=access.redacted(found.question), previous=access.redacted(previous), answer=answer)

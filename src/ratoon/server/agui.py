@@ -106,6 +106,7 @@ class _Run:
         options = await self._access.turn_options(self._id, turn_options(self._body))
         with suppress(ThreadNotFound):
             thread = await runner.info(self._id)
+        await self._service.expect_listener(self._id)
         if thread:
             self._service.check_workflow(runner.workflow.name, thread)
             self._turn = thread.head.turn

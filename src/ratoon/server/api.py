@@ -22,6 +22,7 @@ from ratoon.ledger.results import RunResult
 from ratoon.ledger.tree import CallTree, Outline, call_tree, one_call, outline
 from ratoon.server import addressed, shapes
 from ratoon.server.access import Access
+from ratoon.server.chat import chat_of
 from ratoon.server.describing import described
 from ratoon.server.errors import as_json, error_name
 from ratoon.server.files import attachment, received
@@ -84,6 +85,8 @@ async def start(access: Caller, body: shapes.Start, wait: Wait = 0) -> Response:
     if body.attachments:
         given = _with_attachments(runner, body, given)
     name, request_id = runner.workflow.name, traceable(body.thread_id, body.request_id)
+    if body.will_listen:
+        await service.expect_listener(body.thread_id)
     thread_id = await service.start(name, body.thread_id, given, state, request_id, expect=body.expect, **options)
     return await _result(access, thread_id, wait, request_id or 1)
 
@@ -106,6 +109,12 @@ async def threads(
 async def inbox(access: Caller, before: Before, only: Only, limit: Limit = 20) -> Response:
     """The open questions that you may answer, of a page of threads."""
     return as_json(without_bytes(await addressed.inbox(access, limit, before, only)))
+
+
+@router.get("/inbox/count", response_model=shapes.InboxCount)
+async def inbox_count(access: Caller) -> Response:
+    """How many open questions you may answer."""
+    return as_json(await addressed.count(access))
 
 
 @router.get("/threads/{thread_id}", response_model=RunResult)
@@ -158,7 +167,7 @@ async def send(access: Caller, thread: Thread, body: shapes.Message, wait: Wait 
 
 
 @router.post("/threads/{thread_id}/cancel", response_model=RunResult)
-async def cancel(access: Caller, thread: Thread, body: shapes.Cancel | None = None) -> Response:
+async def cancel(access: Caller, thread: Thread, body: shapes.ForTurn | None = None) -> Response:
     """Ends the unfinished turn. Inputs that are queued behind it go on."""
     before = await access.service.info(thread)
     ended = await access.service.cancel_turn(before, body.turn if body else None)
@@ -172,9 +181,9 @@ async def cancel(access: Caller, thread: Thread, body: shapes.Cancel | None = No
 async def resume(access: Caller, thread: Thread, body: shapes.Resume | None = None, wait: Wait = 0) -> Response:
     """Tries a failed thread again, or takes up a fork. `retry` also runs the failed calls that a parent caught."""
     access.check_resume(body := body or shapes.Resume())
-    turn = await _latest_turn(access, thread)
+    await access.service.check_latest(before := await access.service.info(thread), body.turn, "resumed")
     await access.service.resume(thread, body.on_divergence, body.retry)
-    return await _result(access, thread, wait, turn)
+    return await _result(access, thread, wait, before.head.turn)
 
 
 @router.post("/threads/{thread_id}/fork", response_model=RunResult)
@@ -199,6 +208,18 @@ async def history(access: Caller, thread: Thread, turn: TurnNumber = None, files
 async def messages(access: Caller, thread: Thread, files: Files = False) -> Response:
     """The whole conversation, oldest first."""
     return await _shown(access, thread, await access.service.messages(thread), files)
+
+
+@router.get("/threads/{thread_id}/chat", response_model=shapes.Chat)
+async def chat(
+    access: Caller,
+    thread: Thread,
+    latest: Annotated[bool, Query(description="Only the latest turn.")] = False,
+    files: Files = False,
+) -> Response:
+    """Each turn with its replies, thinking, tool calls, handoffs and questions, and the inputs that are queued."""
+    plain = chat_of(access, await access.service.load(thread, all_turns=not latest))
+    return as_json(plain if files else without_bytes(plain))
 
 
 @router.get("/threads/{thread_id}/calls", response_model=Outline)

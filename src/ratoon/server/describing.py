@@ -28,6 +28,7 @@ def described(root: BaseNode[Any]) -> WorkflowShape:
         **_node(root),
         "input_schema": json_schema(input_type_of(root)),
         "needs_input": needs_input(root),
+        "chats": _chats(root, is_root=True),
         "state_schema": json_schema(state) if state else None,
     }
 
@@ -38,6 +39,12 @@ def json_schema(hint: Any) -> dict[str, Any] | None:
         return None if hint is Any else Converter(hint).adapter.json_schema()
     except (TypeError, RuntimeError):
         return None
+
+
+def _chats(node: BaseNode[Any], *, is_root: bool) -> bool:
+    if isinstance(node, ModelNode):
+        return node._chats_if(is_root=is_root)
+    return any(_chats(each, is_root=False) for each in plan.nodes.values()) if (plan := plan_of(node)) else False
 
 
 def _node(node: BaseNode[Any]) -> GraphNode:

@@ -40,7 +40,7 @@ def redacted(value: T, may_answer: Callable[[str | None], bool]) -> T:
             return replace(value, message=None, payload=None, schema=None, changed=None)
         case RunResult():
             questions = [redacted(each, may_answer) for each in value.questions]
-            return replace(value, state=_own(value.state), questions=questions, error=_failure(value.error))
+            return replace(value, state=_own(value.state), questions=questions, error=failure_for_users(value.error))
         case StreamEvent(kind="state"):
             return replace(value, data=_own(value.data))
         case StreamEvent(kind="failed"):
@@ -87,7 +87,7 @@ def _own(state: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in state.items() if not key.startswith(APP_MEMORY)}
 
 
-def _failure(text: str | None) -> str | None:
+def failure_for_users(text: str | None) -> str | None:
     if text is None:
         return None
     return found[0] if (found := _WHERE_IT_FAILED.match(text)) else "An error ended the turn. An admin can see it."

@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 from ratoon.engine.driver import Retry
 from ratoon.engine.inputs import Expect, IfBusy
 from ratoon.ledger.records import OnDivergence, Route, Status
-from ratoon.ledger.results import Question
+from ratoon.ledger.results import Question, Usage
 
 
 class _Body(BaseModel):
@@ -47,6 +47,7 @@ class Start(TurnOptions):
     state: dict[str, Any] | None = None
     request_id: str | None = None
     expect: Expect | None = Field(None, description="Refuse the request unless the thread is new, or exists.")
+    will_listen: bool = Field(False, description="Have a worker in another process stream the first reply too.")
 
 
 class Answers(_Body):
@@ -55,9 +56,9 @@ class Answers(_Body):
     by: str | None = Field(default=None, description="Who answers. Only with the token.")
 
 
-class Cancel(_Body):
+class ForTurn(_Body):
     turn: int | None = Field(
-        None, ge=1, description="Refuse the request unless the turn with this number is the latest."
+        default=None, ge=1, description="Refuse the request unless the turn with this number is the latest."
     )
 
 
@@ -66,7 +67,7 @@ class Message(_Body):
     value: Any = None
 
 
-class Resume(_Body):
+class Resume(ForTurn):
     on_divergence: OnDivergence = "fail"
     retry: Retry | None = None
 
@@ -127,6 +128,32 @@ class Asking(TypedDict):
     workflow: str
     asked_at: float
     question: Question
+    has_thread: bool
+    """Whether you may read its thread."""
+
+
+class InboxCount(TypedDict):
+    count: int
+    has_more: bool
+    """Whether there are older threads with questions, which were not counted."""
+
+
+class ChatTurn(TypedDict):
+    number: int
+    started_at: float
+    status: Status
+    input: Any
+    items: list[dict[str, Any]]
+    """Each has a `kind`: reply, tool, handoff, question or message."""
+    usage: Usage
+    error: str | None
+
+
+class Chat(TypedDict):
+    turns: list[ChatTurn]
+    queued: list[Any]
+    """The inputs that wait to become turns."""
+    seq: int
 
 
 class Unreadable(TypedDict):
@@ -162,4 +189,6 @@ class GraphShape(TypedDict):
 class WorkflowShape(GraphNode):
     input_schema: dict[str, Any] | None
     needs_input: bool
+    chats: bool
+    """Whether one of its declared nodes is an agent that chats."""
     state_schema: dict[str, Any] | None

@@ -36,7 +36,7 @@ class ServerWorker:
         if not roots:
             raise UsageError("The server needs one or more workflows, each with a name of its own.")
         self.service = ThreadService(store, roots, lambda: self.current.nudge(), **for_runners)
-        self.service.store.subscribers.expected = True
+        self.service.store.subscribers.is_served = True
         self.current = self._new_worker()  # Now, so that options that cannot work are refused before the server starts.
         self._working: asyncio.Task[None] | None = None
         self._deps, self._entered = deps, None

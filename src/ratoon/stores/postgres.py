@@ -16,7 +16,7 @@ from typing import Any, ClassVar, TypeVar
 from psycopg.errors import InsufficientPrivilege
 
 from ratoon.errors import StoreError
-from ratoon.ledger.records import Origin
+from ratoon.ledger.records import Origin, Row
 from ratoon.stores.appending import CAN_POLL, SentAppend
 from ratoon.stores.committer import LOCK_TIMEOUT
 from ratoon.stores.connections import Connection, Connections, without_password
@@ -24,6 +24,7 @@ from ratoon.stores.database import Cursor, named_statements, shared_queries
 from ratoon.stores.lease import Heartbeat, died_here, lease_seconds, log
 from ratoon.stores.limits import SharedLimits
 from ratoon.stores.protocol import Batch, Claim, Committed, Job, Lease, Sent, name_of, thread_id_of
+from ratoon.stores.relay import TokenRelay
 from ratoon.stores.sql import SqlStore
 from ratoon.values.packing import unpack
 
@@ -57,6 +58,9 @@ class PostgresStore(SqlStore):
         self.connections = Connections(url, partial(_prepare, partial(self.keyring.check_plain, without_password(url))))
         self.lease_seconds = lease_seconds()
         self.limits = SharedLimits(self.connections, self.lease_seconds)
+        self.relay = self.subscribers.relay = TokenRelay(
+            self.connections, _OWN, self.keyring, self.subscribers.hand_out
+        )
         self._local = threading.local()
         self._writing = threading.Lock()
         self._receipts = count(1)
@@ -95,7 +99,14 @@ class PostgresStore(SqlStore):
             return work()
         return self.connections.use(partial(self._on_connection, work))
 
+    def read(self, key: int, after: int) -> list[Row]:
+        if (rows := super().read(key, after)) and not getattr(self._local, "connection", None):
+            self.relay.catch_up(key)
+        return rows
+
     def writing(self, work: Callable[[], T], statements: int) -> T:
+        if self.relay.has_unsent:
+            self.relay.send()
         if statements <= 1:  # An append can be repeated as it is.
             began = perf_counter()
             appended = self.connections.use(partial(self._on_connection, work, limits_waits=True))
@@ -103,7 +114,9 @@ class PostgresStore(SqlStore):
             return appended
         with self._writing:
             seconds, receipt = self.lease_seconds, next(self._receipts)
-            begin = _OWN["begin"].format(owner=self.owner(), seconds=seconds, wait=seconds / 5, receipt=receipt)
+            begin = _OWN["begin"].format(
+                owner=self.owner(), seconds=seconds, wait=seconds / 5, receipt=receipt, process=self.relay.name
+            )
             outcome: list[T] = []
 
             def transaction(connection: Connection) -> T:
@@ -111,6 +124,7 @@ class PostgresStore(SqlStore):
                 while begun.nextset():
                     pass
                 if begun.rowcount:  # Otherwise the receipt is there: the last try did commit.
+                    self.relay.is_wanted = begun.fetchall()[0][0]
                     self._local.touched = touched = set[int]()
                     outcome[:] = [self._on_connection(work, connection, limits_waits=True)]
                     if touched:
@@ -148,7 +162,7 @@ class PostgresStore(SqlStore):
 
     def send(self, batch: Batch) -> Sent | None:
         arguments = self.as_append(batch) if CAN_POLL and self._append_time < _NEARBY else None
-        if not arguments or not (idle := self.connections.idle()):
+        if not arguments or self.relay.has_unsent or not (idle := self.connections.idle()):
             return None
 
         def done(seconds: float) -> None:
@@ -186,12 +200,17 @@ class PostgresStore(SqlStore):
         if thorough:
             self.execute(_OWN["forget_jobs"], (self.lease_seconds,))
             self.execute(_OWN["forget_owners"])
+            self.execute(_OWN["forget_tokens"])
         self._enqueue(_OWN["candidates"], list(workflows))
 
     def untried(self, workflows: Sequence[str], worker: str, limit: int) -> list[tuple[str, str]]:
         """The id and workflow of threads that other workers could not replay, and that this one has not tried."""
         found = self._select(_OWN["untried"], list(workflows), worker, limit)
         return [(thread_id_of(name), workflow) for name, workflow in found]
+
+    def wipe(self) -> None:
+        self.connections.use(lambda db: db.execute(_OWN["forget_tokens"]))
+        super().wipe()
 
     def shrink(self) -> None:
         # Not FULL, which would lock everybody out. This frees the space for reuse, and the files' empty ends.
@@ -201,6 +220,7 @@ class PostgresStore(SqlStore):
     def close(self) -> None:
         if not self.holds_any():
             self.limits.close()
+            self.relay.close()
             if self._heartbeat is not None:
                 name, self._heartbeat = self._heartbeat.name, None
                 self._stop_beating()
@@ -225,7 +245,8 @@ class PostgresStore(SqlStore):
     def _renew(self, name: str) -> None:
         def work() -> None:
             self._end_stalled()
-            self.execute(_OWN["renew"], (name, self.lease_seconds))
+            renewed = self.execute(_OWN["renew"], (name, self.lease_seconds, self.relay.name))
+            self.relay.is_wanted = renewed.fetchall()[0][0]
             for lease in self._abandoned[:]:
                 self.execute(_OWN["release_abandoned"], (lease.thread.key, lease.epoch, name))
                 self._abandoned.remove(lease)

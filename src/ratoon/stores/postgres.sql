@@ -128,6 +128,13 @@ BEGIN
     );
 END $$;
 
+-- Which processes listen to which threads, and the tokens on their way to them. See relay.py.
+CREATE TABLE listeners (name bytea, process text, expires timestamptz NOT NULL, PRIMARY KEY (name, process));
+CREATE UNLOGGED TABLE tokens (
+    name bytea, batch bytea, id bigint GENERATED ALWAYS AS IDENTITY, process text NOT NULL, sealed bytea NOT NULL,
+    sent_at timestamptz NOT NULL DEFAULT now(), PRIMARY KEY (name, batch)
+);
+
 -- name: append
 SELECT ratoon.append(?, ?, ?, ?, ?, ?)
 
@@ -192,6 +199,7 @@ SET LOCAL idle_in_transaction_session_timeout = '{seconds}s';
 INSERT INTO ratoon.owners VALUES ('{owner}', clock_timestamp() + interval '{seconds}s', {receipt})
 ON CONFLICT (name) DO UPDATE SET receipt = excluded.receipt, expires = excluded.expires
 WHERE owners.receipt < excluded.receipt
+RETURNING EXISTS (SELECT FROM ratoon.listeners WHERE expires > now() AND process <> '{process}')
 
 -- name: end_stalled
 -- The server's idle timeout does not run if the client froze inside a request or a pipeline, whatever state it shows.
@@ -202,6 +210,7 @@ WHERE application_name = 'ratoon commit' AND datname = current_database() AND us
 -- name: renew
 INSERT INTO ratoon.owners VALUES (?, clock_timestamp() + ? * interval '1s', 0)
 ON CONFLICT (name) DO UPDATE SET expires = excluded.expires
+RETURNING EXISTS (SELECT FROM ratoon.listeners WHERE expires > now() AND process <> ?)
 
 -- name: release_abandoned
 -- If the claim was rolled back, its epoch may be another owner's by now.
@@ -218,6 +227,36 @@ SELECT name FROM ratoon.owners WHERE expires > clock_timestamp() AND name = coal
 
 -- name: forget_owners
 DELETE FROM ratoon.owners WHERE expires < clock_timestamp() - interval '1 day'
+
+-- name: listen
+INSERT INTO ratoon.listeners AS l SELECT unnest(%b::bytea[]), %s, now() + %s * interval '1s'
+ON CONFLICT (name, process) DO UPDATE SET expires = excluded.expires
+RETURNING name, (SELECT coalesce(max(id), 0) FROM ratoon.tokens t WHERE t.name = l.name)
+
+-- name: listened_to
+SELECT DISTINCT name FROM ratoon.listeners WHERE name = ANY(%b) AND process <> %s AND expires > now()
+
+-- name: add_tokens
+-- The batch's random id makes it safe to repeat.
+INSERT INTO ratoon.tokens (batch, process, name, sealed) SELECT %b, %s, * FROM unnest(%b::bytea[], %b::bytea[])
+ON CONFLICT DO NOTHING
+
+-- name: tokens
+-- A thread has one sender at a time, so its rows appear in the order of their ids.
+SELECT id, name, sealed FROM ratoon.tokens JOIN unnest(%b::bytea[], %s::bigint[]) AS fetched (name, last) USING (name)
+WHERE id > last AND process <> %s ORDER BY id
+
+-- name: forget_tokens
+WITH expired AS (
+    DELETE FROM ratoon.listeners WHERE (name, process) IN (
+        SELECT name, process FROM ratoon.listeners WHERE expires < now() FOR UPDATE SKIP LOCKED
+    )
+)
+DELETE FROM ratoon.tokens WHERE (name, batch) IN (
+    SELECT name, batch FROM ratoon.tokens t
+    WHERE sent_at < now() - interval '10s' OR NOT EXISTS (SELECT FROM ratoon.threads WHERE name = t.name)
+    FOR UPDATE SKIP LOCKED
+)
 
 -- name: begin_limits
 BEGIN ISOLATION LEVEL READ COMMITTED;

@@ -10,7 +10,8 @@ from ratoon.errors import StoreError
 from ratoon.stores.large_values import Unreadable
 
 Kind: TypeAlias = Literal[
-    "ledger", "mail", "state", "large", "parts", "packed", "digest", "misfit", "request", "cache", "memory", "secret"
+    "ledger", "mail", "state", "large", "parts", "packed", "digest", "misfit", "request", "cache", "memory", "secret",
+    "tokens",
 ]  # fmt: skip
 """A place is one of these, a number and perhaps a name."""
 KEY_ID_SIZE, _SALT_SIZE, _TAG_SIZE = 8, 24, 16

@@ -4,9 +4,13 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING
 
 from ratoon.ledger.events import StreamEvent
+
+if TYPE_CHECKING:
+    from ratoon.stores.relay import TokenRelay
 
 _MOST_TOKENS = 100_000
 
@@ -41,8 +45,20 @@ class Subscribers:
 
     def __init__(self) -> None:
         self.of: dict[str, tuple[Subscriber, ...]] = {}
-        self.expected = False
-        """Whether somebody may join at any moment, so that models should always stream."""
+        self.is_served = False
+        """Whether this process is a server, which somebody may join at any moment."""
+        self.relay: TokenRelay | None = None
+
+    @property
+    def expected(self) -> bool:
+        """Whether models should stream, even for a thread that nobody here follows."""
+        return self.is_served or (self.relay is not None and self.relay.is_wanted)
+
+    @contextmanager
+    def listen(self, key: int, thread_id: str) -> Iterator[Subscriber]:
+        """As `follow`, with the tokens of other processes too, if the store can pass them."""
+        with self.follow(thread_id) as subscriber, self.relay.listen(key, thread_id) if self.relay else nullcontext():
+            yield subscriber
 
     @contextmanager
     def follow(self, thread_id: str) -> Iterator[Subscriber]:
@@ -57,6 +73,11 @@ class Subscribers:
 
     def tell(self, thread_id: str, token: StreamEvent | None = None) -> None:
         """There is a token, or else a commit."""
+        if token and self.relay and self.relay.is_wanted:
+            self.relay.offer(thread_id, token)
+        self.hand_out(thread_id, token)
+
+    def hand_out(self, thread_id: str, token: StreamEvent | None) -> None:
         for subscriber in self.of.get(thread_id, ()):
             if token:
                 subscriber.tokens.append(token)
