@@ -4,7 +4,7 @@ import copy
 import operator
 from typing import Annotated, TypedDict
 
-from ratoon import BaseNode, Event, NodeOutput, RequestInput, RetryConfig, node
+from ratoon import BaseNode, CachePolicy, Event, NodeOutput, RequestInput, RetryConfig, node
 
 
 class Tally(TypedDict, total=False):
@@ -119,3 +119,40 @@ def test_a_partial_message_is_a_token(chain):
 
     heard = [(event.kind, event.data) for event in chain(talk).events() if event.kind in ("token", "message")]
     assert heard == [("token", "Hel"), ("token", "lo"), ("message", "Hello")]
+
+
+def test_increments_before_another_functions_interrupt_count_once_and_later_ones_too(chain):
+    def gate(ctx):
+        for _ in range(2):
+            ctx.state["visits"] += 1
+        ctx.state["seen"].append("gate")
+        if not ctx.resume_inputs:
+            ctx.state["fees"] += 5
+            return ask()
+        ctx.state["fees"] += 5
+        return "paid"
+
+    def ask():
+        return NodeOutput.interrupt("Pay?")
+
+    thread = chain(gate)
+    thread.run(state={"visits": 0, "fees": 0, "seen": []})
+    assert thread.answer(True).state == {"visits": 2, "fees": 10, "seen": ["gate"]}
+
+
+def test_the_invocation_id_outlasts_a_pause_and_no_cache_takes_it_into_another_turn(chain):
+    @node(cache=CachePolicy())
+    def first(ctx):
+        return ctx.invocation_id
+
+    @node(rerun_on_resume=True)
+    def review(ctx, node_input):
+        if ctx.invocation_id not in ctx.resume_inputs:
+            return RequestInput("Fine?", interrupt_id=ctx.invocation_id)
+        return [node_input, ctx.invocation_id]
+
+    thread, turns = chain(first, review), []
+    for _ in range(2):
+        thread.run()
+        turns.append(thread.answer(True).output)
+    assert turns[0][0] == turns[0][1] != turns[1][0] == turns[1][1]

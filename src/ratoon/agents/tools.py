@@ -28,7 +28,7 @@ from ratoon.nodes.parameters import Parameter, parameters_of
 from ratoon.nodes.walker import plan_of
 from ratoon.values.codec import decode
 from ratoon.values.conversion import Converter, Unfit
-from ratoon.values.json.outward import has_fields, jsonable, revealed
+from ratoon.values.json.outward import fields_of, has_fields, jsonable, revealed
 
 Confirmation = bool | Callable[..., bool]
 _TOOL_CONTEXT = "tool_context"
@@ -239,7 +239,10 @@ class NodeTool(BaseTool):
 
     async def call(self, ctx: Context, arguments: Any) -> Any:
         if self._binds and self._has_schema:  # Parameters are bound from a dict, and not from the schema's class.
+            fitted = fields_of(arguments) if has_fields(arguments) else {}
             arguments = decode(call_of(ctx).spec.input)
+            if filled := {key: fitted[key] for key in runnable_of(self._first).fills if key in fitted}:
+                arguments = {**(arguments if isinstance(arguments, dict) else fitted), **filled}
         # A model chose them, and must not pass one off as state.
         given: Any = OnlyArguments(arguments[self._input_key] if self._input_key else arguments)
         return await ctx.run_node(self._node, given, use_as_output=True)

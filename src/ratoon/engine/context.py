@@ -140,6 +140,12 @@ class Context(Generic[Deps]):
         return self._call.execution.thread_id
 
     @property
+    def invocation_id(self) -> str:
+        """The same for all calls of one turn, across pauses, and different for every other turn."""
+        self._call.depends_on(OUTSIDE)
+        return self._call.execution.turn.invocation_id
+
+    @property
     def deps(self) -> Deps:
         """The runner's `deps=`, such as a database pool. It is never stored."""
         self._call.depends_on(DEPS)

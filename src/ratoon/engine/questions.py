@@ -151,16 +151,11 @@ def _runs_again(call: Call, requests: Iterable[Request]) -> bool:
     return _declares_rerun(call) or _has_interrupt(each.shown for each in requests)
 
 
-def allow_rerun(call: Call) -> None:
-    """From here on this attempt keeps track of its writes as one with `rerun_on_resume` does."""
-    if not call.node.rerun_on_resume:
-        call.node = replace(call.node, rerun_on_resume=True)
-
-
 def rerun_if_interrupted(call: Call) -> None:
+    """After a `NodeOutput.interrupt` the node is like one with `rerun_on_resume`."""
     asked = call.record.children if call.record and not call.node.rerun_on_resume else ()
     if asked and _has_interrupt(each.start.input for each in asked if each.name == REQUEST):
-        allow_rerun(call)
+        call.node = replace(call.node, rerun_on_resume=True)
 
 
 def standing_request(call: Call, record: Recorded) -> StandingRequest | None:
@@ -183,9 +178,10 @@ async def ask_requests(
     reruns = _runs_again(call, standing.requests if standing else call.draft.requests)
     if standing is None:
         ended, requests = outcome_of(call), call.draft.requests
-        changes = call.scope.changes if call.scope is not None else call.record.changes if call.record else ()
+        made = None if call.scope is None else call.scope.changes()
+        changes = made.made if made else call.record.changes if call.record else ()
         execution.writer.note_classes(write.blob for write in ended.writes)
-        places = call.scope.places_of(ended.writes) if call.scope is not None else ()
+        places = made.places_of(ended.writes) if made else ()
         execution.journal.append(
             Requested(call.id, tuple(requests), stored(ended.writes), ended.steering, changes, ended.read, places)
         )

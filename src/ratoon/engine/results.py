@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, Self, overload
 
-from ratoon.engine.lanes import lane_owner
 from ratoon.graph.targets import Routes, Target, target_names
 from ratoon.ledger.events import StreamEvent
 from ratoon.state.places import Stack, stack_at
@@ -23,10 +22,10 @@ class Event:
     partial: bool | None = False
     """Whether the message is a piece of a text. That goes to listeners as a `token` event, and is not stored."""
     _made_at: Stack = field(default=(), init=False, repr=False, compare=False)
-    """In a node that may run again, this tells an increment that it repeats from an equal one."""
+    """If the node runs again, this tells an increment that it repeats from an equal one."""
 
     def __post_init__(self) -> None:
-        if self.state and lane_owner.get():
+        if self.state:
             self._made_at = stack_at(sys._getframe(2))
 
 
@@ -97,7 +96,7 @@ class NodeOutput:
     def __post_init__(self) -> None:
         self.updates, self.events = dict(self.updates), list(self.events)
         self.goto, self.goto_parent = target_names(self.goto), target_names(self.goto_parent)
-        if self.updates and lane_owner.get():
+        if self.updates:
             self._made_at = dict.fromkeys(self.updates, stack_at(sys._getframe(2)))
 
     @classmethod
@@ -114,14 +113,12 @@ class NodeOutput:
 
     def with_update(self, key: str, value: Any) -> Self:
         self.updates[key] = value
-        if lane_owner.get():
-            self._made_at[key] = stack_at(sys._getframe(1))
+        self._made_at[key] = stack_at(sys._getframe(1))
         return self
 
     def with_updates(self, updates: Mapping[str, Any]) -> Self:
         self.updates.update(updates := dict(updates))
-        if lane_owner.get():
-            self._made_at |= dict.fromkeys(updates, stack_at(sys._getframe(1)))
+        self._made_at |= dict.fromkeys(updates, stack_at(sys._getframe(1)))
         return self
 
     def with_interrupt(self, request: RequestInput) -> Self:

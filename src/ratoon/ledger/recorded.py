@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from hashlib import sha256
 from typing import Any, NamedTuple, TypeAlias
 
 from ratoon.ledger import records as r
@@ -272,6 +273,11 @@ class Turn(Recorded):
             self.spent_before = read_usage(record.spent_before or ())
         self.open: dict[int, Recorded] = {}
         """The questions that wait for an answer."""
+
+    @property
+    def invocation_id(self) -> str:
+        """A queued call has that of the turn that made it."""
+        return (self.origin and self.origin.invocation_id) or sha256(f"turn {self.salt}".encode()).hexdigest()[:32]
 
     @property
     def thread_usage(self) -> Usage:

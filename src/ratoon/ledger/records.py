@@ -70,6 +70,7 @@ class Origin(NamedTuple):
     reducers: Sequence[str]
     upstream: bytes | None = None
     """For a graph that is given no input, the nearest value upstream, which its agents take."""
+    invocation_id: str | None = None
 
 
 class Request(NamedTuple):

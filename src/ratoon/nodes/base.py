@@ -15,7 +15,6 @@ from ratoon.engine.holdings import may_hold
 from ratoon.engine.policies.retry import RetryConfig
 from ratoon.engine.runnable import Body, Runnable
 from ratoon.errors import UsageError
-from ratoon.nodes.interrupts import ready_for_interrupt
 from ratoon.nodes.options import OPTION_NAMES, SCHEMAS, NodeOptions, Policies
 from ratoon.values.codec import decode
 
@@ -66,7 +65,7 @@ class BaseNode(Node[Out, In]):
     def _runnable(self) -> Runnable:
         """What the engine runs. It is made at the first use, since a subclass may set options after `__init__`."""
         timeout = _check_attributes(self)
-        bare = ready_for_interrupt(self._as_runnable(), vars(self).get("func") or type(self).run)
+        bare = self._as_runnable()
         retry = bare.retry or (self.retry_config._delay_after if self.retry_config else None)
         bare = replace(bare, source=self, retry=retry, rerun_on_resume=bare.rerun_on_resume or self.rerun_on_resume)
         holder = bare.holder or (self if self._holds() else None)

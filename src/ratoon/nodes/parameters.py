@@ -23,6 +23,7 @@ from ratoon.values.json.outward import brief_outward
 Binding = Literal["state", "node_input"]
 _REQUIRED = inspect.Parameter.empty
 _STREAMS = (abc.Generator, abc.AsyncGenerator, abc.Iterator, abc.AsyncIterator)
+_FIELDS = NodeConverter(dict)
 _MEANT = {
     "context": "`ctx` to take the context",
     "tool_context": "`ctx` to take the context",
@@ -173,7 +174,9 @@ def _field(fields: Mapping[str, Any], parameter: Parameter, where: object) -> An
 
 
 def _fields(blob: bytes, where: object) -> Mapping[str, Any]:
-    value = decode(blob)
+    if isinstance(value := decode(blob), str):
+        with suppress(Unfit):
+            value = _FIELDS.from_input(value)
     if value is None or isinstance(value, Mapping):
         return value or {}
     if is_dataclass(value) or hasattr(type(value), "model_fields"):

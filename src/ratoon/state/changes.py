@@ -6,10 +6,11 @@ A key without a reducer is written whole. A change is the difference: an amount 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from math import ulp
-from typing import Any
+from typing import Any, TypeAlias
 
 from ratoon.ledger.records import Change, Place
 from ratoon.ledger.writes import Write
+from ratoon.state.cells import Cell, is_only_input
 from ratoon.state.places import Stack, may_be_at, place_of
 from ratoon.state.totals import AMOUNTS, is_marked, marked, unmarked
 from ratoon.values.codec import decode, encode
@@ -71,6 +72,9 @@ class Changes:
     @property
     def made(self) -> tuple[Change, ...]:
         return (*self._earlier, *((*change, place_of(stack)) for change, stack in self._new))
+
+    def places_of(self, writes: Sequence[Write]) -> list[Place]:
+        return [place_of(self.stacks.get(write.mark, ())) for write in writes]
 
     def traced(self, key: str, value: Any) -> Any:
         """A number as the node reads it. The mark tells `n + 1` from a literal that happens to be equal."""
@@ -136,3 +140,18 @@ class Changes:
 
 def _is(value: Any, blob: bytes) -> bool:
     return same_value(encode(value), blob)
+
+
+Unexamined: TypeAlias = list[tuple[Write, Cell | None, Stack]]
+"""Writes that may be increments, each with what its key held and where it was made."""
+
+
+def changes_among(writes: Unexamined) -> Changes:
+    """For the first run of a node that did not say that it may run again. Few do, so this waits until one pauses."""
+    changes = Changes(())
+    for write, before, stack in writes:
+        if write.adds:
+            changes.stacks[write.mark] = stack
+        elif not is_only_input(before):
+            changes.without_repeats(write.key, before and before.value, write.value, stack)
+    return changes

@@ -13,6 +13,7 @@ from typing import TypeAlias
 from zlib import crc32
 
 from ratoon.ledger.records import Place
+from ratoon.state.totals import is_augmented_assignment
 
 Stack: TypeAlias = tuple[tuple[CodeType, int, bool], ...]
 """A place before it is worked out: each function, its instruction, and whether it is the body of a task."""
@@ -23,13 +24,22 @@ _TAKES_ANYTHING = CO_VARARGS | CO_VARKEYWORDS
 
 
 def stack_at(frame: FrameType | None) -> Stack:
-    """Empty if it is ratoon that writes."""
+    """Empty if it is ratoon that writes, or no node at all, as for a result that a module keeps ready."""
     stack: Stack = ()
     while frame and not (module := frame.f_globals.get("__name__", "")).startswith(_OUTSIDE):
-        if not (stack and _is_wrapper(frame.f_code)):
-            stack = (frame.f_code, frame.f_lasti, False), *stack
+        if (code := frame.f_code).co_name == "<module>":
+            return ()
+        if not (stack and _is_wrapper(code)):
+            stack = (code, frame.f_lasti, False), *stack
         frame = frame.f_back
     return ((*stack[0][:2], True), *stack[1:]) if stack and not module.startswith("ratoon.") else stack
+
+
+def where(writer: FrameType, made_at: Stack | None, is_in_place: bool = False) -> Stack:
+    """Of a write, which a result may have brought from elsewhere. Where a value was changed in place is not known."""
+    if is_in_place and not is_augmented_assignment(writer):
+        return ()
+    return stack_at(writer) if made_at is None else made_at
 
 
 def _is_wrapper(code: CodeType) -> bool:

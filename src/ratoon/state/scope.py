@@ -19,11 +19,12 @@ from ratoon.errors import UsageError
 from ratoon.ledger.records import Bound, Change, Place
 from ratoon.ledger.writes import MESSAGES, UNSET, Write
 from ratoon.state.cells import EMPTY, EVERY_KEY, Cell, Cells, Given, encoded, is_input, is_only_input, public_keys
-from ratoon.state.changes import Changes, Repeats
+from ratoon.state.changes import Changes, Repeats, Unexamined, changes_among
+from ratoon.state.chat_messages import holds_changes, is_add_messages
 from ratoon.state.loans import Loan
 from ratoon.state.memory import MemoryUse
 from ratoon.state.narrowing import widened
-from ratoon.state.places import Stack, place_of, stack_at
+from ratoon.state.places import Stack, where
 from ratoon.state.schema import Schema, applied
 from ratoon.state.totals import (
     AMOUNTS,
@@ -68,6 +69,7 @@ class Scope(MutableMapping[str, Any]):
         "_settled",
         "_signature",
         "_totals",
+        "_unexamined",
         "_unsigned",
         "_updated",
         "written",
@@ -102,6 +104,7 @@ class Scope(MutableMapping[str, Any]):
         self.written: HashTrieMap[str, Any] = EMPTY  # A mark for each of its own writes, as `shown_to` last saw it.
         self._repeats: Repeats | None = None
         self._changes: Changes | None = None
+        self._unexamined: Unexamined = []
         self._unsigned: list[Write] = []
 
     def __getitem__(self, key: str) -> Any:
@@ -117,6 +120,7 @@ class Scope(MutableMapping[str, Any]):
                 self._memory.note_read(key, self._path)
             self._memory.note_write(key, value, held, schema.fields.get(key), self._path)
         loan = self._lent.pop(key, self._outdated.pop(key, None)) if self._lent or self._outdated else None
+        is_in_place = loan is not None and value is loan.value
         if loan and self._changes is None and (write := self._write_edits(key, value, loan)):
             self._lent[key] = loan
         else:
@@ -126,25 +130,23 @@ class Scope(MutableMapping[str, Any]):
             if write.adds:
                 self._check_increment(key, value, loan, sys._getframe(1))
                 if self._changes is not None:
-                    stack = stack_at(sys._getframe(1)) if made_at is None else made_at
+                    stack = where(sys._getframe(1), made_at)
                     if self._repeats and self._repeats.takes(write, stack):
                         return self._note_repeat(write)
                     self._changes.stacks[write.mark] = stack
             else:
                 if self._changes is not None:
-                    writer = sys._getframe(1)
-                    if key not in self._observed or (
-                        loan and value is loan.value and not is_augmented_assignment(writer)
-                    ):
-                        made_at = ()  # It is simply set, or was changed in place somewhere else.
-                    stack = stack_at(writer) if made_at is None else made_at
+                    stack = where(sys._getframe(1), made_at, is_in_place) if key in self._observed else ()
                     if (once := self._once(self._changes, write, value, whole, stack)) is None:
                         return None
                     write, stored = once, stored if once is write else UNSET
                 # An amount of memory is read afresh, so that the next addition is counted from this value.
                 is_lent = type(value) not in SCALARS and not (":" in key and isinstance(value, AMOUNTS))
-                if is_lent and (stored is value or (loan and value is loan.value)):
+                if is_lent and (stored is value or is_in_place):
                     self._lent[key] = Loan.of_written(value, write, UNSET if stored is value else copy_of(value))
+        if self._changes is None and (write.adds or key in self._observed):
+            before = None if write.adds else self.cell(key)
+            self._unexamined.append((write, before, where(sys._getframe(1), made_at, is_in_place)))
         self._clock += 1
         if not write.adds and key in self._observed and self._changes_what_was_read(write):
             write.is_update, self._updated[key] = True, self._clock
@@ -161,9 +163,12 @@ class Scope(MutableMapping[str, Any]):
         )
 
     def _check_increment(self, key: str, value: Any, loan: Loan | None, writer: FrameType) -> None:
-        if loan and (value is loan.value or loan.is_changed()):
+        if is_add_messages(reducer := self._schema.field(key, self._path).reducer):  # It replaces what it has.
+            if loan and loan.is_changed() and not holds_changes(value, loan.value, loan.cell.value):
+                raise self._changed_in_place(key, value)
+        elif loan and (value is loan.value or loan.is_changed()):
             raise self._changed_in_place(key, value)
-        if key in self._totals and (reducer := self._schema.fields[key].reducer):
+        elif key in self._totals and reducer:
             is_augmented = is_augmented_assignment(writer)
             for total in self._totals[key]:
                 check_is_increment(value, total, reducer, key, self._path, is_augmented=is_augmented)
@@ -338,13 +343,9 @@ class Scope(MutableMapping[str, Any]):
         """For a node that may run again after a RequestInput. It made the `earlier` changes before one."""
         self._changes = Changes(earlier)
 
-    @property
-    def changes(self) -> tuple[Change, ...]:
-        return self._changes.made if self._changes else ()
-
-    def places_of(self, writes: Sequence[Write]) -> list[Place]:
-        stacks = self._changes.stacks if self._changes else {}
-        return [place_of(stacks.get(write.mark, ())) for write in writes]
+    def changes(self) -> Changes:
+        """For a body that has ended with a RequestInput."""
+        return self._changes or changes_among(self._unexamined)
 
     def add(self, writes: Sequence[Write]) -> None:
         """Writes that count as made now."""

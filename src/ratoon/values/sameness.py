@@ -1,8 +1,10 @@
-"""Whether a recorded value and today's are the same but for a change to a class.
+"""Whether a recorded value and today's are the same but for a change to a class, or an id that LangChain made.
 
 Fingerprints decide nearly every match. This is asked only where they differ.
 """
 
+import re
+import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from hashlib import sha256
@@ -28,6 +30,7 @@ _SHOWN = 256
 """A bound value up to this size is recorded whole, so that a divergence can show it."""
 _MOST_GUESSES, _MOST_BYTES_TRIED = 2000, 2**23
 _good_guesses: list[Collection[Place]] = []
+_LANGCHAIN_ID = re.compile(r"lc_[0-9a-f-]{36}")
 
 
 def _edited(blob: bytes, edit: Callable[[Shape, list[Any]], None]) -> bytes:
@@ -68,6 +71,11 @@ def _lasts(shape: Shape, name: str, packed: Any) -> bool | None:
     return made_up.lasts(name, decode(pack(packed))) if made_up.noted and varies(shape, name) else None
 
 
+def _is_automatic_id(name: str, packed: Any) -> bool:
+    """LangChain makes one for each message, and so another when code runs again. Its own `==` leaves them out."""
+    return name == "id" and type(packed) is str and _LANGCHAIN_ID.fullmatch(packed) is not None
+
+
 class _Varying(NamedTuple):
     """The value of a field whose default varies."""
 
@@ -105,6 +113,7 @@ class Likeness:
         for holder, name, is_unset in sorted(_entries(parts), key=lambda entry: entry[1]):
             if varies(shape, name):
                 value = holder.pop(name)
+                value = "lc_" if is_unset and _is_automatic_id(name, value) else value
                 self._varying.append(_Varying(fingerprint(pack(value)), is_unset, _lasts(shape, name, value)))
         if parts[0].code == MODEL.code:
             self._unset.append(parts[2] or [])
@@ -219,7 +228,7 @@ def bound_mark(blob: bytes, before: bytes | None) -> bytes:
     """What stands for a state value in a call's identity. For an increment, `before` stands for the earlier ones."""
     if before is None and not _is_long(blob):
         return blob
-    digest = Digest(_digest(_without_made_up(blob), before and _without_made_up(before)))
+    digest = Digest(_digest(_lasting(blob), before and _lasting(before)))
     digest.blob, digest.before = blob, before
     return digest
 
@@ -227,6 +236,20 @@ def bound_mark(blob: bytes, before: bytes | None) -> bytes:
 def recorded_mark(blob: bytes, before: bytes | None = None) -> bytes:
     """The same for the bytes as they are, with no regard to today's classes."""
     return _digest(blob, before) if before or _is_long(blob) else blob
+
+
+def _lasting(blob: bytes) -> bytes:
+    """What will be the same when the code that made the value runs again."""
+    blob, found = _without_made_up(blob), False
+
+    def edit(_: Shape, parts: list[Any]) -> None:
+        nonlocal found
+        for holder, name, is_unset in _entries(parts):
+            if is_unset and _is_automatic_id(name, holder[name]):
+                holder[name], found = None, True
+
+    edited = _edited(blob, edit) if "langchain_core" in sys.modules and _has_objects(blob) else blob
+    return edited if found else blob
 
 
 def _without_made_up(blob: bytes) -> bytes:

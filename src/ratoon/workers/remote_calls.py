@@ -244,6 +244,7 @@ def _origin(call: Call) -> Origin:
         names=[*(home.names if home else ()), *reversed(names)],
         reducers=[key for key, field in call.spec.schema.fields.items() if field.reducer],
         upstream=call.spec.upstream if call.spec.input == NONE else None,
+        invocation_id=call.execution.turn.invocation_id,
     )
 
 
