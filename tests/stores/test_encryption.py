@@ -198,7 +198,7 @@ def test_the_first_key_writes_and_all_read(store, play):
         "ledger SET records = substr(records, 1, length(records) - 1)",
         "ledger SET records = substr(records, 2)",
         "mail SET item = (SELECT item FROM main.mail ORDER BY id LIMIT 1)",
-        "large_values SET packed = (SELECT packed FROM main.large_values ORDER BY digest LIMIT 1)",
+        "large_values SET packed = (SELECT records FROM main.ledger ORDER BY id LIMIT 1)",
     ],
     ids=range(5),
 )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict, Unpack
+from weakref import WeakValueDictionary
 
 from ratoon.errors import RatoonError, ThreadBusy, ThreadNotFound
 from ratoon.ledger.records import NO_TAGS, Row, Status, Tags
@@ -231,6 +232,8 @@ class Store(ABC):
 
     def __init__(self) -> None:
         self.subscribers = Subscribers()
+        self.read_before: WeakValueDictionary[bytes, Large] = WeakValueDictionary()
+        """By digest, the large values that it has read and that something still holds, as a chat does its files."""
         self.left_with_queue: set[int] = set()
         """The threads that a commit has just let go with inputs queued. It saves every owner a look."""
 

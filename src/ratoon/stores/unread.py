@@ -2,15 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from weakref import WeakValueDictionary
 
 from ratoon.errors import StoreError
 from ratoon.stores.committer import Committer
 from ratoon.stores.protocol import Locked
 from ratoon.values.large import Large, Stored, unread_in
-
-_read_before: "WeakValueDictionary[bytes, Stored]" = WeakValueDictionary()
-"""By digest, the values that have been read and that something still holds, as a chat does its files."""
 
 
 class UnreadValues:
@@ -34,7 +30,7 @@ class UnreadValues:
 
     def stand_in(self, digest: bytes, first_byte: int, length: int, parts: Sequence[Large]) -> Large:
         if digest not in self._made:
-            if not parts and (known := _read_before.get(digest)) is not None:
+            if not parts and (known := self._committer.store.read_before.get(digest)) is not None:
                 return known
             self._made[digest] = Stored(digest, first_byte, length, parts, self._read_now)
         return self._made[digest]
@@ -65,7 +61,7 @@ class UnreadValues:
         found = self._committer.store.large(self._key, [value.digest for value in wanted])
         for value in wanted:
             value.fill(found.pop(value.digest))
-            _read_before[value.digest] = value
+            self._committer.store.read_before[value.digest] = value
 
     def _fail(self, error: StoreError) -> None:
         self.error = self.error or error
