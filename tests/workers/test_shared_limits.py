@@ -1,6 +1,7 @@
 """A node's limits across worker processes."""
 
 import asyncio
+import runpy
 import time
 from itertools import accumulate
 
@@ -9,7 +10,7 @@ import sharing_app as app
 from postgres import sql
 from working import until
 
-from ratoon import Runner, StoreError, node
+from ratoon import Runner, StoreError, Workflow, node
 
 
 def two_workers(fleet, concurrency):
@@ -142,3 +143,43 @@ def test_a_store_that_fails_under_a_limit_stops_the_run_and_is_no_failure_of_the
             return (await runner.resume("t")).output
 
     assert asyncio.run(main()) == "ran"
+
+
+def test_renamed_copies_of_a_node_share_its_places(postgres_url):
+    inside = []
+
+    @node(max_concurrency=1)
+    async def fetch():
+        inside.append(None)
+        await asyncio.sleep(0.05)
+        count = len(inside)
+        inside.pop()
+        return count
+
+    copies = Workflow("copies", [("START", tuple(node(fetch, name=name) for name in "abc"))])
+    assert Runner(copies, store=postgres_url).run_sync().output == {"a": 1, "b": 1, "c": 1}
+
+
+def test_renamed_copies_of_a_node_share_its_rate(postgres_url):
+    stamp = node(lambda: time.time(), name="stamp", rate_limit=10)
+    copies = Workflow("copies", [("START", tuple(node(stamp, name=name) for name in "abcd"))])
+    began = time.time()
+    assert max(Runner(copies, store=postgres_url).run_sync().output.values()) - began > 0.29
+    assert sql(postgres_url, "SELECT count(DISTINCT node) FROM ratoon.starts") == [(1,)]
+
+
+def rates_in_use(url, *nodes):
+    for each in nodes:
+        Runner(each, store=url).run_sync("Go.")
+    return sql(url, "SELECT count(DISTINCT node) FROM ratoon.starts")[0][0]
+
+
+def test_a_limit_goes_by_its_file_and_outlasts_a_deploy(postgres_url, tmp_path):
+    def rates_after(path, reply):
+        (path := tmp_path / path).parent.mkdir(exist_ok=True)
+        path.write_text(f"from ratoon import node\nfetch = node(lambda: {reply}, name='fetch', rate_limit=(9, 60))")
+        fetch = runpy.run_path(str(path))["fetch"]
+        return rates_in_use(postgres_url, fetch)
+
+    assert rates_after("old/billing.py", 1) == rates_after("new/billing.py", 1) == 1
+    assert rates_after("new/shipping.py", 1) == 2

@@ -20,6 +20,7 @@ from ratoon.engine.policies.undo import Undo
 from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.errors import UsageError, near_misses
 from ratoon.nodes.function_body import FunctionBody
+from ratoon.nodes.limit_names import LimitName
 from ratoon.nodes.parallel import for_each_item
 from ratoon.nodes.parameters import Parameter, arguments_for, check_arguments
 from ratoon.nodes.schemas import with_input_schema, with_output_schema
@@ -74,7 +75,7 @@ class Policies:
         check_known(options, OPTION_NAMES, "A node")
         new = replace(self, **options)
         if "max_concurrency" in options or "rate_limit" in options:
-            new = replace(new, throttle=Throttle(new.max_concurrency, new.rate_limit))
+            new = replace(new, throttle=Throttle(new.max_concurrency, new.rate_limit, LimitName(name)))
         for option in SCHEMAS:
             if isinstance(schema := getattr(new, option), Mapping | str | list | tuple | int | float):
                 raise UsageError(f"{option} of {name!r} is a type, such as a pydantic model, not {schema!r}.")

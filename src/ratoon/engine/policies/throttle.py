@@ -29,7 +29,7 @@ Rate: TypeAlias = float | tuple[int, Span]
 _SOON = 0.25
 """A shared rate's start is reserved no further ahead than this, so that a call that is cancelled wastes little."""
 _limited: ContextVar[Call] = ContextVar("limited")
-"""The innermost call with limits. An agent's requests find the store and the agent's name through it."""
+"""The innermost call with limits. An agent's requests find the store through it."""
 
 
 class Slots:
@@ -76,9 +76,10 @@ class Slots:
 class Throttle:
     """Owns one node's free slots and its latest starts."""
 
-    def __init__(self, max_concurrency: int | None, rate_limit: Rate | None) -> None:
+    def __init__(self, max_concurrency: int | None, rate_limit: Rate | None, known_as: Callable[[], object]) -> None:
+        """`known_as` gives what is the same for this node in every process, and for no other node."""
         check_count("max_concurrency", max_concurrency, optional=True)
-        self._most = max_concurrency
+        self._most, self._known_as = max_concurrency, known_as
         self._slots = Slots(max_concurrency or sys.maxsize)
         self._count, self._period = _read(rate_limit)
         self._starts: deque[float] = deque(maxlen=self._count)
@@ -90,7 +91,7 @@ class Throttle:
         outer = call.enclosure
         permit: _Permit | _SharedPermit
         if self._most and call.execution.store.remote:
-            permit = _SharedPermit(call, self._most, outer.permits)
+            permit = _SharedPermit(call, self._shared_name(), self._most, outer.permits)
         else:
             permit = _Permit(self._slots, outer.permits)
         call.watch(permit.on_waiting)
@@ -115,7 +116,7 @@ class Throttle:
             self._gate.give_back()
 
     async def _pace_with_others(self, call: Call) -> None:
-        rate = _shared_name(call, self._count, self._period), self._count, self._period
+        rate = self._shared_name(), self._count, self._period
         with _halting(call):
             while (
                 wait := await call.execution.committer.read(_store_of(call).limits.reserve_start, *rate, _SOON)
@@ -123,11 +124,16 @@ class Throttle:
                 await asyncio.sleep(wait - _SOON * random.random())  # Or the same process would always be first.
         await asyncio.sleep(wait)
 
+    def _shared_name(self) -> int:
+        known = self._known_as(), self._most, self._count, float(self._period)
+        return int.from_bytes(sha256(ascii(known).encode()).digest()[:7])
+
 
 class _SharedPermit:
     """A `_Permit` for one of the places that all the processes of a store share."""
 
-    def __init__(self, call: Call, most: int, above: Sequence[object]) -> None:
+    def __init__(self, call: Call, node: int, most: int, above: Sequence[object]) -> None:
+        self._node = node
         self._call, self._most, self._store, self._lock = call, most, _store_of(call), asyncio.Lock()
         self._above = [each for each in above if isinstance(each, _SharedPermit)]
         self._place: Place | None = None
@@ -137,9 +143,9 @@ class _SharedPermit:
         """Takes it."""
         async with self._lock:
             if not (self._place or self._is_closed):
-                node, above = _shared_name(self._call, self._most), tuple(p._place.id for p in self._above if p._place)
+                above = tuple(each._place.id for each in self._above if each._place)
                 with _halting(self._call):
-                    self._place = await self._store.limits.take(self._store.owner(), node, self._most, above)
+                    self._place = await self._store.limits.take(self._store.owner(), self._node, self._most, above)
                 self.on_waiting(self._is_closed)
 
     def on_waiting(self, waiting: bool) -> None:
@@ -154,11 +160,6 @@ class _SharedPermit:
 
 def _store_of(call: Call) -> "PostgresStore":
     return cast("PostgresStore", call.execution.store)
-
-
-def _shared_name(call: Call, *limit: float) -> int:
-    """What other processes know the node by."""
-    return int.from_bytes(sha256(ascii((call.node.name, *map(float, limit))).encode()).digest()[:7])
 
 
 @contextmanager
