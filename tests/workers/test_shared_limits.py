@@ -10,7 +10,8 @@ import sharing_app as app
 from postgres import sql
 from working import until
 
-from ratoon import Runner, StoreError, Workflow, node
+from ratoon import Agent, Runner, StoreError, Workflow, node
+from ratoon.testing import ScriptedModel
 
 
 def two_workers(fleet, concurrency):
@@ -183,3 +184,10 @@ def test_a_limit_goes_by_its_file_and_outlasts_a_deploy(postgres_url, tmp_path):
 
     assert rates_after("old/billing.py", 1) == rates_after("new/billing.py", 1) == 1
     assert rates_after("new/shipping.py", 1) == 2
+
+
+def test_a_model_request_counts_a_little_longer_than_the_period_since_it_may_arrive_late(postgres_url):
+    agent = Agent("writer", "Write.", model=ScriptedModel(["Done."]), rate_limit=(50, 60))
+    began = time.time()
+    Runner(agent, store=postgres_url).run_sync("Go.")
+    assert sql(postgres_url, "SELECT counts_until FROM ratoon.starts")[0][0] >= began + 61

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 Rate: TypeAlias = float | tuple[int, Span]
 _SOON = 0.25
 """A shared rate's start is reserved no further ahead than this, so that a call that is cancelled wastes little."""
+_SLACK, _MOST_SLACK = 0.05, 1.0
+"""How much longer a model request counts, as a share of the period and in seconds. A provider counts it when it
+arrives, and without this a request that was slow to get there would be counted with those of the next period."""
 _limited: ContextVar[Call] = ContextVar("limited")
 """The innermost call with limits. An agent's requests find the store through it."""
 
@@ -98,25 +101,29 @@ class Throttle:
         with closing(permit), call.enclosed(outer._replace(permits=(*outer.permits, permit))), _as_limited(call):
             await permit()
             if not call.node.paces_requests:
-                await self.pace()
+                await self._pace(self._period)
             return await go_on()
 
     async def pace(self) -> None:
+        """Waits until a model request may be sent."""
+        await self._pace(self._period + min(self._period * _SLACK, _MOST_SLACK))
+
+    async def _pace(self, period: float) -> None:
         """Only a call that does start uses up the rate, so a cancelled queue delays nobody."""
         if not self._count:
             return
         await self._gate.take()
         try:
             if (call := _limited.get(None)) and call.execution.store.remote:
-                return await self._pace_with_others(call)
+                return await self._pace_with_others(call, period)
             if len(self._starts) == self._count:
-                await asyncio.sleep(self._starts[0] + self._period - time.monotonic())
+                await asyncio.sleep(self._starts[0] + period - time.monotonic())
             self._starts.append(time.monotonic())
         finally:
             self._gate.give_back()
 
-    async def _pace_with_others(self, call: Call) -> None:
-        rate = self._shared_name(), self._count, self._period
+    async def _pace_with_others(self, call: Call, period: float) -> None:
+        rate = self._shared_name(), self._count, period
         with _halting(call):
             while (
                 wait := await call.execution.committer.read(_store_of(call).limits.reserve_start, *rate, _SOON)
