@@ -225,3 +225,59 @@ def test_a_file_that_is_no_export_is_named(text, tmp_path):
     (path := tmp_path / "t.json").write_text(text)
     with pytest.raises(UsageError, match=r"t\.json"):
         check_export(refund, path)
+
+
+FILES = [
+    pydantic_ai.BinaryContent(b"\x89PNG" * 9000, media_type="image/png"),
+    pydantic_ai.ImageUrl("https://shop.example/kettle.png?signature=in-an-address"),
+]
+
+
+def test_a_thread_with_attachments_is_exported_and_plays(export):
+    def photo():
+        return FILES
+
+    desk = Agent("desk", tools=[photo])
+    path = export(played(desk, [ToolCall("photo"), "A binary image/png.", "Red."], [["Look.", *FILES], "Colour?"]))
+    assert "in-an-address" not in path.read_text()
+    assert [turn.new.output for turn in check_export(desk, path).turns] == ["A binary image/png.", "Red."]
+
+
+@pytest.mark.parametrize(
+    "returned",
+    [
+        ' {"password": "s3cret-value"}',
+        '[{"api_key": "s3cret-value"}]',
+        b'{"password": "s3cret-value"}',
+        'It said: {"user": "ann", "client_secret": "s3cret-value"}',
+        str({"password": "s3cret-value"}),
+        [("X-Api-Key", "s3cret-value")],
+        [[b"cookie", b"s3cret-value"]],
+    ],
+)
+def test_an_export_masks_a_named_secret_in_a_responses_body_or_headers(returned, export):
+    def fetch():
+        return returned
+
+    desk = Agent("desk", tools=[fetch])
+    path = export(played(desk, [ToolCall("fetch"), "It is s3cret-value."], [["password", "forgotten"]]))
+    assert "s3cret" not in path.read_text() and "forgotten" in path.read_text()
+    assert check_export(desk, path).output == "It is ***1***."
+
+
+def test_a_name_in_fresh_that_would_not_run_is_refused(export):
+    def discount():
+        return len(effects)
+
+    async def quote(ctx):
+        return await ctx.run_node(discount)
+
+    desk, replies = Agent("desk", tools=[quote]), [ToolCall("quote"), lambda request: request.prompt]
+    harness = played(desk, replies)
+    effects.append("a change")
+    for name, complaint in ("discont", "Did you mean 'discount'"), ("discount", "Add 'quote' to `fresh`"):
+        with pytest.raises(UsageError, match=complaint):
+            again(desk, harness, replies, fresh=[name])
+        with pytest.raises(UsageError, match=complaint):
+            check_export(desk, export(harness), fresh=[name])
+    assert again(desk, harness, replies, fresh=["discount", "quote", "of_another_thread"]).output == "1"

@@ -12,6 +12,7 @@ from ratoon.client.threads import Threads
 from ratoon.errors import RatoonError
 from ratoon.nodes.base import BaseNode
 from ratoon.stores.protocol import ThreadInfo
+from ratoon.testing.fresh_names import check_spelling
 from ratoon.testing.paid_work import PaidWork
 from ratoon.testing.past import read_past
 from ratoon.testing.rerun_results import Rerun
@@ -60,6 +61,7 @@ class Evaluation:
         live: Collection[str],
         fresh: Collection[str],
     ) -> None:
+        check_spelling(fresh, workflows)
         self._workflows, self._paid = {each.name: each for each in workflows}, paid
         self._live, self._fresh, self._scorer = live, fresh, None
         if evaluators is not None:

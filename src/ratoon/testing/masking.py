@@ -16,7 +16,7 @@ from ratoon.values.forms import ENUM, REGISTERED, WITH_FIELDS
 from ratoon.values.packing import unpack
 from ratoon.values.secrets import MASK, _spellings, is_secret_name, masked
 
-_URL, _SECRET = 37, 38
+_TUPLE, _URL, _SECRET = 1, 37, 38
 _HOLD_TEXT = frozenset({1, 2, 3, 4, 24, 25, 26, 27, REGISTERED.code, *WITH_FIELDS, _URL, _SECRET})
 """The forms whose parts may be changed. Those of a date or an Enum could not be read again."""
 _PAIRS_FROM = {4: 1, 24: 1, 25: 1, 27: 2}
@@ -27,6 +27,10 @@ _ONLY_NAMES_SOMETHING = re.compile(
 _SHORTEST, _SURELY_UNIQUE, _LONGEST_NAME = 4, 8, 16
 _OF_A_REPLY = frozenset({"kind", "part_kind", "state", "finish_reason", "tool_name"})
 """Without these a model's reply could not be read again."""
+_FILE_CLASSES = b"pydantic_ai.messages:"
+"""Attachments have a serializer, which elsewhere may mean that a class masks its fields."""
+_NAMED_IN_TEXT = re.compile(r"""(["'])([\w:. -]{1,60})\1\s{0,9}:\s{0,9}("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')""")
+"""An entry of JSON or of a printed dict, wherever it stands in a text."""
 
 
 def _is_secret(name: object) -> bool:
@@ -103,11 +107,13 @@ def _parts(items: list[Any], is_hidden: bool) -> Iterator[tuple[Any, bool, set[s
     """Each with whether it is a secret and, for an object's fields, those that its class keeps from being shown."""
     tag = _tag_of(items)
     for at, part in enumerate(items):
-        if tag is None:
+        if at == len(items) - 1 and _is_named_pair(items, tag):
+            yield part, True, None
+        elif tag is None:
             yield part, is_hidden, None
         elif tag.code in WITH_FIELDS and at == 1 and type(part) is dict:
             shown = (tag.data.split(b"\0")[3:] or [b"{}"])[0]
-            rules = json.loads(shown)
+            rules = {} if tag.data.startswith(_FILE_CLASSES) else json.loads(shown)
             yield part, is_hidden, {key for key in part if isinstance(rules.get(key, rules.get("*")), bool)}
         elif tag.code in WITH_FIELDS:  # Names of fields come in lists, and private attributes in a map.
             yield part, type(part) is dict and (is_hidden or at == 4), None
@@ -117,14 +123,29 @@ def _parts(items: list[Any], is_hidden: bool) -> Iterator[tuple[Any, bool, set[s
             yield part, tag.code == _SECRET or (is_hidden and tag.code not in (_URL, REGISTERED.code)), None
 
 
+def _is_named_pair(items: list[Any], tag: ExtType | None) -> bool:
+    """As in a list of HTTP headers. Two plain words are more likely a list of words."""
+    match items[1:] if tag and tag.code == _TUPLE else items:
+        case [str() | bytes() as name, str() | bytes() as value] if len(value) >= _SURELY_UNIQUE and len(name) < 60:
+            return not value.isalpha() and _is_secret(name if isinstance(name, str) else name.decode("latin-1"))
+    return False
+
+
+def _secrets_in_text(text: str) -> Iterator[str]:
+    """A model writes a tool's arguments as JSON, and a tool may return the body of a response, or print a dict."""
+    with suppress(ValueError, RecursionError):
+        if text.lstrip().startswith(("{", "[")):
+            yield from _secrets_in(json.loads(text), False)
+            return
+    for _, name, quoted in _NAMED_IN_TEXT.findall(text):
+        if _is_secret(name):
+            yield quoted[1:-1]
+
+
 def _secrets_in(tree: Any, is_hidden: bool) -> Iterator[str]:
-    if type(tree) is bytes and is_hidden:
-        yield tree.decode(errors="surrogateescape")
-    elif type(tree) is str and is_hidden:
-        yield tree
-    elif type(tree) is str and tree.startswith("{"):  # As a model writes a tool's arguments.
-        with suppress(ValueError, RecursionError):
-            yield from _secrets_in(json.loads(tree), False)
+    if type(tree) in (str, bytes):
+        text = tree if type(tree) is str else tree.decode(errors="surrogateescape")
+        yield from [text] if is_hidden else _secrets_in_text(text)
     elif type(tree) is dict:
         for key, item in tree.items():
             yield from _secrets_in(item, is_hidden or _is_secret(key))

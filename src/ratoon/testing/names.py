@@ -12,7 +12,15 @@ from ratoon.nodes.workflow import nodes_within
 
 def names_in_reach(root: object) -> set[str]:
     """Those of declared nodes, of the nodes and functions that their code refers to, and the words in that code."""
-    names: set[str] = set()
+    return set(_reached(root, with_words=True))
+
+
+def node_names_in_reach(root: object) -> set[str]:
+    """The same without the words."""
+    return set(_reached(root, with_words=False))
+
+
+def _reached(root: object, *, with_words: bool) -> Iterator[str]:
     seen: dict[int, object] = {}
     left: list[Any] = [root]
     while left:
@@ -20,11 +28,11 @@ def names_in_reach(root: object) -> set[str]:
             continue
         seen[id(each)] = each
         if isinstance(each, BaseNode):
-            names.add(each.name)
+            yield each.name
             left += [*nodes_within(each), *vars(each).values(), type(each).run]
         elif isinstance(each, FunctionType) and not (each.__module__ or "").startswith("ratoon."):
             words = set(_words(each.__code__))
-            names |= {each.__name__, *words}
+            yield from (each.__name__, *(words if with_words else ()))
             left += [each.__globals__[word] for word in words & each.__globals__.keys()]
             for cell in each.__closure__ or ():
                 with suppress(ValueError):  # It has no value yet.
@@ -37,7 +45,6 @@ def names_in_reach(root: object) -> set[str]:
             left += each.values()
         elif isinstance(each, list | tuple | set | frozenset):
             left += each
-    return names
 
 
 def _words(code: CodeType) -> Iterator[str]:

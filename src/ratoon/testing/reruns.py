@@ -17,6 +17,7 @@ from ratoon.ledger.failures import error_of
 from ratoon.ledger.results import NO_USAGE
 from ratoon.stores.journal import owning
 from ratoon.stores.protocol import Store
+from ratoon.testing.fresh_names import check_reached, check_spelling
 from ratoon.testing.masking import fits_masked
 from ratoon.testing.past import PastCall, PastThread, PastTurn, opened_unchanged, read_past
 from ratoon.testing.past_file import read_export
@@ -65,6 +66,7 @@ async def rerun(
     """
     async with opened_unchanged(store) as threads:
         past = await read_past(threads, thread_id)
+    check_spelling(_names("fresh", fresh), [workflow], past)
     return await play(workflow, past, live, fresh, {**options, "model": model})
 
 
@@ -89,6 +91,7 @@ async def _play_export(
     workflow: Any, past: PastThread, fresh: Collection[str], prompts: bool, options: dict[str, Any]
 ) -> Rerun:
     sends_nothing.set(True)
+    check_spelling(_names("fresh", fresh), [workflow], past)
     return await play(workflow, past, (), fresh, options, is_export=True, compares_prompts=prompts)
 
 
@@ -117,6 +120,7 @@ async def play(
     for turn in past.turns:
         runner._configure(intercept=(player := TurnPlayer(turn, rules)))
         status, unrecorded = await _play_turn(runner, past.thread_id, turn, player)
+        check_reached(rules.fresh, player.replayed)
         played.append((player, unrecorded))
         if unrecorded or status not in ("completed", "cancelled"):
             break
