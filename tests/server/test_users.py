@@ -241,7 +241,7 @@ def test_what_a_hook_takes_out_of_a_tools_result_is_not_in_a_users_history(serve
     assert [
         each for each in ("history", "events", *calls) if "card 4" in site("ann", f"GET /threads/t/{each}").text
     ] == []
-    assert "card 4111" in site("root", "GET /threads/t/history").text
+    assert "card 4111" not in site("root", "GET /threads/t/history").text
 
 
 def test_a_failure_tells_a_user_only_where_it_was(site):
