@@ -96,3 +96,22 @@ def test_an_exported_thread_is_a_test(ratoon, log):
     ratoon.env["SAYS"] = "No."
     assert "-Sorry.\n  +No." in ratoon("graph", "check.py", code=2).stderr
     assert log() == []
+
+
+def test_an_agent_that_came_from_the_cache_is_reported_as_not_tried(ratoon):
+    ratoon.app("""
+import os
+from ratoon import Agent, CachePolicy
+from ratoon.testing import ScriptedModel
+
+model = ScriptedModel([lambda request: request.instruction] * 2)
+desk = Agent("desk", os.environ.get("SAYS", "Sorry."), model=model, cache=CachePolicy(key="shared"))
+flow = Workflow("flow", [("START", desk)])
+""")
+    for thread in ("first", "second"):
+        ratoon("run", "app.py", "Hi.", "--thread", thread)
+    ratoon.env["SAYS"] = "No."
+    shown = ratoon("eval", "app.py").stdout
+    assert shown.count("add --fresh desk") == 1 and "1 with another output, 1 not tried in full" in shown
+    [tried] = json.loads(ratoon("eval", "app.py", "second", "--fresh", "desk", "--json").stdout)["threads"]
+    assert (tried["untried"], tried["turns"][0]["new"]["output"]) == ([], "No.")

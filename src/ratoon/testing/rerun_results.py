@@ -105,3 +105,5 @@ class Rerun:
     turns: list[RerunTurn]
     """Those that were played. None follows one that stopped, failed or paused."""
     turns_left: int
+    untried: list[str] = field(default_factory=list)
+    """The agents and workflows that got their recorded results, since they came from the cache or ran on a queue."""

@@ -78,6 +78,8 @@ class TurnPlayer:
         self._differences: list[Difference] = []
         self.replayed: set[PastCall] = set()
         """The records below those whose results were handed back."""
+        self.untried: set[str] = set()
+        """The agents and workflows among those, whose calls are not in this thread."""
 
     def __call__(self, call: Call) -> Runnable:
         if (key := (call.id, call.attempt.error is not None)) not in self._decided:
@@ -158,6 +160,8 @@ class TurnPlayer:
         is_live = is_fresh or not names.isdisjoint(rules.live)
         if record and not (is_live and self._was_left_unfinished(record)):
             self._pair(call, record, is_exact=True)
+            if is_own:
+                self.untried.add(node.name)
             questions = [each for each in record.children if each.name == ASK and not each.is_spare]
             if may_call and questions and not record.fell_back_from:
                 return partial(_with_policy, partial(self._up_to, questions[-1], record))

@@ -205,9 +205,9 @@ async def _result(
         state = (await runner.get(past.thread_id)).state
     last, usage = turns[-1].new, sum((each.new.usage for each in turns), NO_USAGE)
     left = len(past.turns) - len(turns)
-    return Rerun(
-        past.thread_id, last.status, last.output, last.error, state, usage, played[-1][1], differences, turns, left
-    )
+    untried = sorted({name for player, _ in played for name in player.untried})
+    ending = last.status, last.output, last.error, state
+    return Rerun(past.thread_id, *ending, usage, played[-1][1], differences, turns, left, untried)
 
 
 def _ends_alike(before: PastTurn, now: PastTurn, old: TurnResult, new: TurnResult) -> bool:

@@ -149,10 +149,11 @@ def _progress(total: int, *, is_shown: bool) -> "Iterator[Callable[[Evaluated], 
 def _as_json(result: "Evaluated") -> dict[str, Any]:
     head = {"thread_id": result.thread_id, "problem": result.problem}
     if (rerun := result.rerun) is None:
-        return {**head, "status": None, "turns": [], "turns_left": None, "unrecorded": [], "differences": []}
+        empty: dict[str, Any] = {name: [] for name in ("turns", "unrecorded", "differences", "untried")}
+        return {**head, "status": None, "turns_left": None, **empty}
     turns = [{**vars(each), "scores": list(result.scores.get(each.number, ()))} for each in rerun.turns]
     rest = {"turns_left": rerun.turns_left, "unrecorded": rerun.unrecorded, "differences": rerun.differences}
-    return {**head, "status": rerun.status, "turns": turns, **rest}
+    return {**head, "status": rerun.status, "turns": turns, **rest, "untried": rerun.untried}
 
 
 def export(

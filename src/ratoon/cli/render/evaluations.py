@@ -37,6 +37,9 @@ def thread_report(result: Evaluated, whole: bool) -> str:
         lines += [f"  Stopped at {line(each.path)}, which has no record for {value_line(each.input, _WIDTH)}.{hint}"]
     if not whole and max(len(calls), len(rerun.unrecorded)) > _MOST_LISTED:
         lines += [dim("  See the rest with --all.")]
+    for name in rerun.untried:
+        hint = f"To run it, add --fresh {line(shlex.quote(name))}"
+        lines += [f"  Not tried: {line(name)}, which came from the cache or ran on a queue. {hint}"]
     if rerun.turns_left:
         lines += [f"  Not played: {counted(rerun.turns_left, 'later turn')}."]
     return "\n".join([*lines, ""])
@@ -105,6 +108,7 @@ def totals(results: Sequence[Evaluated], means: Sequence[MeanScore]) -> str:
         "with another output": sum(any(d.kind == "output" for d in r.rerun.differences) for r in results if r.rerun),
         "stopped": sum(status_of(each) == "interrupted" for each in results),
         "newly failed": sum(each.has_broken for each in results),
+        "not tried in full": sum(bool(each.rerun and each.rerun.untried) for each in results),
         "could not be played": sum(each.rerun is None for each in results),
     }
     told = [f"{count:,} {what}" for what, count in counts.items() if count]
