@@ -1,6 +1,8 @@
 """An input that comes while the thread is busy is refused, queued, or interrupts the turn."""
 
 import asyncio
+import subprocess
+import sys
 from typing import TypedDict
 
 import pytest
@@ -163,3 +165,40 @@ def test_an_unfit_input_is_refused_at_once_and_one_that_a_deploy_made_unfit_hold
     output, unfit = play(steps)
     assert (output, unfit.status) == ("B", "cancelled")
     assert "'gone'" in unfit.error
+
+
+EARLIER_RELEASE = """
+import asyncio, dataclasses, sys
+from ratoon import Runner, Workflow
+
+@dataclasses.dataclass
+class RetiredCoupon:
+    size: int
+
+runner = Runner(Workflow("chat", [("START", lambda: None)]), store=sys.argv[1])
+asyncio.run(runner.submit("a", thread_id="t", if_busy="queue", state={"coupon": RetiredCoupon(1)}))
+"""
+
+
+@pytest.mark.parametrize("by_worker", [False, True])
+def test_a_queued_input_whose_class_is_gone_does_not_hold_up_the_rest(tmp_path, by_worker):
+    store = tmp_path / "ledger.db"
+
+    async def steps(runner):
+        await runner.run("ask", thread_id="t")
+        await asyncio.to_thread(subprocess.run, [sys.executable, "-c", EARLIER_RELEASE, store], check=True)
+        await runner.submit("b", thread_id="t", if_busy="queue")
+        if not by_worker:
+            await runner.cancel("t")
+            return await runner.get("t")
+        working = asyncio.create_task((worker := Worker([CHAT], store=runner.store)).run())
+        await (threads := Threads(runner.store)).cancel("t")
+        while not (await runner.info("t")).head.misfit:
+            await asyncio.sleep(0.01)
+        await threads.cancel("t")
+        result = await runner.wait("t")
+        worker.stop()
+        await working
+        return result
+
+    assert asyncio.run(asyncio.wait_for(steps(Runner(CHAT, store=store)), 60)).state == {"heard": ["b"]}

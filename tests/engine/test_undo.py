@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, wraps
@@ -712,4 +713,105 @@ async def test_a_branch_that_a_join_leaves_behind_is_undone(shop):
 
     slow = flow(shop.reserve, hang, name="slow")
     await Runner(flow((slow, quick), JoinNode("first", quorum=1)), store="memory").run()
+    assert shop.log == ["reserve t1", "release t1"]
+
+
+class SlowDesk:
+    """Its first reservation is made on a thread, which returns only once `notice` has been cancelled."""
+
+    def __init__(self, shop):
+        self.began, go_on = threading.Event(), threading.Event()
+
+        def reserve(ctx: Context):
+            shop.keys.append(ctx.idempotency_key)
+            ctx.state["desk"] = "open"
+            self.began.set()
+            go_on.wait(30)
+            return shop.did("reserve", f"t{len(shop.keys)}")
+
+        async def notice():
+            try:
+                while not go_on.is_set():
+                    await asyncio.sleep(0.01)
+            finally:
+                asyncio.get_running_loop().call_later(0.05, go_on.set)
+
+        reserving = node(reserve, undo=lambda node_input, desk: shop.did("release", node_input))
+        self.flow = flow((reserving, notice), JoinNode("both"), name="desk")
+
+    async def has_begun(self):
+        await asyncio.to_thread(self.began.wait, 30)
+
+
+@on_a_loop
+async def test_a_cancel_undoes_a_sync_call_that_finishes_on_its_thread(shop, store):
+    runner = Runner((desk := SlowDesk(shop)).flow, store=store)
+    running = asyncio.create_task(runner.run(thread_id="t"))
+    await desk.has_begun()
+    assert (await runner.cancel("t")).state == {}
+    assert (await running).status == "cancelled"
+    assert shop.log == ["reserve t1", "release t1"]
+
+
+@pytest.mark.parametrize("kind", ["graph", "task group"])
+@on_a_loop
+async def test_a_failure_elsewhere_undoes_a_sync_call_that_finishes_on_its_thread(shop, kind):
+    desk = SlowDesk(shop)
+
+    async def ship():
+        await desk.has_begun()
+        shop.did("ship")
+
+    @parent
+    async def together(ctx):
+        async def run(each):
+            await ctx.run_node(each)
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(run(desk.flow))
+            group.create_task(run(ship))
+
+    workflow = flow((desk.flow, ship), JoinNode("all")) if kind == "graph" else together
+    first, then, _ = await shop.fails_then_resumes(Runner(workflow, store="memory"))
+    assert (first, sorted(then)) == (["reserve t1", "release t1"], ["reserve t2", "ship"])
+    assert len(set(shop.keys)) == 2
+
+
+@pytest.mark.parametrize("pauses", [False, True])
+@on_a_loop
+async def test_a_sync_call_that_its_parent_gave_up_on_is_undone(shop, pauses):
+    desk = SlowDesk(shop)
+
+    @parent
+    async def impatient(ctx):
+        async def reserve():
+            await ctx.run_node(desk.flow)
+
+        task = asyncio.create_task(reserve())
+        await ctx.run_node(node(desk.has_begun, name="wait"))
+        task.cancel()
+        await asyncio.wait([task])
+        return await ctx.ask("Sure?") if pauses else True
+
+    runner = Runner(impatient, store="memory")
+    result = await runner.run(thread_id="t")
+    if pauses:
+        result = await runner.resume("t", {result.questions[0].id: True})
+    assert (result.output, shop.log) == (True, ["reserve t1", "release t1"])
+
+
+@on_a_loop
+async def test_a_sync_step_that_a_join_leaves_behind_is_undone_after_a_pause(shop):
+    began, joined = threading.Event(), threading.Event()
+
+    def reserve():
+        began.set()
+        joined.wait(30)
+        return shop.did("reserve", "t1")
+
+    slow = node(reserve, undo=lambda node_input: shop.did("release", node_input))
+    quick, go_on = node(lambda: began.wait(30), name="quick"), node(lambda: joined.set(), name="go_on")
+    runner = Runner(flow((slow, quick), JoinNode("first", quorum=1), go_on, approve), store="memory")
+    paused = await runner.run(thread_id="t")
+    assert (await runner.resume("t", {paused.questions[0].id: True})).status == "completed"
     assert shop.log == ["reserve t1", "release t1"]

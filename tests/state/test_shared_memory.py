@@ -390,3 +390,76 @@ def test_erasing_a_user_leaves_nothing_of_theirs_and_all_of_the_others(store):
     began = asyncio.Event()
     assert play(flow(work), store, steps, deps=began) == [{}, {"user:card": "joann"}]
     assert ran == ["ann", "joann", "ann"]
+
+
+def count_or_zero(state, amount):
+    state["user:k"] = (state.get("user:k") or 0) + amount
+
+
+@pytest.mark.parametrize(("start", "expected"), [(None, 2), (0, 2), (5, 7)])
+def test_a_count_that_falls_back_on_zero_loses_no_update(start, expected):
+    assert both("memory", count_or_zero, 1, 1, start) == expected
+
+
+def double(state, amount):
+    state["user:k"] = 2 * (state.get("user:k") or 0) + amount
+
+
+def count_another(state, amount):
+    state.get("user:k")
+    state["user:k"] = (state.get("user:other") or 0) + amount
+
+
+def count_unless(state, amount):
+    state.get("user:k")
+    state["user:k"] = amount if amount else (state.get("user:k") or 0) + amount
+
+
+@pytest.mark.parametrize("change", [double, count_another, count_unless])
+def test_what_only_looks_like_a_count_from_zero_is_a_conflict(change):
+    with pytest.raises(StateConflict):
+        both("memory", change, 1, 1)
+
+
+@pytest.mark.parametrize("kind", ["graph", "loop"])
+def test_a_long_turn_that_sets_a_key_again_overwrites_but_its_replay_does_not(store, kind):
+    def choose(ctx, node_input=None):
+        if node_input != "idle":
+            ctx.state["user:mode"] = "mine"
+
+    @node(rerun_on_resume=True)
+    async def loop(ctx):
+        answer = None
+        while True:
+            choose(ctx, answer)
+            answer = await ctx.ask("Next?")
+
+    ask = node(lambda: RequestInput("Next?"), name="ask")
+    workflow = (
+        flow(loop)
+        if kind == "loop"
+        else Workflow(
+            "w", [("START", choose, ask, lambda node_input: Event(output=node_input, route="on"), {"on": choose})]
+        )
+    )
+
+    async def steps(runner):
+        other, seen = Runner(lambda: None, store=runner.store), []
+        paused = await runner.run(user="ann")
+        for answer in ["idle", "set", "idle"] * 4:
+            await other.run(user="ann", state={"user:mode": "theirs"})
+            paused = await runner.resume(paused.thread_id, {paused.questions[0].id: answer})
+            seen.append((await other.run(user="ann")).state["user:mode"])
+        return seen
+
+    assert play(workflow, store, steps) == ["theirs", "mine", "theirs"] * 4
+
+
+def test_a_count_that_was_cleared_with_none_loses_no_update():
+    async def steps(runner):
+        await runner.run(user="ann", state={"user:k": None})
+        for paused in [await runner.run(["wait", "count", each], user="ann") for each in (1, 2)]:
+            await go_on(runner, paused)
+        return (await runner.run(user="ann")).output
+
+    assert play(flow(act), "memory", steps, deps={"count": count_or_zero}) == {"user:k": 3}

@@ -20,6 +20,7 @@ from ratoon.engine.inputs import checked_id, checked_labels, checked_mapping
 from ratoon.engine.loading import LoadedThread, checkpoint_in
 from ratoon.engine.outputs import is_role
 from ratoon.engine.policies.retry import check_count
+from ratoon.engine.queued import drop_misfit
 from ratoon.engine.writer import TurnWriter
 from ratoon.errors import Damaged, ThreadBusy, ThreadNotFound, UnsupportedValue, UsageError
 from ratoon.ledger.events import StreamEvent
@@ -27,6 +28,7 @@ from ratoon.ledger.mail import Cancel, Item, Message, mail_row
 from ratoon.ledger.pruning import awaited, pruned
 from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import STATUSES, OnDivergence, Status
+from ratoon.ledger.resets import owes_undo
 from ratoon.ledger.results import Question
 from ratoon.ledger.tree import CallTree, call_tree
 from ratoon.state.schema import OPEN, Schema
@@ -46,6 +48,8 @@ class Threads:
 
     _plain = True
     """Whether objects are shown as dicts of their fields, because their classes may not be loaded."""
+    _owner: str | None = None
+    """The signed-in user, in a view that has only their threads."""
 
     def __init__(
         self, store: str | os.PathLike[str] | Store | None = None, *, durability: Durability = "power"
@@ -162,6 +166,9 @@ class Threads:
         thread_id, turn, began = thread.thread_id, thread.head.turn, monotonic()
         if not thread.has_ended:
             await self._post(thread, Cancel(turn))
+        elif thread.is_between_turns and thread.head.misfit is not None:
+            await drop_misfit(self._committer, thread)
+            return await self.info(thread_id)
         with self.store.subscribers.follow(thread_id) as follower:
             while not thread.has_ended and thread.head.turn == turn:
                 if monotonic() - began > CANCEL_TIMEOUT:
@@ -173,6 +180,8 @@ class Threads:
                     )
                 try:
                     if not await cancel_unowned(self._committer, thread_id, turn):
+                        if self.store.remote:
+                            await withdraw_calls_of(self._committer, thread.key)
                         thread = await self._until_undone(thread)
                         break
                 except ThreadBusy:
@@ -225,10 +234,20 @@ class Threads:
         await self.info(thread_id)
         # Owned meanwhile, or a worker would send off again the calls that are being stopped.
         async with owning(self._committer, thread_id) as journal:
+            if self._owner is not None and not journal.thread.has_ended:
+                await self._check_owes_no_undo(journal.thread)
             await withdraw_calls_of(self._committer, journal.thread.key, CANCEL_TIMEOUT)
             # Not awaited here: it shares the commit that lets the thread go, so no worker can take it in between.
             removal = self._committer.submit(partial(self.store.delete, thread_id))
         await removal
+
+    async def _check_owes_no_undo(self, thread: ThreadInfo) -> None:
+        """Or a user could keep what the turn has reserved for them, by deleting the only record of it."""
+        if owes_undo((await LoadedThread.latest(self._committer, thread)).turn):
+            raise ThreadBusy(
+                f"The thread {thread.thread_id!r} has work that must be undone. Cancel it, and delete it once it is "
+                "cancelled."
+            )
 
     async def erase(self, *, user: str) -> int:
         """Removes all that the store has of a user: threads, running or not, memory, and cached results.

@@ -47,6 +47,15 @@ async def withdraw(committer: Committer, thread_id: str) -> None:
         await _withdraw(committer, [thread, *await committer.read(committer.store.calls_of, thread.key)])
 
 
+async def stop_remote_call(committer: Committer, thread_id: str) -> None:
+    """`withdraw`, and waits until its worker has let it go, or has lost it by dying."""
+    await withdraw(committer, thread_id)
+    while (thread := await committer.read(committer.store.find, thread_id)) and thread.is_under_way:
+        await asyncio.sleep(POLL)
+        with suppress(ThreadBusy, ThreadNotFound):
+            await cancel_unowned(committer, thread_id, thread.head.turn, by_caller=True)
+
+
 async def withdraw_calls_of(committer: Committer, key: int, timeout: float = 0.0) -> None:
     """At any depth. It waits up to `timeout` seconds for them to stop."""
     began, told = monotonic(), set[int]()

@@ -85,6 +85,7 @@ async def run_call(call: Call) -> Outcome:
             call.begin(_new_start(call, parent, siblings, after))
         if execution.undoing and (call.node.has_context or call.node.binds):
             call.record_consulting()
+            execution.undoing.note_started(call)
         if call.spec.written:
             call.record_reads()
         if call.node.has_context and call.node.name in call.execution.settings.key_readers:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from functools import partial
 from typing import Protocol
 
@@ -51,6 +51,17 @@ class Mailbox:
     def take_answer(self, call: int) -> Answer:
         self._journal.consume(self._numbers.pop(call))
         return self.answers.pop(call)
+
+    async def take_replies(self, calls: Container[int]) -> list[Answer]:
+        """The last for each of these calls, which no longer wait, in the order in which they came.
+
+        It delivers no other mail, which would then count as seen by a run that may have stopped.
+        """
+        new = [(number, item) for number, item in await self.read_new() if isinstance(item, Answer)]
+        self._journal.consume(*(number for number, item in new if item.call in calls))
+        known = [(self._numbers[call], self.take_answer(call)) for call in [*self.answers] if call in calls]
+        last = {item.call: (number, item) for number, item in sorted([*known, *new]) if item.call in calls}
+        return [item for _, item in sorted(last.values())]
 
     def messages(self, topic: str) -> Sequence[tuple[int, Message]]:
         return self._messages.get(topic, ())

@@ -43,19 +43,19 @@ def _holds(cell: Cell | None, blob: bytes) -> bool:
     return type(cell) is Write and type(cell.blob) is bytes and cell.blob == blob
 
 
-def changes_to_memory(
-    state: ThreadState, cells: Cells, writes: Sequence[Write], use: MemoryUse | None = None
-) -> list[Change]:
+def changes_to_memory(state: ThreadState, cells: Cells, writes: Sequence[Write], use: MemoryUse) -> list[Change]:
     """`cells` have these writes of the turn's nodes in."""
     turn, changes = state.loaded.turn, []
     if turn.origin or not (keys := _keys_written(turn, writes)):
         return []
     known = state.before_given()
     for key in keys:
-        before, earlier = turn.remembered.get(key) or (encoded(known[key]) if key in known else None, 0)
-        if (after := encoded(cells[key])) != before or (use and use.is_first_setting(key)):
+        before, earlier, *_ = turn.remembered.get(key) or (encoded(known[key]) if key in known else None, 0)
+        by = cell.by if type(cell := cells[key]) is Write else ""
+        if (after := encoded(cell)) != before or use.is_new_setting(key, by):
             increments = [each for each in (*turn.writes, *writes) if each.adds and each.key == key]
-            changes.append(Change(key, before, after, state.schema.fields.get(key, ANYTHING), increments, earlier))
+            field = state.schema.fields.get(key, ANYTHING)
+            changes.append(Change(key, before, after, field, increments, earlier, (by, use.times_set(key, by))))
     return changes
 
 
@@ -65,7 +65,7 @@ def _keys_written(turn: Turn, writes: Sequence[Write]) -> list[str]:
 
 
 def record_of(turn: Turn, changes: Sequence[Change]) -> Remembered:
-    return Remembered(turn.id, [(change.key, change.after, len(change.increments)) for change in changes])
+    return Remembered(turn.id, [(each.key, each.after, len(each.increments), *each.set_by) for each in changes])
 
 
 async def remember(execution: Execution, changes: Sequence[Change]) -> None:

@@ -10,11 +10,11 @@ from ratoon.engine.inputs import Input
 from ratoon.engine.repeats import check_same_queued
 from ratoon.engine.turn import Program, begin_turn, checked_turn
 from ratoon.engine.writer import TurnWriter
-from ratoon.errors import UsageError
+from ratoon.errors import UnsupportedValue, UsageError
 from ratoon.ledger.failures import failure_of
 from ratoon.ledger.mail import Cancel, Item, Queued, mail_row, queued_in, read_mail
 from ratoon.stores.committer import Committer
-from ratoon.stores.journal import Journal
+from ratoon.stores.journal import Journal, owning
 from ratoon.stores.protocol import ThreadInfo
 from ratoon.values.codec import decode
 
@@ -51,14 +51,26 @@ async def begin_queued(program: Program, journal: Journal) -> None:
     if not (queue := queued_in(before.loaded.mail)):  # A copy that was cut short has counted some twice.
         return journal.dequeue(journal.thread.queued)
     number, item = queue[0]
-    state = {key: decode(blob) for key, blob in item.state}
-    given = Input(item.input, state, item.request_id, True, None, item.labels, item.priority)
+    given = Input(item.input, {}, item.request_id, True, None, item.labels, item.priority)
     try:
+        given = given._replace(state={key: decode(blob) for key, blob in item.state})
         begin_turn(journal, given, *checked_turn(program, before, given))
-    except UsageError as error:
+    except (UsageError, UnsupportedValue) as error:
+        if program.worker and not isinstance(error, UsageError):
+            raise  # Another worker may have the class. If none has, a cancel drops the input.
         # The code or the state has changed since it was queued. It must neither vanish nor hold up the rest.
         given = given._replace(state={}, labels={})
         begun = begin_turn(journal, given, *before.next_turn(program.root.name, given, program.encoder))
         TurnWriter(journal, begun.loaded).cancel(by_caller=False, failure=failure_of(error, program.root.name))
     journal.consume(number)
     journal.dequeue(1)
+
+
+async def drop_misfit(committer: Committer, thread: ThreadInfo) -> None:
+    """Removes the first queued input, which no worker has been able to begin, so that they take up the next."""
+    async with owning(committer, thread.thread_id) as journal:
+        if journal.thread.is_between_turns and journal.head.misfit is not None:
+            for number, _ in queued_in(read_mail(await committer.read(committer.store.mail, thread.key, 0)))[:1]:
+                journal.consume(number)
+                journal.dequeue(1)
+            journal.summarise(journal.head._replace(misfit=None, tried_by=""))

@@ -67,6 +67,16 @@ class Runnable:
     queue: str | None = None
     span: Callable[[], tuple[str, dict[str, Any]]] | None = None
     """The name of its spans, and their attributes under OpenTelemetry's conventions."""
+    has_had_queue: bool = False
+
+    def __post_init__(self) -> None:
+        if self.queue:
+            self.has_had_queue = True
+
+    @property
+    def is_sent_off(self) -> bool:
+        """Whether it is the stand-in of a node with a queue. That is a copy of the node without one."""
+        return self.has_had_queue and not self.queue
 
 
 @dataclass(slots=True, eq=False)

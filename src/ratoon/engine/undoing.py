@@ -10,12 +10,14 @@ neither a parent that stops waiting, nor a pause, nor a cancel cuts one off.
 
 import asyncio
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ratoon.engine.aside import WAITS, StandIn, run_aside
 from ratoon.engine.call import Call
 from ratoon.engine.execution import Execution
+from ratoon.engine.late_results import record_late_replies, record_late_return
 from ratoon.engine.runnable import CallSpec
 from ratoon.engine.undo_search import find_undos
 from ratoon.errors import RatoonError, ReplayDivergence, StoreError, UnsupportedValue, UsageError
@@ -23,7 +25,7 @@ from ratoon.ledger import records as r
 from ratoon.ledger.failures import error_of, failure_of
 from ratoon.ledger.mail import Cancel
 from ratoon.ledger.recorded import UNDO, Recorded
-from ratoon.ledger.resets import every_child, ids_upwards, resets_after, undoable_in
+from ratoon.ledger.resets import every_child, ids_upwards, may_need_undoing, resets_after, undoable_in
 from ratoon.state.schema import applied
 
 if TYPE_CHECKING:
@@ -44,9 +46,11 @@ class Undoing:
         self._holders: set[int] = set()
         self._tasks: dict[asyncio.Task[None], set[int]] = {}
         """Each with the ids of its scopes and of the calls above them."""
+        self._on_threads: dict[int, tuple[Call, Future[Any]]] = {}
+        """The undoable calls that were cancelled while their sync body ran, each with that body."""
         self._error: BaseException | None = None
         self._is_dry = bool(execution.settings.dry_run)
-        for record in undoable_in([self._turn], self._turn):
+        for record in may_need_undoing([self._turn], self._turn):
             while record.parent and record.id not in self._holders:
                 self._hold(record.id, record.parent.id, is_finished=record.output is not None and not record.withdrawn)
                 record = record.parent
@@ -69,14 +73,25 @@ class Undoing:
         if record and record.output is not None and not (record.has_undo_mark or record.withdrawn or record.fell_back):
             self.note_finished(call)  # A deploy has given its node an undo.
 
+    def note_started(self, call: Call) -> None:
+        if call.node.undo and call.node.is_sent_off:
+            self._journal.append(r.Undoable(call.id, call.node.undo.label))
+            self._hold_with_ancestors(call, is_finished=False)
+
+    def note_thread_left(self, call: Call, body: Future[Any]) -> None:
+        """It no longer waits for its sync body. One that is past its own timeout may never return."""
+        has_begun = body.running() or (body.done() and not body.cancelled())
+        if has_begun and call.state != "timed_out" and (call.stopped or call.task.cancelling()):
+            self._on_threads[call.id] = call, body
+            self._hold_with_ancestors(call, is_finished=False)
+
     def note_finished(self, call: Call) -> None:
+        self._on_threads.pop(call.id, None)
         if call.spec.node.undo and not call.node.undo:
             self._journal.append(r.Undoable(call.id, None))
         elif undo := call.node.undo:
             self._journal.append(r.Undoable(call.id, undo.label))
-            for each in (call, *call.ancestors()):
-                self._known[each.id] = each
-                self._hold(each.id, each.start.parent, is_finished=each is call)
+            self._hold_with_ancestors(call, is_finished=True)
         self._unfinished.get(call.start.parent, set()).discard(call.id)
 
     def note_unused(self, call: Call) -> None:
@@ -108,6 +123,11 @@ class Undoing:
         record = self._execution.as_last_read(parent)
         calls = every_child(record) if record else ()
         return sum(bool(each.reopened_at) and (each.name, each.start.run_id) == (name, run_id) for each in calls)
+
+    def _hold_with_ancestors(self, call: Call, *, is_finished: bool) -> None:
+        for each in (call, *call.ancestors()):
+            self._known[each.id] = each
+            self._hold(each.id, each.start.parent, is_finished=is_finished and each is call)
 
     def _hold(self, call: int, parent: int, *, is_finished: bool) -> None:
         self._holders.add(call)
@@ -141,6 +161,8 @@ class Undoing:
             self._execution.writer.begin_cancel()
             if not self._error:
                 await self._start([self._turn.id])
+        if self._on_threads and not isinstance(ending, StoreError):  # A later stretch may have to undo them.
+            await self._record_late_returns([await self._execution.recorded(self._turn.id)])
         return self._error or ending
 
     async def stop(self) -> None:
@@ -184,12 +206,15 @@ class Undoing:
 
     async def _undo(self, scopes: Sequence[Recorded]) -> None:
         execution, journal, turn = self._execution, self._journal, self._turn
-        if not (records := undoable_in(scopes, turn)) and not turn.undoing:
+        if not (may_need_undoing(scopes, turn) or turn.undoing or self._threads_under(scopes)):
             return
         for scope in scopes:
             if scope not in turn.undoing:
                 journal.append(r.Undoing(scope.id, False))
         await journal.commit()
+        await record_late_replies(execution, scopes)
+        await self._record_late_returns(scopes)
+        records = undoable_in(scopes, turn)
         found = await find_undos(execution, self._known, [each for each in records if not each.is_undone])
         for record, (undo, spec) in found.items():
             await self._run(record, undo, spec)
@@ -203,6 +228,15 @@ class Undoing:
             if each is not turn and not ids.isdisjoint(ids_upwards(each)):
                 journal.append(r.Undoing(each.id, True))
         await execution.recorded(turn.id)
+
+    def _threads_under(self, scopes: Sequence[Recorded]) -> list[int]:
+        ids, record_of = {scope.id for scope in scopes}, self._execution.as_last_read
+        return [each for each in self._on_threads if not ids.isdisjoint(ids_upwards(record_of(each)))]
+
+    async def _record_late_returns(self, scopes: Sequence[Recorded]) -> None:
+        if late := [self._on_threads.pop(each) for each in self._threads_under(scopes)]:
+            await asyncio.gather(*(record_late_return(call, body) for call, body in late))
+            await self._execution.recorded(self._turn.id)
 
     async def _run(self, record: Recorded, undo: "Undo", of_call: CallSpec) -> None:
         """The undo sees the state as the call left it. What it writes goes nowhere."""

@@ -262,7 +262,7 @@ class History:
         turn.touched = {**turn.touched, (record.key, record.how): record.start}
 
     def _remembered(self, turn: Turn, record: r.Remembered) -> None:
-        turn.remembered = {**turn.remembered, **{key: (blob, count) for key, blob, count in record.keys}}
+        turn.remembered = {**turn.remembered, **{each[0]: each[1:] for each in record.keys}}
 
     def _requested(self, call: Recorded, record: r.Requested) -> None:
         requests, writes = [Request(*each) for each in record.requests], self._read_writes(record.writes, call.path)
@@ -344,11 +344,15 @@ class History:
             call.matched_by, call.state_read = call.start._replace(input=blob, via=via, bound=bound, held=held), ()
 
     def _undoable(self, call: Recorded, record: r.Undoable) -> None:
-        call.has_undo_mark = True
+        output = record.late_output if call.output is None else call.output
+        call.has_undo_mark, call.undo_if_sent = output is not None, record.undo if output is None else None
         if record.undo is None:
             return
-        call.undoable, self.turns[-1].has_undo = Undoable(call.end, record.undo, call.output or NONE), True
-        call.undo_call, call.was_undone = None, False
+        if output is not None:
+            call.end = call.end or self.seq
+            call.undoable = Undoable(self.seq if call.output is None else call.end, record.undo, output)
+            call.undo_call, call.was_undone = None, False
+        self.turns[-1].has_undo = True
         holder: Recorded | None = call
         while holder is not None and not holder.holds_undo:
             holder.holds_undo, holder = True, holder.parent

@@ -142,6 +142,8 @@ class Recorded:
     """Whether it is an isolated call with such an agent in it."""
     undoable: Undoable | None = None
     """Set from its finish until it counts as not done."""
+    undo_if_sent: str | None = None
+    """For a call on another queue, the undo that it needs if it finishes there."""
     undo_call: "Recorded | None" = None
     holds_undo = False
     """Whether it, or a call below it, has been undoable."""
@@ -253,7 +255,7 @@ class Turn(Recorded):
     recalled: Sequence[Write] | None = None
     touched: Mapping[tuple[str, str], bytes | None] = {}
     """By a key of memory and how it was used. See `Touched`."""
-    remembered: Mapping[str, tuple[bytes, int]] = {}
+    remembered: Mapping[str, tuple[bytes, int, str, int]] = {}
     has_undo = False
     """Whether it has begun a call that can be undone."""
     undoing: Sequence[Recorded] = ()

@@ -440,18 +440,26 @@ class Touched(NamedTuple):
 
 
 class Remembered(NamedTuple):
-    """The turn's changes to these keys are in memory, up to its own value and so many of its increments."""
+    """The turn's changes to these keys are in memory, up to its own value and so many of its increments.
+
+    Each ends with the path of the call that set the key last, and how often that had done so.
+    """
 
     turn: int
-    keys: Sequence[tuple[str, bytes, int]]
+    keys: Sequence[tuple[str, bytes, int, str, int]]
 
 
 class Undoable(NamedTuple):
-    """The call that has just finished has an undo, which is the function of that `module:qualname`."""
+    """The call that has just finished has an undo, which is the function of that `module:qualname`.
+
+    A call that goes to another queue also has one as it starts, since it may finish there after its caller has stopped.
+    """
 
     call: int
     undo: str | None
     """None if it did not do its node's work, as when `on_error` stood in."""
+    late_output: bytes | None = None
+    """What it gave after its caller had stopped. That is only for its undo: to a replay the call is unfinished."""
 
 
 class Undoing(NamedTuple):

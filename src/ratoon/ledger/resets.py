@@ -24,10 +24,29 @@ def undoable_in(scopes: Iterable[Recorded], turn: Turn) -> list[Recorded]:
     return sorted(found, key=lambda call: -call.undoable.seq if call.undoable else 0)
 
 
+def sent_off_in(scopes: Iterable[Recorded], turn: Turn) -> dict[Recorded, str]:
+    """Among these calls and those below them, those on other queues that have no outcome, each with its thread's id."""
+    calls = list(scopes)
+    for call in calls:
+        calls += call.children
+    unfinished = [call for call in calls if call.output is None and not call.built_in and call.id > turn.forked_at]
+    return {call: call.wait.topic for call in unfinished if call.wait and call.wait.topic}
+
+
+def may_need_undoing(scopes: Sequence[Recorded], turn: Turn) -> list[Recorded]:
+    """With the calls that may have finished on their queues by now."""
+    return [*undoable_in(scopes, turn), *(call for call in sent_off_in(scopes, turn) if call.undo_if_sent)]
+
+
+def owes_undo(turn: Turn) -> bool:
+    """Whether a cancel would have to run an undo."""
+    return turn.has_undo and bool(turn.undoing or may_need_undoing([turn], turn))
+
+
 def needs_code_to_cancel(turn: Turn) -> bool:
     """For what is to be undone, or for the changes to memory that its pauses have held back."""
     has_held_back = bool(turn.touched or turn.given_keys) and turn.status == "paused"
-    return turn.has_undo and bool(turn.undoing or has_held_back or undoable_in([turn], turn))
+    return (turn.has_undo and has_held_back) or owes_undo(turn)
 
 
 def resets_after(undone: Sequence[Recorded], scopes: Sequence[Recorded], turn: Turn) -> list[Reset | Cancelled]:

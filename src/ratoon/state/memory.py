@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 from ratoon.errors import StateConflict, UsageError
@@ -10,6 +11,7 @@ from ratoon.ledger.recorded import Turn
 from ratoon.ledger.records import Touched
 from ratoon.ledger.writes import MEMORY, UNSET, Write
 from ratoon.state.cells import Cell, Sum
+from ratoon.state.counts import is_count_from_zero
 from ratoon.state.schema import Field
 from ratoon.state.totals import AMOUNTS, counted_from, unmarked
 from ratoon.values.codec import decode, encode
@@ -19,10 +21,12 @@ from ratoon.values.sameness import same_value
 class MemoryUse:
     """Owns what a turn's nodes have done with each key. It is recorded, since a replay does not run them again."""
 
-    __slots__ = ("_record", "_turn", "touched")
+    __slots__ = ("_record", "_times_set", "_turn", "touched")
 
     def __init__(self, turn: Turn, record: Callable[[Touched], object]) -> None:
         self._turn, self._record, self.touched = turn, record, dict(turn.touched)
+        self._times_set: dict[tuple[str, str], int] = {}
+        """By a key and a call's path, how often the call's latest attempt in this stretch has assigned to it."""
 
     def note_read(self, key: str, by: str) -> bool:
         """Returns whether it is a key of memory."""
@@ -30,8 +34,12 @@ class MemoryUse:
             return True  # The value is the turn's own, and no other thread has seen it.
         return self._note(key, "read", None, by)
 
-    def note_write(self, key: str, value: Any, cell: Cell | None, field: Field | None, by: str) -> None:
+    def note_write(
+        self, key: str, value: Any, cell: Cell | None, field: Field | None, by: str, times: int, writer: FrameType
+    ) -> None:
+        """`times` counts this assignment among those of that call to the key."""
         start, is_amount = counted_from(value).get(key), type(unmarked(value)) in AMOUNTS
+        self._times_set[key, by] = times
         if field and field.reducer:
             # If only a subgraph has the reducer, memory gets the total, which rests on what the key held.
             self.note_read(key, by)
@@ -43,6 +51,8 @@ class MemoryUse:
             self._note(key, "added", encode(start), by)
         elif cell is None and is_amount and not value and (key, "read") in self.touched:
             self._note(key, "added", encode(value), by)  # It found no count, and begins one.
+        elif is_amount and (cell is None or cell.value in (None, 0)) and is_count_from_zero(writer):
+            self._note(key, "added", encode(0), by)
         else:
             self._note(key, "set", None, by)
 
@@ -63,9 +73,19 @@ class MemoryUse:
             else:
                 self._note(key, how, start, by)
 
-    def is_first_setting(self, key: str) -> bool:
-        """Then memory gets the value even if the turn began with the same, since another may be there by now."""
-        return (key, "set") in self.touched and (key, "read") not in self.touched and key not in self._turn.remembered
+    def times_set(self, key: str, by: str) -> int:
+        return self._times_set.get((key, by), 0)
+
+    def is_new_setting(self, key: str, by: str) -> bool:
+        """Then memory gets the value even if the turn had the same before, since another may be there by now.
+
+        `by` has set the key last. If it is only replaying that after a pause, it is no news.
+        """
+        if (key, "set") not in self.touched or (key, "read") in self.touched:
+            return False
+        if (last := self._turn.remembered.get(key)) is None:
+            return True
+        return self.times_set(key, by) > (last[3] if last[2] == by else 0)
 
     def check_may_write(self, key: str) -> None:
         """A subgraph's `outputs` write to a key that no node has touched."""
@@ -97,6 +117,8 @@ class Change(NamedTuple):
     increments: Sequence[Write]
     """All of the turn's. So many of them were handed over before:"""
     earlier: int
+    set_by: tuple[str, int]
+    """See `Remembered`."""
 
     def merged(self, stored: bytes | None, use: MemoryUse, *, overwrites: bool) -> bytes:
         """The key's new value. `stored` is what memory has by now."""
@@ -113,7 +135,7 @@ class Change(NamedTuple):
         mine, theirs = decode(self.after), decode(stored)
         if (start := touched.get((key, "added"))) and (key, "set") not in touched:
             with suppress(TypeError, ArithmeticError):
-                return encode(theirs + (mine - (decode(start) if before is UNSET else before)))
+                return encode(theirs + (mine - (decode(start) if before in (UNSET, None) else before)))
         if (both := _combined(before, mine, theirs)) is not UNSET:
             return encode(both)
         if overwrites:

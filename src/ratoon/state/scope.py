@@ -68,6 +68,7 @@ class Scope(MutableMapping[str, Any]):
         "_schema",
         "_settled",
         "_signature",
+        "_times_set",
         "_totals",
         "_unexamined",
         "_unsigned",
@@ -86,6 +87,7 @@ class Scope(MutableMapping[str, Any]):
         memory: MemoryUse | None = None,
     ) -> None:
         self._memory, self._is_listed = memory, False
+        self._times_set: HashTrieMap[str, Any] = EMPTY
         self._schema, self._encoder, self._path, self._depth = schema, encoder, path, depth
         self._reads = reads  # For a cache, the keys that the result may depend on.
         self._clock = 0  # Counts the calls and writes made so far.
@@ -118,7 +120,8 @@ class Scope(MutableMapping[str, Any]):
         if type(key) is str and ":" in key and self._memory:
             if (held := self.cell(key)) is None and self._is_listed:  # A copy of the state showed that it is unset.
                 self._memory.note_read(key, self._path)
-            self._memory.note_write(key, value, held, schema.fields.get(key), self._path)
+            self._times_set = self._times_set.insert(key, times := self._times_set.get(key, 0) + 1)
+            self._memory.note_write(key, value, held, schema.fields.get(key), self._path, times, sys._getframe(1))
         loan = self._lent.pop(key, self._outdated.pop(key, None)) if self._lent or self._outdated else None
         is_in_place = loan is not None and value is loan.value
         if loan and self._changes is None and (write := self._write_edits(key, value, loan)):

@@ -82,24 +82,31 @@ def cancel(words: ThreadAfterApp, store: Store = None) -> None:
     """End a thread's unfinished turn, wherever it runs. With APP, also run its undo functions here."""
     app, thread_id = split_app(words, store)[0], only_thread(words, store)
 
-    async def work(service: ThreadService) -> tuple[ThreadInfo, bool]:
-        turn = (await service.info(thread_id)).head.turn
+    async def work(service: ThreadService) -> tuple[ThreadInfo, ThreadInfo]:
+        turn = (before := await service.info(thread_id)).head.turn
         thread = await service.cancel(thread_id)
         if app and thread.head.turn == turn and not thread.has_ended:
             runner = Runner((loaded := LoadedApp(app)).root(), store=service.store)
             async with entered_deps(loaded.deps(), [runner]):
                 thread = await runner._until_undone(thread)
-        return thread, thread.head.turn == turn and not thread.has_ended
+        return before, thread
 
-    thread, has_to_undo = with_service(ThreadService(store), work)
-    if has_to_undo:
+    before, thread = with_service(ThreadService(store), work)
+    is_same_turn = thread.head.turn == before.head.turn
+    if is_same_turn and not thread.has_ended:
         again = command("cancel", [app or "APP", thread_id], store=store)
         if thread.status == "failed":
             raise RatoonError(f"An undo of the thread {thread_id!r} has failed. To try it here:\n  {again}")
         remark(f"Thread {line(thread_id)} has calls to undo first. A worker does that. If there is none:\n  {again}")
         return
-    status = status_of(thread)
-    outcome = "is cancelled" if status == "cancelled" else f"is {status}: its turn had ended already"
+    if before.is_between_turns and before.head.misfit is not None:
+        outcome = "has lost the queued input that no worker could begin"
+    elif (status := status_of(thread)) == "cancelled":
+        outcome = "is cancelled"
+    elif before.has_ended or (is_same_turn and thread.status == "completed"):
+        outcome = f"is {status}: its turn had ended already"
+    else:
+        outcome = "has had its turn cancelled, and goes on with the next input"
     remark(f"Thread {line(thread_id)} {outcome}.")
 
 
