@@ -17,10 +17,11 @@ from ratoon.engine.caught import records_to_retry
 from ratoon.engine.execution import Execution
 from ratoon.engine.inputs import Input
 from ratoon.engine.listener import Listener
+from ratoon.engine.program import Program, begin_turn, checked_turn
 from ratoon.engine.queued import begin_queued, enqueue
 from ratoon.engine.repeats import check_same_request
 from ratoon.engine.thread_state import ThreadState, new_salt
-from ratoon.engine.turn import Program, TurnRun, begin_turn, checked_turn
+from ratoon.engine.turn import TurnRun
 from ratoon.errors import NotAllowed, RatoonError, ThreadBusy, ThreadExists, ThreadNotFound, UsageError
 from ratoon.ledger.failures import error_of
 from ratoon.ledger.history import History

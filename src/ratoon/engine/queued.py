@@ -7,8 +7,8 @@ or the poster finds the thread free. Should both die, the row still says that th
 from functools import partial
 
 from ratoon.engine.inputs import Input
+from ratoon.engine.program import Program, begin_turn, checked_turn
 from ratoon.engine.repeats import check_same_queued
-from ratoon.engine.turn import Program, begin_turn, checked_turn
 from ratoon.engine.writer import TurnWriter
 from ratoon.errors import UnsupportedValue, UsageError
 from ratoon.ledger.failures import failure_of

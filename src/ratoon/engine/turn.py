@@ -1,23 +1,20 @@
 """Runs a turn's root call to the next pause or end, and says what came of it."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, NamedTuple, cast
 
 from ratoon.asyncio_internals import start_task
 from ratoon.engine.call import Call
 from ratoon.engine.cancelling import withdraw_calls_of
 from ratoon.engine.caught import ADVICE, records_to_retry
-from ratoon.engine.execution import Execution, Settings
-from ratoon.engine.inputs import Input
+from ratoon.engine.execution import Execution
 from ratoon.engine.lifecycle import run_call
-from ratoon.engine.loading import LoadedThread
 from ratoon.engine.memory import changes_to_memory, has_to_recall, recall, remember
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.parking import park_below
+from ratoon.engine.program import Program
 from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.engine.thread_state import ThreadState, without_temporary
 from ratoon.engine.undoing import Undoing
@@ -33,21 +30,17 @@ from ratoon.errors import (
 )
 from ratoon.ledger.checkpoint import Checkpoint
 from ratoon.ledger.failures import failure_of
-from ratoon.ledger.history import History
 from ratoon.ledger.mail import Cancel
 from ratoon.ledger.past import Bookmark
 from ratoon.ledger.recorded import Turn
-from ratoon.ledger.records import NO_TAGS, Bookmarked, Filled, Origin, Refused, Status, Steering, Totals, TurnStarted
+from ratoon.ledger.records import Bookmarked, Filled, Refused, Status, Steering, Totals
 from ratoon.ledger.resets import undoable_in
 from ratoon.ledger.results import Question, RunResult, moment
-from ratoon.ledger.writes import MEMORY, MESSAGES, Write
-from ratoon.state.cells import EMPTY, Cells, laid_over, values_of
+from ratoon.ledger.writes import Write
+from ratoon.state.cells import EMPTY, Cells, values_of
 from ratoon.state.reducer_changes import changed_totals, check_paused_totals
-from ratoon.state.schema import OPEN, Schema, applied
-from ratoon.stores.committer import Committer
-from ratoon.stores.journal import Journal
-from ratoon.stores.protocol import Snapshot, ThreadInfo
-from ratoon.stores.unread import UnreadValues
+from ratoon.state.schema import Schema, applied
+from ratoon.stores.protocol import Snapshot
 from ratoon.values.codec import NONE, decode
 from ratoon.values.misfit import misfit, on_misfit
 
@@ -55,83 +48,6 @@ _CLEAN_UP = 6.0
 _RECORDS_PER_BOOKMARKED = 256
 _TURN = Runnable("$turn", run_call)
 """What the top of the tree stands for. Its body is never started."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Program(Settings):
-    """What a runner runs, and how."""
-
-    root: Runnable
-    schema: Schema
-    shares_state: bool
-    """Whether the root's children use the thread's own state keys."""
-    schema_for: Callable[[Origin], Schema] = field(default_factory=lambda: lambda _: OPEN)
-    """That of a remote call."""
-    shape: Callable[[], bytes] | None = None
-    """If the root is a graph, gives a digest of its edges and those of its subgraphs."""
-
-    @property
-    def bookmarks_rest_on(self) -> bytes:
-        """Empty if it neither makes nor follows any."""
-        return self.shape() + self.cache_label.encode() if self.shape and not self.dry_run else b""
-
-    def state_of(self, loaded: LoadedThread) -> ThreadState:
-        origin = loaded.turn.origin if loaded.history.turns else None
-        return ThreadState(loaded, self.schema_for(origin) if origin else self.schema, self.shares_state)
-
-    async def load(self, committer: Committer, thread: ThreadInfo, shape: bytes | None = None) -> ThreadState:
-        """For its result or, given what the bookmarks must rest on, for its owner to run."""
-        if shape is None:
-            return self.state_of(await LoadedThread.for_result(committer, thread))
-        unread = UnreadValues(committer, thread.key)
-        state = self.state_of(await LoadedThread.with_state(committer, thread, shape, unread))
-        if unread.has_any and committer.store.remote:
-            await unread.read(self._values_outside_calls(state))
-        return state
-
-    def _values_outside_calls(self, state: ThreadState) -> Iterator[bytes | None]:
-        """What the engine itself may look into. `read_ahead` has the rest."""
-        loaded, schema = state.loaded, state.schema
-        if not self.worker or schema.whole:  # Nobody reads a worker's result.
-            return loaded.values_of_result()
-        writes = loaded.state_writes()
-        added_to = {MESSAGES, *(w.key for w in writes if w.adds), *(k for k, f in schema.fields.items() if f.reducer)}
-        return chain(loaded.values_of_questions(), (write.blob for write in writes if write.key in added_to))
-
-    async def load_owned(self, journal: Journal, *, whole: bool = False) -> ThreadState:
-        """To run it. Also sets the journal to go on where the records end."""
-        if not journal.thread.head.turn:
-            return self.state_of(LoadedThread(journal.thread, History(), []))
-        state = await self.load(journal.committer, journal.thread, b"" if whole else self.bookmarks_rest_on)
-        journal.go_on_after(state.loaded.history.seq)
-        return state
-
-
-def checked_turn(
-    program: Program, before: ThreadState, given: Input
-) -> tuple[TurnStarted, ThreadState, Snapshot | None]:
-    """`ThreadState.next_turn`, for an input that the root can take."""
-    root = program.root
-    record, state, snapshot = before.next_turn(root.name, given, program.encoder)
-    if root.check_input:
-        unread = {key: None for key in root.binds if key.startswith(MEMORY)}  # Memory is read when the turn runs.
-        first = CallSpec(
-            root, given.blob, laid_over(state.cells, unread) if unread else state.cells, state.schema, None
-        )
-        root.check_input(first, f"{root.name}@{record.number}", program)
-    return record, state, snapshot
-
-
-def begin_turn(
-    journal: Journal, given: Input, record: TurnStarted, state: ThreadState, snapshot: Snapshot | None
-) -> ThreadState:
-    turn = journal.append(record)
-    journal.save(snapshot, *([] if given.request_id is None else [(given.request_id, turn)]))
-    if record.tags or journal.thread.tags is not NO_TAGS:
-        journal.tag(state.loaded.turn.tags)
-    if given.later:
-        journal.summarise(journal.head._replace(status="running", turn=turn, wake_at=0.0, misfit=None, tried_by=""))
-    return state
 
 
 class CannotReplay(Exception):

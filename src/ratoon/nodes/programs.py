@@ -7,8 +7,8 @@ from typing import Any
 
 from ratoon.engine.clock import Clock
 from ratoon.engine.policies.retry import check_count
+from ratoon.engine.program import Program
 from ratoon.engine.runnable import Runnable
-from ratoon.engine.turn import Program
 from ratoon.errors import UsageError
 from ratoon.ledger.recorded import Recorded
 from ratoon.nodes.base import BaseNode, runnable_of

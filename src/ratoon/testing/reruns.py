@@ -11,7 +11,7 @@ from ratoon.agents.models import sends_nothing
 from ratoon.client.blocking import block_on
 from ratoon.client.runner import Runner
 from ratoon.engine.inputs import Input
-from ratoon.engine.turn import begin_turn
+from ratoon.engine.program import begin_turn
 from ratoon.errors import RatoonError, UsageError
 from ratoon.ledger.failures import error_of
 from ratoon.ledger.results import NO_USAGE
