@@ -51,7 +51,7 @@ async def find_undos(
             record = record.parent
     for parent in sorted(wanted, key=lambda each: each.id):
         for stage in _stages(parent) if parent.id in known else ():
-            if missing := wanted[parent] - known.keys():
+            if missing := wanted[parent].difference(known):  # To subtract its keys would read them all.
                 await _replay(execution, known, stage, missing)
     return {record: _undo_of(record, known) for record in records}
 
