@@ -92,6 +92,8 @@ async def run_call(call: Call) -> Outcome:
             await journal.commit()  # Or else reading the key would have to block.
         while True:
             try:
+                if execution.undoing and (held_back := execution.undoing.held_back_failure(call)):
+                    raise FinalError from held_back
                 outcome = await (_run_body(call) if _is_plain(call) else _run_attempt(call))
                 if execution.undoing:
                     await execution.undoing.before_finish(call)

@@ -50,6 +50,8 @@ class Undoing:
         """The undoable calls that were cancelled while their sync body ran, each with that body."""
         self._error: BaseException | None = None
         self._is_dry = bool(execution.settings.dry_run)
+        failing = self._turn.failing.items() if execution.settings.worker else ()
+        self._failing = {call.id: failure for call, (seq, failure) in failing if call.called_again_at < seq}
         for record in may_need_undoing([self._turn], self._turn):
             while record.parent and record.id not in self._holders:
                 self._hold(record.id, record.parent.id, is_finished=record.output is not None and not record.withdrawn)
@@ -98,6 +100,11 @@ class Undoing:
         """Its parent had stopped waiting just before it finished."""
         if call.id in self._holders:
             self._hold(call.id, call.start.parent, is_finished=False)
+
+    def held_back_failure(self, call: Call) -> RatoonError | None:
+        """What it was about to fail with when its last worker stopped. Only a person's resume runs it afresh."""
+        failure = self._failing.pop(call.id, None)
+        return error_of(failure) if failure else None
 
     async def before_finish(self, call: Call) -> None:
         """What it has cancelled, or left behind, will never be of use."""
@@ -193,7 +200,7 @@ class Undoing:
             if earlier:
                 await asyncio.wait(earlier)
             if ids and not self._error:
-                await self._undo([await self._execution.recorded(each) for each in ids])
+                await self._undo([await self._execution.recorded(each) for each in ids], cause)
         except asyncio.CancelledError:
             raise
         except BaseException as error:
@@ -204,13 +211,13 @@ class Undoing:
             self._error = self._error or error
             self._execution.halt(error)
 
-    async def _undo(self, scopes: Sequence[Recorded]) -> None:
+    async def _undo(self, scopes: Sequence[Recorded], cause: RatoonError | None) -> None:
         execution, journal, turn = self._execution, self._journal, self._turn
         if not (may_need_undoing(scopes, turn) or turn.undoing or self._threads_under(scopes)):
             return
         for scope in scopes:
             if scope not in turn.undoing:
-                journal.append(r.Undoing(scope.id, False))
+                journal.append(r.Undoing(scope.id, False, failure_of(cause, scope.path) if cause else None))
         await journal.commit()
         await record_late_replies(execution, scopes)
         await self._record_late_returns(scopes)

@@ -210,6 +210,8 @@ class History:
         call.retries, call.wait, call.request = (), None, None
         if call.parent:
             call.parent.last_failed = call
+        if call in (turn := self.turns[-1]).failing:
+            turn.failing = {other: each for other, each in turn.failing.items() if other is not call}
         self.turns[-1].open.pop(call.id, None)
         self._settle_cancels(call, went_on=_had_won_a_race(call, record))
         self._forget_last_events(call)
@@ -360,13 +362,15 @@ class History:
     def _undoing(self, call: Recorded, record: r.Undoing) -> None:
         others = [each for each in self.turns[-1].undoing if each is not call]
         self.turns[-1].undoing = others if record.is_over else [*others, call]
+        if record.failure:
+            self.turns[-1].failing = {**self.turns[-1].failing, call: (self.seq, Failure(*record.failure))}
 
     def _consulted(self, call: Recorded, record: r.Consulted) -> None:
         call.consulted, self.turns[-1].has_undo = {**dict(record.digests), **(call.consulted or {})}, True
 
     def _forked(self, turn: Turn, record: r.Forked) -> None:
         turn.milestones = _with(turn.milestones, (self.seq, self._time, record))
-        turn.forked_at, turn.undoing = self.seq, ()
+        turn.forked_at, turn.undoing, turn.failing = self.seq, (), {}
 
     def _reset(self, call: Recorded, record: r.Reset) -> None:
         assert call.parent is not None
@@ -409,6 +413,8 @@ class History:
         turn.restarts = turn.restarts + 1 if goes_on and turn.status == "running" else 0
         turn.ended_at, turn.status = None if goes_on else self._time, record.status
         turn.failure, turn.wake_at = record.failure and Failure(*record.failure), moment(record.wake_at)
+        if record.status == "failed":
+            turn.failing = {}
         if record.questions is not None:
             turn.open = {call: self.calls[call] for call in record.questions}
         if record.progress is not None or record.totals or record.status == "completed":

@@ -260,6 +260,8 @@ class Turn(Recorded):
     """Whether it has begun a call that can be undone."""
     undoing: Sequence[Recorded] = ()
     """The calls under which undoing has begun and is not over. It is among them itself once it is cancelled."""
+    failing: Mapping[Recorded, tuple[int, Failure]] = {}
+    """By call, a failure for good that has been held back while its work is undone, after the seq that says so."""
     forked_at = 0
 
     def __init__(self, seq: int, record: r.TurnStarted, time: float) -> None:

@@ -467,6 +467,8 @@ class Undoing(NamedTuple):
 
     call: int
     is_over: bool
+    failure: StoredFailure | None = None
+    """What the call fails with once that is over."""
 
 
 class Reset(NamedTuple):
