@@ -92,3 +92,20 @@ def test_a_move_keeps_the_original_if_mail_comes_while_it_is_copied(store, tmp_p
         return (await source.resume("t")).output
 
     assert asyncio.run(main()) == ["late"]
+
+
+def test_wait_after_an_answer_waits_for_a_worker_that_it_does_not_know_of(tmp_path):
+    async def main():
+        async with Runner(app.talk, store=tmp_path / "a.db") as runner, asyncio.timeout(30):
+            (question,) = (await runner.run(0, thread_id="t")).questions
+            await runner.answer("t", {question.id: False})
+            await runner.send("t", "news", 1)
+            waiting = asyncio.create_task(runner.wait("t"))
+            assert not (await asyncio.wait([waiting], timeout=0.2))[0]
+            running = asyncio.create_task((worker := Worker([app.talk], store=tmp_path / "a.db")).run())
+            result = await waiting
+            worker.stop()
+            await running
+            return result.output
+
+    assert asyncio.run(main()) == [False, 1]

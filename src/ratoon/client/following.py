@@ -28,6 +28,8 @@ class ThreadFollower:
 
     committer: Committer
     thread: ThreadInfo
+    expects_worker: bool = False
+    """Whether to count on one that this process does not know of, as on SQLite."""
     _looked_at: float = field(default_factory=monotonic)
     _misfit_since: float | None = None
     _told: str | None = None
@@ -124,7 +126,7 @@ class ThreadFollower:
     async def _rests(self) -> bool:
         """Whether it has stopped and will stay so. Where workers wake threads, a timer or new mail means it won't."""
         thread = await self._now()
-        if thread.status == "paused" and self.committer.store.has_workers:
+        if thread.status == "paused" and (self.expects_worker or self.committer.store.has_workers):
             return not thread.is_due(time() + (0 if thread.head.questions else _SHORT_SLEEP))
         return thread.status != "running" and not thread.is_between_turns
 

@@ -178,7 +178,7 @@ class Runner(Threads, Generic[T]):
     async def wait(self, thread_id: str) -> RunResult[T]:
         """The thread's result at its next pause or end, whoever runs it. It waits through sleeps of up to a minute."""
         while True:
-            await self._until_at_rest(thread_id)
+            await ThreadFollower(self._committer, await self.info(thread_id), expects_worker=True).until_at_rest()
             if (result := await self.get(thread_id)).status != "running":
                 return result
 
