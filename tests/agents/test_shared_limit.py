@@ -75,3 +75,21 @@ def test_an_agents_rate_limit_counts_its_requests(desk, rate_limit):
     model, began = ScriptedModel([*[ToolCall("look", {})] * 3, "Done"]), time.monotonic()
     Runner(desk(tools=[look], rate_limit=rate_limit), store="memory", model=model).run_sync("Hi")
     assert time.monotonic() - began >= 0.29
+
+
+def test_requests_that_a_refusal_held_up_still_keep_to_the_agents_rate():
+    accepted, refused = [], []
+
+    async def refuses_the_first(messages, info):
+        if not refused:
+            refused.append(time.monotonic())
+            raise ModelRateLimitError("limited", "Slow down.", retry_after=1)
+        accepted.append(time.monotonic())
+        return ModelResponse([TextPart("Fine")])
+
+    async def main():
+        runner = Runner(Agent("a", "Hi", rate_limit=5), store="memory", model=FunctionModel(refuses_the_first))
+        await asyncio.gather(*(runner.run("Hi") for _ in range(5)))
+
+    asyncio.run(main())
+    assert accepted[-1] - refused[0] >= 1.6

@@ -89,9 +89,7 @@ class Sender:
         model, budget = self._model, call.execution.settings.budget
         pace = pace_of(model, keys, call.execution.clock)
         async with within_budget(call, budget, model) if budget else nullcontext():
-            if self._throttle:
-                await self._throttle.pace()
-            await pace.wait()
+            await (self._throttle.pace(pace.wait) if self._throttle else pace.wait())
             try:
                 with pace.watching():
                     piece = await self._requested(call, messages, options)

@@ -104,20 +104,24 @@ class Throttle:
                 await self._pace(self._period)
             return await go_on()
 
-    async def pace(self) -> None:
-        """Waits until a model request may be sent."""
-        await self._pace(self._period + min(self._period * _SLACK, _MOST_SLACK))
+    async def pace(self, provider: Callable[[], Awaitable[None]]) -> None:
+        """Waits until a model request may be sent. Were the `provider`'s wait to follow, they would pile up there."""
+        if not self._count:
+            return await provider()
+        await self._pace(self._period + min(self._period * _SLACK, _MOST_SLACK), provider)
 
-    async def _pace(self, period: float) -> None:
+    async def _pace(self, period: float, provider: Callable[[], Awaitable[None]] | None = None) -> None:
         """Only a call that does start uses up the rate, so a cancelled queue delays nobody."""
         if not self._count:
             return
         await self._gate.take()
         try:
             if (call := _limited.get(None)) and call.execution.store.remote:
-                return await self._pace_with_others(call, period)
-            if len(self._starts) == self._count:
+                await self._pace_with_others(call, period)
+            elif len(self._starts) == self._count:
                 await asyncio.sleep(self._starts[0] + period - time.monotonic())
+            if provider:
+                await provider()
             self._starts.append(time.monotonic())
         finally:
             self._gate.give_back()
