@@ -2,7 +2,10 @@
 
 import asyncio
 import runpy
+import subprocess
+import sys
 import time
+from functools import partial
 from itertools import accumulate
 
 import pytest
@@ -11,6 +14,7 @@ from postgres import sql
 from working import until
 
 from ratoon import Agent, Runner, StoreError, Workflow, node
+from ratoon.nodes.base import queued_nodes
 from ratoon.testing import ScriptedModel
 
 
@@ -191,3 +195,46 @@ def test_a_model_request_counts_a_little_longer_than_the_period_since_it_may_arr
     began = time.time()
     Runner(agent, store=postgres_url).run_sync("Go.")
     assert sql(postgres_url, "SELECT counts_until FROM ratoon.starts")[0][0] >= began + 61
+
+
+class Account:
+    def __init__(self, tenant):
+        self.tenant, self.calls = tenant, 0
+
+    def fetch(self):
+        self.calls += 1
+
+
+@pytest.mark.parametrize("kind", ["function", "closure", "partial", "method", "agent"])
+def test_namesakes_have_a_limit_each_unless_they_are_the_same_node_made_twice(postgres_url, kind):
+    def make(tenant):
+        if kind == "agent":
+            return Agent(kind, f"Serve {tenant}.", model=ScriptedModel(["Done."]), rate_limit=(9, 60))
+        body = {
+            "function": (lambda: "a plan") if tenant == "acme" else (lambda: "a parcel"),
+            "closure": lambda: tenant,
+            "partial": partial(lambda who: who, tenant),
+            "method": Account(tenant).fetch,
+        }[kind]
+        return node(body, name=kind, rate_limit=(9, 60))
+
+    assert rates_in_use(postgres_url, make("acme"), make("globex"), make("acme")) == 2
+
+
+def test_processes_agree_on_namesakes_whatever_their_order_and_their_own_values(postgres_url, tmp_path):
+    (script := tmp_path / "tenants.py").write_text(
+        "import os, sys\n"
+        "from ratoon import Runner, node\n"
+        "def make(tenant, pid=os.getpid()):\n"
+        "    return node(lambda: (tenant, pid), name='fetch', rate_limit=(9, 60))\n"
+        "for each in list(map(make, sys.argv[2:])):\n"
+        "    Runner(each, store=sys.argv[1]).run_sync()\n"
+    )
+    for tenants in ("ab", "ba"):
+        subprocess.run([sys.executable, script, postgres_url, *tenants], check=True)
+    assert sql(postgres_url, "SELECT count(*) FROM ratoon.starts GROUP BY node") == [(2,), (2,)]
+
+
+def test_a_copy_of_a_limited_node_is_the_only_one_of_its_name_in_its_queue():
+    copied = node(node(lambda: None, name="far", queue="copied", max_concurrency=1), timeout=5)
+    assert queued_nodes("copied") == [copied]

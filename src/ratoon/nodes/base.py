@@ -148,7 +148,7 @@ def _set_options(node: BaseNode[Any], options: dict[str, Any]) -> None:
     vars(node).update({name: options.pop(name) for name in _ATTRIBUTES if name in options})
     _check_attributes(node)
     if options := {name: value for name, value in options.items() if value is not None}:
-        node._policies = node._policies.changed(options, node.name)
+        node._policies = node._policies.changed(options, node)
         vars(node).update({name: options[name] for name in SCHEMAS if name in options})
     if node._policies.queue:
         _queued.add(node)

@@ -71,11 +71,12 @@ class Policies:
     throttle: Throttle | None = None
     """Copies of a node share it, and so share its limits."""
 
-    def changed(self, options: Mapping[str, Any], name: str) -> "Policies":
+    def changed(self, options: Mapping[str, Any], node: Any) -> "Policies":
         check_known(options, OPTION_NAMES, "A node")
-        new = replace(self, **options)
+        new, name = replace(self, **options), node.name
         if "max_concurrency" in options or "rate_limit" in options:
-            new = replace(new, throttle=Throttle(new.max_concurrency, new.rate_limit, LimitName(name)))
+            limits = new.max_concurrency, new.rate_limit
+            new = replace(new, throttle=Throttle(*limits, LimitName(node, limits)))
         for option in SCHEMAS:
             if isinstance(schema := getattr(new, option), Mapping | str | list | tuple | int | float):
                 raise UsageError(f"{option} of {name!r} is a type, such as a pydantic model, not {schema!r}.")
