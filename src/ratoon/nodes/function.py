@@ -141,7 +141,7 @@ def node(func: Any = None, **options: Any) -> Any:
     - `retry_config`, and `timeout` for each attempt, in seconds or as a timedelta.
     - `on_error`: a function that runs once the retries are spent. What it returns is the node's result.
     - `undo`: a function that gets a finished call's output, if a call above it fails for good or the turn is cancelled.
-    - `max_concurrency`, and `rate_limit` in calls per second or as `(calls, period)`: across the process.
+    - `max_concurrency`, and `rate_limit` in calls per second or as `(calls, period)`: across the process or fleet.
     - `cache`: a `CachePolicy`, to reuse results across threads.
     - `queue`: in a fleet, run on the workers of that queue.
     - `parallel_worker`: take a list and run once per item, `max_parallel_workers` at a time.
