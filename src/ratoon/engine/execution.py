@@ -4,10 +4,11 @@ import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable, Hashable
+from concurrent.futures import Future
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 from ratoon.asyncio_internals import start_task
 from ratoon.engine.budget import Budget
@@ -25,9 +26,6 @@ from ratoon.ledger.results import Question, Usage
 from ratoon.state.memory import MemoryUse
 from ratoon.stores.journal import Journal
 from ratoon.values.codec import Encoder
-
-if TYPE_CHECKING:
-    from ratoon.engine.undoing import Undoing
 
 
 class WorkerState:
@@ -72,6 +70,24 @@ class Settings:
     """In a rerun, this gives what runs for each attempt, policies and all. No body runs without its say."""
 
 
+class UndoTracker(Protocol):
+    """What the calls and the turn tell `undoing.Undoing`, and ask of it. That runs calls, so it stands above them."""
+
+    def note_root(self, call: Any) -> None: ...
+    def note_replayed(self, call: Any) -> None: ...
+    def note_started(self, call: Any) -> None: ...
+    def note_thread_left(self, call: Any, body: Future[Any]) -> None: ...
+    def note_finished(self, call: Any) -> None: ...
+    def note_unused(self, call: Any) -> None: ...
+    def held_back_failure(self, call: Any) -> RatoonError | None: ...
+    def times_undone(self, parent: int, name: str, run_id: int | str) -> int: ...
+    async def before_finish(self, call: Any) -> None: ...
+    async def after_failure(self, call: Any, error: RatoonError, *, is_for_good: bool) -> None: ...
+    async def go_on(self) -> Any: ...
+    async def at_end(self, ending: Any) -> Any: ...
+    async def stop(self) -> None: ...
+
+
 class Execution:
     """Owns the end of the stretch, and the ways out of it: to the store, the mail and the listeners."""
 
@@ -100,7 +116,7 @@ class Execution:
         """Whether nothing needs to be done before each body."""
         self.ended: asyncio.Future[Any] = self.loop.create_future()
         """What `halt` was first given."""
-        self.undoing: Undoing | None = None
+        self.undoing: UndoTracker | None = None
         """Set once the turn has made a call that can be undone."""
         self.has_caught = False
         """Whether a parent has failed after it had caught a failure."""
@@ -123,7 +139,7 @@ class Execution:
     def halted(self) -> bool:
         return self.ended.done()
 
-    def keep_undoing(self, undoing: "Undoing") -> None:
+    def keep_undoing(self, undoing: UndoTracker) -> None:
         self.undoing = undoing
 
     def note_replayed(self, call: Any) -> None:

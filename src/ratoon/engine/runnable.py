@@ -5,7 +5,7 @@ A body and a policy get the `Call`, which is `Any` here because its module impor
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from ratoon.engine.execution import Settings
 from ratoon.engine.outcome import Outcome
@@ -15,12 +15,18 @@ from ratoon.ledger.records import Bound, CallStarted, Held, Via, quickly
 from ratoon.state.cells import Cells
 from ratoon.state.schema import Schema
 
-if TYPE_CHECKING:
-    from ratoon.engine.policies.undo import Undo
-
 Body: TypeAlias = Awaitable[Any] | AsyncIterator[Any]
 Policy: TypeAlias = Callable[[Any, Callable[[], Awaitable[Outcome]]], Awaitable[Outcome]]
 """Code around an attempt, such as a timeout. It gets the call, and a function that goes on with it."""
+
+
+class UndoFunction(Protocol):
+    """A node's `undo`. See `policies.undo`."""
+
+    label: str
+
+    def admit(self, call: Any) -> None: ...
+    def runnable(self, settings: Settings) -> "Runnable": ...
 
 
 @dataclass(slots=True, eq=False)
@@ -53,7 +59,7 @@ class Runnable:
     retry: Callable[[int, RatoonError], float | None] | None = None
     """Given a failed attempt's number and error, the seconds until the next one, or None."""
     on_error: "Runnable | None" = None
-    undo: "Undo | None" = None
+    undo: UndoFunction | None = None
     outer_policies: tuple[Policy, ...] = ()
     """Those that decide whether and when the body starts, outermost first."""
     inner_policies: tuple[Policy, ...] = ()

@@ -10,23 +10,19 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from itertools import product
-from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from ratoon.engine.aside import StandIn, run_aside
 from ratoon.engine.call import Call
 from ratoon.engine.execution import Execution
 from ratoon.engine.replay_order import patience_for
-from ratoon.engine.runnable import CallSpec, Runnable
+from ratoon.engine.runnable import CallSpec, Runnable, UndoFunction
 from ratoon.errors import NodeNotFound, ReplayDivergence
 from ratoon.ledger.recorded import REQUEST, Recorded
 from ratoon.ledger.records import Failure, Record
 from ratoon.stores.journal import Journal
 
-if TYPE_CHECKING:
-    from ratoon.engine.policies.undo import Undo
-
-BY_LABEL: "WeakValueDictionary[str, Undo]" = WeakValueDictionary()
+BY_LABEL: "WeakValueDictionary[str, UndoFunction]" = WeakValueDictionary()
 """The undo functions of this process that hold nothing, so that their name says all about them."""
 _SLOWEST_BODY = 30.0
 
@@ -42,7 +38,7 @@ class _Discarding(Journal):
 
 async def find_undos(
     execution: Execution, known: dict[int, Call], records: Sequence[Recorded]
-) -> dict[Recorded, tuple["Undo", CallSpec]]:
+) -> dict[Recorded, tuple[UndoFunction, CallSpec]]:
     """Each with what its call was given. `known` has the calls that are at hand, by their ids, and gains more."""
     wanted: dict[Recorded, set[int]] = {}
     for record in records:
@@ -56,7 +52,7 @@ async def find_undos(
     return {record: _undo_of(record, known) for record in records}
 
 
-def _undo_of(record: Recorded, known: Mapping[int, Call]) -> tuple["Undo", CallSpec]:
+def _undo_of(record: Recorded, known: Mapping[int, Call]) -> tuple[UndoFunction, CallSpec]:
     """After a deploy the replay may not get there. The undo is then found by the graph's names, or by its own."""
     assert record.undoable
     names, above = [], record

@@ -12,13 +12,13 @@ import asyncio
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ratoon.engine.aside import WAITS, StandIn, run_aside
 from ratoon.engine.call import Call
-from ratoon.engine.execution import Execution
+from ratoon.engine.execution import Execution, UndoTracker
 from ratoon.engine.late_results import record_late_replies, record_late_return
-from ratoon.engine.runnable import CallSpec
+from ratoon.engine.runnable import CallSpec, UndoFunction
 from ratoon.engine.undo_search import find_undos
 from ratoon.errors import RatoonError, ReplayDivergence, StoreError, UnsupportedValue, UsageError
 from ratoon.ledger import records as r
@@ -27,9 +27,6 @@ from ratoon.ledger.mail import Cancel
 from ratoon.ledger.recorded import UNDO, Recorded
 from ratoon.ledger.resets import every_child, ids_upwards, may_need_undoing, resets_after, undoable_in
 from ratoon.state.schema import applied
-
-if TYPE_CHECKING:
-    from ratoon.engine.policies.undo import Undo
 
 _NOT_THE_NODES_FAULT = (StoreError, ReplayDivergence, UnsupportedValue)
 """The store or the code has to be mended, and then the turn goes on where it was."""
@@ -58,7 +55,7 @@ class Undoing:
                 record = record.parent
 
     @classmethod
-    def of(cls, execution: Execution) -> "Undoing":
+    def of(cls, execution: Execution) -> UndoTracker:
         if (undoing := execution.undoing) is None:
             execution.keep_undoing(undoing := cls(execution))
         return undoing
@@ -245,7 +242,7 @@ class Undoing:
             await asyncio.gather(*(record_late_return(call, body) for call, body in late))
             await self._execution.recorded(self._turn.id)
 
-    async def _run(self, record: Recorded, undo: "Undo", of_call: CallSpec) -> None:
+    async def _run(self, record: Recorded, undo: UndoFunction, of_call: CallSpec) -> None:
         """The undo sees the state as the call left it. What it writes goes nowhere."""
         assert record.undoable
         settings = replace(self._execution.settings, worker=None, longest_wait=None)
