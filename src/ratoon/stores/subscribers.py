@@ -4,15 +4,22 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Protocol
 
 from ratoon.ledger.events import StreamEvent
 
-if TYPE_CHECKING:
-    from ratoon.stores.relay import TokenRelay
-
 _MOST_TOKENS = 100_000
+
+
+class Relay(Protocol):
+    """Carries tokens between the processes of a store. See `relay.TokenRelay`."""
+
+    is_wanted: bool
+
+    def offer(self, thread_id: str, token: StreamEvent) -> None: ...
+    def announce(self, thread_id: str) -> None: ...
+    def listen(self, key: int, thread_id: str) -> AbstractContextManager[None]: ...
 
 
 class Subscriber:
@@ -47,7 +54,7 @@ class Subscribers:
         self.of: dict[str, tuple[Subscriber, ...]] = {}
         self.is_served = False
         """Whether this process is a server, which somebody may join at any moment."""
-        self.relay: TokenRelay | None = None
+        self.relay: Relay | None = None
 
     @property
     def expected(self) -> bool:
