@@ -13,6 +13,7 @@ const MARKS: Record<Status, string> = {
   running: "M7 2.5A4.5 4.5 0 1 1 2.5 7",
   cancelled: "M3.5 7h7",
   interrupted: "M7 3v4.5m0 3v.1",
+  undone: "M5 2.5L2.5 5 5 7.5M2.5 5h5.8a3.2 3.2 0 0 1 0 6.4H6",
 };
 
 /** A status has a shape as well as a colour. */

@@ -1,7 +1,7 @@
-// What the API answers, after server/shapes.py and core/tree.py. Times are seconds since the epoch.
+// What the API answers, after server/shapes.py and ledger/tree.py. Times are seconds since the epoch.
 
 export const STATUSES = ["running", "paused", "completed", "failed", "cancelled"] as const;
-export type Status = (typeof STATUSES)[number] | "interrupted";
+export type Status = (typeof STATUSES)[number] | "interrupted" | "undone";
 
 export interface Schema {
   $ref?: string;
@@ -100,11 +100,24 @@ export interface Call {
   status: Status;
   started_at: number;
   ended_at: number | null;
+  spans: [number, number | null][];
   attempts: number;
+  fell_back: boolean;
+  is_undo: boolean;
   tokens: number;
   via: number[] | null;
+  routes: unknown[];
   goto: boolean;
+  leaves: boolean;
 }
+export interface Wait {
+  call: number;
+  path: string;
+  kind: "sleep" | "message" | "queue" | "retry";
+  topic: string | null;
+  until: number | null;
+}
+export type Choice = "reuse" | "rerun" | "failed";
 export interface Outline {
   workflow: string;
   turn: number;
@@ -112,6 +125,22 @@ export interface Outline {
   status: Status;
   seq: number;
   calls: Call[];
+  failed_call: number | null;
+  waits: Wait[];
+  forked_from: { thread_id: string; turn: number; path: string } | null;
+  choices: Choice[];
+}
+export interface CallError {
+  path: string;
+  error_type: string;
+  message: string;
+  traceback: string;
+}
+export interface KnownState {
+  values: Record<string, unknown>;
+  unknown: Record<string, string>;
+  summed: string[];
+  caveat: string | null;
 }
 export interface FullCall {
   path: string;
@@ -123,11 +152,43 @@ export interface FullCall {
   input: unknown;
   output: unknown;
   writes: { key: string; value: unknown; adds: boolean }[];
-  error: { path: string; error_type: string; message: string; traceback: string } | null;
+  error: CallError | null;
   attempts: number;
   question: Question | null;
   until: number | null;
   usage: Usage | null;
+  answered_by: string | null;
+  answered_at: number | null;
+  seconds: number | null;
+  attempt_log: { started_at: number; seconds: number; error: CallError | null; is_on_error: boolean }[];
+  arguments: Record<string, unknown> | null;
+  state: KnownState | null;
+  routes: unknown[];
+  goto: string[] | null;
+  goto_parent: string[] | null;
+  is_undo: boolean;
+  is_veiled: boolean;
+}
+export interface ToolUse {
+  call: number;
+  name: string;
+  result: unknown;
+  status: Status;
+  error: string | null;
+  by_hook: boolean;
+}
+export interface Round {
+  call: number;
+  status: Status;
+  sent: string[] | null;
+  input: unknown;
+  reply: {
+    model_name?: string;
+    parts: { part_kind: string; content?: unknown; tool_name?: string; args?: unknown }[];
+  } | null;
+  error: string | null;
+  tools: ToolUse[];
+  not_run: Record<string, number>;
 }
 export interface StreamEvent {
   kind?: string;

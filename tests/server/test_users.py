@@ -145,6 +145,7 @@ ROUTES = {
     "GET /threads/{thread_id}/history": (None, 200, 404, 404),
     "GET /threads/{thread_id}/calls": (None, 200, 404, 404),
     "GET /threads/{thread_id}/calls/{call_id}": (None, 200, 404, 404),
+    "GET /threads/{thread_id}/calls/{call_id}/exchange": (None, 200, 404, 404),
     "GET /threads/{thread_id}/events": (None, 200, 404, 404),
     "GET /threads/{thread_id}/questions/{question_id}": (None, 200, 404, 200),
     "POST /threads/{thread_id}/answers": ({"answers": {"{question_id}": True}}, 403, 404, 200),

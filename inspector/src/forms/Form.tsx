@@ -89,11 +89,11 @@ export function useFields(given: Schema | null, { label, required, draft: key, v
 }
 
 /** Changes to state. A key is sent only once it is filled in, since its default would overwrite what the thread has. */
-export function useStateFields(schema: Schema | null, draft?: string) {
+export function useStateFields(schema: Schema | null, draft?: string, label = "State") {
   const keys = Object.entries(schema?.properties ?? {}).map(([key, { default: _, ...each }]) => [key, each]);
   const changes = { type: "object", properties: Object.fromEntries(keys) };
   return useFields(changes, {
-    label: "State",
+    label,
     required: false,
     draft,
     value: keys.length ? {} : undefined,

@@ -1,16 +1,20 @@
 // What can be done to a thread. What cannot be undone asks first.
 import { useState } from "preact/hooks";
 import { api, threadUrl } from "../api";
-import { Form, useStateFields } from "../forms/Form";
-import { IdField, randomId } from "../forms/Start";
+import { Form } from "../forms/Form";
 import { useAction } from "../loading";
 import { Dialog, Problem } from "../parts";
-import { threadLink } from "../route";
 import type { Outline, RunResult } from "../shapes";
 import { useMe } from "../signIn";
 import { isOver } from "./live";
 
-export function Actions(props: { result: RunResult; outline: Outline; canRun: boolean; onDone(): void }) {
+export function Actions(props: {
+  result: RunResult;
+  outline: Outline;
+  isBusy: boolean;
+  canRun: boolean;
+  onDone(): void;
+}) {
   const { result, outline, canRun, onDone } = props;
   // The turn is the one that was on screen when the dialog opened, whatever has happened behind it since.
   const [asking, ask] = useState<{ to: "cancel" | "delete"; turn: number } | null>(null);
@@ -36,7 +40,7 @@ export function Actions(props: { result: RunResult; outline: Outline; canRun: bo
           </button>
         )}
         {isLatest && !isOver(outline.status) && <button onClick={() => ask({ to: "cancel", turn })}>Cancel</button>}
-        {status !== "running" && <button onClick={() => ask({ to: "delete", turn })}>Delete</button>}
+        {!props.isBusy && <button onClick={() => ask({ to: "delete", turn })}>Delete</button>}
       </div>
       <Problem error={error} />
       {asking?.to === "cancel" && (
@@ -47,8 +51,10 @@ export function Actions(props: { result: RunResult; outline: Outline; canRun: bo
             action={() => api(`${url}/cancel`, "POST", { turn: asking.turn }).then(onDone).then(close)}
           >
             <p>
-              Running calls stop and open questions are withdrawn. The turn cannot be resumed, but it can be forked.
+              Open questions are withdrawn, and async calls are stopped. A sync call that has begun cannot be stopped:
+              it runs to its end, and its result is dropped.
             </p>
+            <p>Finished calls that have an undo are undone. The turn cannot be resumed.</p>
           </Form>
         </Dialog>
       )}
@@ -60,31 +66,5 @@ export function Actions(props: { result: RunResult; outline: Outline; canRun: bo
         </Dialog>
       )}
     </>
-  );
-}
-
-export function ForkDialog({ thread, at, onClose }: { thread: string; at: string; onClose(): void }) {
-  const state = useStateFields(null); // A call in a subgraph has another schema than the workflow's.
-  const [id, setId] = useState("");
-  const [usualId] = useState(randomId); // Pressing again after a lost response must not make a second fork.
-  const [resume, setResume] = useState(true);
-  async function fork() {
-    const body = { at, new_thread_id: id || usualId, state: state.read(), resume };
-    location.hash = threadLink((await api<RunResult>(`${threadUrl(thread)}/fork`, "POST", body)).thread_id);
-  }
-  return (
-    <Dialog title="Fork from here" onClose={onClose}>
-      <Form submit="Fork" action={fork}>
-        <p>
-          The new thread keeps what finished before <code>{at}</code>, and runs that call and the rest again.
-        </p>
-        <IdField id={id} setId={setId} />
-        {state.controls}
-        <label class="buttons">
-          <input type="checkbox" checked={resume} onInput={() => setResume(!resume)} />
-          Run it at once
-        </label>
-      </Form>
-    </Dialog>
   );
 }

@@ -4,7 +4,7 @@ import { useEffect, useMemo, useRef, useState } from "preact/hooks";
 import { count } from "../format";
 import { Loading, Mark, Problem } from "../parts";
 import type { Call, Workflow } from "../shapes";
-import { type Box, diagramOf, foremost, type Link, linesOf } from "./diagram";
+import { type Box, countOf, diagramOf, foremost, type Link, linesOf, tallyOf } from "./diagram";
 import { clipped, HEAD, INDENT, laidOut, LINE, planOf } from "./layout";
 
 interface Choice {
@@ -146,8 +146,8 @@ function Line({
   choose,
 }: { box: Box; y: number; width: number; height: number; indent: number } & Choice) {
   const call = foremost(box),
-    times = box.calls.length;
-  const label = `${box.name}: ${call ? `${count(times, "call")}, ${call.status}` : "not run"}`;
+    { all, alike } = tallyOf(box);
+  const label = `${box.name}: ${call ? `${count(all, "call")}, ${alike < all ? `${alike.toLocaleString("en")} ` : ""}${call.status}` : "not run"}`;
   return (
     <g
       class={box.kind === "called" ? "line called" : "line"}
@@ -170,11 +170,7 @@ function Line({
         {clipped(box.name)}
       </text>
       <text class="times" x={width - 10} y={height / 2}>
-        {times > 1
-          ? `×${times.toLocaleString("en")}`
-          : box.kind === "agent" || box.kind === "tool" || box.kind === "join"
-            ? box.kind
-            : ""}
+        {all > 1 ? countOf(box) : box.kind === "agent" || box.kind === "tool" || box.kind === "join" ? box.kind : ""}
       </text>
     </g>
   );

@@ -11,12 +11,14 @@ import { useMe } from "../signIn";
 import { Value } from "../values/Value";
 import { isOver, type Streams } from "./live";
 import { labelOf } from "./rows";
+import { Choices, Waits } from "./Stoppage";
 
 const MOST = 10;
 
 export function Overview(props: {
   result: RunResult;
   outline: Outline;
+  needs: string | null;
   streams: Streams;
   workflow?: Workflow;
   choose(call: number): void;
@@ -24,59 +26,59 @@ export function Overview(props: {
 }) {
   const { result, outline, workflow } = props;
   const [started, setStarted] = useState(0); // A turn that is started here begins with no cards and an empty form.
-  const failed = outline.calls.findLast((call) => call.status === "failed");
+  const failed = outline.failed_call,
+    isLatest = outline.turn === outline.turns;
   return (
     <>
       <header>
         <h2>Overview</h2>
       </header>
-      {outline.turn < outline.turns ? (
-        <div class="body">
+      <div class="body" key={started}>
+        {!isLatest && (
           <p class="hint">
-            This is an earlier turn. Choose a call to see what it did, or go to{" "}
+            This is an earlier turn. Go to{" "}
             <a href={threadLink(result.thread_id, { view: workflow?.chats ? "calls" : undefined })}>the latest turn</a>.
           </p>
-        </div>
-      ) : (
-        <div class="body" key={started}>
-          <Questions result={result} under="" onAnswered={props.onChanged} />
-          {result.error && (
-            <Section title="Error">
-              <Problem error={result.error} />
-              {failed && (
-                <button class="link" onClick={() => props.choose(failed.id)}>
-                  Show the call that failed
-                </button>
-              )}
-            </Section>
-          )}
-          {result.wake_at && <p class="note">It wakes at {moment(result.wake_at)}.</p>}
-          {[...props.streams].slice(0, MOST).map(([path, text]) => (
-            <Stream key={path} path={path} text={text} />
-          ))}
-          <Running calls={outline.calls} choose={props.choose} />
-          {result.status === "completed" && (
-            <Section title="Output">
-              <Value value={result.output} />
-            </Section>
-          )}
-          {Object.keys(result.state).length > 0 && (
-            <Section title="State">
-              <Value value={result.state} />
-            </Section>
-          )}
-          {workflow && isOver(result.status) && (
-            <Section title="Next turn">
-              <Start
-                workflow={workflow}
-                thread={result.thread_id}
-                onStarted={() => (setStarted(started + 1), props.onChanged())}
-              />
-            </Section>
-          )}
-          <p class="hint">Choose a call in the graph or the timeline to see what it did.</p>
-        </div>
-      )}
+        )}
+        {isLatest && <Questions result={result} under="" onAnswered={props.onChanged} />}
+        {result.error && (
+          <Section title="Error">
+            <Problem error={result.error} />
+            {failed !== null && (
+              <button class="link" onClick={() => props.choose(failed)}>
+                Show the call that failed
+              </button>
+            )}
+          </Section>
+        )}
+        <Waits waits={outline.waits} needs={isLatest ? props.needs : null} choose={props.choose} />
+        {workflow && <Choices thread={result.thread_id} outline={outline} onDone={props.onChanged} />}
+        {result.wake_at && !outline.waits.length && <p class="note">It wakes at {moment(result.wake_at)}.</p>}
+        {[...props.streams].slice(0, MOST).map(([path, text]) => (
+          <Stream key={path} path={path} text={text} />
+        ))}
+        <Running calls={outline.calls} choose={props.choose} />
+        {result.status === "completed" && (
+          <Section title="Output">
+            <Value value={result.output} />
+          </Section>
+        )}
+        {Object.keys(result.state).length > 0 && (
+          <Section title="State">
+            <Value value={result.state} />
+          </Section>
+        )}
+        {workflow && isLatest && isOver(result.status) && (
+          <Section title="Next turn">
+            <Start
+              workflow={workflow}
+              thread={result.thread_id}
+              onStarted={() => (setStarted(started + 1), props.onChanged())}
+            />
+          </Section>
+        )}
+        <p class="hint">Choose a call in the graph or the timeline to see what it did.</p>
+      </div>
     </>
   );
 }

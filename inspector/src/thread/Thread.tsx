@@ -25,7 +25,7 @@ export function Thread(props: {
   opensAsChat: boolean;
 }) {
   const { id, turn, call } = props;
-  const { result, outline, error, streams, refresh } = useThread(id, turn);
+  const { result, outline, summary, error, streams, refresh } = useThread(id, turn);
   const mayFork = useMe().is_admin;
   useEffect(() => void props.onQuestions(), [result?.questions.length]);
   if (!result || !outline)
@@ -45,6 +45,7 @@ export function Thread(props: {
   const chosen = outline.calls.find((each) => each.id === call);
   const tokens = outline.calls.reduce((sum, each) => sum + each.tokens, 0);
   const isLatest = outline.turn === outline.turns;
+  const origin = outline.forked_from;
   const view = props.opensAsChat ? "calls" : undefined;
   // Replacing keeps arrow keys out of the history.
   const link = (call?: number) => threadLink(id, { view, turn, call });
@@ -60,11 +61,18 @@ export function Thread(props: {
     >
       <header>
         <h1 title={id}>{id}</h1>
-        <Badge status={isLatest ? result.status : outline.status} />
+        <Badge status={result.status} />
         <p class="meta">
           <span>{outline.workflow}</span>
           <span>{count(outline.calls.length, "call")}</span>
           {tokens > 0 && <span>{count(tokens, "token")}</span>}
+          {origin && (
+            <span>
+              Forked from{" "}
+              <a href={threadLink(origin.thread_id, { view: "calls", turn: origin.turn })}>{origin.thread_id}</a> at{" "}
+              <code title={origin.path}>{origin.path.split("/").at(-1)}</code>
+            </span>
+          )}
         </p>
         {(props.opensAsChat || outline.calls.some((each) => each.name === "model_request")) && (
           <ViewSwitch id={id} shown="calls" />
@@ -90,13 +98,21 @@ export function Thread(props: {
             </button>
           </nav>
         )}
-        <Actions result={result} outline={outline} canRun={!!workflow} onDone={refresh} />
+        <Actions
+          result={result}
+          outline={outline}
+          isBusy={summary?.status === "running"}
+          canRun={!!workflow}
+          onDone={refresh}
+        />
       </header>
       <div class="panes">
         <Graph workflow={workflow} calls={outline.calls} chosen={call} choose={choose} />
         <Timeline calls={outline.calls} chosen={call} choose={choose} />
         <aside class="pane" aria-label="Details">
-          <FileSource.Provider value={call ? `${threadUrl(id)}/calls/${call}` : threadUrl(id)}>
+          <FileSource.Provider
+            value={call ? `${threadUrl(id)}/calls/${call}` : `${threadUrl(id)}?turn=${outline.turn}`}
+          >
             {call ? (
               <CallPanel
                 key={call}
@@ -114,6 +130,7 @@ export function Thread(props: {
               <Overview
                 result={result}
                 outline={outline}
+                needs={summary?.waits_for ?? null}
                 streams={streams}
                 workflow={workflow}
                 choose={choose}

@@ -3,9 +3,10 @@ import { useEffect, useMemo, useRef, useState } from "preact/hooks";
 import { duration, isBuiltIn } from "../format";
 import { Empty, Mark } from "../parts";
 import type { Call } from "../shapes";
-import { endOf, labelOf, rowsOf, scaleOf } from "./rows";
+import { labelOf, rowsOf, scaleOf, secondsOf, spansOf } from "./rows";
 
-const HEIGHT = 28;
+const HEIGHT = 28,
+  MOST_BARS = 200;
 
 export function Timeline({ calls, chosen, choose }: { calls: Call[]; chosen?: number; choose(call: number): void }) {
   const [closed, setClosed] = useState(new Set<number>());
@@ -72,8 +73,7 @@ export function Timeline({ calls, chosen, choose }: { calls: Call[]; chosen?: nu
           {rows
             .slice(first, first + Math.ceil(Math.max(innerHeight, screen.height) / HEIGHT) + 16)
             .map(({ call, depth, isParent }) => {
-              const end = endOf(call),
-                left = scale(call.started_at);
+              const tries = call.attempts - Number(call.fell_back);
               return (
                 <div
                   key={call.id}
@@ -91,17 +91,23 @@ export function Timeline({ calls, chosen, choose }: { calls: Call[]; chosen?: nu
                     <Mark status={call.status} />
                     <span class="label">
                       {isBuiltIn(call.name) ? <i>{call.name.slice(1)}</i> : call.name}
-                      {call.run_id !== 1 && <small>@{call.run_id}</small>}
+                      {call.run_id !== 1 && !call.is_undo && <small>@{call.run_id}</small>}
                     </span>
-                    {call.attempts > 1 && <span class="tally">{call.attempts} tries</span>}
+                    {tries > 1 && <span class="tally">{tries} tries</span>}
+                    {call.fell_back && <span class="tally">on_error</span>}
+                    {call.is_undo && <span class="tally">undo</span>}
                   </span>
                   <span class="track">
-                    <span
-                      class={isParent ? "bar above" : "bar"}
-                      style={{ left: `${left * 100}%`, width: `${(scale(end ?? call.started_at) - left) * 100}%` }}
-                    />
+                    {spansOf(call)
+                      .slice(-MOST_BARS)
+                      .map(({ from, to }) => (
+                        <span
+                          class={isParent ? "bar above" : "bar"}
+                          style={{ left: `${scale(from) * 100}%`, width: `${(scale(to) - scale(from)) * 100}%` }}
+                        />
+                      ))}
                   </span>
-                  <small>{end && duration(end - call.started_at)}</small>
+                  <small>{call.status !== "interrupted" && call.spans.length > 0 && duration(secondsOf(call))}</small>
                 </div>
               );
             })}

@@ -6,6 +6,8 @@ export interface Link {
   source: string;
   target: string;
   label: string;
+  /** Null for an edge without one, and for a goto. */
+  route: unknown;
   isGoto: boolean;
   isTaken: boolean;
 }
@@ -38,28 +40,20 @@ const boxOf = (name: string, kind: string, description: string | null = null): B
 
 const nodeIn = (box: Box, name: string) =>
   entry(box.nodes, name, () => boxOf(name, name === "START" || name === "END" ? "terminal" : "node"));
-const keyOf = (source: string, target: string, isGoto: boolean) => JSON.stringify([source, target, isGoto]);
 
-function linkIn(box: Box, source: string, target: string, isGoto: boolean): Link {
+function linkIn(box: Box, source: string, target: string, isGoto: boolean, route: unknown = null): Link {
   nodeIn(box, source);
   nodeIn(box, target);
-  return entry(box.links, keyOf(source, target, isGoto), () => ({
-    source,
-    target,
-    isGoto,
-    isTaken: false,
-    label: isGoto ? "goto" : "",
-  }));
+  const label = isGoto ? "goto" : `${route ?? ""}`;
+  const key = JSON.stringify([source, target, isGoto, typeof route, label]);
+  return entry(box.links, key, () => ({ source, target, isGoto, isTaken: false, route, label }));
 }
 
 function declared({ name, kind, description, graph }: GraphNode): Box {
   const box = boxOf(name, kind, description);
   if (graph) nodeIn(box, "START");
   for (const node of graph?.nodes ?? []) box.nodes.set(node.name, declared(node));
-  for (const { source, target, route } of graph?.edges ?? []) {
-    const link = linkIn(box, source, target, false);
-    if (route !== null) link.label += `${link.label && ", "}${route}`;
-  }
+  for (const { source, target, route } of graph?.edges ?? []) linkIn(box, source, target, false, route);
   return box;
 }
 
@@ -74,11 +68,13 @@ export function diagramOf(workflow: GraphNode | undefined, calls: Call[]): { roo
     let box = root;
     if (above && call.via && above.kind !== "called") {
       box = nodeIn(above, call.name);
-      for (const from of call.via.length ? call.via.map((id) => byId.get(id)) : [undefined]) {
-        const source = from?.name ?? "START";
-        // A subgraph that was left by goto_parent has no edge to where it went on.
-        const isGoto = !!from?.goto || (above.kind === "workflow" && !above.links.has(keyOf(source, call.name, false)));
-        linkIn(above, source, call.name, isGoto).isTaken = true;
+      for (const id of call.via.length ? call.via : [0]) {
+        const from = byId.get(id);
+        if (id && !from) continue; // The step that led here was pruned.
+        const edges = edgesTaken(above, from, call.name);
+        // Without one it was a goto, or an edge that the code of that time had.
+        if (!edges.length) edges.push(linkIn(above, from?.name ?? "START", call.name, !!from?.goto));
+        for (const edge of edges) edge.isTaken = true;
       }
     } else if (above) {
       const isRecursion = above.kind === "called" && above.name === call.name;
@@ -87,16 +83,33 @@ export function diagramOf(workflow: GraphNode | undefined, calls: Call[]): { roo
     box.calls.push(call);
     boxes.set(call.id, box);
   }
-  const followed = new Set(calls.flatMap((call) => call.via ?? []));
   for (const call of calls) {
-    const ending =
-      call.via &&
-      call.status === "completed" &&
-      !followed.has(call.id) &&
-      boxes.get(call.parent!)?.links.get(keyOf(call.name, "END", false));
-    if (ending) ending.isTaken = true;
+    const graph = call.via && (call.status === "completed" || call.status === "undone") && boxes.get(call.parent!);
+    // No call starts at END, so only the step's own result tells whether it went there.
+    for (const edge of graph ? edgesTaken(graph, call, "END") : []) edge.isTaken = true;
   }
   return { root, boxes };
+}
+
+/** The edges to a node that a step's routes chose. Without a step, those from START. */
+function edgesTaken(graph: Box, from: Call | undefined, target: string): Link[] {
+  if (from?.goto || from?.leaves) return [];
+  const out = [...graph.links.values()].filter((link) => link.source === (from?.name ?? "START") && !link.isGoto);
+  const matched = from?.routes.filter((route) => out.some((link) => link.route === route)) ?? [];
+  const chosen = [null, ...(matched.length ? matched : ["default"])];
+  return out.filter((link) => link.target === target && chosen.includes(link.route));
+}
+
+/** How many calls a box stands for, and how many of them have the status that it shows. */
+export function tallyOf(box: Box): { all: number; alike: number } {
+  const status = foremost(box)?.status;
+  return { all: box.calls.length, alike: box.calls.filter((call) => call.status === status).length };
+}
+
+export function countOf(box: Box): string {
+  const { all, alike } = tallyOf(box);
+  const [some, total] = [alike, all].map((n) => n.toLocaleString("en"));
+  return all < 2 ? "" : alike < all ? `${some} of ${total}` : `×${total}`;
 }
 
 /** The call that stands for a box: one that needs attention, or else the latest. */

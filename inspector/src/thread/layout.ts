@@ -14,7 +14,10 @@ function widthOf(text: string, size: number): number {
   return Math.ceil(pen.measureText(clipped(text)).width);
 }
 
-/** What elkjs is given. It holds no status or count, so it changes only when the picture has to. */
+/** For a count such as "1 of 5,000", beyond what every box has. */
+const roomFor = ({ calls }: Box) => (calls.length < 2 ? 0 : 16 * String(calls.length).length - 8);
+
+/** What elkjs is given. It holds no status, and of a count only its digits, so it changes only when the picture has to. */
 export function planOf(box: Box, id = "root"): ElkNode {
   if (box.kind === "terminal")
     return {
@@ -23,10 +26,13 @@ export function planOf(box: Box, id = "root"): ElkNode {
       height: 12,
       layoutOptions: { [LAYER]: box.name === "START" ? "FIRST" : "LAST" },
     };
-  const title = widthOf(box.name, 13) + 76;
+  const title = widthOf(box.name, 13) + 76 + roomFor(box);
   if (!box.nodes.size) {
     const lines = linesOf(box);
-    const width = Math.max(title, ...lines.map((line) => widthOf(line.box.name, 12) + line.depth * INDENT + 96));
+    const width = Math.max(
+      title,
+      ...lines.map((line) => widthOf(line.box.name, 12) + line.depth * INDENT + 96 + roomFor(line.box)),
+    );
     return { id, width, height: HEAD + (lines.length && lines.length * LINE + 8) };
   }
   const linked = new Set([...box.links.values()].flatMap(({ source, target }) => [source, target]));

@@ -19,10 +19,14 @@ export function useThread(id: string, turn: number | undefined) {
     () => api<ThreadProgress>(`${url}/summary${query({ after: seen.current?.seq })}`),
     (data) => (data?.status === "running" ? 1000 : 2000),
   );
-  const result = useLoad<RunResult>(summary.data ? url : null);
   const outline = useLoad<Outline>(summary.data ? `${url}/calls${query({ turn })}` : null, (data) =>
     data?.status === "running" ? 1000 : Infinity,
   );
+  // A result is asked for by its turn, and the two are shown only as a pair, so that no two turns are ever mixed.
+  const number = outline.data?.turn;
+  const result = useLoad<RunResult>(number ? `${url}${query({ turn: number })}` : null);
+  const pair = useRef<{ result: RunResult; outline: Outline }>(undefined);
+  if (result.data && outline.data) pair.current = { result: result.data, outline: outline.data };
   const streams = useRef<Streams>(new Map()).current;
   const [, redraw] = useState(0);
   const refresh = summary.refresh;
@@ -51,10 +55,10 @@ export function useThread(id: string, turn: number | undefined) {
       if (kind === "question" || kind === "result") summary.refresh();
     });
     return () => (stop.abort(), streams.clear());
-  }, [isLive, turn]);
+  }, [isLive, number]);
   return {
-    result: result.data,
-    outline: outline.data,
+    ...pair.current,
+    summary: summary.data,
     error: summary.error ?? result.error ?? outline.error,
     streams,
     refresh,

@@ -9,8 +9,10 @@ export interface Row {
 }
 
 export const labelOf = (call: Call) => `${call.name}@${call.run_id}`;
-export const endOf = (call: Call) =>
-  call.ended_at ?? (call.status === "running" || call.status === "paused" ? now() : null);
+/** When it ran, up to now if it still does. */
+export const spansOf = (call: Call) =>
+  call.spans.map(([from, to]) => ({ from: Math.min(from, to ?? now()), to: to ?? now() }));
+export const secondsOf = (call: Call) => spansOf(call).reduce((sum, { from, to }) => sum + to - from, 0);
 
 /** Depth first. A filter keeps the calls whose label or status has its text, and those above them. */
 export function rowsOf(calls: Call[], closed: Set<number>, filter: string): Row[] {
@@ -35,15 +37,18 @@ export function rowsOf(calls: Call[], closed: Set<number>, filter: string): Row[
 export function scaleOf(calls: Call[]): (moment: number) => number {
   const parents = new Set(calls.map((call) => call.parent));
   const spans: { from: number; to: number; at: number }[] = [];
-  for (const call of calls.toSorted((a, b) => a.started_at - b.started_at)) {
+  const all = calls.flatMap((call) => {
     const works = !parents.has(call.id) && !isBuiltIn(call.name) && call.status !== "paused";
-    const to = (works && endOf(call)) || call.started_at,
+    return spansOf(call).map((span) => ({ ...span, works }));
+  });
+  for (const { from, to: end, works } of all.sort((a, b) => a.from - b.from)) {
+    const to = works ? end : from,
       last = spans.at(-1);
-    if (last && call.started_at <= last.to) last.to = Math.max(last.to, to);
-    else spans.push({ from: call.started_at, to, at: 0 });
+    if (last && from <= last.to) last.to = Math.max(last.to, to);
+    else spans.push({ from, to, at: 0 });
   }
   const longestWait = Math.max(0.02, spans.reduce((sum, { from, to }) => sum + to - from, 0) / 8);
-  const end = calls.reduce((latest, call) => Math.max(latest, endOf(call) ?? 0), 0);
+  const end = all.reduce((latest, { to }) => Math.max(latest, to), 0);
   const place = ({ from, to, at }: (typeof spans)[number], moment: number) =>
     at + Math.min(moment - from, to - from + longestWait);
   spans.forEach((span, index) => (span.at = index && place(spans[index - 1], span.from)));

@@ -30,7 +30,8 @@ export function Picture({ src, name }: { src?: string; name: string }) {
 }
 
 async function base64Of(file: StoredFile, source: string) {
-  const queryFn = () => api(`${source}?files=true`).then((whole) => new Map(filesIn(whole)));
+  const queryFn = () =>
+    api(`${source}${source?.includes("?") ? "&" : "?"}files=true`).then((whole) => new Map(filesIn(whole)));
   return (await cache.fetchQuery({ queryKey: ["files", source], queryFn })).get(file.digest) ?? null;
 }
 

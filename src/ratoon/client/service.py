@@ -11,8 +11,10 @@ from dataclasses import replace
 from time import time
 from typing import Any, NamedTuple, cast
 
+from ratoon.client.call_state import CallStates
 from ratoon.client.question_status import QuestionStatus, question_status
 from ratoon.client.runner import Runner
+from ratoon.client.shown_call_state import ShownStates
 from ratoon.client.shown_state import returned_state
 from ratoon.client.threads import Threads
 from ratoon.engine.answering import questions_in
@@ -34,6 +36,7 @@ from ratoon.ledger.failures import error_of
 from ratoon.ledger.recorded import Recorded, Turn
 from ratoon.ledger.records import CallStarted, OnDivergence, Status, from_row
 from ratoon.ledger.results import Question, RunResult
+from ratoon.ledger.tree import turn_of
 from ratoon.nodes.base import BaseNode
 from ratoon.nodes.inputs import fitted_input
 from ratoon.stores.protocol import Store, ThreadInfo
@@ -198,9 +201,30 @@ class ThreadService(Threads):
         self._nudge()
 
     async def fork(self, thread_id: str, at: str, new_thread_id: str | None, state: Any) -> str:
+        """`state` may send back what was shown of the state at that call."""
         runner = await self.runner_of(thread_id)
-        state = await _sent_state(runner, thread_id, state)
+        if state and (found := await self.call_at(thread_id, at)):
+            runner._encoder.encode(state, "The state")  # Limits first: validating what is too deep could crash.
+            known = found[1].whole.state(found[0])
+            state = returned_state(runner.workflow, runner._schema_at(found[0]), state, known.values if known else {})
         return (await runner.fork(thread_id, at=at, new_thread_id=new_thread_id, state=state)).thread_id
+
+    async def call_at(self, thread_id: str, path: str) -> tuple[Recorded, ShownStates] | None:
+        loaded = await self._load(thread_id, all_turns=True)
+        call = next((each for each in reversed(loaded.history.calls.values()) if each.path == path), None)
+        return (call, await self.states_in(loaded, turn_of(loaded.history, call))) if call and call.parent else None
+
+    async def states_in(self, loaded: LoadedThread, turn: Turn) -> ShownStates:
+        """Another app's thread must have been loaded with all its turns."""
+        if (runner := self.runners.get(loaded.thread.workflow)) is None:
+            return ShownStates(CallStates.without_app(loaded.history, turn), None)
+        whole = await CallStates.load(runner._program, runner.workflow, self._committer, loaded, turn)
+        return ShownStates(whole, runner.workflow)
+
+    async def turn_seq(self, thread_id: str, number: int) -> int:
+        if (latest := (await self._latest(thread_id)).turn).number == number:
+            return latest.id
+        return (await self.load_turn(thread_id, number))[1].id
 
     async def page(self, limit: int, before: ThreadInfo | str | None, **only: Any) -> Page:
         """It takes the filters of `threads`, and goes by `status_of`, which for a due thread is not the stored one."""

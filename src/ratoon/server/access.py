@@ -47,6 +47,7 @@ _OPEN_TO_USERS: dict[str, Literal["anybody", "owner", "owner, unless a queued ca
     "GET /api/threads/{id}/history": "owner",
     "GET /api/threads/{id}/calls": "owner",
     "GET /api/threads/{id}/calls/{call}": "owner",
+    "GET /api/threads/{id}/calls/{call}/exchange": "owner",
     "GET /api/threads/{id}/events": "owner",
     "POST /api/threads/{id}/send": "owner",
     # Its caller would send a queued call off again, or go on as if it had failed.

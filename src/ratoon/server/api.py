@@ -11,20 +11,24 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from ratoon.client.messages import ChatMessage
 from ratoon.client.question_status import QuestionStatus
+from ratoon.client.resume_choices import resume_choices
 from ratoon.client.runner import Runner
 from ratoon.client.service import summary, traceable
 from ratoon.client.shown_state import with_shown_state
 from ratoon.engine.cancelling import CANCEL_TIMEOUT
+from ratoon.engine.loading import LoadedThread
 from ratoon.errors import Damaged, NodeNotFound, RatoonError, UnsupportedValue, UsageError
 from ratoon.ledger.events import LIVE
+from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import Status
 from ratoon.ledger.results import RunResult
-from ratoon.ledger.tree import CallTree, Outline, call_tree, one_call, outline
+from ratoon.ledger.tree import CallTree, call_tree, one_call, outline, state_at, turn_of
 from ratoon.server import addressed, shapes
 from ratoon.server.access import Access
 from ratoon.server.chat import chat_of
 from ratoon.server.describing import described
 from ratoon.server.errors import as_json, error_name
+from ratoon.server.exchange import exchange_of
 from ratoon.server.files import attachment, received
 from ratoon.server.parameters import Before, Caller, Files, Limit, Only, Service, Thread, ThreadId, TurnNumber, Wait
 from ratoon.stores.protocol import ThreadInfo
@@ -118,9 +122,12 @@ async def inbox_count(access: Caller) -> Response:
 
 
 @router.get("/threads/{thread_id}", response_model=RunResult)
-async def get(access: Caller, thread: Thread, wait: Wait = 0, files: Files = False) -> Response:
-    """Where the thread stands."""
-    return await _shown(access, thread, await access.service.result(thread, wait), files)
+async def get(
+    access: Caller, thread: Thread, wait: Wait = 0, turn: TurnNumber = None, files: Files = False
+) -> Response:
+    """Where the thread stands, or stood at the end of a turn."""
+    of = None if turn is None else await access.service.turn_seq(thread, turn)
+    return await _shown(access, thread, await access.service.result(thread, wait, of=of), files)
 
 
 @router.get("/threads/{thread_id}/summary", response_model=shapes.ThreadProgress)
@@ -189,7 +196,13 @@ async def resume(access: Caller, thread: Thread, body: shapes.Resume | None = No
 @router.post("/threads/{thread_id}/fork", response_model=RunResult)
 async def fork(access: Caller, thread: Thread, body: shapes.Fork, wait: Wait = 0) -> Response:
     """Makes a thread that has what finished before the call at a path. It stays paused unless `resume` is set."""
-    state = await received(body.state, partial(access.shown_result, thread))
+
+    async def shown_there() -> Any:
+        found = await access.service.call_at(thread, body.at)
+        known = found and state_at(*found)
+        return [await access.shown_result(thread), jsonable(known)]
+
+    state = await received(body.state, shown_there)
     made = await access.service.fork(thread, body.at, body.new_thread_id, state)
     if body.resume:
         await access.service.resume(made)
@@ -200,7 +213,9 @@ async def fork(access: Caller, thread: Thread, body: shapes.Fork, wait: Wait = 0
 async def history(access: Caller, thread: Thread, turn: TurnNumber = None, files: Files = False) -> Response:
     """A turn's call tree, with all of its values."""
     loaded, found = await access.service.load_turn(thread, turn)
-    tree = call_tree(loaded.history, found, plain=loaded.thread.workflow not in access.service.runners)
+    is_foreign = loaded.thread.workflow not in access.service.runners
+    states = await access.service.states_in(loaded, found) if access.is_admin and not is_foreign else None
+    tree = call_tree(loaded.history, found, plain=is_foreign, states=states)
     return await _shown(access, thread, access.without_veiled(tree, loaded.history), files)
 
 
@@ -222,22 +237,39 @@ async def chat(
     return as_json(plain if files else without_bytes(plain))
 
 
-@router.get("/threads/{thread_id}/calls", response_model=Outline)
-async def calls(service: Service, thread: Thread, turn: TurnNumber = None) -> Response:
+@router.get("/threads/{thread_id}/calls", response_model=shapes.TurnOutline)
+async def calls(access: Caller, thread: Thread, turn: TurnNumber = None) -> Response:
     """A turn's calls as a flat list without their values, which stays small for a large thread."""
-    loaded, found = await service.load_turn(thread, turn)
-    return as_json(outline(loaded.history, found))
+    loaded, found = await access.service.load_turn(thread, turn)
+    choices = resume_choices(found, loaded.thread.waits_for) if access.is_admin and found is loaded.turn else []
+    return as_json({**outline(loaded.history, found), "choices": choices})
 
 
 @router.get("/threads/{thread_id}/calls/{call_id}", response_model=CallTree)
 async def call(access: Caller, thread: Thread, call_id: int, files: Files = False) -> Response:
     """One call in full, without its children."""
-    loaded = await access.service.load(thread, all_turns=call_id < await _latest_turn(access, thread))
-    if (found := loaded.history.calls.get(call_id)) is None or found.parent is None:
-        raise NodeNotFound(f"The thread {thread!r} has no call with the id {call_id}.")
-    is_foreign = loaded.thread.workflow not in access.service.runners
-    tree = one_call(loaded.history, found, is_foreign=is_foreign)
+    loaded, found, is_foreign = await _loaded_call(access, thread, call_id)
+    states = await access.service.states_in(loaded, turn_of(loaded.history, found)) if access.is_admin else None
+    tree = one_call(loaded.history, found, is_foreign=is_foreign, states=states)
     return await _shown(access, thread, access.without_veiled(tree, loaded.history), files)
+
+
+@router.get("/threads/{thread_id}/calls/{call_id}/exchange", response_model=list[shapes.Round])
+async def exchange(access: Caller, thread: Thread, call_id: int, files: Files = False) -> Response:
+    """An agent's requests to its model, each with the reply and the tool calls that followed."""
+    loaded, found, is_foreign = await _loaded_call(access, thread, call_id)
+    rounds = exchange_of(loaded.history, found, plain=is_foreign, is_admin=access.is_admin)
+    return as_json(rounds if files else without_bytes(rounds))
+
+
+async def _loaded_call(access: Access, thread_id: str, call_id: int) -> tuple[LoadedThread, Recorded, bool]:
+    """With whether it is another app's."""
+    thread = await access.service.info(thread_id)
+    is_foreign = thread.workflow not in access.service.runners
+    loaded = await access.service.load(thread_id, all_turns=is_foreign or call_id < thread.head.turn)
+    if (found := loaded.history.calls.get(call_id)) is None or found.parent is None:
+        raise NodeNotFound(f"The thread {thread_id!r} has no call with the id {call_id}.")
+    return loaded, found, is_foreign
 
 
 @router.get("/threads/{thread_id}/events", response_class=EventSourceResponse)

@@ -11,6 +11,7 @@ from ratoon.client.question_status import question_status
 from ratoon.engine.loading import LoadedThread
 from ratoon.ledger.conversation import is_tool_call
 from ratoon.ledger.failures import error_of
+from ratoon.ledger.history import History
 from ratoon.ledger.mail import queued_in
 from ratoon.ledger.recorded import MODEL_REQUEST, Recorded, Turn
 from ratoon.ledger.tree import CallStatus, call_statuses
@@ -88,21 +89,24 @@ class _TurnReader:
         yield from (self._of_tool(agent, each) for each in agent.children if is_tool_call(each) and not each.built_in)
 
     def _of_tool(self, agent: Recorded, tool: Recorded) -> Item:
-        arguments, result = self._value(self._loaded.history.input_of(tool)), self._value(tool.output)
-        status, error = self._statuses[tool], None
-        if tool.failure:
-            error = tool.failure.message if self._access.is_admin else tool.failure.error_type
-        match arguments, result:  # A pydantic-ai tool's come with more.
-            case [dict(), str(), *_], {"returned": {"return_value": result}}:
-                pass
-            case [dict(), str(), *_], {"raised": str(), "with": told}:
-                result, status, error = None, "failed", told if isinstance(told, str) else "It waited for an answer."
-        arguments = arguments[0] if isinstance(arguments, list) and arguments else arguments
-        if tool.name == TRANSFER and status == "completed" and isinstance(arguments, dict):
-            return _item("handoff", tool.id, agent, to=arguments.get("agent_name"))
-        return _item(
-            "tool", tool.id, agent, name=tool.name, arguments=arguments, result=result, status=status, error=error
-        )
+        history, status = self._loaded.history, self._statuses[tool]
+        used = tool_use(history, tool, status, plain=self._plain, is_admin=self._access.is_admin)
+        if tool.name == TRANSFER and used["status"] == "completed" and isinstance(used["arguments"], dict):
+            return _item("handoff", tool.id, agent, to=used["arguments"].get("agent_name"))
+        return _item("tool", tool.id, agent, **used)
+
+
+def tool_use(history: History, tool: Recorded, status: CallStatus, *, plain: bool, is_admin: bool) -> Item:
+    output = tool.undo_call.start.input if tool.undo_call else tool.output
+    arguments, result = (jsonable(readable(blob or NONE, plain=plain)) for blob in (history.input_of(tool), output))
+    error = tool.failure and (tool.failure.message if is_admin else tool.failure.error_type)
+    match arguments, result:  # A pydantic-ai tool's come with more.
+        case [dict(), str(), *_], {"returned": {"return_value": result}}:
+            pass
+        case [dict(), str(), *_], {"raised": str(), "with": told}:
+            result, status, error = None, "failed", told if isinstance(told, str) else "It waited for an answer."
+    arguments = arguments[0] if isinstance(arguments, list) and arguments else arguments
+    return {"name": tool.name, "arguments": arguments, "result": result, "status": status, "error": error}
 
 
 def _item(kind: str, seq: int, by: Recorded, **more: Any) -> Item:

@@ -21,7 +21,7 @@ from ratoon.errors import (
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.history import History
 from ratoon.ledger.results import Question, RunResult
-from ratoon.ledger.tree import CallTree
+from ratoon.ledger.tree import CallError, CallTree
 from ratoon.ledger.veils import is_veiled
 
 T = TypeVar("T")
@@ -54,11 +54,18 @@ def redacted(value: T, may_answer: Callable[[str | None], bool]) -> T:
                 input=None if is_hidden else value.input,
                 output=None if is_hidden else value.output,
                 writes=[write for write in value.writes if not write.key.startswith(APP_MEMORY)],
-                error=value.error and replace(value.error, message="", traceback=""),
+                error=_without_text(value.error),
+                attempt_log=[replace(each, error=_without_text(each.error)) for each in value.attempt_log],
+                arguments=None,  # A subgraph may know the app's memory by another name.
+                state=None,
                 question=redacted(value.question, may_answer),
                 children=[redacted(each, may_answer) for each in value.children],
             )
     return value
+
+
+def _without_text(error: CallError | None) -> CallError | None:
+    return error and replace(error, message="", traceback="")
 
 
 def without_veiled(tree: CallTree, history: History) -> CallTree:

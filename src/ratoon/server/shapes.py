@@ -5,10 +5,12 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
 
+from ratoon.client.resume_choices import Choice
 from ratoon.engine.driver import Retry
 from ratoon.engine.inputs import Expect, IfBusy
 from ratoon.ledger.records import OnDivergence, Route, Status
 from ratoon.ledger.results import Question, Usage
+from ratoon.ledger.tree import CallStatus, Outline
 
 
 class _Body(BaseModel):
@@ -166,6 +168,36 @@ class InboxPage(TypedDict):
     questions: list[Asking]
     unreadable: list[Unreadable]
     next: str | None
+
+
+class TurnOutline(Outline):
+    choices: list[Choice]
+    """The values of `on_divergence` or `retry` with which a resume can get further."""
+
+
+class ToolUse(TypedDict):
+    call: int
+    name: str
+    arguments: Any
+    result: Any
+    status: CallStatus
+    error: str | None
+    by_hook: bool
+    """Whether `before_tool` gave the result or the error, so that the tool did not run."""
+
+
+class Round(TypedDict):
+    call: int
+    status: CallStatus
+    sent: list[str] | None
+    """The text that the request added. It is recorded with the reply."""
+    input: Any
+    """The agent's, if its first request has no reply."""
+    reply: dict[str, Any] | None
+    error: str | None
+    tools: list[ToolUse]
+    not_run: dict[str, int]
+    """By a tool's name, how many of the reply's calls were turned down before they began."""
 
 
 class GraphEdge(TypedDict):

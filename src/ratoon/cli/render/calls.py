@@ -23,7 +23,7 @@ from ratoon.cli.render.output import (
     value_line,
 )
 from ratoon.ledger.results import Usage, dollars
-from ratoon.ledger.tree import CallTree
+from ratoon.ledger.tree import CallError, CallTree, KnownState
 
 _CALLS, _ALIKE = 60, 6
 """How many calls are shown: in all, and of one node under one parent."""
@@ -40,7 +40,7 @@ class CallOutline:
     def lines(self, call: CallTree, margin: str, *, in_full: bool = False) -> Iterator[str]:
         facts = [
             "" if call.status == "completed" else call.status,
-            "" if call.ended_at is None else duration(call.ended_at - call.started_at),
+            "" if call.seconds is None else duration(call.seconds),
             counted(call.attempts, "attempt") if call.attempts > 1 else "",
             spent(call.usage) if call.usage else "",
         ]
@@ -56,10 +56,14 @@ class CallOutline:
         if call.answered_at is not None:
             who = "" if call.answered_by is None else f" by {line(call.answered_by)}"
             yield margin + dim(f"answered{who} at {moment(call.answered_at)}")
-        if (error := call.error) and (in_full or error.path == call.path):
+        if len(call.attempt_log) > 1:
+            yield from self._attempts(call, margin, width, in_full)
+        elif (error := call.error) and (in_full or error.path == call.path):
             yield f"{margin}{coloured('error ', 'failed')} {line(f'{error.error_type}: {error.message}', width)}"
             if in_full:
-                yield indent(safe(error.traceback or error.message).rstrip(), margin + "  ")
+                yield _traceback(error, margin)
+        if call.state:
+            yield from _state(call.state, margin, width)
         hidden: Counter[tuple[str, str]] = Counter()
         for child in call.children:
             if self._shown is None or id(child) in self._shown:
@@ -71,6 +75,33 @@ class CallOutline:
             kinds = [f"{count:,} {line(name)} {status}" for (name, status), count in hidden.most_common(_ALIKE)]
             yield margin + dim(f"… {hidden.total():,} more: {', '.join(kinds)}{', …' * (len(hidden) > _ALIKE)}")
 
+    def _attempts(self, call: CallTree, margin: str, width: int | None, in_full: bool) -> Iterator[str]:
+        skipped = 0 if in_full or self._shown is None else max(0, len(call.attempt_log) - _ALIKE)
+        if skipped:
+            self.folded = True
+            yield margin + dim(f"… {counted(skipped, 'earlier attempt')}")
+        for number, each in enumerate(call.attempt_log[skipped:], skipped + 1):
+            what = f"attempt {number}{' (on_error)' * each.is_on_error} at {moment(each.started_at)}"
+            is_over = each.error or call.ended_at
+            yield margin + dim(f"{what}, {duration(each.seconds)}" if is_over else what)
+            if error := each.error:
+                yield f"{margin}{coloured('error ', 'failed')} {line(f'{error.error_type}: {error.message}', width)}"
+                if in_full:
+                    yield _traceback(error, margin)
+
+
+def _traceback(error: CallError, margin: str) -> str:
+    return indent(safe(error.traceback or error.message).rstrip(), margin + "  ")
+
+
+def _state(state: KnownState, margin: str, width: int | None) -> Iterator[str]:
+    if state.values or state.unknown:
+        yield margin + dim("state when it began")
+        yield from (f"{margin}  {line(key)} = {value_line(value, width)}" for key, value in state.values.items())
+        yield from (f"{margin}  {line(key)} {dim(f'is not known. {line(why)}')}" for key, why in state.unknown.items())
+        if state.caveat:
+            yield f"{margin}  {dim(line(state.caveat))}"
+
 
 def _details(call: CallTree) -> Iterator[tuple[str, object]]:
     if call.question:
@@ -79,10 +110,18 @@ def _details(call: CallTree) -> Iterator[tuple[str, object]]:
             yield "to", call.question.to
     elif call.input is not None:
         yield "in", call.input
+    if call.arguments:
+        yield "takes", call.arguments
     if call.output is not None:
         yield "answer" if call.question else "out", call.output
     for write in call.writes:
         yield "adds" if write.adds else "sets", {write.key: write.value}
+    if call.routes:
+        yield "route", call.routes[0] if len(call.routes) == 1 else call.routes
+    if call.goto is not None:
+        yield "goto", call.goto
+    if call.goto_parent is not None:
+        yield "goto_parent", call.goto_parent
 
 
 def _chosen(root: CallTree) -> set[int]:

@@ -12,6 +12,7 @@ from ratoon.engine.loading import LoadedThread
 from ratoon.errors import InvalidAnswer
 from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.results import Question, RunResult
+from ratoon.ledger.stoppage import unfinished_calls
 
 _LISTED, _PAYLOAD_LINES, _PAYLOAD_WIDTH = 20, 40, 500
 
@@ -79,7 +80,7 @@ def waits(
     thread, turn = loaded.thread, loaded.turn
     if turn.status not in ("paused", "running"):
         return ""
-    calls = _waiting_under(turn)
+    calls = [call for call in unfinished_calls(turn) if call.wait and not call.asked]
     lines = [f"{mark('paused')} {_wait_text(call)}" for call in calls[:_LISTED]]
     if len(calls) > _LISTED:
         lines.append(f"… and {len(calls) - _LISTED:,} more")
@@ -95,13 +96,6 @@ def waits(
         lead = "It has new answers or messages. Go on" if has_mail else "Then go on" if calls else "Go on"
         lines.append(f"{lead} with:\n  {command('resume', [app, thread.thread_id], kept, store=store)}")
     return "\n".join(lines)
-
-
-def _waiting_under(turn: Recorded) -> list[Recorded]:
-    queue = [turn]
-    for call in queue:
-        queue += [c for c in call.children if c.output is None and not (c.failure or c.cancelled or c.abandoned)]
-    return [call for call in queue if call.wait and not call.asked]
 
 
 def _wait_text(call: Recorded) -> str:
