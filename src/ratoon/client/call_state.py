@@ -12,7 +12,7 @@ from typing import Any
 
 from ratoon.engine.driver import Driver
 from ratoon.engine.loading import LoadedThread
-from ratoon.engine.turn import Program
+from ratoon.engine.program import Program
 from ratoon.errors import Damaged, RatoonError, StoreError
 from ratoon.graph.versions import Version, merged
 from ratoon.ledger.history import History
