@@ -124,11 +124,18 @@ def test_show_has_the_state_at_a_call_and_with_the_app_its_arguments(tmp_path):
         assert "hidden-" not in shown
         return shown
 
+    assert 'topic = "one"' in show("--call", "first@1")
     alone = show("--call", "joined@1")
     assert 'topic = "left"' in alone
     assert "log is not known" in alone
     call = json.loads(show("--call", "joined@1", "--json", "--app", f"{__file__}:flow"))["root"]
     assert call["arguments"] == call["output"]
+
+
+def test_a_runners_history_has_the_arguments(tmp_path):
+    run_flow(tmp_path / "db", "one")
+    first = asyncio.run(Runner(flow, store=tmp_path / "db").history("t")).children[0]
+    assert first.arguments == first.output == {"topic": "one", "log": []}
 
 
 def test_a_step_that_after_tool_hides_has_no_state_and_no_exchange(serve):

@@ -82,8 +82,9 @@ class CallStates:
         """`history` has the thread from its beginning."""
         cells = EMPTY
         for each in history.turns[: history.turns.index(turn) + 1]:
-            # A default does not say whether its key may be shown.
-            first = [_unknown(w.key, "It came with a turn's start, which only the app may show.") for w in each.writes]
+            first = list(each.writes)
+            if each.own_keys is None:  # In format 1, a write does not say whether its key may be shown.
+                first = [_unknown(w.key, "It came with a turn's start, which only the app may show.") for w in first]
             kept = [] if each is turn else [*first, *each.written()]
             writes = first if each is turn else [w for w in kept if not each.is_scoped(w.key, TEMPORARY)]
             cells = applied(cells, _usable(writes, OPEN), OPEN)

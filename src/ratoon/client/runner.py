@@ -12,6 +12,7 @@ from typing import Any, Generic, TypedDict, Unpack, overload
 from typing_extensions import TypeVar
 
 from ratoon.client.blocking import block_on
+from ratoon.client.call_state import CallStates
 from ratoon.client.following import ThreadFollower
 from ratoon.client.fork import forked
 from ratoon.client.threads import Threads
@@ -26,7 +27,7 @@ from ratoon.engine.memory import inherited_by_fork, record_of
 from ratoon.errors import Damaged, UsageError
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.history import History
-from ratoon.ledger.recorded import Recorded
+from ratoon.ledger.recorded import Recorded, Turn
 from ratoon.ledger.records import OnDivergence
 from ratoon.ledger.results import RunResult
 from ratoon.nodes.base import BaseNode
@@ -312,6 +313,11 @@ class Runner(Threads, Generic[T]):
 
     def _own_runs(self) -> "list[asyncio.Task[RunResult[T]]]":
         return [run for run in self._streamed.copy() if run.get_loop() is asyncio.get_running_loop()]
+
+    async def _states(self, loaded: LoadedThread, turn: Turn) -> CallStates | None:
+        if loaded.thread.workflow != self.workflow.name:
+            return None
+        return await CallStates.load(self._program, self.workflow, self._committer, loaded, turn)
 
     def _schema_at(self, call: Recorded) -> Schema:
         return schema_at(self.workflow, self._program.schema, call)

@@ -26,11 +26,11 @@ from ratoon.errors import Damaged, ThreadBusy, ThreadNotFound, UnsupportedValue,
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.mail import Cancel, Item, Message, mail_row
 from ratoon.ledger.pruning import awaited, pruned
-from ratoon.ledger.recorded import Recorded
+from ratoon.ledger.recorded import Recorded, Turn
 from ratoon.ledger.records import STATUSES, OnDivergence, Status
 from ratoon.ledger.resets import owes_undo
 from ratoon.ledger.results import Question
-from ratoon.ledger.tree import CallTree, call_tree
+from ratoon.ledger.tree import CallTree, States, call_tree
 from ratoon.state.schema import OPEN, Schema
 from ratoon.stores import store_at
 from ratoon.stores.committer import POLL, Committer
@@ -113,7 +113,8 @@ class Threads:
         turns = loaded.history.turns
         if turn is not None and not (type(turn) is int and 1 <= turn <= len(turns)):
             raise UsageError(f"The thread {thread_id!r} has the turns 1 to {len(turns)}, and no turn {turn!r}.")
-        return call_tree(loaded.history, turns[turn - 1 if turn else -1], plain=self._plain)
+        found = turns[turn - 1 if turn else -1]
+        return call_tree(loaded.history, found, plain=self._plain, states=await self._states(loaded, found))
 
     async def events(
         self, thread_id: str, *, after: int = 0, through_pauses: bool = False
@@ -321,6 +322,9 @@ class Threads:
         values, writes = checked_mapping("answers", answers), checked_mapping("state", state)
         by = None if by is None else checked_id("name in by=", by)
         return Answers(values, writes, self._encoder, self._clock.now(), self._schema_at, by)
+
+    async def _states(self, loaded: LoadedThread, turn: Turn) -> States | None:
+        return None
 
     def _schema_at(self, call: Recorded) -> Schema:
         return OPEN

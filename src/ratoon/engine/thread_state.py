@@ -115,7 +115,11 @@ class ThreadState:
         blob, request_id, tags = given.blob, given.request_id, given.tags_after(loaded.thread.tags)
         state = {schema.aliases.get(key, key): value for key, value in given.state.items()}
         defaults = schema.defaults(cells).items()
-        writes = [Write(k, encoder.encode(v, f"The default of {k!r}")) for k, v in defaults if k not in state]
+        writes = [
+            Write(k, encoder.encode(v, f"The default of {k!r}"), rule=schema.fields[k].rule)
+            for k, v in defaults
+            if k not in state
+        ]
         writes += [schema.write(key, value, _GIVEN, encoder.encode, cells.get) for key, value in state.items()]
         if schema.whole and writes:
             changed = schema.validated(applied(cells, writes, schema), _GIVEN)
