@@ -23,7 +23,8 @@ from ratoon.ledger.recorded import ASK, Recorded
 from ratoon.values.codec import NONE, decode
 from ratoon.values.conversion import Unfit
 
-REFUSED = "The user refused this tool call, so it did not run."
+REFUSED = "The person who was asked refused this tool call, so it did not run."
+"""Not "the user", who would be told that they refused what a manager did."""
 _READDRESSED = "It was approved before it was addressed to this role."
 
 

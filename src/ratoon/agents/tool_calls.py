@@ -110,7 +110,7 @@ def with_edit(content: Any, decision: Decision | None) -> Any:
     """A result, after the arguments that really ran if a person changed them. It is text, or a list of parts."""
     if decision is None or decision.arguments is None:
         return content
-    note = f"The user changed the arguments, so the tool ran with {as_text(decision.arguments)}. Its result:"
+    note = f"A person changed the arguments, so the tool ran with {as_text(decision.arguments)}. Its result:"
     return f"{note}\n{content}" if isinstance(content, str) else [note, *content]
 
 
