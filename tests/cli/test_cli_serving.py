@@ -39,6 +39,16 @@ def test_serve_signs_users_in_and_holds_the_deps_open(ratoon):
     assert "deps are closed" in server.stderr.read()
 
 
+def test_serve_does_not_guess_which_of_several_workflows_users_may_start(ratoon):
+    ratoon.app(APP + 'pay_out = Workflow("pay_out", [("START", look)])\n')
+    assert "--client-workflow" in ratoon("serve", "app.py", "--port", "0", code=2).stderr
+    server = ratoon.start("serve", "app.py", "--port", "0", "--client-workflow", "flow")
+    url, ann = server.stdout.readline().partition("#")[0], {"authorization": "Bearer of-ann"}
+    with httpx2.Client(base_url=url, headers=ann, timeout=40, trust_env=False) as http:
+        started = [http.post("api/threads", json={"workflow": each}) for each in ("flow", "pay_out")]
+    assert [each.status_code for each in started] == [200, 403]
+
+
 def test_mcp_tools_get_the_deps(ratoon):
     ratoon.app(APP)
     command = StdioServerParameters(command=sys.executable, args=["-m", "ratoon", "mcp", "app.py"], cwd=ratoon.folder)

@@ -12,7 +12,7 @@ from fastapi import FastAPI, HTTPException
 from fastapi.testclient import TestClient
 from pydantic_ai import BinaryContent
 
-from ratoon import Agent, Context, NodeFailed, RequestInput, UsageError, Workflow, node
+from ratoon import Agent, Context, FunctionTool, NodeFailed, RequestInput, Schedule, UsageError, Workflow, node
 from ratoon.server import User, create_app
 from ratoon.testing import ScriptedModel, ToolCall
 
@@ -409,3 +409,67 @@ def test_deps_are_entered_once_for_a_mounted_apps_lifetime(has_lifespan):
         assert [client.post("/in/api/threads?wait=30", json={}).json()["output"] for _ in range(2)] == [1, 1]
         assert happened == ["opened"]
     assert happened == ["opened", "closed"]
+
+
+def test_a_user_is_not_shown_the_instruction_or_the_apps_memory_in_it(serve):
+    desk = Agent("desk", "Never mention {app:rule}.", model=ScriptedModel(["Hello."]))
+    site = serve(Workflow("chat", [("START", prepare, desk)]))
+    assert site.start("ann", "chat", "t", input="Hi.")["output"] == "Hello."
+    calls = [f"calls/{call['id']}" for call in site("ann", "GET /threads/t/calls").json()["calls"]]
+    seen = "".join(site("ann", f"GET /threads/t/{each}").text for each in ("history", "events", "chat", *calls))
+    assert "Never mention" not in seen and "the app's" not in seen
+    assert "Never mention the app's." in site("root", "GET /threads/t/history").text
+
+
+def test_users_start_only_the_workflows_that_are_open_to_them(serve):
+    site = serve(client_workflows=["echo"])
+    assert [each["name"] for each in site("ann", "GET /workflows").json()] == ["echo"]
+    assert site.start("ann", None, input=1)["output"] == 1
+    assert "pay" not in site.start("ann", "nothing", expect=404)["detail"]
+    site.start("ann", "pay", expect=403)
+    site("ann", "POST /agui/pay", run_input("r", "Hi"), 403)
+    [question] = site.start("token", "halting", "t", user="ann")["questions"]
+    assert site.answer("ann", {question["id"]: True})["status"] == "completed"
+    site.start("ann", None, "t", 403)
+
+
+def test_a_workflow_that_only_a_schedule_has_is_not_for_users_to_start(serve, postgres_url):
+    nightly = Schedule(Workflow("nightly", [("START", same)]), "0 3 1 1 *")
+    site = serve(WORKFLOWS[2], postgres_url, schedules=[nightly])
+    site.start("ann", "nightly", expect=403)
+    assert site.start("ann", None, input=1)["output"] == site.start("root", "nightly", input=1)["output"] == 1
+
+
+def test_a_user_cannot_escape_an_undo_by_deleting_the_thread(serve, store):
+    credits = []
+    grant = node(lambda: credits.append(10), name="grant", undo=lambda: credits.clear())
+    site = serve(Workflow("advance", [("START", grant, approval)]), store)
+    site.start("ann", "advance", "t")
+    assert (site.client.delete("/api/threads/t", headers={"x-user": "ann"}).status_code, credits) == (409, [10])
+    site("ann", "POST /threads/t/cancel")
+    site("ann", "DELETE /threads/t", expect=204)
+    assert credits == []
+
+
+@pytest.mark.parametrize("sends_its_messages", [True, False])
+def test_a_front_end_that_catches_up_after_a_managers_answer_starts_no_turn(serve, sends_its_messages):
+    def refund():
+        return "Paid."
+
+    model = ScriptedModel([ToolCall("refund"), lambda request: request.prompt, "Welcome."])
+    site = serve(Agent("desk", model=model, tools=[FunctionTool(refund, require_confirmation=True, to="managers")]))
+    site.agui("ann", "desk", "r1", "Refund me.")
+    call = {"id": "c", "type": "function", "function": {"name": "refund", "arguments": "{}"}}
+    held = [*run_input("r1", "Refund me.")["messages"], {"id": "a", "role": "assistant", "toolCalls": [call]}]
+    held = held if sends_its_messages else []
+    assert site.agui("ann", "desk", "r2", messages=held)[-1]["metadata"]["waits_for"] == ["managers"]
+    site.answer("mia", {site("mia", "GET /inbox").json()["questions"][0]["question"]["id"]: False})
+    told = site.agui("ann", "desk", "r3", messages=held)[-1]["result"]
+    assert "refused" in told and "user" not in told and len(model.requests) == 2
+    more = [{"id": "n", "role": "user", "content": "Thanks."}, {"id": "e", "role": "assistant", "content": ""}]
+    assert site.agui("ann", "desk", "r4", messages=held + more)[-1]["result"] == "Welcome."
+
+
+def test_a_front_end_runs_a_workflow_without_an_input_again(site):
+    for number in "12":
+        assert site.agui("ann", "echo", number)[2]["stepName"] == f"echo@{number}"

@@ -103,11 +103,14 @@ class ThreadService(Threads):
         return self.runners[workflow or next(iter(self.runners))]
 
     async def runner_for(self, workflow: str | None, thread_id: str | None) -> Runner:
+        return self.runner(await self.workflow_for(workflow, thread_id))
+
+    async def workflow_for(self, workflow: str | None, thread_id: str | None) -> str | None:
         """The one that a turn is meant for. A thread that exists need not name its workflow."""
         if workflow is None and thread_id is not None:
             with suppress(LookupError):
                 workflow = (await self.info(thread_id)).workflow
-        return self.runner(workflow)
+        return workflow
 
     async def runner_of(self, thread_id: str) -> Runner:
         return self.runner((await self.info(thread_id)).workflow)

@@ -14,11 +14,12 @@ from urllib.parse import unquote
 from starlette.routing import compile_path
 
 from ratoon.client.own_threads import own_threads
+from ratoon.client.runner import Runner
 from ratoon.client.service import ThreadService
 from ratoon.client.shown_state import by_key_name, with_shown_state
 from ratoon.engine.inputs import checked_id
 from ratoon.engine.outputs import is_role
-from ratoon.errors import NotAllowed, RatoonError, ThreadNotFound, UsageError
+from ratoon.errors import NodeNotFound, NotAllowed, RatoonError, ThreadNotFound, UsageError, near_misses
 from ratoon.ledger.history import History
 from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.tree import CallTree
@@ -82,10 +83,11 @@ class User:
 
 
 class Opened(NamedTuple):
-    """What the app lets its users write."""
+    """What the app lets its users write, and start."""
 
     state: frozenset[str]
     topics: frozenset[str]
+    workflows: tuple[str, ...]
 
 
 class Access:
@@ -132,6 +134,22 @@ class Access:
         if asked.user not in (None, self.id) or asked.labels or asked.priority is not None:
             raise NotAllowed("Only an admin may set `user`, `labels` or `priority`.")
         return options | {"user": self.id}
+
+    def may_start(self, workflow: str) -> bool:
+        return self.is_admin or workflow in self.opened.workflows
+
+    def runner_to_start(self, workflow: str | None) -> Runner:
+        """A nightly job, or a workflow that a node calls once a manager has agreed, is not for users to start."""
+        if self.is_admin:
+            return self.service.runner(workflow)
+        opened = self.opened.workflows
+        if workflow is None and len(opened) > 1:
+            raise UsageError(f"Say which workflow: {', '.join(map(repr, opened))}.")
+        if workflow is not None and workflow not in self.service.runners:
+            raise NodeNotFound(f"This server has no workflow {workflow!r}. {near_misses(workflow, opened)}")
+        if not self.may_start(name := workflow or next(iter(opened), "")):
+            raise NotAllowed("Only an admin may start this workflow. See `client_workflows`.")
+        return self.service.runner(name)
 
     def check_state(self, root: BaseNode[Any] | None, state: Mapping[str, Any] | None) -> None:
         if self.is_admin or not state:

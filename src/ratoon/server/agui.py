@@ -27,7 +27,7 @@ from ratoon.server import shapes
 from ratoon.server.access import Access
 from ratoon.server.addressed import answer_own
 from ratoon.server.agui_events import EventTranslator
-from ratoon.server.agui_messages import RunInput, last_message, turn_options
+from ratoon.server.agui_messages import RunInput, has_new_message, last_message, turn_options
 from ratoon.server.errors import error_name
 from ratoon.server.files import received
 from ratoon.server.parameters import Caller
@@ -84,7 +84,7 @@ class _Run:
     """Owns one request of a front end, from what it asks to its last event."""
 
     def __init__(self, access: Access, workflow: str | None, body: RunInput) -> None:
-        self._access, self._service, self._runner = access, access.service, access.service.runner(workflow)
+        self._access, self._service, self._runner = access, access.service, access.runner_to_start(workflow)
         self._id, self._body = body.thread_id, body
         self._said = None if body.resume else last_message(body)
         self._turn: int | str = body.run_id
@@ -112,8 +112,8 @@ class _Run:
             self._turn = thread.head.turn
         if self._body.resume:
             return await self._answer(self._body.resume)
-        said = self._said
-        if thread and (await self._is_repeat(thread, said) or (said is None and not thread.has_ended)):
+        said, is_new = self._said, has_new_message(self._body)
+        if thread and (await self._is_repeat(thread, said) or (not is_new and await self._only_listens(thread))):
             return 0
         given = None if said is None else await self._received(self._input(said))
         if thread and thread.status == "failed":
@@ -123,6 +123,8 @@ class _Run:
             if before == now:
                 await self._service.resume(self._id)
                 return history.seq
+            if not is_new:
+                return 0
             await self._service.cancel_turn(thread)  # A chat has no other way past a failure.
             options |= {"if_busy": "queue"} if thread.queued else {}
         elif thread and not thread.has_ended and options["if_busy"] == "refuse":
@@ -156,6 +158,12 @@ class _Run:
             answers = {entry.interrupt_id: entry.payload for entry in entries if entry.status == "resolved"}
             await answer_own(self._access, self._id, shapes.Answers(answers=answers))
         return loaded.history.seq
+
+    async def _only_listens(self, thread: ThreadInfo) -> bool:
+        """For a run with no new message. It may still retry a failure, or start a workflow that takes no input."""
+        if self._said is not None:
+            return thread.status != "failed"
+        return not thread.has_ended or ((await self._service.load(self._id)).turn.start.input or NONE) != NONE
 
     async def _is_repeat(self, thread: ThreadInfo, said: list[Any] | None) -> bool:
         turn = await self._service.turn_of_request(thread, self._body.run_id)

@@ -51,6 +51,18 @@ def last_message(body: ag.RunAgentInput) -> list[Any] | None:
     return [_content(f"Part {number} of the message", part) for number, part in enumerate(said.content, 1)]
 
 
+def has_new_message(body: ag.RunAgentInput) -> bool:
+    """Whether nothing has answered the last user message. A front end may put an empty reply after it in advance."""
+    for each in reversed(body.messages):
+        if isinstance(each, ag.UserMessage):
+            return True
+        if isinstance(each, ag.ToolMessage) or (
+            isinstance(each, ag.AssistantMessage) and (each.content or each.tool_calls)
+        ):
+            break
+    return False
+
+
 def _content(whose: str, part: ag.ContentPart) -> Any:
     if isinstance(part, ag.TextPart):
         return part.text

@@ -72,9 +72,10 @@ async def me(access: Caller) -> Response:
 
 
 @router.get("/workflows", response_model=list[shapes.WorkflowShape])
-async def workflows(service: Service) -> Response:
-    """The workflows that this server runs, with their graphs and schemas."""
-    return as_json(jsonable([described(runner.workflow) for runner in service.runners.values()]))
+async def workflows(access: Caller) -> Response:
+    """The workflows that you may start, with their graphs and schemas."""
+    runners = access.service.runners
+    return as_json(jsonable([described(runners[name].workflow) for name in runners if access.may_start(name)]))
 
 
 @router.post("/threads", response_model=RunResult)
@@ -83,7 +84,7 @@ async def start(access: Caller, body: shapes.Start, wait: Wait = 0) -> Response:
     service, options = access.service, await access.turn_options(body.thread_id, body)
     if body.expect == "existing" and body.thread_id is not None:
         await service.info(body.thread_id)  # Or it would be asked for its workflow.
-    runner = await service.runner_for(body.workflow, body.thread_id)
+    runner = access.runner_to_start(await service.workflow_for(body.workflow, body.thread_id))
     access.check_state(runner.workflow, body.state)
     given, state = await received([body.input, body.state], partial(access.shown_result, body.thread_id))
     if body.attachments:

@@ -34,6 +34,7 @@ def create_app(
     allow_origins: Sequence[str] = (),
     client_state: Iterable[str] = (),
     client_topics: Iterable[str] = (),
+    client_workflows: Iterable[str] | None = None,
     max_body_bytes: int = 64 * 2**20,
     **options: Any,
 ) -> FastAPI:
@@ -46,7 +47,9 @@ def create_app(
     `token` is an admin's. It defaults to RATOON_TOKEN, or else is made up and left in `app.state.token`.
     An API call without it needs `authenticate`, a function of the request, to return a `User`.
     `client_state` lists the state keys that users and AG-UI front ends may write, and `client_topics` the topics on
-    which users may send. `deps` may be an async context manager, which is open for as long as the app runs.
+    which users may send. `client_workflows` names the workflows that users may start: by default all of `workflows`,
+    but not those that only `schedules` have.
+    `deps` may be an async context manager, which is open for as long as the app runs.
     It also runs the threads, unless `run_threads` is off. Other options are a `Worker`'s.
     """
     token = token if token is not None else os.environ.get("RATOON_TOKEN", "").strip() or secrets.token_urlsafe(24)
@@ -54,8 +57,9 @@ def create_app(
         raise UsageError("The server's token must be printable ASCII and not empty, since it travels in a header.")
     if not (authenticate is None or callable(authenticate)):
         raise UsageError("authenticate is a function that takes the request, and returns a User or None.")
-    if isinstance(client_topics, str):
-        raise UsageError(f"client_topics is a list: `client_topics=[{client_topics!r}]`.")
+    for option, given in (("client_topics", client_topics), ("client_workflows", client_workflows)):
+        if isinstance(given, str):
+            raise UsageError(f"{option} is a list: `{option}=[{given!r}]`.")
     roots = workflows if isinstance(workflows, list | tuple) else [workflows]
     worker = ServerWorker(roots, store, run_threads, schedules, deps=deps, **options)
 
@@ -77,7 +81,10 @@ def create_app(
         redirect_slashes=False,
     )
     app.state.token, app.state.worker = token, worker
-    opened = Opened(agui.client_keys(worker.service, client_state), frozenset(client_topics))
+    names = list(worker.service.runners)[: len(dict.fromkeys(roots))]  # Those of the schedules come last.
+    if client_workflows is not None:
+        names = [worker.service.runner(name).workflow.name for name in dict.fromkeys(client_workflows)]
+    opened = Opened(agui.client_keys(worker.service, client_state), frozenset(client_topics), tuple(names))
     # RequestGuard does the checking, before any body is read. This only declares the scheme in the OpenAPI document.
     declared: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(auto_error=False))], "responses": PROBLEMS}
     app.include_router(api.router, prefix="/api", **declared)

@@ -62,7 +62,7 @@ class _Tools:
     """Owns the list of tools, and carries out their calls."""
 
     def __init__(self, service: ThreadService) -> None:
-        self._service, self._access = service, Access(None, service, Opened(frozenset(), frozenset()))
+        self._service, self._access = service, Access(None, service, Opened(frozenset(), frozenset(), ()))
         answers = {"type": "object", "description": "By question id, a value that fits that question's schema."}
         own = [
             _about_thread(_ANSWER, "Gives a paused thread the user's answers, and goes on.", answers=answers),

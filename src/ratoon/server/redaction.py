@@ -1,4 +1,4 @@
-"""What users do not see of their own threads: the app's memory, the texts of failures, and others' questions.
+"""What users do not see of their own threads: the app's memory and prompts, failures' texts, and others' questions.
 
 The text of an exception may hold a query, an address or another user's data, so it goes with the traceback.
 """
@@ -20,6 +20,7 @@ from ratoon.errors import (
 )
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.history import History
+from ratoon.ledger.recorded import MODEL_REQUEST
 from ratoon.ledger.results import Question, RunResult
 from ratoon.ledger.tree import CallError, CallTree
 from ratoon.ledger.veils import is_veiled
@@ -43,6 +44,8 @@ def redacted(value: T, may_answer: Callable[[str | None], bool]) -> T:
             return replace(value, state=_own(value.state), questions=questions, error=failure_for_users(value.error))
         case StreamEvent(kind="state"):
             return replace(value, data=_own(value.data))
+        case StreamEvent(kind="output"):
+            return replace(value, data=_without_prompt(value.name, value.data))
         case StreamEvent(kind="failed"):
             return replace(value, data=value.data | {"message": value.data["error_type"]})
         case StreamEvent(kind="question" | "result"):
@@ -52,7 +55,7 @@ def redacted(value: T, may_answer: Callable[[str | None], bool]) -> T:
             return replace(
                 value,
                 input=None if is_hidden else value.input,
-                output=None if is_hidden else value.output,
+                output=None if is_hidden else _without_prompt(value.name, value.output),
                 writes=[write for write in value.writes if not write.key.startswith(APP_MEMORY)],
                 error=_without_text(value.error),
                 attempt_log=[replace(each, error=_without_text(each.error)) for each in value.attempt_log],
@@ -88,6 +91,12 @@ def worded(error: RatoonError) -> str:
     if isinstance(error, ThreadBusy):
         return "The thread is busy, unfinished, or at another turn. Read it, and then wait, answer or cancel."
     return "The server could not read or store this. An admin can see why."
+
+
+def _without_prompt(name: str | None, output: Any) -> Any:
+    """What was sent to a model has the instruction, with `app:` keys filled in, and whatever a hook has added."""
+    is_reply = name == MODEL_REQUEST and isinstance(output, dict) and output.keys() >= {"reply", "sent"}
+    return output | {"sent": []} if is_reply else output
 
 
 def _own(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -74,6 +74,9 @@ def serve(
     client_topic: Annotated[
         list[str] | None, typer.Option(metavar="TOPIC", help="A topic on which users may send. Repeatable.")
     ] = None,
+    client_workflow: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A workflow that users may start. Repeatable.")
+    ] = None,
 ) -> None:
     """Serve the HTTP API and the inspector, and run the threads."""
     from ratoon.server import Host, create_app  # It needs the extra.
@@ -83,14 +86,16 @@ def serve(
     if no_worker and options:
         raise UsageError(f"--{next(iter(options))} is for the worker, so with --no-worker it would do nothing.")
     workflows, schedules = (loaded := LoadedApp(app)).work()
+    authenticate = loaded.setting("authenticate")
     served = create_app(
         workflows,
         store=store,
         run_threads=not no_worker,
         schedules=schedules,
-        authenticate=loaded.setting("authenticate"),
+        authenticate=authenticate,
         client_state=client_state or (),
         client_topics=client_topic or (),
+        client_workflows=client_workflow or (loaded.for_users() if authenticate else None),
         model=model,
         deps=loaded.deps(),
         grace=GRACE,

@@ -69,6 +69,19 @@ class LoadedApp:
         own = [each for each in schedules if each.workflow.name == named.name]
         return [own[0].workflow if own else named], own
 
+    def for_users(self) -> list[str]:
+        """The workflow that signed-in users may start. Of several, any may be one that only a node is meant to call."""
+        workflows, schedules = self.work()
+        if self._name or hasattr(self._module, "root_agent"):
+            return [self.root().name]
+        scheduled = {each.workflow.name for each in schedules}
+        if len(names := [each.name for each in workflows if each.name not in scheduled]) > 1:
+            raise UsageError(
+                f"{self._source} signs users in, and has several workflows: {', '.join(map(repr, names))}. "
+                "Name each that users may start with --client-workflow, or set `root_agent` to the one."
+            )
+        return names
+
     def deps(self) -> Any:
         """The app's `deps`, for `entered_deps`. If it is a function that takes no arguments, what that returns."""
         if (given := self.setting("deps")) is None:
