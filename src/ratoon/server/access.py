@@ -20,9 +20,7 @@ from ratoon.client.shown_state import by_key_name, with_shown_state
 from ratoon.engine.inputs import checked_id
 from ratoon.engine.outputs import is_role
 from ratoon.errors import NodeNotFound, NotAllowed, RatoonError, ThreadNotFound, UsageError, near_misses
-from ratoon.ledger.history import History
 from ratoon.ledger.recorded import Recorded
-from ratoon.ledger.tree import CallTree
 from ratoon.nodes.base import BaseNode
 from ratoon.server import redaction, shapes
 from ratoon.values.fingerprint import brief
@@ -186,9 +184,6 @@ class Access:
     def redacted(self, value: T) -> T:
         """A result, an event or a call tree of one of their threads, without what they may not see."""
         return value if self.is_admin else redaction.redacted(value, self.may_answer)
-
-    def without_veiled(self, tree: CallTree | None, history: History) -> CallTree | None:
-        return tree if self.is_admin or tree is None else redaction.without_veiled(tree, history)
 
     async def shown(self, thread_id: str, value: Any) -> Any:
         """The same as JSON, with its files."""

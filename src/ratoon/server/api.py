@@ -217,7 +217,7 @@ async def history(access: Caller, thread: Thread, turn: TurnNumber = None, files
     is_foreign = loaded.thread.workflow not in access.service.runners
     states = await access.service.states_in(loaded, found) if access.is_admin and not is_foreign else None
     tree = call_tree(loaded.history, found, plain=is_foreign, states=states)
-    return await _shown(access, thread, access.without_veiled(tree, loaded.history), files)
+    return await _shown(access, thread, tree, files)
 
 
 @router.get("/threads/{thread_id}/messages", response_model=list[ChatMessage])
@@ -252,7 +252,7 @@ async def call(access: Caller, thread: Thread, call_id: int, files: Files = Fals
     loaded, found, is_foreign = await _loaded_call(access, thread, call_id)
     states = await access.service.states_in(loaded, turn_of(loaded.history, found)) if access.is_admin else None
     tree = one_call(loaded.history, found, is_foreign=is_foreign, states=states)
-    return await _shown(access, thread, access.without_veiled(tree, loaded.history), files)
+    return await _shown(access, thread, tree, files)
 
 
 @router.get("/threads/{thread_id}/calls/{call_id}/exchange", response_model=list[shapes.Round])

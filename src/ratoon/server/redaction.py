@@ -19,11 +19,9 @@ from ratoon.errors import (
     UsageError,
 )
 from ratoon.ledger.events import StreamEvent
-from ratoon.ledger.history import History
 from ratoon.ledger.recorded import MODEL_REQUEST
 from ratoon.ledger.results import Question, RunResult
 from ratoon.ledger.tree import CallError, CallTree
-from ratoon.ledger.veils import is_veiled
 
 T = TypeVar("T")
 APP_MEMORY = "app:"
@@ -69,17 +67,6 @@ def redacted(value: T, may_answer: Callable[[str | None], bool]) -> T:
 
 def _without_text(error: CallError | None) -> CallError | None:
     return error and replace(error, message="", traceback="")
-
-
-def without_veiled(tree: CallTree, history: History) -> CallTree:
-    """The steps of a tool hold what `after_tool` has taken out of its result."""
-    paths = {call.path for call in history.calls.values() if is_veiled(call)}
-
-    def blanked(call: CallTree) -> CallTree:
-        call = replace(call, children=[blanked(each) for each in call.children])
-        return replace(call, input=None, output=None) if call.path in paths else call
-
-    return blanked(tree) if paths else tree
 
 
 def worded(error: RatoonError) -> str:
