@@ -14,7 +14,7 @@ from preloading import preloaded
 from steady_time import SteadyTime
 
 from ratoon import Runner, Workflow
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 
 
 def pytest_addoption(parser):

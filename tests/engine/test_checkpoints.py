@@ -25,7 +25,7 @@ from ratoon import (
     Workflow,
     node,
 )
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 from ratoon.testing import Clock
 
 

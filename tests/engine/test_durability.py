@@ -13,7 +13,7 @@ import pytest
 from preloading import COMMAND
 
 from ratoon import Context, Runner, StoreError, Workflow, node
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 
 APP = """
 import asyncio, os, resource, signal, sys

@@ -6,7 +6,7 @@ import pytest
 
 from ratoon import CachePolicy, InvalidAnswer, NodeOutput, Runner, Workflow, node
 from ratoon.ledger.records import Finished, from_row
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 
 
 class Watched(MemoryStore):

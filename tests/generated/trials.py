@@ -13,7 +13,7 @@ from programs import build, digest, programs
 from ratoon import NodeFailed, Runner
 from ratoon.ledger import records
 from ratoon.ledger.history import History
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 from ratoon.testing import Clock
 from ratoon.values.codec import encode
 from ratoon.values.fingerprint import difference

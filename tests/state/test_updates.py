@@ -23,7 +23,7 @@ from ratoon import (
     node,
 )
 from ratoon.ledger.writes import Write
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 
 parent = node(rerun_on_resume=True)
 

@@ -1,7 +1,7 @@
 import asyncio
 
 from ratoon.stores.committer import Committer
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 
 
 def test_a_run_that_ends_late_leaves_the_next_run_of_its_thread_listening_for_mail():

@@ -25,7 +25,7 @@ from ratoon import (
     Workflow,
     node,
 )
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 from ratoon.testing import Clock, Harness, check_export, rerun
 from ratoon.testing.past import opened_unchanged, read_past
 from ratoon.testing.past_file import exported

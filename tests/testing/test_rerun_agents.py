@@ -11,7 +11,7 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr
 
 from ratoon import Agent, FunctionTool, MCPServer, PydanticAgent, UsageError, Workflow, node
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 from ratoon.testing import ExportDiffers, Harness, ScriptedModel, ToolCall, check_export, rerun
 from ratoon.testing.past import read_past
 from ratoon.testing.past_file import exported

@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, SecretStr
 
 from ratoon import END, CachePolicy, Event, LimitExceeded, Runner, StoreError, Threads, Workflow, node
 from ratoon.client.copying import copy_thread
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 from ratoon.stores.protocol import Batch
 from ratoon.values.codec import Encoder, decode, encode
 from ratoon.values.fingerprint import fingerprint

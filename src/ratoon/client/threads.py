@@ -20,7 +20,7 @@ from ratoon.engine.inputs import checked_id, checked_labels, checked_mapping
 from ratoon.engine.loading import LoadedThread, checkpoint_in
 from ratoon.engine.outputs import is_role
 from ratoon.engine.policies.retry import check_count
-from ratoon.engine.queued import drop_misfit
+from ratoon.engine.queued_inputs import drop_misfit
 from ratoon.engine.writer import TurnWriter
 from ratoon.errors import Damaged, ThreadBusy, ThreadNotFound, UnsupportedValue, UsageError
 from ratoon.ledger.events import StreamEvent

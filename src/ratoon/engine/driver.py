@@ -18,7 +18,7 @@ from ratoon.engine.execution import Execution
 from ratoon.engine.inputs import Input
 from ratoon.engine.listener import Listener
 from ratoon.engine.program import Program, begin_turn, checked_turn
-from ratoon.engine.queued import begin_queued, enqueue
+from ratoon.engine.queued_inputs import begin_queued, enqueue
 from ratoon.engine.repeats import check_same_request
 from ratoon.engine.thread_state import ThreadState, new_salt
 from ratoon.engine.turn import TurnRun

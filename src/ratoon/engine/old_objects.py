@@ -29,7 +29,7 @@ def fill_old_objects(history: History, state: dict[str, bytes]) -> list[Fill]:
         return found[0]
 
     with_objects = [blob for key, blob in state.items() if key != MESSAGES]  # That is plain data, and often the most.
-    if may_lack_defaults([*with_objects, *history.values()], history.labels):
+    if may_lack_defaults([*with_objects, *history.values()], history.class_labels):
         history.replace_values(lasting)
         state.update({key: lasting((0, key), blob) for key, blob in state.items()})
     return new

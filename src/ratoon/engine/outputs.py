@@ -13,7 +13,7 @@ from ratoon.graph.targets import routes_of, target_names
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.records import Emitted, Request
 from ratoon.ledger.writes import Write, with_updates_stored
-from ratoon.state.places import Stack
+from ratoon.state.code_places import Stack
 from ratoon.values.answers import expectation
 from ratoon.values.codec import NONE, decode
 from ratoon.values.conversion import Unfit

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, overload
 
 from ratoon.graph.targets import Routes, Target, target_names
 from ratoon.ledger.events import StreamEvent
-from ratoon.state.places import Stack, stack_at
+from ratoon.state.code_places import Stack, stack_at
 
 
 @dataclass(slots=True, kw_only=True)

@@ -132,7 +132,7 @@ class ThreadState:
             check_has_user(key, tags.user, _GIVEN)
         number = loaded.turn.number + 1 if history.turns else 1
         spent = stored_usage(loaded.turn.thread_usage) if history.turns else ()
-        labels = history.labels | labels_in_large([blob, *(write.blob for write in writes)])
+        labels = history.class_labels | labels_in_large([blob, *(write.blob for write in writes)])
         record = TurnStarted(
             0,
             number,

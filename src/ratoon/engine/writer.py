@@ -34,7 +34,7 @@ class TurnWriter:
     def __init__(self, journal: Journal, loaded: LoadedThread) -> None:
         self._journal, self.turn = journal, loaded.history.turns[-1]
         self.mailbox = Mailbox(journal, loaded)
-        self.usage, self.labels = self.turn.total, set(loaded.history.labels)
+        self.usage, self.class_labels = self.turn.total, set(loaded.history.class_labels)
         self.open_questions = set(self.turn.open)
         self._to = {key: call.asked.to for key, call in self.turn.open.items() if call.asked and call.asked.to}
         self._roles = set(self._to.values())
@@ -71,8 +71,8 @@ class TurnWriter:
 
     def note_classes(self, blobs: Iterable[bytes]) -> None:
         """Before these values are recorded."""
-        if new := labels_in_large(blobs) - self.labels:
-            self.labels |= new
+        if new := labels_in_large(blobs) - self.class_labels:
+            self.class_labels |= new
             self._journal.append(Labelled(self.turn.id, [*new]))
 
     def retry_caught(self) -> None:

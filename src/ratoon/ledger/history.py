@@ -36,7 +36,7 @@ class History:
         self._writes: dict[int, list[Write]] = {}
         self._first_writes: dict[int, Sequence[Write]] = {}  # By seq, those that no record can point to.
         self.fills: dict[r.ValuePlace, r.Fill] = {}
-        self.labels: set[bytes] = set()
+        self.class_labels: set[bytes] = set()
         self._pruned: r.Pruned | None = None
         self.extend(rows)
 
@@ -62,7 +62,7 @@ class History:
             if turn.spent_before is None and self.turns and self.turns[-1].spent_before is not None:
                 turn.spent_before = self.turns[-1].thread_usage
             self.turns.append(turn)
-            self.labels.update(record.labels)
+            self.class_labels.update(record.labels)
             self._stretch = turn.stretch
         elif record:  # One that was dropped is empty.
             _APPLY[type(record)](self, self.calls[record[0]], record)  # Each begins with the call that it is about.
@@ -286,7 +286,7 @@ class History:
         call.parked = r.quickly(Parking, (self.seq, record.question, writes))
 
     def _labelled(self, turn: Turn, record: r.Labelled) -> None:
-        self.labels.update(record.labels)
+        self.class_labels.update(record.labels)
 
     def _filled(self, turn: Turn, record: r.Filled) -> None:
         self.fills.update({fill[0]: fill for fill in record.fills})

@@ -21,7 +21,7 @@ Held: TypeAlias = tuple[tuple[str, int, bool], ...]
 HELD_AS_BEFORE: Any = True
 Route: TypeAlias = str | int | bool
 Place: TypeAlias = tuple[tuple[str, bool, int, int], ...]
-"""Where in a node's code a write was made, or empty if that is not known. See `state.places`."""
+"""Where in a node's code a write was made, or empty if that is not known. See `state.code_places`."""
 Change: TypeAlias = tuple[str, bytes, bytes, Place]
 """A key without a reducer, what a node added to it, the amount or the length that this led to, and where."""
 StoredWrites: TypeAlias = tuple[Any, ...]

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from ratoon.ledger.records import Change, Place
 from ratoon.ledger.writes import Write
 from ratoon.state.cells import Cell, is_only_input
-from ratoon.state.places import Stack, may_be_at, place_of
+from ratoon.state.code_places import Stack, may_be_at, place_of
 from ratoon.state.totals import AMOUNTS, is_marked, marked, unmarked
 from ratoon.values.codec import decode, encode
 from ratoon.values.copies import unchanged

@@ -21,10 +21,10 @@ from ratoon.ledger.writes import MESSAGES, UNSET, Write
 from ratoon.state.cells import EMPTY, EVERY_KEY, Cell, Cells, Given, encoded, is_input, is_only_input, public_keys
 from ratoon.state.changes import Changes, Repeats, Unexamined, changes_among
 from ratoon.state.chat_messages import holds_changes, is_add_messages
+from ratoon.state.code_places import Stack, where
 from ratoon.state.loans import Loan
 from ratoon.state.memory import MemoryUse
 from ratoon.state.narrowing import widened
-from ratoon.state.places import Stack, where
 from ratoon.state.schema import Schema, applied
 from ratoon.state.totals import (
     AMOUNTS,

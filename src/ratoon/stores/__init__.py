@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from ratoon.errors import UsageError
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 from ratoon.stores.protocol import Durability, Store
 from ratoon.stores.sqlite import SqliteStore
 

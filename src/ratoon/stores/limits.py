@@ -20,7 +20,7 @@ from typing import Any
 from ratoon.errors import StoreError
 from ratoon.stores.connections import Connection, Connections
 from ratoon.stores.database import named_statements
-from ratoon.stores.places import Place, grant
+from ratoon.stores.limit_places import Place, grant
 
 _SQL = named_statements("postgres.sql")
 _SOONEST, _LATEST, _WHILE_HELD = 0.01, 0.1, 1.0

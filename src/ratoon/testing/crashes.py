@@ -12,7 +12,7 @@ from ratoon.ledger.history import History
 from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.resets import ids_upwards
 from ratoon.ledger.results import RunResult
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 from ratoon.stores.protocol import Batch, Committed, Job
 from ratoon.testing.clock import Clock
 from ratoon.testing.harness import Harness

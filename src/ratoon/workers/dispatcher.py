@@ -15,7 +15,7 @@ from ratoon.client.runner import Runner
 from ratoon.engine.execution import Execution, WorkerState
 from ratoon.engine.policies.retry import check_count
 from ratoon.engine.program import Program
-from ratoon.engine.queued import begin_queued
+from ratoon.engine.queued_inputs import begin_queued
 from ratoon.engine.turn import CannotReplay, TurnRun
 from ratoon.errors import Damaged, LimitExceeded, RatoonError, StoreError, ThreadBusy, ThreadNotFound, UsageError
 from ratoon.ledger.failures import failure_of

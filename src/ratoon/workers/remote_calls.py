@@ -191,7 +191,9 @@ async def _dispatch(call: Call, workflow: str, keys: list[str]) -> None:
             cells = call.cells
             state = [Write(k, encoded(cells[k])) for k in keys]
             spent = stored_usage(execution.writer.thread_usage)
-            labels = [*execution.writer.labels | labels_in_large([call.spec.input, *(each.blob for each in state)])]
+            labels = [
+                *execution.writer.class_labels | labels_in_large([call.spec.input, *(each.blob for each in state)])
+            ]
             turn = journal.append(
                 TurnStarted(
                     0,

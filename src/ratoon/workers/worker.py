@@ -23,7 +23,7 @@ from ratoon.client.deps import entered_deps
 from ratoon.client.threads import Threads
 from ratoon.engine.clock import Span, seconds
 from ratoon.errors import StoreError, UsageError
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 from ratoon.stores.protocol import DUE_AT_ONCE, Store
 from ratoon.workers.backlog import Backlog
 from ratoon.workers.dispatcher import DEFAULT_QUEUE, Dispatcher, log

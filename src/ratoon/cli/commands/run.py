@@ -49,7 +49,7 @@ from ratoon.errors import InvalidAnswer, NodeFailed, RatoonError, ReplayDivergen
 from ratoon.ledger.events import StreamEvent
 from ratoon.ledger.records import OnDivergence
 from ratoon.ledger.results import RunResult
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 
 T = TypeVar("T")
 _IN_MEMORY = "The thread was kept in memory only, so it cannot be resumed."

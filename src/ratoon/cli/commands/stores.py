@@ -22,7 +22,7 @@ from ratoon.client.runner import Runner
 from ratoon.client.service import ThreadService
 from ratoon.client.threads import Threads, every_thread
 from ratoon.errors import Damaged, StoreError, ThreadBusy, ThreadNotFound, UsageError
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 from ratoon.stores.sql import SqlStore
 from ratoon.stores.sqlite import SqliteStore
 

@@ -34,7 +34,7 @@ from ratoon.client.shown_state import with_shown_state
 from ratoon.engine.driver import Retry
 from ratoon.errors import ThreadBusy, UsageError
 from ratoon.ledger.records import OnDivergence
-from ratoon.stores.memory import MemoryStore
+from ratoon.stores.in_memory import MemoryStore
 
 _LATER = ["--later"]
 

@@ -22,7 +22,7 @@ from ratoon.engine.policies.retry import check_count
 from ratoon.errors import StoreError, UsageError
 
 if TYPE_CHECKING:
-    from ratoon.stores.places import Place
+    from ratoon.stores.limit_places import Place
     from ratoon.stores.postgres import PostgresStore
 
 Rate: TypeAlias = float | tuple[int, Span]
