@@ -576,7 +576,7 @@ async def test_what_could_not_be_undone_is_refused_before_it_runs(shop):
     with pytest.raises(UsageError, match="is a function such as"):
         node(shop.ship, undo="release")
     with pytest.raises(UsageError, match="runs on a queue"):
-        await Runner(flow(flow(shop.reserve, name="inner", queue="far")), store="memory").run()
+        await Runner(flow(flow(shop.reserve, name="inner", queue="refused")), store="memory").run()
     assert shop.log == []
 
 

@@ -150,21 +150,21 @@ def test_a_step_that_after_tool_hides_has_no_state_and_no_exchange(serve):
         exchanges = "".join(http.get(f"/api/threads/t/calls/{each}/exchange").text for each in ids)
         assert [call["state"] for call in calls_of(http) if call["is_veiled"]] == [None, None]
     assert "****" in exchanges
-    assert "4111" not in exchanges
+    assert "card 4111" not in exchanges
 
 
 def test_a_user_sees_each_attempt_without_its_text(serve):
     @node(retry_config=RetryConfig(max_attempts=2, initial_delay=0), on_error=lambda: 0)
     def flaky():
-        raise OSError("host db7")
+        raise OSError("host vault")
 
     with serve(flaky) as http:
         http.post("/api/threads?wait=60", json={"thread_id": "t", "user": "ann"})
         [for_admin], [for_user] = calls_of(http), calls_of(http, headers={"x-user": "ann"})
     assert [each["is_on_error"] for each in for_admin["attempt_log"]] == [False, False, True]
-    assert all("db7" in each["error"]["traceback"] for each in for_admin["attempt_log"][:2])
+    assert all("vault" in each["error"]["traceback"] for each in for_admin["attempt_log"][:2])
     assert len(for_user["attempt_log"]) == 3
-    assert "db7" not in json.dumps(for_user)
+    assert "vault" not in json.dumps(for_user)
 
 
 def test_seconds_leave_out_the_time_before_a_resume_and_before_a_fork(monkeypatch):

@@ -221,14 +221,14 @@ def test_a_change_that_rests_on_a_cached_read_loses_no_update():
 
 
 def test_a_count_that_is_kept_on_another_queue_loses_no_update(postgres_url):
-    @node(queue="gpu")
+    @node(queue="renders")
     def render(ctx):
         ctx.state["user:k"] = ctx.state.get("user:k", 0) + 1
 
     workflow = flow(node(lambda: RequestInput(message="Go on?"), name="wait"), render)
 
     async def steps(runner):
-        worker = Worker([workflow], store=postgres_url, queues=["gpu"])
+        worker = Worker([workflow], store=postgres_url, queues=["renders"])
         running = asyncio.create_task(worker.run())
         try:
             for paused in [await runner.run(user="ann") for _ in range(2)]:

@@ -236,5 +236,5 @@ def test_processes_agree_on_namesakes_whatever_their_order_and_their_own_values(
 
 
 def test_a_copy_of_a_limited_node_is_the_only_one_of_its_name_in_its_queue():
-    copied = node(node(lambda: None, name="far", queue="copied", max_concurrency=1), timeout=5)
-    assert queued_nodes("copied") == [copied]
+    copied = node(node(lambda: None, name="far", queue="only-copy", max_concurrency=1), timeout=5)
+    assert queued_nodes("only-copy") == [copied]
