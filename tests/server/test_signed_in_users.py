@@ -23,7 +23,7 @@ PEOPLE = {
     "lee": User("lee", ["lawyers", "managers"]),
     "root": User("root", is_admin=True),
 }
-SECRETS = ("for managers", "for lawyers", "the app's", "select 1", "Traceback", "test_users.py")
+SECRETS = ("for managers", "for lawyers", "the app's", "select 1", "Traceback", "test_signed_in_users.py")
 
 
 def prepare(ctx: Context, node_input):
