@@ -14,7 +14,7 @@ WAITS = "waits"
 _CLEAN_UP = 5.0
 
 
-class StandIn(Call):
+class AsideParent(Call):
     """Has the place of a recorded call, and none of its children."""
 
     def __init__(self, execution: Execution, parent: Call | None, spec: CallSpec, record: Recorded) -> None:
@@ -28,7 +28,7 @@ class StandIn(Call):
         return self._path
 
 
-async def run_aside(parent: StandIn, spec: CallSpec, record: Recorded | None) -> object:
+async def run_aside(parent: AsideParent, spec: CallSpec, record: Recorded | None) -> object:
     """Returns the call's outcome, its error, or `WAITS` if it can go no further by itself."""
     execution = parent.execution
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ratoon.engine.checksums import checksum
 
-EVERY_KEY = "*"
+EVERY_PART = "*"
 
 
 def instructions_of(code: CodeType) -> list[dis.Instruction]:
@@ -46,7 +46,7 @@ class CodeFacts(NamedTuple):
     sets_keys: frozenset[str]
     """The same for constant keys, other than those of `ctx.state`."""
     refills: tuple[tuple[str, str, int], ...]
-    """Where its own lines overwrite a part of a variable: that, the attribute or key or `EVERY_KEY`, and the place."""
+    """Where its own lines overwrite a part of a variable: that, the attribute or key or `EVERY_PART`, and the place."""
 
 
 @lru_cache(1024)
@@ -61,7 +61,7 @@ def facts_about(code: CodeType) -> CodeFacts:
         elif (step.opname, after.opname) == ("LOAD_CONST", "STORE_SUBSCR") and before.argval != "state":
             sets_keys.add(key := str(step.argval))
         elif step.opname in ("LOAD_METHOD", "LOAD_ATTR") and step.argval in ("update", "clear"):
-            key = EVERY_KEY
+            key = EVERY_PART
         else:
             continue
         if before.opname != "LOAD_ATTR" and (loaded := _loaded_by(before)):

@@ -182,8 +182,8 @@ class Call:
         self.task = task
 
     def set_thread_job(self, job: ThreadJob | None) -> None:
-        if self.node.undo and self.thread_job and self.execution.undoing:
-            self.execution.undoing.note_thread_left(self, self.thread_job.future)
+        if self.node.undo and self.thread_job and self.execution.undoer:
+            self.execution.undoer.note_thread_left(self, self.thread_job.future)
         self.thread_job = job
 
     # Its place in the ledger.

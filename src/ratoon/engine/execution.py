@@ -71,7 +71,7 @@ class Settings:
 
 
 class UndoTracker(Protocol):
-    """What the calls and the turn tell `undoing.Undoing`, and ask of it. That runs calls, so it stands above them."""
+    """What the calls and the turn tell `undoing.Undoer`, and ask of it. That runs calls, so it stands above them."""
 
     def note_root(self, call: Any) -> None: ...
     def note_replayed(self, call: Any) -> None: ...
@@ -116,7 +116,7 @@ class Execution:
         """Whether nothing needs to be done before each body."""
         self.ended: asyncio.Future[Any] = self.loop.create_future()
         """What `halt` was first given."""
-        self.undoing: UndoTracker | None = None
+        self.undoer: UndoTracker | None = None
         """Set once the turn has made a call that can be undone."""
         self.has_caught = False
         """Whether a parent has failed after it had caught a failure."""
@@ -139,15 +139,15 @@ class Execution:
     def halted(self) -> bool:
         return self.ended.done()
 
-    def keep_undoing(self, undoing: UndoTracker) -> None:
-        self.undoing = undoing
+    def set_undoer(self, undoer: UndoTracker) -> None:
+        self.undoer = undoer
 
     def note_replayed(self, call: Any) -> None:
         """A `Call` has found its record, and it or a call below it can be undone."""
         if self._on_replayed:
             self._on_replayed(call)
-        elif self.undoing:
-            self.undoing.note_replayed(call)
+        elif self.undoer:
+            self.undoer.note_replayed(call)
 
     def on_replayed(self, notice: Callable[[Any], None]) -> None:
         self._on_replayed = notice
@@ -155,7 +155,7 @@ class Execution:
     def aside(self, settings: Settings, journal: Journal | None = None) -> Self:
         """For calls outside the turn's tree, which may outlast it. Given a journal, they write only to that."""
         other = copy(self)
-        other.settings, other.ended, other.is_aside, other.undoing = settings, self.loop.create_future(), True, None
+        other.settings, other.ended, other.is_aside, other.undoer = settings, self.loop.create_future(), True, None
         other._questions, other._stop_calls, other.keeps_parked = {}, lambda: None, False
         if journal:
             other.journal, other.writer = journal, TurnWriter(journal, LoadedThread(journal.thread, self._history, []))

@@ -21,7 +21,7 @@ from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 from uuid import UUID
 
-from ratoon.engine.bytecode import EVERY_KEY, facts_about, facts_about_class
+from ratoon.engine.bytecode import EVERY_PART, facts_about, facts_about_class
 from ratoon.engine.checksums import attributes_of, checksum, is_plain
 from ratoon.engine.provenance import (
     Reach,
@@ -166,7 +166,7 @@ class Holdings:
     def _changes_later(self, owner: object, part: str) -> bool:
         """Whether the call itself or the code after it assigns that part, so that a replay finds it changed."""
         refilled = self._refilled.get(id(owner), {})
-        if (is_before := refilled.get(part, refilled.get(EVERY_KEY))) is not None:
+        if (is_before := refilled.get(part, refilled.get(EVERY_PART))) is not None:
             return not is_before
         return any(part in (each.sets_keys if isinstance(owner, dict) else each.sets) for each in self._code_seen)
 
@@ -241,7 +241,7 @@ class Holdings:
             return values
         self._is_lasting, owner = False, thing if is_fresh or isinstance(thing, dict) else None
         entries = _entries(thing) if isinstance(thing, dict) else attributes_of(thing)
-        is_all = EVERY_KEY in keys and entries is thing
+        is_all = EVERY_PART in keys and entries is thing
         now = {f".{key}": each for key, each in entries.items() if is_all or key in keys}
         fresh = [(label, checksum(each), _how_it_tells(label, each, False), owner) for label, each in now.items()]
         return [*fresh, *(each for each in values if each[0] not in now)]

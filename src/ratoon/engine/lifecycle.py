@@ -83,20 +83,20 @@ async def run_call(call: Call) -> Outcome:
             await _restart(call, call.record, parent, siblings)
         else:
             call.begin(_new_start(call, parent, siblings, after))
-        if execution.undoing and (call.node.has_context or call.node.binds):
+        if execution.undoer and (call.node.has_context or call.node.binds):
             call.record_consulting()
-            execution.undoing.note_started(call)
+            execution.undoer.note_started(call)
         if call.spec.written:
             call.record_reads()
         if call.node.has_context and call.node.name in call.execution.settings.key_readers:
             await journal.commit()  # Or else reading the key would have to block.
         while True:
             try:
-                if execution.undoing and (held_back := execution.undoing.held_back_failure(call)):
+                if execution.undoer and (held_back := execution.undoer.held_back_failure(call)):
                     raise FinalError from held_back
                 outcome = await (_run_body(call) if _is_plain(call) else _run_attempt(call))
-                if execution.undoing:
-                    await execution.undoing.before_finish(call)
+                if execution.undoer:
+                    await execution.undoer.before_finish(call)
                 break
             except BaseException as error:
                 call = await _after_failure(call, parent, siblings, error)
@@ -109,8 +109,8 @@ async def run_call(call: Call) -> Outcome:
             journal.append(Wrote(call.id, stored_at(outcome.writes, journal.seq + 1), outcome.read))
         call.move("finished")
         journal.append(quickly(Finished, (call.id, outcome.output, outcome.steering)))
-        if execution.undoing:
-            execution.undoing.note_finished(call)
+        if execution.undoer:
+            execution.undoer.note_finished(call)
         # What no node follows shares the turn's last commit.
         is_last = call.depth <= 1 or outcome.is_derived or (call.spec.ends_turn and outcome.steering is None)
         if not is_last and not (call.record and _is_safe_in_mail(call)):
@@ -231,8 +231,8 @@ def _new_start(call: Call, parent: Call, siblings: Children[Call], after: int) -
         if via is None and node.has_context:  # No other call can read the key that this goes into.
             occurrence = siblings.next_occurrence(spec.start(parent.id, after))
         run_id = siblings.next_number(node.name)
-    elif call.execution.undoing and siblings.failures.has_any:  # Its children must not get the keys of undone ones.
-        occurrence = call.execution.undoing.times_undone(parent.id, node.name, run_id)
+    elif call.execution.undoer and siblings.failures.has_any:  # Its children must not get the keys of undone ones.
+        occurrence = call.execution.undoer.times_undone(parent.id, node.name, run_id)
     if spec.has_sub_branch:
         branch = f"{branch}.{node.name}@{run_id}" if branch else f"{node.name}@{run_id}"
     blob, held = (spec.input, siblings.held_to_store(spec.held)) if via is None else (None, ())
@@ -367,8 +367,8 @@ async def _after_failure(call: Call, parent: Call, siblings: Children[Call], rai
     failure, node, number = failure_of(error, call.path), call.node, call.attempt.number
     delay = node.retry(number, error) if node.retry and not is_final else None
     falls_back = node.on_error and not is_final and not isinstance(error, UsageError | UnsupportedValue)
-    if execution.undoing:
-        await execution.undoing.after_failure(call, error, is_for_good=delay is None and not falls_back)
+    if execution.undoer:
+        await execution.undoer.after_failure(call, error, is_for_good=delay is None and not falls_back)
     if delay is not None:
         journal.append(Retried(call.id, wake_at := execution.clock.now() + delay, *failure))
         return _next_attempt(call, parent, siblings, call.again(number + 1, wake_at))
@@ -416,6 +416,6 @@ def _record_cancel(call: Call, parent: Call, siblings: Children[Call]) -> None:
         call.execution.journal.append(
             Cancelled(call.id)
         )  # Its result was being committed, and the caller never got it.
-        if call.execution.undoing:
-            call.execution.undoing.note_unused(call)
+        if call.execution.undoer:
+            call.execution.undoer.note_unused(call)
     siblings.failures.note_cancelled(call.id)

@@ -12,7 +12,7 @@ from ratoon.ledger.recorded import Turn
 from ratoon.ledger.records import Recalled, Remembered
 from ratoon.ledger.writes import MEMORY, Write, stored
 from ratoon.state.cells import Cell, Cells, encoded
-from ratoon.state.memory import Change, MemoryUse
+from ratoon.state.memory import MemoryChange, MemoryUse
 from ratoon.state.schema import ANYTHING, applied
 from ratoon.values.large import shared
 
@@ -43,7 +43,7 @@ def _holds(cell: Cell | None, blob: bytes) -> bool:
     return type(cell) is Write and type(cell.blob) is bytes and cell.blob == blob
 
 
-def changes_to_memory(state: ThreadState, cells: Cells, writes: Sequence[Write], use: MemoryUse) -> list[Change]:
+def changes_to_memory(state: ThreadState, cells: Cells, writes: Sequence[Write], use: MemoryUse) -> list[MemoryChange]:
     """`cells` have these writes of the turn's nodes in."""
     turn, changes = state.loaded.turn, []
     if turn.origin or not (keys := _keys_written(turn, writes)):
@@ -55,7 +55,7 @@ def changes_to_memory(state: ThreadState, cells: Cells, writes: Sequence[Write],
         if (after := encoded(cell)) != before or use.is_new_setting(key, by):
             increments = [each for each in (*turn.writes, *writes) if each.adds and each.key == key]
             field = state.schema.fields.get(key, ANYTHING)
-            changes.append(Change(key, before, after, field, increments, earlier, (by, use.times_set(key, by))))
+            changes.append(MemoryChange(key, before, after, field, increments, earlier, (by, use.times_set(key, by))))
     return changes
 
 
@@ -64,11 +64,11 @@ def _keys_written(turn: Turn, writes: Sequence[Write]) -> list[str]:
     return sorted(key for key in keys if turn.is_scoped(key, MEMORY))
 
 
-def record_of(turn: Turn, changes: Sequence[Change]) -> Remembered:
+def record_of(turn: Turn, changes: Sequence[MemoryChange]) -> Remembered:
     return Remembered(turn.id, [(each.key, each.after, len(each.increments), *each.set_by) for each in changes])
 
 
-async def remember(execution: Execution, changes: Sequence[Change]) -> None:
+async def remember(execution: Execution, changes: Sequence[MemoryChange]) -> None:
     """All or none. Raises `StateConflict` if one cannot be merged with another thread's."""
     turn, overwrites = execution.turn, execution.on_divergence == "reuse"
 
@@ -83,7 +83,7 @@ async def remember(execution: Execution, changes: Sequence[Change]) -> None:
         await execution.journal.append_with(record_of(turn, changes), job)
 
 
-def inherited_by_fork(state: ThreadState) -> list[Change]:
+def inherited_by_fork(state: ThreadState) -> list[MemoryChange]:
     """What the calls that a fork takes over have written. Memory has that from the original."""
     turn, fields = state.loaded.turn, state.schema.fields
     calls = list(turn.children)

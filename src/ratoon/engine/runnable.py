@@ -74,6 +74,7 @@ class Runnable:
     span: Callable[[], tuple[str, dict[str, Any]]] | None = None
     """The name of its spans, and their attributes under OpenTelemetry's conventions."""
     has_had_queue: bool = False
+    """Whether it, or the node that it is a copy of, has a queue."""
 
     def __post_init__(self) -> None:
         if self.queue:

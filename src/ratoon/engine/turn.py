@@ -17,7 +17,7 @@ from ratoon.engine.parking import park_below
 from ratoon.engine.program import Program
 from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.engine.thread_state import ThreadState, without_temporary
-from ratoon.engine.undoing import Undoing
+from ratoon.engine.undoing import Undoer
 from ratoon.errors import (
     Damaged,
     NodeFailed,
@@ -94,7 +94,7 @@ class TurnRun:
             await recall(execution, self._state)
         top = self._top = self._make_top()
         if self._turn.has_undo:
-            Undoing.of(execution).note_root(Call(execution, top, self._spec))
+            Undoer.of(execution).note_root(Call(execution, top, self._spec))
         if self._state.loaded.outdates_checkpoint:
             journal.save(self._state.loaded.snapshot)
         if self._state.fills:
@@ -105,14 +105,14 @@ class TurnRun:
         if journal.committed < self._turn.id or self._program.worker or execution.store.remote:
             await journal.commit()
         try:
-            if execution.undoing and (ending := await execution.undoing.go_on()):
-                return await self._end(await execution.undoing.at_end(ending))
+            if execution.undoer and (ending := await execution.undoer.go_on()):
+                return await self._end(await execution.undoer.at_end(ending))
             await self._run_calls(top)
             ending = execution.ended.result()
-            return await self._end(await execution.undoing.at_end(ending) if execution.undoing else ending)
+            return await self._end(await execution.undoer.at_end(ending) if execution.undoer else ending)
         finally:
-            if execution.undoing:
-                await execution.undoing.stop()
+            if execution.undoer:
+                await execution.undoer.stop()
 
     async def _run_calls(self, top: Call) -> None:
         execution, journal = self._execution, self._execution.journal
@@ -138,7 +138,7 @@ class TurnRun:
         if isinstance(ending, Outcome | _Pause):
             cells = applied(self._spec.cells, ending.writes, self._spec.schema)
             # Other threads must not see what may yet be undone.
-            is_held_back = execution.undoing and isinstance(ending, _Pause)
+            is_held_back = execution.undoer and isinstance(ending, _Pause)
             if not is_held_back and (changes := changes_to_memory(self._state, cells, ending.writes, execution.memory)):
                 try:
                     await remember(execution, changes)
@@ -192,7 +192,7 @@ class TurnRun:
             with suppress(RatoonError):  # A conflict comes up again if the turn is resumed.
                 writes = state.kept_writes(cast(Turn, await execution.recorded(self._turn.id)))
                 changes = changes_to_memory(state, applied(state.cells, writes, state.schema), writes, execution.memory)
-                if changes and not (execution.undoing and undoable_in([self._turn], self._turn)):
+                if changes and not (execution.undoer and undoable_in([self._turn], self._turn)):
                     await remember(execution, changes)
         if self._spec.schema.has_reducers:
             with suppress(RatoonError):  # The error that ends the turn matters more.
@@ -289,7 +289,7 @@ class TurnRun:
     def bookmarks(self) -> dict[int, Bookmark]:
         """None unless a checkpoint is due."""
         execution = self._execution
-        if execution.undoing:  # An undo needs the records of the past steps, and a resume may go back to them.
+        if execution.undoer:  # An undo needs the records of the past steps, and a resume may go back to them.
             return {}
         if execution.halted or self._turn.origin or not self._state.is_checkpoint_due(execution.journal.seq):
             return {}

@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import product
 from weakref import WeakValueDictionary
 
-from ratoon.engine.aside import StandIn, run_aside
+from ratoon.engine.aside import AsideParent, run_aside
 from ratoon.engine.call import Call
 from ratoon.engine.execution import Execution
 from ratoon.engine.replay_order import patience_for
@@ -106,7 +106,7 @@ async def _replay(execution: Execution, known: dict[int, Call], record: Recorded
     search.on_replayed(note)
     call = known[record.id]
     assert call.parent and record.parent
-    parent = StandIn(search, call.parent.parent, call.parent.spec, record.parent)
+    parent = AsideParent(search, call.parent.parent, call.parent.spec, record.parent)
     patience = _SLOWEST_BODY + sum(patience_for(each) for each in record.children if each.withdrawn)
     with suppress(TimeoutError):
         async with asyncio.timeout(patience):

@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from ratoon.engine.aside import WAITS, StandIn, run_aside
+from ratoon.engine.aside import WAITS, AsideParent, run_aside
 from ratoon.engine.call import Call
 from ratoon.engine.execution import Execution, UndoTracker
 from ratoon.engine.late_results import record_late_replies, record_late_return
@@ -32,7 +32,7 @@ _NOT_THE_NODES_FAULT = (StoreError, ReplayDivergence, UnsupportedValue)
 """The store or the code has to be mended, and then the turn goes on where it was."""
 
 
-class Undoing:
+class Undoer:
     """Owns the calls of one stretch that are, or lead to, undoable ones, and the tasks that undo them."""
 
     def __init__(self, execution: Execution) -> None:
@@ -56,9 +56,9 @@ class Undoing:
 
     @classmethod
     def of(cls, execution: Execution) -> UndoTracker:
-        if (undoing := execution.undoing) is None:
-            execution.keep_undoing(undoing := cls(execution))
-        return undoing
+        if (undoer := execution.undoer) is None:
+            execution.set_undoer(undoer := cls(execution))
+        return undoer
 
     # What the calls tell it.
 
@@ -251,8 +251,8 @@ class Undoing:
             node = replace(node, name=record.undo_call.name)
         cells = applied(of_call.cells, record.writes, schema)
         spec = CallSpec(node, record.undoable.output, cells, schema, record.start.branch, run_id=UNDO)
-        top = StandIn(execution, None, of_call, self._turn)
-        ending = await run_aside(StandIn(execution, top, of_call, record), spec, record.undo_call)
+        top = AsideParent(execution, None, of_call, self._turn)
+        ending = await run_aside(AsideParent(execution, top, of_call, record), spec, record.undo_call)
         if ending is WAITS:
             await execution.recorded(self._turn.id)
             for question in self._turn.open.values():

@@ -5,8 +5,8 @@ from typing import Any, TypeVar, get_args
 
 from ratoon.errors import Damaged
 from ratoon.ledger import records as r
-from ratoon.ledger.past import Bookmark, Places, Shortcut, Standing
-from ratoon.ledger.recorded import ASK, REQUEST, UNDO, Parking, Recorded, StandingRequest, Stretch, Turn, Undoable
+from ratoon.ledger.past import Bookmark, Shortcut, Standing, WritePlaces
+from ratoon.ledger.recorded import ASK, REQUEST, UNDO, LeftToUndo, Parking, Recorded, StandingRequest, Stretch, Turn
 from ratoon.ledger.records import (
     Failure,
     Record,
@@ -37,6 +37,7 @@ class History:
         self._first_writes: dict[int, Sequence[Write]] = {}  # By seq, those that no record can point to.
         self.fills: dict[r.ValuePlace, r.Fill] = {}
         self.class_labels: set[bytes] = set()
+        """Those of the classes whose objects are in the thread's large values."""
         self._pruned: r.Pruned | None = None
         self.extend(rows)
 
@@ -140,7 +141,7 @@ class History:
         shortcuts = [Shortcut(*each) for each in bookmark.shortcuts]
         graph.shortcuts = {each.after: (each, self._writes_at(each.writes)) for each in shortcuts}
 
-    def _writes_at(self, places: Places) -> list[Write]:
+    def _writes_at(self, places: WritePlaces) -> list[Write]:
         found = ((self._writes[seq][index], is_update) for seq, index, is_update in places)
         return [write.as_update() if is_update else write for write, is_update in found]
 
@@ -195,7 +196,7 @@ class History:
             self.turns[-1].open.pop(call.id, None)
             if call.name == REQUEST and (asker := call.parent):
                 asker.carried = compacted([*asker.carried, *asker.uncarried, *call.writes])
-                asker.started_over, asker.uncarried, asker.changes = self.seq, (), asker._uncarried_changes
+                asker.started_over, asker.uncarried, asker.changes = self.seq, (), asker.uncarried_changes
             if call.name not in ("$receive", "$poll") or call.output == _NO_MESSAGES:
                 return
         self.turns[-1].restarts = 0
@@ -271,7 +272,7 @@ class History:
         steering, self._first_writes[self.seq] = record.steering and Steering(*record.steering), writes
         call.request = StandingRequest(self.seq, requests, writes, steering, record.read)
         call.uncarried = without_repeats(writes, call.carried) if record.places is None else writes
-        call._uncarried_changes, call.read_before = record.changes, record.read
+        call.uncarried_changes, call.read_before = record.changes, record.read
         if places := {write.mark: place for write, place in zip(writes, record.places or (), strict=False) if place}:
             call.places = {**call.places, **places}
 
@@ -352,7 +353,7 @@ class History:
             return
         if output is not None:
             call.end = call.end or self.seq
-            call.undoable = Undoable(self.seq if call.output is None else call.end, record.undo, output)
+            call.undoable = LeftToUndo(self.seq if call.output is None else call.end, record.undo, output)
             call.undo_call, call.was_undone = None, False
         self.turns[-1].has_undo = True
         holder: Recorded | None = call
@@ -389,7 +390,7 @@ class History:
         """It follows the resets of its children, and takes those out all at once."""
         aside = set(call.set_aside)
         if any(each.name == REQUEST and each in aside for each in call.children):
-            call.carried = call.uncarried = call.changes = call._uncarried_changes = ()
+            call.carried = call.uncarried = call.changes = call.uncarried_changes = ()
         call.children = [each for each in call.children if each not in aside]
         call.has_work = bool(call.bookmark) or any(each.has_work for each in call.children)
         call.output = call.steering = call.request = call.parked = None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ratoon.ledger.records import OnDivergence, StoredWrites
 
-Places = Sequence[tuple[int, int, bool]]
+WritePlaces = Sequence[tuple[int, int, bool]]
 """For each of some writes, the seq and index at which it is stored, and whether it is an update."""
 
 
@@ -19,7 +19,7 @@ class Shortcut(NamedTuple):
     input: bytes
     via: int
     place: int
-    writes: Places
+    writes: WritePlaces
     read: Sequence[str]
     """The keys that the branch has read since it began."""
     upstream: bytes | None = None
@@ -42,7 +42,7 @@ class Bookmark(NamedTuple):
     reach: int
     counted: int
     """The steps that counted towards `max_steps`."""
-    writes: Places
+    writes: WritePlaces
     """Those of the past steps."""
     read: Sequence[str]
     """The keys that they have read and, in `keys_read`, with those of the branches that were dropped."""

@@ -48,7 +48,7 @@ class Parking(NamedTuple):
     writes: Sequence[Write]
 
 
-class Undoable(NamedTuple):
+class LeftToUndo(NamedTuple):
     """What a call left to be undone."""
 
     seq: int
@@ -99,13 +99,14 @@ class Recorded:
     """What it wrote before the RequestInputs that have been answered, and what came with the answers."""
     uncarried: Sequence[Write] = ()
     """What it has written since, before a RequestInput that is still open."""
-    places: Mapping[int, r.Place] = {}
+    places: Mapping[int, r.CodePlace] = {}
     """By their marks, where it made the increments among those."""
     read_before: Sequence[str] = ()
     """The keys that it read before its RequestInputs."""
     changes: Sequence[r.Change] = ()
     """What it added before those to keys without a reducer."""
-    _uncarried_changes: Sequence[r.Change] = ()
+    uncarried_changes: Sequence[r.Change] = ()
+    """The same up to a RequestInput that is still open."""
     state_read: Bound = ()
     patches: Mapping[str, bool] = {}
     replaces: "Recorded | None" = None
@@ -140,7 +141,7 @@ class Recorded:
     """What a guard has not let through: "unsent" for that message, and "held" for the latest tool results."""
     is_apart = False
     """Whether it is an isolated call with such an agent in it."""
-    undoable: Undoable | None = None
+    undoable: LeftToUndo | None = None
     """Set from its finish until it counts as not done."""
     undo_if_sent: str | None = None
     """For a call on another queue, the undo that it needs if it finishes there."""

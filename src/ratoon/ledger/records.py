@@ -20,9 +20,9 @@ Held: TypeAlias = tuple[tuple[str, int, bool], ...]
 """What a callable holds: for each value a label, a checksum, and whether it tells this call from others."""
 HELD_AS_BEFORE: Any = True
 Route: TypeAlias = str | int | bool
-Place: TypeAlias = tuple[tuple[str, bool, int, int], ...]
+CodePlace: TypeAlias = tuple[tuple[str, bool, int, int], ...]
 """Where in a node's code a write was made, or empty if that is not known. See `state.code_places`."""
-Change: TypeAlias = tuple[str, bytes, bytes, Place]
+Change: TypeAlias = tuple[str, bytes, bytes, CodePlace]
 """A key without a reducer, what a node added to it, the amount or the length that this led to, and where."""
 StoredWrites: TypeAlias = tuple[Any, ...]
 """See `writes.stored`."""
@@ -109,7 +109,7 @@ class TurnStarted(NamedTuple):
     given: Sequence[str] | None = None
     """With a request id or keys of memory, the keys among `writes` that the request gave. None in format 1."""
     labels: Sequence[bytes] = ()
-    """As in `Labelled`, for the whole thread so far."""
+    """Those of classes, as in `Labelled`, for the whole thread so far. The thread's own labels are in `tags`."""
     spent_before: Sequence[Any] | None = None
     """The usage of the turns before it or, for a remote call, of its caller's thread. None in format 1."""
     tags: Sequence[Any] | None = None
@@ -216,7 +216,7 @@ class Requested(NamedTuple):
     steering: StoredSteering | None
     changes: Sequence[Change] = ()
     read: Sequence[str] = ()
-    places: Sequence[Place] | None = None
+    places: Sequence[CodePlace] | None = None
     """One for each write. None in format 1, whose `writes` also have the increments that the body only repeated."""
 
 

@@ -13,7 +13,7 @@ from ratoon.graph.shortcuts import writes_between
 from ratoon.graph.sums import sums_of, totals_of
 from ratoon.graph.versions import Version
 from ratoon.graph.walk import Step
-from ratoon.ledger.past import Bookmark, Places, Shortcut
+from ratoon.ledger.past import Bookmark, Shortcut, WritePlaces
 from ratoon.ledger.records import Summed
 from ratoon.ledger.writes import MESSAGES, Write, stored_at
 from ratoon.state.cells import Cells
@@ -179,5 +179,5 @@ class Bookmarker:
         return [kept for write in writes if (kept := instead.get(write, write))]
 
 
-def _places(writes: list[Write]) -> Places:
+def _places(writes: list[Write]) -> WritePlaces:
     return [(write.ref[0], write.ref[1], write.is_update) for write in writes if write.ref]

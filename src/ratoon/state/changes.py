@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from math import ulp
 from typing import Any, TypeAlias
 
-from ratoon.ledger.records import Change, Place
+from ratoon.ledger.records import Change, CodePlace
 from ratoon.ledger.writes import Write
 from ratoon.state.cells import Cell, is_only_input
 from ratoon.state.code_places import Stack, may_be_at, place_of
@@ -23,9 +23,9 @@ _SEQUENCES = (str, list, tuple)
 class Repeats:
     """Owns the increments to keys with a reducer that the earlier runs made, and this one has yet to make again."""
 
-    def __init__(self, earlier: Sequence[Write], places: Mapping[int, Place]) -> None:
+    def __init__(self, earlier: Sequence[Write], places: Mapping[int, CodePlace]) -> None:
         self._of_children = {write.ref for write in earlier if write.adds and write.ref}
-        self._own: dict[tuple[str, bytes], list[tuple[Likeness, Place]]] = defaultdict(list)
+        self._own: dict[tuple[str, bytes], list[tuple[Likeness, CodePlace]]] = defaultdict(list)
         for write in earlier:
             if write.adds and not write.ref:  # A class in it may have gained a field since.
                 self._own[write.key, (old := Likeness(write.blob)).key].append((old, places.get(write.mark, ())))
@@ -43,7 +43,7 @@ class Repeats:
         return [write for write in writes if not (write.adds and write.ref in self._of_children)]
 
 
-def _made_again(equal: Sequence[tuple[int, Place]], stack: Stack) -> int | None:
+def _made_again(equal: Sequence[tuple[int, CodePlace]], stack: Stack) -> int | None:
     """Which of these equal additions the code at `stack` repeats."""
     here = place_of(stack) if equal else ()
     exact = next((at for at, place in equal if place == here), None)
@@ -61,7 +61,7 @@ class Changes:
         self.stacks: dict[int, Stack] = {}
         """By their marks, where this run made its increments to keys with a reducer."""
         self._overwritten: set[str] = set()
-        self._left: dict[str, list[tuple[Any, Any, Place]]] = defaultdict(list)
+        self._left: dict[str, list[tuple[Any, Any, CodePlace]]] = defaultdict(list)
         for key, blob, result, place in earlier:
             added, reached = decode(blob), decode(result)
             if type(added) is list:  # One by one, because items that are appended in place arrive together.
@@ -73,7 +73,7 @@ class Changes:
     def made(self) -> tuple[Change, ...]:
         return (*self._earlier, *((*change, place_of(stack)) for change, stack in self._new))
 
-    def places_of(self, writes: Sequence[Write]) -> list[Place]:
+    def places_of(self, writes: Sequence[Write]) -> list[CodePlace]:
         return [place_of(self.stacks.get(write.mark, ())) for write in writes]
 
     def traced(self, key: str, value: Any) -> Any:

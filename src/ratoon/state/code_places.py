@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import TypeAlias
 from zlib import crc32
 
-from ratoon.ledger.records import Place
+from ratoon.ledger.records import CodePlace
 from ratoon.state.totals import is_augmented_assignment
 
 Stack: TypeAlias = tuple[tuple[CodeType, int, bool], ...]
@@ -48,11 +48,11 @@ def _is_wrapper(code: CodeType) -> bool:
 
 
 @lru_cache(1024)
-def place_of(stack: Stack) -> Place:
+def place_of(stack: Stack) -> CodePlace:
     return tuple((code.co_name, is_task, *_site(code, at)) for code, at, is_task in stack)
 
 
-def may_be_at(stack: Stack, earlier: Place) -> bool:
+def may_be_at(stack: Stack, earlier: CodePlace) -> bool:
     """False only if the earlier place is known to be another. One that has been edited could be any."""
     for depth, (new, old, (code, _, _)) in enumerate(zip(place_of(stack), earlier, stack, strict=False)):
         if new[0] != old[0] and (depth or new[1] or old[1]):

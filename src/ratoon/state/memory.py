@@ -107,7 +107,7 @@ def check_has_user(key: str, user: str | None, by: str) -> None:
         )
 
 
-class Change(NamedTuple):
+class MemoryChange(NamedTuple):
     """What one turn has made of one key since it read it, or last handed it to memory."""
 
     key: str
@@ -115,8 +115,9 @@ class Change(NamedTuple):
     after: bytes
     field: Field
     increments: Sequence[Write]
-    """All of the turn's. So many of them were handed over before:"""
+    """All of the turn's."""
     earlier: int
+    """How many of them were handed over before."""
     set_by: tuple[str, int]
     """See `Remembered`."""
 

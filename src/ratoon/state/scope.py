@@ -16,7 +16,7 @@ from zlib import crc32
 from rpds import HashTrieMap
 
 from ratoon.errors import UsageError
-from ratoon.ledger.records import Bound, Change, Place
+from ratoon.ledger.records import Bound, Change, CodePlace
 from ratoon.ledger.writes import MESSAGES, UNSET, Write
 from ratoon.state.cells import EMPTY, EVERY_KEY, Cell, Cells, Given, encoded, is_input, is_only_input, public_keys
 from ratoon.state.changes import Changes, Repeats, Unexamined, changes_among
@@ -48,32 +48,9 @@ class Scope(MutableMapping[str, Any]):
 
     # Without slots, `ctx.state.key = value` would be taken, and lost.
     __slots__ = (
-        "_cells",
-        "_changes",
-        "_clock",
-        "_depth",
-        "_encoder",
-        "_is_listed",
-        "_latest",
-        "_lent",
-        "_memory",
-        "_narrowed",
-        "_observed",
-        "_open",
-        "_outdated",
-        "_path",
-        "_reads",
-        "_recent",
-        "_repeats",
-        "_schema",
-        "_settled",
-        "_signature",
-        "_times_set",
-        "_totals",
-        "_unexamined",
-        "_unsigned",
-        "_updated",
-        "written",
+        "_cells", "_changes", "_clock", "_depth", "_encoder", "_is_listed", "_latest", "_lent", "_memory", "_narrowed",
+        "_observed", "_open", "_outdated", "_path", "_reads", "_recent", "_repeats", "_schema", "_settled",
+        "_signature", "_times_set", "_totals", "_unexamined", "_unsigned", "_updated", "written",
     )  # fmt: skip
 
     def __init__(
@@ -338,7 +315,7 @@ class Scope(MutableMapping[str, Any]):
         if writes:
             self._receive(began, writes)
 
-    def expect_again(self, earlier: Sequence[Write], places: Mapping[int, Place]) -> None:
+    def expect_again(self, earlier: Sequence[Write], places: Mapping[int, CodePlace]) -> None:
         """These writes are in its state already, from before a RequestInput."""
         self._repeats = Repeats(earlier, places)
 

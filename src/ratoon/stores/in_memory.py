@@ -64,7 +64,7 @@ def _entries_of(thread: ThreadInfo) -> list[Hashable]:
 
 
 class MemoryStore(Store):
-    """Owns its threads' records, mail and snapshots, the memory and the cache."""
+    """Owns its threads' records, mail and snapshots, the state keys that they share, and the cache."""
 
     def __init__(self) -> None:
         super().__init__()

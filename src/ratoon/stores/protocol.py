@@ -34,7 +34,7 @@ class Head(NamedTuple):
 
     status: Status = "running"
     turn: int = 0
-    """The seq of the latest TURN record. 0 means that the thread does not exist yet."""
+    """The seq of the latest `TurnStarted`. 0 means that the thread does not exist yet."""
     questions: int = 0
     tokens: int = 0
     wake_at: float | None = None

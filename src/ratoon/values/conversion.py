@@ -14,7 +14,7 @@ from ratoon.values.copies import copy_of, unchanged
 from ratoon.values.genai import is_content, text_of
 from ratoon.values.json.incoming import Incoming
 from ratoon.values.json.outward import brief_outward
-from ratoon.values.lookalikes import stand_ins
+from ratoon.values.lookalikes import lookalikes_of
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -125,7 +125,7 @@ class NodeConverter(Converter):
             return self.returned(value, None)
         except Unfit as error:
             unfit = error
-        for data in stand_ins(value, self.incoming.field_names):
+        for data in lookalikes_of(value, self.incoming.field_names):
             try:
                 return self.adapter.validate_python(data, by_name=True)
             except (ValueError, TypeError) as error:

@@ -8,7 +8,7 @@ from ratoon.values.classes.annotations import adapter_for
 from ratoon.values.json.outward import fields_of, has_fields, objects_in
 
 
-def stand_ins(value: Any, wanted: frozenset[str]) -> Iterator[Any]:
+def lookalikes_of(value: Any, wanted: frozenset[str]) -> Iterator[Any]:
     """Best first. `wanted` has the names of the fields of the classes in the wanted type.
 
     A field that its own class excludes may fill a field of that name. A dict gets what the class would give out.

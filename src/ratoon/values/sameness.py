@@ -23,13 +23,13 @@ from ratoon.values.fingerprint import fingerprint
 from ratoon.values.forms import DATACLASS, MODEL, REGISTERED, WITH_FIELDS
 from ratoon.values.packing import pack, unpack
 
-Place: TypeAlias = tuple[Shape, str]
+_ClassField: TypeAlias = tuple[Shape, str]
 """A field or a private attribute of a class."""
 
 _SHOWN = 256
 """A bound value up to this size is recorded whole, so that a divergence can show it."""
 _MOST_GUESSES, _MOST_BYTES_TRIED = 2000, 2**23
-_good_guesses: list[Collection[Place]] = []
+_good_guesses: list[Collection[_ClassField]] = []
 _LANGCHAIN_ID = re.compile(r"lc_[0-9a-f-]{36}")
 
 
@@ -160,8 +160,8 @@ class Digest(bytes):
     blob: bytes
     before: bytes | None
 
-    _tried: dict[bytes, Collection[Place]]
-    _untried: Iterator[tuple[bytes, Collection[Place]]] | None = None
+    _tried: dict[bytes, Collection[_ClassField]]
+    _untried: Iterator[tuple[bytes, Collection[_ClassField]]] | None = None
 
     def was(self, recorded: bytes) -> bool:
         """Whether `recorded` is the digest that this had before its classes gained fields.
@@ -178,15 +178,15 @@ class Digest(bytes):
             _good_guesses[:] = [guess, *(each for each in _good_guesses[:7] if each != guess)]
         return guess is not None
 
-    def _earlier(self) -> Iterator[tuple[bytes, Collection[Place]]]:
+    def _earlier(self) -> Iterator[tuple[bytes, Collection[_ClassField]]]:
         blobs: list[bytes] = []
         link: bytes | None = self
         while link is not None:
             blobs.append(link.blob if isinstance(link, Digest) else link)
             link = link.before if isinstance(link, Digest) else None
-        if not (places := _at_default(blobs)):
+        if not (fields := _at_default(blobs)):
             return
-        guesses = chain([each for each in _good_guesses if {*each} <= {*places}], _guesses(places))
+        guesses = chain([each for each in _good_guesses if {*each} <= {*fields}], _guesses(fields))
         for guess in islice(guesses, min(_MOST_GUESSES, 16 + _MOST_BYTES_TRIED // sum(map(len, blobs)))):
             mark = b""
             for blob in reversed(blobs):
@@ -194,13 +194,13 @@ class Digest(bytes):
             yield fingerprint(mark), guess
 
 
-def _without_fields(blob: bytes, places: Collection[Place]) -> bytes:
-    return _without(blob, lambda shape, name, _: (shape, name) in places)
+def _without_fields(blob: bytes, fields: Collection[_ClassField]) -> bytes:
+    return _without(blob, lambda shape, name, _: (shape, name) in fields)
 
 
-def _at_default(blobs: list[bytes]) -> list[Place]:
+def _at_default(blobs: list[bytes]) -> list[_ClassField]:
     """The fields that hold their default in every object."""
-    found: dict[Place, bool] = {}
+    found: dict[_ClassField, bool] = {}
 
     def look(shape: Shape, parts: list[Any]) -> None:
         for holder, name, is_unset in _entries(parts):
@@ -214,14 +214,14 @@ def _at_default(blobs: list[bytes]) -> list[Place]:
 
     for blob in blobs:
         _edited(blob, look)
-    return [place for place, holds in found.items() if holds]
+    return [each for each, holds in found.items() if holds]
 
 
-def _guesses(places: list[Place]) -> Iterator[Collection[Place]]:
+def _guesses(fields: list[_ClassField]) -> Iterator[Collection[_ClassField]]:
     """The likeliest first: new fields tend to be few, or to come last."""
-    yield from (places[at:] for at in reversed(range(len(places) + 1)))
-    for size in range(1, len(places)):
-        yield from combinations(reversed(places), size)
+    yield from (fields[at:] for at in reversed(range(len(fields) + 1)))
+    for size in range(1, len(fields)):
+        yield from combinations(reversed(fields), size)
 
 
 def bound_mark(blob: bytes, before: bytes | None) -> bytes:

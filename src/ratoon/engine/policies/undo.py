@@ -8,7 +8,7 @@ from ratoon.engine.call import OUTSIDE, Call
 from ratoon.engine.execution import Settings
 from ratoon.engine.runnable import Runnable
 from ratoon.engine.undo_search import BY_LABEL
-from ratoon.engine.undoing import Undoing
+from ratoon.engine.undoing import Undoer
 from ratoon.errors import UsageError
 
 
@@ -35,7 +35,7 @@ class Undo:
             )
         if not execution.turn.origin:  # Its caller has a stand-in for it, and undoes that.
             call.depends_on(OUTSIDE)  # A cached parent would hand out a result that has been undone.
-            Undoing.of(execution)
+            Undoer.of(execution)
 
     def runnable(self, settings: Settings) -> Runnable:
         node: Runnable = settings.resolve(self._given)
