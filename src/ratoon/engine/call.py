@@ -25,7 +25,7 @@ from ratoon.engine.doubts import Consultations
 from ratoon.engine.execution import Execution
 from ratoon.engine.held_calls import GateMode
 from ratoon.engine.outcome import Draft
-from ratoon.engine.runnable import CallSpec
+from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.errors import RatoonError
 from ratoon.ledger.failures import error_of
 from ratoon.ledger.matching import Matcher, identity
@@ -363,6 +363,10 @@ class Call:
         reads = Consultations(self.execution, self.id, self.spec, known or (), self.enclosure.reads)
         self.enclosure = self.enclosure._replace(reads=reads)
         reads.update(self.node.binds)
+
+    def run_as(self, node: Runnable) -> None:
+        """This attempt runs that in its node's place."""
+        self.node = node
 
     def forgo_undo(self) -> None:
         """It is about to finish without having done its node's work, as a tool does that a person has declined."""

@@ -14,18 +14,9 @@ from ratoon.ledger.matching import Identity, identity
 from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import CallStarted, Consulted
 from ratoon.ledger.writes import MESSAGES
-from ratoon.state.cells import EVERY_KEY, Cells, encoded, public_keys
+from ratoon.state.cells import EVERY_KEY, Cells, state_digest
 from ratoon.values.codec import NONE
-from ratoon.values.fingerprint import fingerprint
-from ratoon.values.packing import pack
 from ratoon.values.sameness import same_value
-
-
-def state_digest(cells: Cells, key: str) -> bytes | None:
-    """None for a key that is not set."""
-    if key == EVERY_KEY:
-        return sha256(pack([(name, state_digest(cells, name)) for name in public_keys(cells)])).digest()
-    return None if (cell := cells.get(key)) is None else fingerprint(encoded(cell))
 
 
 class Consultations(set[str]):

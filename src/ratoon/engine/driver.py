@@ -18,15 +18,14 @@ from ratoon.engine.execution import Execution
 from ratoon.engine.inputs import Input
 from ratoon.engine.listener import Listener
 from ratoon.engine.program import Program, begin_turn, checked_turn
-from ratoon.engine.queued_inputs import begin_queued, enqueue
+from ratoon.engine.queued_inputs import begin_queued, enqueue, read_queued
 from ratoon.engine.repeats import check_same_request
 from ratoon.engine.thread_state import ThreadState, new_salt
 from ratoon.engine.turn import TurnRun
 from ratoon.errors import NotAllowed, RatoonError, ThreadBusy, ThreadExists, ThreadNotFound, UsageError
 from ratoon.ledger.failures import error_of
 from ratoon.ledger.history import History
-from ratoon.ledger.mail import queued_in, read_mail
-from ratoon.ledger.records import OnDivergence, StatusChanged
+from ratoon.ledger.records import ENDED, OnDivergence, StatusChanged
 from ratoon.ledger.results import RunResult
 from ratoon.stores.committer import LOCK_TIMEOUT, POLL, Committer
 from ratoon.stores.journal import Journal, owning
@@ -147,7 +146,7 @@ class Driver:
         result = await self._caught_up(result)
         if not self._left_queue or self.program.dry_run:
             return result
-        if result.status in ("completed", "cancelled"):
+        if result.status in ENDED:
             await self.run_queue()
         return replace(result, queued=thread.queued if (thread := await self._find()) else 0)
 
@@ -168,8 +167,7 @@ class Driver:
         """The repeat of a request that was queued is no second message, whatever its `if_busy`."""
         if given.if_busy != "refuse" or given.request_id is None or not thread.queued:
             return given.if_busy != "refuse"
-        mail = read_mail(await self.committer.read(self.committer.store.mail, thread.key, 0))
-        return any(item.request_id == given.request_id for _, item in queued_in(mail))
+        return any(item.request_id == given.request_id for _, item in await read_queued(self.committer, thread))
 
     async def _queued(self, thread: ThreadInfo, given: Input) -> RunResult[Any]:
         """Waits for its own turn, unless one before it has stopped for a person or a timer."""

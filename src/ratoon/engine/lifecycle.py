@@ -264,7 +264,7 @@ async def _run_attempt(call: Call) -> Outcome:
         await execution.journal.commit()  # So that a restart goes on counting, and waits no longer than is left.
         await execution.clock._back_off(attempt.not_before or execution.clock.now())
     if execution.settings.intercept:
-        node = call.node = execution.settings.intercept(call)
+        call.run_as(node := execution.settings.intercept(call))
     if execution.unread and execution.store.remote:
         await execution.unread.read(values_for_body(call))
     go_on: Callable[[], Awaitable[Outcome]] = partial(_run_body, call)

@@ -155,7 +155,7 @@ async def _add_up_earlier_usage(committer: Committer, thread: ThreadInfo, turn: 
     """A turn of format 1 does not say what was spent before it. The next turn will."""
     if turn.spent_before is None and thread.head.tokens > turn.total.total_tokens:
         turns = History(0, await committer.read(committer.store.read, thread.key, 0)).turns
-        turn.spent_before = next((each.spent_before for each in turns if each.id == turn.id), None)
+        turn.note_spent_before(next((each.spent_before for each in turns if each.id == turn.id), None))
 
 
 async def _with_values(

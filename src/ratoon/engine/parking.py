@@ -15,7 +15,7 @@ from ratoon.engine.bytecode import is_in_try_or_with
 from ratoon.engine.call import OUTSIDE, Call
 from ratoon.engine.questions import Ask
 from ratoon.ledger.recorded import REQUEST, Recorded
-from ratoon.ledger.records import Cancelled, Parked
+from ratoon.ledger.records import Parked
 from ratoon.ledger.writes import stored
 
 _WIDE = 100
@@ -82,8 +82,7 @@ def _withdraw(call: Call, question: Recorded) -> None:
     execution, below = call.execution, question
     while below.id != call.id and not execution.halted:
         if call.state == "cancelled" or not below.built_in:
-            execution.journal.append(Cancelled(below.id, by_caller=False))
-            execution.writer.close_question(below.id)
+            execution.writer.withdraw(below.id)
         assert below.parent is not None
         below = below.parent
 

@@ -93,5 +93,5 @@ def begin_turn(
     if record.tags or journal.thread.tags is not NO_TAGS:
         journal.tag(state.loaded.turn.tags)
     if given.later:
-        journal.summarise(journal.head._replace(status="running", turn=turn, wake_at=0.0, misfit=None, tried_by=""))
+        journal.summarise(journal.head.handed_on()._replace(turn=turn))
     return state

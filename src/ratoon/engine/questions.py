@@ -155,7 +155,7 @@ def rerun_if_interrupted(call: Call) -> None:
     """After a `NodeOutput.interrupt` the node is like one with `rerun_on_resume`."""
     asked = call.record.children if call.record and not call.node.rerun_on_resume else ()
     if asked and _has_interrupt(each.start.input for each in asked if each.name == REQUEST):
-        call.node = replace(call.node, rerun_on_resume=True)
+        call.run_as(replace(call.node, rerun_on_resume=True))
 
 
 def standing_request(call: Call, record: Recorded) -> StandingRequest | None:

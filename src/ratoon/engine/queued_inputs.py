@@ -19,6 +19,11 @@ from ratoon.stores.protocol import ThreadInfo
 from ratoon.values.codec import decode
 
 
+async def read_queued(committer: Committer, thread: ThreadInfo) -> list[tuple[int, Queued]]:
+    """Oldest first, each with its number in the mail."""
+    return queued_in(read_mail(await committer.read(committer.store.mail, thread.key, 0)))
+
+
 async def enqueue(
     program: Program, committer: Committer, thread: ThreadInfo, given: Input, is_repeatable: bool
 ) -> bool:
@@ -30,7 +35,7 @@ async def enqueue(
     )
     item = Queued(given.request_id, given.blob, state, given.labels, given.priority)
     if is_repeatable:
-        for _, earlier in queued_in(read_mail(await committer.read(store.mail, thread.key, 0))):
+        for _, earlier in await read_queued(committer, thread):
             if earlier.request_id == item.request_id:
                 check_same_queued(earlier, item)
                 return True
@@ -70,7 +75,7 @@ async def drop_misfit(committer: Committer, thread: ThreadInfo) -> None:
     """Removes the first queued input, which no worker has been able to begin, so that they take up the next."""
     async with owning(committer, thread.thread_id) as journal:
         if journal.thread.is_between_turns and journal.head.misfit is not None:
-            for number, _ in queued_in(read_mail(await committer.read(committer.store.mail, thread.key, 0)))[:1]:
+            for number, _ in (await read_queued(committer, thread))[:1]:
                 journal.consume(number)
                 journal.dequeue(1)
             journal.summarise(journal.head._replace(misfit=None, tried_by=""))

@@ -14,9 +14,9 @@ from ratoon.ledger.failures import error_of
 from ratoon.ledger.history import History
 from ratoon.ledger.past import Bookmark
 from ratoon.ledger.recorded import Turn
-from ratoon.ledger.records import NO_TAGS, Fill, Total, Totals, TurnStarted
+from ratoon.ledger.records import ENDED, NO_TAGS, Fill, Total, Totals, TurnStarted
 from ratoon.ledger.results import RunResult, stored_usage
-from ratoon.ledger.writes import MEMORY, TEMPORARY, Write, stored
+from ratoon.ledger.writes import MEMORY, PREFIXES, TEMPORARY, Write, stored
 from ratoon.state.cells import EMPTY, Cell, Cells, laid_over, values_of
 from ratoon.state.memory import check_has_user
 from ratoon.state.reducer_changes import (
@@ -34,7 +34,6 @@ from ratoon.values.codec import NONE, Encoder, decode, encode, encode_apart, put
 _GIVEN, _EARLIER = "The run's state=", "An earlier turn"
 _RECORDS_PER_SNAPSHOT, _BYTES_PER_RECORD = 32, 4096
 _RECORDS_PER_CHECKPOINT = 16
-_ENDED = ("completed", "cancelled")
 
 
 class ThreadState:
@@ -64,7 +63,7 @@ class ThreadState:
         marks: dict[str, str] = {}
         for turn in turns:
             self._before = self._recorded
-            self._changed = changed_totals(turn.last_totals, schema, marks) if turn.status in _ENDED else []
+            self._changed = changed_totals(turn.last_totals, schema, marks) if turn.status in ENDED else []
             self._adding = with_old_reducers(self._changed, schema) if self._changed else schema
             self._recorded = applied(self._recorded, turn.writes, self._adding)
             if turn is not turns[-1]:
@@ -126,7 +125,7 @@ class ThreadState:
             writes += [schema.write(key, value, _GIVEN, encoder.encode, cells.get) for key, value in changed.items()]
         own_keys = loaded.turn.own_keys if history.turns else ()
         if own_keys is None:
-            own_keys = [key for key in cells if key.startswith((*MEMORY, TEMPORARY))]
+            own_keys = [key for key in cells if key.startswith(PREFIXES)]
         remembered = [key for key in state if key.startswith(MEMORY) and key not in own_keys]
         for key in remembered:
             check_has_user(key, tags.user, _GIVEN)
@@ -214,7 +213,7 @@ class ThreadState:
                 self._in_doubt.pop(key, None)
             else:
                 self._in_doubt[key] = total, cells[key]
-        return without_temporary(cells, turn, writes) if turn.status in _ENDED else cells
+        return without_temporary(cells, turn, writes) if turn.status in ENDED else cells
 
     def kept_writes(self, turn: Turn) -> Sequence[Write]:
         return turn.written() if self._shares_state or turn.status in ("completed", "paused") else ()

@@ -71,20 +71,12 @@ class TurnRun:
         self._replays, self._state = bool(self._turn.children), state
 
     def _make_top(self) -> Call:
-        program, execution, state, turn, origin = (
-            self._program,
-            self._execution,
-            self._state,
-            self._turn,
-            self._turn.origin,
-        )
+        state, turn, origin = self._state, self._turn, self._turn.origin
         run_id, branch = (origin.run_id, origin.branch) if origin else (turn.number, None)
         via = 0 if origin is None or origin.is_step else None
-        self._spec = CallSpec(
-            program.root, turn.start.input or NONE, state.cells, state.schema, branch, False, run_id, via
-        )
-        self._spec.upstream = origin.upstream if origin else None
-        return Call.of_turn(execution, CallSpec(_TURN, NONE, self._spec.cells, state.schema, None))
+        root, blob, upstream = self._program.root, turn.start.input or NONE, origin.upstream if origin else None
+        self._spec = CallSpec(root, blob, state.cells, state.schema, branch, False, run_id, via, upstream=upstream)
+        return Call.of_turn(self._execution, CallSpec(_TURN, NONE, self._spec.cells, state.schema, None))
 
     async def run(self) -> RunResult[Any]:
         """The record that begins or resumes the turn has been appended. The last is left to the caller to commit."""

@@ -7,7 +7,6 @@ Such a replay starts nothing, and writes to no store.
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from copy import copy
 from dataclasses import replace
 from itertools import product
 from weakref import WeakValueDictionary
@@ -77,16 +76,12 @@ def _undo_of(record: Recorded, known: Mapping[int, Call]) -> tuple[UndoFunction,
 def _stages(record: Recorded) -> Iterator[Recorded]:
     """The record as it stood at each attempt and before each RequestInput, since each may have made other calls."""
     failure = record.retries[-1][1] if record.retries else record.failure or Failure(record.path, "Error", "")
-    answers = [each.id for each in record.children if each.name == REQUEST]
+    requests = sum(each.name == REQUEST for each in record.children)
     attempts: list[list[tuple[float | None, Failure]]] = [[(0.0, failure)] * n for n in range(record.retried + 1)]
     fallbacks = [[*attempts[-2], (None, failure)]] if record.retried else []
-    for retries, count in product([record.retries, *attempts, *fallbacks], reversed(range(len(answers) + 1))):
-        stage, unasked = copy(record), set(answers[count:])
-        stage.children = [each for each in record.children if each.id not in unasked]
-        stage.retries, stage.request, stage.parked = retries, None, None
-        stage.carried = record.carried if count else ()
+    for retries, count in product([record.retries, *attempts, *fallbacks], reversed(range(requests + 1))):
         if retries is record.retries or list(retries) != list(record.retries):
-            yield stage
+            yield record.as_it_stood(retries, count)
 
 
 async def _replay(execution: Execution, known: dict[int, Call], record: Recorded, missing: set[int]) -> None:

@@ -257,8 +257,7 @@ class Undoer:
             await execution.recorded(self._turn.id)
             for question in self._turn.open.values():
                 if record.id in ids_upwards(question):
-                    self._journal.append(r.Cancelled(question.id, False))
-                    execution.writer.close_question(question.id)
+                    execution.writer.withdraw(question.id)
             raise UsageError(
                 f"{record.path}/{node.name}@{UNDO} waits for an answer, a message or another queue, but an undo cannot "
                 "pause. Do that in the workflow, after catching the failure."

@@ -9,6 +9,7 @@ from ratoon.engine.mailbox import Mailbox
 from ratoon.engine.outcome import Outcome
 from ratoon.ledger.mail import WITHDRAWN, Answer, Reply, mail_row
 from ratoon.ledger.records import (
+    ENDED,
     Asked,
     Cancelled,
     Failure,
@@ -60,6 +61,11 @@ class TurnWriter:
             self.open_questions.remove(call)
             self.summarise()
 
+    def withdraw(self, call: int) -> None:
+        """Cancels a call that is not running, by no decision of its caller's. If it is a question, that closes."""
+        self._journal.append(Cancelled(call, by_caller=False))
+        self.close_question(call)
+
     def spend(self, call: int, usage: Usage, model: str | None) -> None:
         for record in spent_records(call, usage, model):
             self._journal.append(record)
@@ -83,15 +89,14 @@ class TurnWriter:
     def hand_to_worker(self, on_divergence: OnDivergence | None = None) -> None:
         """Makes the turn due. Without `on_divergence`, a choice that has not been used yet stands."""
         self._journal.append(StatusChanged(self.turn.id, "running", on_divergence=on_divergence))
-        self._journal.summarise(self._journal.head._replace(status="running", wake_at=0.0, misfit=None, tried_by=""))
+        self._journal.summarise(self._journal.head.handed_on())
 
     def begin_cancel(self) -> None:
         """For a turn that has something to undo first. From here on it can only be cancelled."""
         if self.turn not in self.turn.undoing:
             self._journal.append(Undoing(self.turn.id, False))
         for question in sorted(self.open_questions):
-            self._journal.append(Cancelled(question, False))
-            self.close_question(question)
+            self.withdraw(question)
 
     def pause(
         self,
@@ -133,7 +138,7 @@ class TurnWriter:
             self.open_questions = set(record.questions)
             self._roles = self._roles and {role for call, role in self._to.items() if call in self.open_questions}
         self.summarise(record.status, record.wake_at)
-        if record.status in ("completed", "cancelled"):
+        if record.status in ENDED:
             self.mailbox.clear_out()
 
     def _reply(self, value: bytes | None) -> None:

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from ratoon.ledger.recorded import Recorded, Turn
 from ratoon.ledger.records import Failed, Failure, Forked, Restarted, Retried, StatusChanged, failure_in
-from ratoon.ledger.resets import every_child
+from ratoon.ledger.resets import with_all_below
 
 Span = tuple[float, float | None]
 """From and to. It has no end while the call is running."""
@@ -82,9 +82,7 @@ class Timing:
     @cached_property
     def _signs_of_life(self) -> tuple[list[int], list[float]]:
         """Seqs, and the latest time up to each."""
-        calls: list[Recorded] = [self._turn]
-        for call in calls:
-            calls += every_child(call)
+        calls = with_all_below([self._turn])
         signs = [(call.id, call.started_at) for call in calls]
         signs += [(call.end, call.ended_at) for call in calls if call.ended_at and call.output is not None]
         signs += [(seq, time) for call in calls[1:] for seq, time, _ in call.milestones]

@@ -82,8 +82,7 @@ def _said_below(call: Recorded) -> Iterator[Write]:
 
 
 def _was_stopped(call: Recorded) -> bool:
-    has_fallen_back = bool(call.retries) and call.retries[-1][0] is None
-    return call.output is None or has_fallen_back
+    return call.output is None or call.fell_back
 
 
 def _has_handed_on(call: Recorded) -> bool:

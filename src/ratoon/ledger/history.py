@@ -8,6 +8,7 @@ from ratoon.ledger import records as r
 from ratoon.ledger.past import Bookmark, Shortcut, Standing, WritePlaces
 from ratoon.ledger.recorded import ASK, REQUEST, UNDO, LeftToUndo, Parking, Recorded, StandingRequest, Stretch, Turn
 from ratoon.ledger.records import (
+    ENDED,
     Failure,
     Record,
     Request,
@@ -111,7 +112,7 @@ class History:
             yield from (((seq, index), write) for index, write in enumerate(first) if not write.ref)
 
     def _live_calls(self) -> list[Recorded]:
-        if not self.turns or (turn := self.turns[-1]).status in ("completed", "cancelled"):
+        if not self.turns or (turn := self.turns[-1]).status in ENDED:
             return []
         return [call for call in self.calls.values() if call.id >= turn.id]
 

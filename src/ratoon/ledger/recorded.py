@@ -1,6 +1,7 @@
 """What the ledger says about one call, and about one turn. `History` builds these from the records."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from datetime import datetime
 from hashlib import sha256
@@ -220,6 +221,14 @@ class Recorded:
         assert self.asked and self.parent
         return self.asked.path or self.parent.path
 
+    def as_it_stood(self, retries: Sequence[tuple[float | None, Failure]], requests: int) -> "Recorded":
+        """A copy, as it was after those failed attempts and with only its first so many RequestInputs."""
+        stage, unasked = copy(self), set([each for each in self.children if each.name == REQUEST][requests:])
+        stage.children = [each for each in self.children if each not in unasked]
+        stage.retries, stage.request, stage.parked = retries, None, None
+        stage.carried = self.carried if requests else ()
+        return stage
+
     def question(self, *, plain: bool = False) -> Question:
         assert self.asked and self.start.input
         return question_of(
@@ -291,6 +300,10 @@ class Turn(Recorded):
     @property
     def root(self) -> Recorded | None:
         return self.children[-1] if self.children else None
+
+    def note_spent_before(self, usage: Usage | None) -> None:
+        """For a turn of format 1 that was read without the turns before it."""
+        self.spent_before = usage
 
     def recall(self, writes: Sequence[Write]) -> None:
         """Memory stands after the schema's defaults, and before the state that came with the input."""

@@ -11,6 +11,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 Row: TypeAlias = tuple[Any, ...]
 Status: TypeAlias = Literal["running", "paused", "completed", "failed", "cancelled"]
 STATUSES: tuple[Status, ...] = get_args(Status)
+ENDED: tuple[Status, ...] = ("completed", "cancelled")
+"""The statuses of a turn that is over. One that has failed can still be resumed."""
 OnDivergence: TypeAlias = Literal["fail", "reuse", "rerun"]
 Bound: TypeAlias = tuple[tuple[str, bytes], ...]
 """The state keys that a child binds and its caller wrote, with their values."""

@@ -89,6 +89,14 @@ def _after(parent: Recorded, changed: Sequence[Recorded], gone: set[Recorded]) -
             yield Reset(child.id, "void" if is_void else "doubted")
 
 
+def with_all_below(calls: Iterable[Recorded]) -> list[Recorded]:
+    """These and `every_child` at any depth. A parent comes before its children."""
+    found = list(calls)
+    for call in found:
+        found += every_child(call)
+    return found
+
+
 def every_child(call: Recorded) -> Sequence[Recorded]:
     """With those that were set aside, and its undo call, in the order in which they started."""
     if not (call.set_aside or call.undo_call):

@@ -5,7 +5,7 @@ from typing import Literal
 from typing_extensions import TypedDict
 
 from ratoon.ledger.recorded import Recorded, Turn
-from ratoon.ledger.resets import every_child
+from ratoon.ledger.resets import with_all_below
 
 
 class Wait(TypedDict):
@@ -45,9 +45,7 @@ def failed_call(turn: Turn) -> Recorded | None:
     """Where the turn's own error was raised. None if no call raised it, as with a divergence."""
     if (failure := turn.failure) is None:
         return None
-    calls = list(turn.children)
-    for call in calls:
-        calls += every_child(call)
+    calls = with_all_below(turn.children)
     # The turn's message may have advice at its end. ratoon's own errors have the path of each call that they pass.
     raised = [
         call

@@ -10,7 +10,7 @@ from ratoon.ledger.attempts import Span, TimedAttempt, Timing, seconds_in
 from ratoon.ledger.history import History
 from ratoon.ledger.recorded import Recorded, Turn
 from ratoon.ledger.records import Failure, Forked, Route, Status, Steering
-from ratoon.ledger.resets import every_child
+from ratoon.ledger.resets import every_child, with_all_below
 from ratoon.ledger.results import Question, Usage
 from ratoon.ledger.stoppage import Wait, failed_call, waits_in
 from ratoon.ledger.veils import is_veiled
@@ -304,9 +304,7 @@ def _call(
 
 
 def call_statuses(turn: Turn) -> dict[Recorded, CallStatus]:
-    calls = list(turn.children)
-    for call in calls:
-        calls += every_child(call)
+    calls = with_all_below(turn.children)
     statuses: dict[Recorded, CallStatus] = {}
     for call in reversed(calls):
         if call.is_undone:

@@ -24,6 +24,7 @@ MEMORY = ("user:", "app:")
 """Keys that begin so are shared with other threads. They fit every schema, and cross every boundary."""
 TEMPORARY = "temp:"
 """Keys that begin so last for one turn. They fit every schema too."""
+PREFIXES = (*MEMORY, TEMPORARY)
 _marks = count()
 
 

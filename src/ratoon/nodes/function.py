@@ -10,7 +10,7 @@ from ratoon.engine.context import Async, In, Out, P, S, Sync, T, Takes, TheirAge
 from ratoon.engine.runnable import Runnable
 from ratoon.errors import UsageError
 from ratoon.graph.targets import name_of
-from ratoon.nodes.base import BaseNode, copy_of_node, runnable_of
+from ratoon.nodes.base import BaseNode, copy_of_node, policies_of, runnable_of
 from ratoon.nodes.function_body import FunctionBody
 from ratoon.nodes.options import NodeOptions, check_known
 from ratoon.nodes.parameters import Binding, Parameter, returned_model
@@ -70,10 +70,10 @@ def _converter_of(model: Any) -> NodeConverter | None:
 
 def parameters_of_node(given: BaseNode[Any]) -> list[Parameter] | None:
     """Those of a function node, if they are what says which input it takes."""
-    if not isinstance(given, FunctionNode) or given._policies.parallel_worker:
+    if not isinstance(given, FunctionNode) or policies_of(given).parallel_worker:
         return None
     sources = {each.source for each in given._body.parameters}
-    is_by_schema = given._policies.input_schema is not None and ("input" in sources or "state" not in sources)
+    is_by_schema = policies_of(given).input_schema is not None and ("input" in sources or "state" not in sources)
     return None if is_by_schema else given._body.parameters
 
 

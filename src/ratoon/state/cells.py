@@ -6,6 +6,7 @@ appending to a long list, or merging many branches that did, costs what is added
 
 import operator
 from collections.abc import Callable
+from hashlib import sha256
 from typing import Any, Protocol, TypeAlias
 
 from rpds import HashTrieMap
@@ -14,7 +15,9 @@ from ratoon.errors import UsageError
 from ratoon.ledger.writes import ARGUMENTS, MESSAGES, UNSET, Write
 from ratoon.values.codec import decode, encode
 from ratoon.values.copies import copy_of, unchanged
+from ratoon.values.fingerprint import fingerprint
 from ratoon.values.json.outward import brief_outward
+from ratoon.values.packing import pack
 
 Reducer: TypeAlias = Callable[[Any, Any], Any]
 
@@ -171,3 +174,10 @@ EVERY_KEY = "$every"
 
 def public_keys(cells: Cells) -> list[str]:
     return sorted(key for key in cells if key not in (MESSAGES, ARGUMENTS))
+
+
+def state_digest(cells: Cells, key: str) -> bytes | None:
+    """None for a key that is not set."""
+    if key == EVERY_KEY:
+        return sha256(pack([(name, state_digest(cells, name)) for name in public_keys(cells)])).digest()
+    return None if (cell := cells.get(key)) is None else fingerprint(encoded(cell))

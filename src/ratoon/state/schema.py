@@ -13,7 +13,7 @@ from typing import Annotated, Any, TypeAlias, Union, get_args, get_origin, get_t
 from typing_extensions import is_typeddict
 
 from ratoon.errors import GraphError, UsageError, near_misses
-from ratoon.ledger.writes import MEMORY, MESSAGES, TEMPORARY, UNSET, Write
+from ratoon.ledger.writes import MESSAGES, PREFIXES, UNSET, Write
 from ratoon.state.cells import Cell, Cells, Sum, is_input, only_adds, reduced
 from ratoon.state.chat_messages import AddMessages, with_lasting_ids
 from ratoon.state.loans import Loan
@@ -107,7 +107,7 @@ class Schema:
 
     def refuser(self, key: str) -> "Schema | None":
         """The closed schema that has no place for this key, if there is one."""
-        if key in self.fields or key == MESSAGES or key.startswith((*MEMORY, TEMPORARY)):
+        if key in self.fields or key == MESSAGES or key.startswith(PREFIXES):
             return None
         return self if self.name else self.refuser_above(key) if self.refuser_above else None
 
@@ -138,7 +138,7 @@ class Schema:
             raise UsageError(f"{by} wrote to the state key {key!r}. State keys are strings.")
         if key == MESSAGES:
             return _PRIVATE
-        if self.name is None or key.startswith((*MEMORY, TEMPORARY)):
+        if self.name is None or key.startswith(PREFIXES):
             return ANYTHING
         raise UsageError(
             f"{by} wrote to the state key {key!r}, which {self.name} does not declare. " + near_misses(key, self.fields)
@@ -217,7 +217,7 @@ def schema_of(cls: Any) -> Schema:
         ) from None
     aliases = {alias: key for key, info in infos.items() for alias in _aliases(info) if alias not in fields}
     for alias, key in aliases.items():
-        if alias.startswith((*MEMORY, TEMPORARY)):
+        if alias.startswith(PREFIXES):
             raise GraphError(
                 f"The field {key!r} of {cls.__name__} has the alias {alias!r}, but its state key is {key!r}, so the "
                 f"prefix would do nothing. Remove the field, since `ctx.state[{alias!r}]` fits any state_schema. To "

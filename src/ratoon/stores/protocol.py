@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict, Unp
 from weakref import WeakValueDictionary
 
 from ratoon.errors import RatoonError, ThreadBusy, ThreadNotFound
-from ratoon.ledger.records import NO_TAGS, Row, Status, Tags
+from ratoon.ledger.records import ENDED, NO_TAGS, Row, Status, Tags
 from ratoon.stores.subscribers import Subscribers
 from ratoon.values.large import Large, pack_apart, unpack_with
 
@@ -49,6 +49,10 @@ class Head(NamedTuple):
     """The names of the workers that could not, with spaces between them."""
     addressed: str = ""
     """The roles that its open questions are addressed to, as `listed_roles` gives them. While it runs, perhaps more."""
+
+    def handed_on(self) -> "Head":
+        """Due at once, for any worker: those that could not replay it may try again."""
+        return self._replace(status="running", wake_at=0.0, misfit=None, tried_by="")
 
 
 def listed_roles(roles: Iterable[str | None]) -> str:
@@ -91,7 +95,7 @@ class ThreadInfo:
     @property
     def has_ended(self) -> bool:
         """Whether its latest turn is over."""
-        return self.head.status in ("completed", "cancelled")
+        return self.head.status in ENDED
 
     @property
     def is_between_turns(self) -> bool:

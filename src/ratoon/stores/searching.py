@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
+from ratoon.ledger.records import ENDED
 from ratoon.stores.database import Database
 from ratoon.stores.protocol import ThreadFilter, name_of
 from ratoon.values.packing import pack
@@ -44,7 +45,7 @@ def _tests_of_columns(store: Database, only: ThreadFilter) -> list[tuple[str, Se
         "status = ?": status if at is None or status != "running" else None,
         store.queries["counts_as_running"]: at if status == "running" else None,
         "posted <= seen AND (wake_at IS NULL OR wake_at > ?)": at if status == "paused" else None,
-        "queued < ?": 1 if at is not None and status in ("completed", "cancelled") else None,
+        "queued < ?": 1 if at is not None and status in ENDED else None,
         "workflow = ?": only.get("workflow"),
         store.searched: name_of(text).lower() if (text := only.get("search")) else None,
     }

@@ -11,13 +11,13 @@ from typing import Any
 from ratoon.engine.call import BY_NAME, DEPS, LABELS, OUTSIDE, THREAD_ID, USER, Call
 from ratoon.engine.child_calls import node_named
 from ratoon.engine.clock import Span, seconds
-from ratoon.engine.doubts import state_digest
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.outputs import reads_to_keep
 from ratoon.engine.policies.code_digest import Opaque, code_digest
 from ratoon.errors import NodeNotFound, UsageError
 from ratoon.ledger.records import Steering
 from ratoon.ledger.writes import ARGUMENTS, MESSAGES
+from ratoon.state.cells import state_digest
 from ratoon.values.filling import with_lasting_defaults
 from ratoon.values.fingerprint import fingerprint
 from ratoon.values.large import shared
