@@ -88,7 +88,7 @@ class ReviewContext(Context):
 
 def start_review(call: Call) -> ReviewContext:
     """The children that an earlier attempt's hook has on record were about another result, so they do not bind."""
-    call.node = replace(call.node, rerun_on_resume=True)  # The hook may call children, though its tool does not.
+    call.run_as(replace(call.node, rerun_on_resume=True))  # The hook may call children, though its tool does not.
     if replay := call.record and call.open_children().replay:
         leave_behind(call, replay.matcher.ahead())
     return ReviewContext(call)
