@@ -3,7 +3,9 @@
 `python tests/postgres.py VARIABLE COMMAND...` runs a command with the address of such a server in that variable.
 """
 
+import atexit
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -27,8 +29,17 @@ def program(name):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that stays free while its server starts or restarts.
+
+    It is below those that the system hands out, and a UDP socket of that number keeps other test processes off it.
+    """
+    for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
+        with suppress(OSError), ExitStack() as attempt:
+            attempt.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+            atexit.register(attempt.pop_all().close)
+            return port
+    raise OSError("No port from 20000 to 32000 is free.")
 
 
 def server_folder():

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from types import SimpleNamespace
 
 import pytest
 from provider import Refusal
@@ -15,15 +16,20 @@ from ratoon.agents.pacing import Pace
 from ratoon.testing import Clock, ScriptedModel, ToolCall
 
 
+def now():
+    return asyncio.get_running_loop().time()
+
+
+@pytest.mark.steady
 def test_thirty_threads_slow_down_together():
     accepted, refused = [], []
 
     async def twelve_a_second(messages, info):
         await asyncio.sleep(0)
-        if sum(time.monotonic() - at < 1 for at in accepted) >= 12:
+        if sum(now() - at < 1 for at in accepted) >= 12:
             refused.append(True)
             raise ModelRateLimitError("limited", "Slow down.", retry_after=1)
-        accepted.append(time.monotonic())
+        accepted.append(now())
         return ModelResponse([TextPart("Fine")])
 
     async def main():
@@ -77,14 +83,16 @@ def test_an_agents_rate_limit_counts_its_requests(desk, rate_limit):
     assert time.monotonic() - began >= 0.29
 
 
-def test_requests_that_a_refusal_held_up_still_keep_to_the_agents_rate():
+@pytest.mark.steady
+def test_requests_that_a_refusal_held_up_still_keep_to_the_agents_rate(monkeypatch):
+    monkeypatch.setattr("ratoon.engine.policies.throttle.time", SimpleNamespace(monotonic=now))
     accepted, refused = [], []
 
     async def refuses_the_first(messages, info):
         if not refused:
-            refused.append(time.monotonic())
+            refused.append(now())
             raise ModelRateLimitError("limited", "Slow down.", retry_after=1)
-        accepted.append(time.monotonic())
+        accepted.append(now())
         return ModelResponse([TextPart("Fine")])
 
     async def main():

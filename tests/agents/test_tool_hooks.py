@@ -203,6 +203,7 @@ def test_a_guard_that_has_asked_may_find_the_budget_spent(thread_of, kind):
 
 
 @pytest.mark.parametrize("order", [["pay", "slow"], ["slow", "pay"]], ids=" ".join)
+@pytest.mark.steady
 def test_a_payment_does_not_wait_off_the_record_for_its_hooks_turn(thread_of, order):
     paid, outages = [], []
 

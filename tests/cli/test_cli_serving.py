@@ -51,7 +51,8 @@ def test_serve_does_not_guess_which_of_several_workflows_users_may_start(ratoon)
 
 def test_mcp_tools_get_the_deps(ratoon):
     ratoon.app(APP)
-    command = StdioServerParameters(command=sys.executable, args=["-m", "ratoon", "mcp", "app.py"], cwd=ratoon.folder)
+    arguments = ["-m", "ratoon", "mcp", "app.py"]
+    command = StdioServerParameters(command=sys.executable, args=arguments, cwd=ratoon.folder, env=ratoon.env)
 
     async def main():
         async with Client(command, read_timeout_seconds=60) as client:

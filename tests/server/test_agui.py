@@ -10,7 +10,7 @@ import subprocess
 import threading
 import urllib.error
 import urllib.request
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, TypedDict
@@ -24,6 +24,7 @@ from pydantic_ai.models.function import DeltaThinkingPart, FunctionModel
 
 from ratoon import Agent, Event, FunctionTool, History, RetryConfig, UsageError, Workflow, node
 from ratoon.server import create_app
+from ratoon.stores.subscribers import Subscribers
 from ratoon.testing import ScriptedModel, ToolCall
 
 CLIENT = Path(__file__).parent / "agui_client"
@@ -87,17 +88,38 @@ def answering(seen, value):
     return [{"interruptId": each["id"], "status": "resolved", "payload": value} for each in seen.interrupts]
 
 
-def speaking(*attempts):
-    """A model that streams slowly, and raises the pieces that are exceptions."""
+listeners = []
+
+
+@pytest.fixture(autouse=True)
+def noted_listeners(monkeypatch):
+    listen = Subscribers.listen
+
+    @contextmanager
+    def noted(*arguments):
+        with listen(*arguments) as subscriber:
+            listeners.append(subscriber)
+            try:
+                yield subscriber
+            finally:
+                listeners.remove(subscriber)
+
+    monkeypatch.setattr(Subscribers, "listen", noted)
+
+
+def speaking(*attempts, in_step=None):
+    """A model that streams once somebody listens, and raises the pieces that are exceptions."""
     left = iter(attempts)
 
     async def stream(messages, info):
-        await asyncio.sleep(0.3)
+        async with asyncio.timeout(30):
+            while not listeners:
+                await asyncio.sleep(0.005)
         for piece in next(left):
             if isinstance(piece, Exception):
                 raise piece
             yield piece
-            await asyncio.sleep(0.03)
+            await (in_step.wait() if in_step else asyncio.sleep(0))
 
     return FunctionModel(stream_function=stream)
 
@@ -134,7 +156,9 @@ def test_a_message_is_json_if_the_first_node_takes_no_text(front_end):
 
 
 def test_parallel_agents_stream_into_messages_of_their_own(front_end):
-    agents = tuple(Agent(name, "Talk.", model=speaking([f"{name}{n} " for n in range(5)])) for name in "ab")
+    both = asyncio.Barrier(2)
+    models = {name: speaking([f"{name}{n} " for n in range(5)], in_step=both) for name in "ab"}
+    agents = tuple(Agent(name, "Talk.", model=model) for name, model in models.items())
     seen = front_end(flow(agents))("go")
     said = {m["name"]: m["content"] for m in seen.messages if m.get("name") in ("a", "b")}
     assert said == {"a": "a0 a1 a2 a3 a4 ", "b": "b0 b1 b2 b3 b4 "}

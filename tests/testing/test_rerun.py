@@ -322,6 +322,7 @@ def test_a_function_with_an_undo_acts_in_its_own_body_though_it_calls_nodes(same
     same_again(reserve, played(reserve))
 
 
+@pytest.mark.steady
 def test_a_parents_own_timeout_ends_a_wait_again(same_again):
     async def stuck():
         await asyncio.Event().wait()
@@ -362,6 +363,7 @@ def test_sleeps_messages_time_and_chance_are_as_they_were(same_again):
     same_again(parent(body), played(parent(body), messages={"rating": [5, 4]}))
 
 
+@pytest.mark.steady
 def test_races_have_the_same_winners(same_again):
     async def stuck():
         effects.append("stuck")

@@ -70,10 +70,9 @@ def test_a_restart_catches_up_on_the_tick_that_it_missed(postgres_url, timetable
 
 
 def test_a_tick_that_was_started_with_another_input_is_left_alone(postgres_url, caplog):
-    deploy(postgres_url, schedule := daily(2))
-    minute, hour = map(int, schedule.cron.split()[:2])
-    tick = (datetime.now(UTC) - timedelta(minutes=2)).replace(hour=hour, minute=minute, second=0)
-    thread_id = f"beat-{tick:%Y%m%dT%H%M%SZ}"
+    tick = datetime.now(UTC) - timedelta(minutes=2)
+    deploy(postgres_url, schedule := Schedule(beat, f"{tick.minute} {tick.hour} * * *"))
+    thread_id = f"beat-{tick:%Y%m%dT%H%M00Z}"
     runner = Runner(beat, store=postgres_url)
     runner.run_sync("the old input", thread_id=thread_id, request_id="tick")
     asyncio.run(runner.close())
