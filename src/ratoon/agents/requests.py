@@ -20,7 +20,7 @@ from ratoon.agents.finishing import UnusableReply, check_finished, complaint
 from ratoon.agents.hooks import Hooks
 from ratoon.agents.model_hooks import Outgoing, after_model, before_model
 from ratoon.agents.renaming import as_sent, renamed
-from ratoon.agents.retries import REQUEST, RequestRetries
+from ratoon.agents.retries import RequestRetries
 from ratoon.agents.sendable import mended
 from ratoon.agents.sending import Sender, read_reply, stored_reply
 from ratoon.agents.streaming import Streamer, said_in
@@ -32,7 +32,7 @@ from ratoon.engine.dry_run import DryRun
 from ratoon.engine.policies.retry import RetryConfig
 from ratoon.engine.runnable import Runnable
 from ratoon.errors import NodeFailed, RatoonError
-from ratoon.ledger.recorded import Recorded
+from ratoon.ledger.recorded import MODEL_REQUEST, Recorded
 from ratoon.values.codec import decode, encode
 
 current_request: ContextVar[tuple[str, int] | None] = ContextVar("current_request", default=None)
@@ -108,7 +108,7 @@ class Requests:
         record, latest = call_of(self.ctx).record, encode(self._latest)
         found, follows = [], False
         for child in record.children if record else ():
-            if child.name == REQUEST:
+            if child.name == MODEL_REQUEST:
                 follows = child.start.input == latest
             elif follows:
                 found.append(child)
@@ -119,13 +119,13 @@ class Requests:
         if (record := call_of(self.ctx).record) is None:
             return False
         if self._rejected is None:
-            made = [child.start.input or b"" for child in record.children if child.name == REQUEST]
+            made = [child.start.input or b"" for child in record.children if child.name == MODEL_REQUEST]
             self._rejected = {before for before, after in pairwise(made) if isinstance(decode(after), list)}
             failure, last = record.failure, record.children[-1] if record.children else None
             if not failure and record.retries and last and last.id < record.started_over:
                 failure = record.retries[-1][1]
             is_own = failure and failure.path == record.path and NodeFailed(*failure).caused_by(UnexpectedModelBehavior)
-            if is_own and last and last.name == REQUEST and last.output is not None:
+            if is_own and last and last.name == MODEL_REQUEST and last.output is not None:
                 self._rejected.add(last.start.input)
         return encode(self._latest) in self._rejected
 
@@ -154,7 +154,7 @@ class _Request:
         """Not by way of a node, whose options take longer to check than a request takes to record."""
         hooks = self._requests.hooks
         return Runnable(
-            REQUEST,
+            MODEL_REQUEST,
             self._run,
             has_context=True,
             rerun_on_resume=bool(hooks.before_model or hooks.after_model),

@@ -6,7 +6,6 @@ from ratoon.engine.policies.retry import RetryConfig
 from ratoon.errors import NodeFailed, RatoonError
 from ratoon.ledger.recorded import MODEL_REQUEST
 
-REQUEST = MODEL_REQUEST
 _LONGEST_RETRY_AFTER = 600
 _PASSING = ("ModelRateLimitError", "ModelUnavailableError", "ModelServerError", "ModelConnectionError")
 _ALSO_PASSING = ("ModelRequestTimeout", "ModelEmptyResponseError")
@@ -39,7 +38,7 @@ class AgentRetries(RetryConfig):
     """The agent as a whole is retried for its tools' failures and its timeout."""
 
     def _covers(self, error: RatoonError) -> bool:
-        at_request = isinstance(error, NodeFailed) and error.path.rpartition("/")[2].startswith(REQUEST + "@")
+        at_request = isinstance(error, NodeFailed) and error.path.rpartition("/")[2].startswith(MODEL_REQUEST + "@")
         return not at_request and super()._covers(error)
 
 

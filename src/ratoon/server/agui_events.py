@@ -13,11 +13,10 @@ from uuid import uuid4
 from ag_ui import core as ag
 
 from ratoon.agents.members import TRANSFER
-from ratoon.agents.retries import REQUEST
 from ratoon.client.runner import Runner
 from ratoon.client.shown_state import shown_state
 from ratoon.ledger.events import LIVE, StreamEvent
-from ratoon.ledger.recorded import BEFORE_TOOL, SHORTEN
+from ratoon.ledger.recorded import BEFORE_TOOL, MODEL_REQUEST, SHORTEN
 from ratoon.ledger.results import Question, RunResult
 from ratoon.server.access import Access
 from ratoon.server.texts import sendable, text_of
@@ -68,7 +67,7 @@ class EventTranslator:
     def _is_tool(self, event: StreamEvent) -> bool:
         """An agent's other children are its requests, hooks, summaries, and the agents that it has handed over to."""
         called = self._agents.get(_parent(event))
-        if called is None or event.name in (REQUEST, BEFORE_TOOL, SHORTEN):
+        if called is None or event.name in (MODEL_REQUEST, BEFORE_TOOL, SHORTEN):
             return False
         return TRANSFER not in called or event.name in called
 
@@ -101,7 +100,7 @@ class EventTranslator:
                 self._note(self._chat.draft(path))
                 yield from self._chat.end(path, event.name, self._chat.draft(path))
             case "failed" | "resumed":
-                yield from self._chat.end(_parent(event) if event.name == REQUEST else path, None, "")
+                yield from self._chat.end(_parent(event) if event.name == MODEL_REQUEST else path, None, "")
             case "message":
                 yield from self._say(event.name, event.data)
             case "custom":
@@ -114,7 +113,7 @@ class EventTranslator:
                 yield from self._ending(event.data)
         if call_id:
             yield self._chat.result(call_id, _tool_result(event))
-        if event.kind in ("started", "resumed") and event.name != REQUEST and path not in self._steps:
+        if event.kind in ("started", "resumed") and event.name != MODEL_REQUEST and path not in self._steps:
             self._steps[path] = None
             yield ag.StepStartedEvent(step_name=text_of(path))
         elif has_ended and path in self._steps:
@@ -182,7 +181,7 @@ def _parent(event: StreamEvent) -> str:
 def _reply(event: StreamEvent, kind: str) -> str | None:
     """The text or the thinking of a model's reply, if that is what this is."""
     match event.kind, event.data:
-        case "output", {"reply": {"kind": "response", "parts": list(parts)}} if event.name == REQUEST:
+        case "output", {"reply": {"kind": "response", "parts": list(parts)}} if event.name == MODEL_REQUEST:
             return text_of("".join(part["content"] for part in parts if part["part_kind"] == kind))
     return None
 

@@ -157,6 +157,19 @@ class SqliteStore(SqlStore):
         """A TRUNCATE checkpoint would want the write lock that the guard holds."""
         self._guard.without_writers(lambda: self.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall())
 
+    def is_in_format_1(self) -> bool:
+        """Finds out on a connection of its own, since opening the store would migrate it."""
+        if not self.path.is_file() or not self.path.stat().st_size:
+            return False
+        try:
+            db = (probe := SqliteStore(self.path, "process"))._connect()
+        except (sqlite3.Error, OSError) as error:
+            self._fail(error)
+        try:
+            return probe._version(db) == 1
+        finally:
+            probe._close()
+
     def copy_into(self, target: sqlite3.Connection) -> None:
         """Copies the store as it is at one instant, and in the format that it has. Others go on writing."""
         source = SqliteStore(self.path, self._durability)

@@ -14,7 +14,7 @@ from msgpack import ExtType
 
 from ratoon.values.forms import ENUM, REGISTERED, WITH_FIELDS
 from ratoon.values.packing import unpack
-from ratoon.values.secrets import MASK, _spellings, is_secret_name, masked
+from ratoon.values.secrets import MASK, is_secret_name, masked, spellings
 
 _TUPLE, _URL, _SECRET = 1, 37, 38
 _HOLD_TEXT = frozenset({1, 2, 3, 4, 24, 25, 26, 27, REGISTERED.code, *WITH_FIELDS, _URL, _SECRET})
@@ -55,7 +55,7 @@ class Masks:
         for secret in _secrets_in(tree, is_hidden or _is_secret(name)):
             mask = self._masks.setdefault(secret, f"{MASK}{len(self._masks) + 1}{MASK}")
             if len(secret) >= _SHORTEST:
-                self._spelled |= dict.fromkeys(_spellings(secret), mask)
+                self._spelled |= dict.fromkeys(spellings(secret), mask)
 
     def value(self, tree: Any, name: str = "", is_hidden: bool = False) -> Any:
         is_hidden = is_hidden or _is_secret(name)

@@ -151,24 +151,11 @@ async def opened_unchanged(store: str | os.PathLike[str] | Store | None) -> Asyn
     """Opening a store migrates it, so a SQLite file in an earlier format is read through a copy."""
     async with AsyncExitStack() as stack:
         threads = Threads(store)
-        if isinstance(source := threads.store, SqliteStore) and await threads._committer.read(_is_format_1, source):
+        if isinstance(source := threads.store, SqliteStore) and await threads._committer.read(source.is_in_format_1):
             path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ratoon-")), "copy.db")
             await threads._committer.read(_copy, source, path)
             threads = Threads(path)
         yield threads if threads.store is store else await stack.enter_async_context(threads)
-
-
-def _is_format_1(store: SqliteStore) -> bool:
-    if not store.path.is_file() or not store.path.stat().st_size:
-        return False
-    try:
-        db = (probe := SqliteStore(store.path, "process"))._connect()
-    except (sqlite3.Error, OSError) as error:
-        store._fail(error)
-    try:
-        return probe._version(db) == 1
-    finally:
-        probe._close()
 
 
 def _copy(store: SqliteStore, path: Path) -> None:

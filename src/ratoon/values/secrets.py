@@ -39,7 +39,7 @@ def masked(text: str, secrets: Iterable[str] = ()) -> str:
 
 def without_known(text: str, secrets: Iterable[str] = (), mask: str = MASK) -> str:
     """Without the given secrets and those of the environment, however they are quoted."""
-    known = {form for secret in (*secrets, *_in_environment()) if len(secret) >= 4 for form in _spellings(secret)}
+    known = {form for secret in (*secrets, *_in_environment()) if len(secret) >= 4 for form in spellings(secret)}
     for secret in sorted((each for each in known if each in text), key=len, reverse=True):
         edge = "" if len(secret) >= _SURELY_UNIQUE else r"\w"
         text = re.sub(rf"(?<!{edge}){re.escape(secret)}(?!{edge})" if edge else re.escape(secret), mask, text)
@@ -63,7 +63,7 @@ def _in_environment() -> Iterator[str]:
             yield unquote(found["password"])
 
 
-def _spellings(secret: str) -> tuple[str, ...]:
+def spellings(secret: str) -> tuple[str, ...]:
     raw = secret.encode(errors="backslashreplace")
     escaped = repr(secret)[1:-1], repr(repr(secret)[1:-1])[1:-1], repr(raw)[2:-1], json.dumps(secret)[1:-1]
     return secret, *escaped, quote(raw), quote(raw, safe=""), quote_plus(raw)

@@ -8,7 +8,6 @@ from contextlib import suppress
 from textwrap import indent
 from typing import Any
 
-from ratoon.agents.retries import REQUEST
 from ratoon.cli.render.output import (
     bold,
     coloured,
@@ -22,6 +21,7 @@ from ratoon.cli.render.output import (
     value_block,
     value_line,
 )
+from ratoon.ledger.recorded import MODEL_REQUEST
 from ratoon.ledger.results import Usage, dollars
 from ratoon.ledger.tree import CallError, CallTree, KnownState
 
@@ -151,9 +151,9 @@ def _is_request(call: CallTree) -> bool:
     """The name is not reserved, so a user's node may have it too."""
     match call.output:
         case {"reply": {"kind": "response", "parts": list()}, "sent": list()}:
-            return call.name == REQUEST
+            return call.name == MODEL_REQUEST
         case None:
-            return call.name == REQUEST and call.status != "completed" and call.input == call.run_id
+            return call.name == MODEL_REQUEST and call.status != "completed" and call.input == call.run_id
     return False
 
 
