@@ -11,7 +11,7 @@ from ratoon.agents.history import History
 from ratoon.agents.hooks import Hook, HookOptions, Hooks
 from ratoon.agents.mcp import MCPServer, is_toolset
 from ratoon.agents.members import Team
-from ratoon.agents.nesting import nodes_within
+from ratoon.agents.nesting import nodes_and_tools_in
 from ratoon.agents.prompts import filled, placeholders
 from ratoon.agents.retries import AgentRetries
 from ratoon.agents.tool_kinds import as_tool
@@ -153,7 +153,7 @@ class Agent(ModelNode[T]):
             Team(self)  # It refuses members that do not fit together.
 
     def _refuse_what_cannot_be_hidden(self) -> None:
-        for name, each in ((name, each) for name, tool in self.tools.items() for each in nodes_within(tool)):
+        for name, each in ((name, each) for name, tool in self.tools.items() for each in nodes_and_tools_in(tool)):
             if queue := policies_of(each).queue:
                 why, option = f"runs on the queue {queue!r}, in a thread whose history shows it", "queue"
             elif isinstance(each, ModelNode) and each._chats_if(is_root=False):

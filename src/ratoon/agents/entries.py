@@ -1,6 +1,5 @@
 """Between the conversation's entries and pydantic-ai's messages. Whatever was stored, the messages can be sent."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,11 +19,11 @@ from ratoon.agents.content import as_content
 from ratoon.agents.sendable import mended
 from ratoon.agents.sizes import has_files
 from ratoon.agents.stopped import HELD, messages_until_stop
+from ratoon.agents.tool_names import plain_name
 from ratoon.ledger.conversation import Entry
 from ratoon.values.attachments import content_in, stored_content
 
 _CUT_OFF = "[This reply was cut off before it was finished.]"
-_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
 def messages_in(entry: Entry, shows_tools: bool, working: Sequence[ModelMessage] | None = None) -> list[ModelMessage]:
@@ -81,5 +80,5 @@ def _with_fit_names(message: Any) -> Any:
 
 
 def _with_fit_name(part: Any) -> Any:
-    name = _NOT_IN_A_NAME.sub("_", part.tool_name)[:64] or "_"
+    name = plain_name(part.tool_name) or "_"
     return part if name == part.tool_name else replace(part, tool_name=name)

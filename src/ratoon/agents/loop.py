@@ -19,6 +19,7 @@ from pydantic_ai.models import Model
 from ratoon.agents.content import as_content, as_text_apart
 from ratoon.agents.conversation import Viewer
 from ratoon.agents.dialogue import Dialogue
+from ratoon.agents.finishing import complaint
 from ratoon.agents.history import History
 from ratoon.agents.hooks import Hooks, call_hook
 from ratoon.agents.mcp import MCPServer
@@ -141,9 +142,8 @@ class _Exchange:
                 transcript.extend([reply])
                 self._requests.send_back()
                 self._repairs += 1
-                complaint = f"Your reply cannot be used: {error}. Reply again, with that mended."
-                refusals: list[ModelRequestPart] = [told(call, complaint) for call in reply.tool_calls]
-                parts = refusals or [UserPromptPart(complaint)]
+                refusals: list[ModelRequestPart] = [told(call, complaint(error)) for call in reply.tool_calls]
+                parts = refusals or [UserPromptPart(complaint(error))]
 
     async def _ask(self, transcript: Transcript, parts: Sequence[ModelRequestPart]) -> ModelResponse:
         agent = self._agent

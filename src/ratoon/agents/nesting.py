@@ -7,7 +7,7 @@ from ratoon.nodes.base import BaseNode
 from ratoon.nodes.walker import plan_of
 
 
-def nodes_within(node: BaseNode[Any]) -> Iterator[BaseNode[Any]]:
+def nodes_and_tools_in(node: BaseNode[Any]) -> Iterator[BaseNode[Any]]:
     """Itself, a workflow's steps, an agent's tools and team, and the node that a tool stands for."""
     yield node
     inner: list[BaseNode[Any]] = list(plan.nodes.values()) if (plan := plan_of(node)) else []
@@ -15,4 +15,4 @@ def nodes_within(node: BaseNode[Any]) -> Iterator[BaseNode[Any]]:
         held = vars(node)
         inner += [*held.get("tools", {}).values(), *held.get("sub_agents", ()), *filter(None, [held.get("_node")])]
     for each in inner:
-        yield from nodes_within(each)
+        yield from nodes_and_tools_in(each)

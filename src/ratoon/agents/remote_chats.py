@@ -6,7 +6,7 @@ No code of the caller need run at a cancel. So the gap only names that thread, a
 from typing import Any
 
 from ratoon.agents.agent import ModelNode
-from ratoon.agents.nesting import nodes_within
+from ratoon.agents.nesting import nodes_and_tools_in
 from ratoon.engine.call import Call
 from ratoon.engine.chats import note_chat
 from ratoon.nodes.base import BaseNode
@@ -14,6 +14,6 @@ from ratoon.nodes.base import BaseNode
 
 def note_chat_elsewhere(call: Call, node: BaseNode[Any], thread_id: str) -> None:
     """For the stand-in of a queued node, if an agent in that chats."""
-    agents = (each for each in nodes_within(node) if isinstance(each, ModelNode))
+    agents = (each for each in nodes_and_tools_in(node) if isinstance(each, ModelNode))
     if any(each._chats_if(is_root=each is node and "/" not in call.path) for each in agents):
         note_chat(call, {"elsewhere": thread_id})

@@ -12,7 +12,9 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
+from ratoon.agents.arguments import problems_of
 from ratoon.agents.models import members_of
+from ratoon.agents.tool_names import plain_name
 from ratoon.errors import UsageError
 from ratoon.values.answers import converter
 from ratoon.values.conversion import Unfit
@@ -49,7 +51,7 @@ class Expected:
         final = ToolDefinition(
             name=FINAL, description="Gives the final answer.", parameters_json_schema=self._schema, kind="output"
         )
-        name = re.sub(r"[^A-Za-z0-9_-]", "_", self._schema.get("title") or FINAL)[:64]
+        name = plain_name(self._schema.get("title") or FINAL)
         described, members = OutputObjectDefinition(self._schema, name), members_of(model)
         if any(map(_is_claude, members)) and _has_mapping(self._schema):
             # Its grammar allows only {} for a mapping, and while it thinks it cannot be made to call a tool.
@@ -83,10 +85,7 @@ class Expected:
         except Masked as error:
             raise Unfit(str(error)) from None
         except ValidationError as error:
-            problems = error.errors(include_url=False)[:10]
-            raise Unfit(
-                "; ".join(f"{'.'.join(map(str, p['loc']))}: {p['msg']}".lstrip(": ") for p in problems)
-            ) from None
+            raise Unfit(problems_of(error)) from None
 
     def _as_read(self, text: str) -> str:
         """A model may repeat an object as it was shown, which is not always as its class reads it."""

@@ -165,7 +165,9 @@ class ToolRun:
         hooks = self._hooks.before_tool
         if not hooks and BEFORE_TOOL not in self._agent.open_children().numbers:
             return Admitted(arguments)
-        node = Runnable(BEFORE_TOOL, lambda call: self._before(call, check), rerun_on_resume=True, has_context=True)
+        node = Runnable(
+            BEFORE_TOOL, lambda call: self._run_before_hooks(call, check), rerun_on_resume=True, has_context=True
+        )
         given, admitted = [reply, self.call_id, self.name, arguments], Admitted(arguments)
         if self.runs.record_of(node, given) or (hooks and not _began_unchecked(begun())):
             admitted = Admitted(**decode((await self._run(node, given, takes_turns=not self._alone)).output))
@@ -173,7 +175,7 @@ class ToolRun:
             self._queue.leave(self)
         return admitted
 
-    async def _before(self, call: Call, check: Callable[[Any], object]) -> dict[str, Any]:
+    async def _run_before_hooks(self, call: Call, check: Callable[[Any], object]) -> dict[str, Any]:
         from pydantic_ai.exceptions import ModelRetry, ToolFailed
 
         ctx, arguments = Context(call), decode(call.spec.input)[-1]

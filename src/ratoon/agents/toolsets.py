@@ -15,8 +15,7 @@ from ratoon.agents.approvals import as_approved, before_the_rules, marking_allow
 from ratoon.agents.arguments import Arguments
 from ratoon.agents.confirmation import arguments_after, is_confirmation, is_question
 from ratoon.agents.keys import hiding
-from ratoon.agents.their_deps import tool_takes_deps, toolset_takes_deps
-from ratoon.agents.their_tools import arguments_of, takes_context, validate
+from ratoon.agents.their_tools import arguments_of, takes_context, tool_takes_deps, toolset_takes_deps, validate
 from ratoon.agents.tool_names import plain_name
 from ratoon.agents.tool_runs import current_run
 from ratoon.agents.tools import BaseTool, refusal

@@ -196,8 +196,8 @@ class Threads:
         """For a cancel that needs the app's code. It waits a while if a worker takes that up."""
         turn, began = thread.head.turn, monotonic()
         while (thread := await self.info(thread.thread_id)).head[:2] == ("running", turn):
-            patience = CANCEL_TIMEOUT if not thread.is_handed_on else _TAKEN_UP if self.store.has_workers else 0
-            if monotonic() - began >= patience:
+            timeout = CANCEL_TIMEOUT if not thread.is_handed_on else _TAKEN_UP if self.store.has_workers else 0
+            if monotonic() - began >= timeout:
                 break
             await asyncio.sleep(POLL)
         return thread
@@ -233,7 +233,7 @@ class Threads:
         One that is being run is refused: cancel it first.
         """
         await self.info(thread_id)
-        # Owned meanwhile, or a worker would send off again the calls that are being stopped.
+        # Owned meanwhile, or a worker would dispatch again the calls that are being stopped.
         async with owning(self._committer, thread_id) as journal:
             if self._owner is not None and not journal.thread.has_ended:
                 await self._check_owes_no_undo(journal.thread)

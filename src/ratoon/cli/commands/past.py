@@ -4,11 +4,10 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,7 +15,7 @@ from ratoon.cli import exits
 from ratoon.cli.parsing.apps import LoadedApp
 from ratoon.cli.parsing.arguments import App, Json, Limit, Model, OfLabel, OfUser, OfWorkflow, Store, Thread, existing
 from ratoon.cli.parsing.values import pairs
-from ratoon.cli.render.output import counted, line, mark, remark, reserve_stdout, safe, say, say_json
+from ratoon.cli.render.output import counted, line, remark, reserve_stdout, safe, say, say_json
 from ratoon.client.blocking import block_on
 from ratoon.client.deps import entered_deps
 from ratoon.client.threads import Threads
@@ -48,7 +47,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Play recorded threads through today's code, with no effects, and compare the results."""
-    from ratoon.cli.render.evaluations import thread_report, totals
+    from ratoon.cli.render.evaluations import progress, thread_json, thread_report, totals
     from ratoon.testing.evaluation import Evaluation, mean_scores
     from ratoon.testing.paid_work import PaidWork
     from ratoon.testing.past import opened_unchanged
@@ -72,7 +71,7 @@ def evaluate(
                 only = [workflow] if workflow else names
                 chosen = await _chosen(threads, thread_ids or (), only, labels, user, limit)
                 async with entered_deps(loaded.deps()) as deps:
-                    with _progress(len(chosen), is_shown=not as_json or sys.stderr.isatty()) as on_done:
+                    with progress(len(chosen), is_shown=not as_json or sys.stderr.isatty()) as on_done:
                         results = await evaluation.run(
                             threads, chosen, {"model": model, "deps": deps}, concurrency, on_done
                         )
@@ -93,7 +92,7 @@ def evaluate(
     if paid.reused:
         remark(f"{counted(paid.reused, 'model request')} had been paid for before an interruption.")
     if as_json:
-        say_json({"passed": has_passed, "scores": means, "threads": list(map(_as_json, results))})
+        say_json({"passed": has_passed, "scores": means, "threads": list(map(thread_json, results))})
     else:
         say("\n".join([*(thread_report(each, whole) for each in results), totals(results, means)]))
     raise typer.Exit(exits.COMPLETED if has_passed else exits.FAILED)
@@ -120,40 +119,6 @@ async def _chosen(
     if len(found) > limit:
         remark(f"There are more threads, and these are the newest {limit:,}. See --limit.")
     return sorted(found, key=lambda each: each.created_at, reverse=True)[:limit]
-
-
-@contextmanager
-def _progress(total: int, *, is_shown: bool) -> "Iterator[Callable[[Evaluated], None]]":
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    from ratoon.cli.render.evaluations import status_of
-
-    is_terminal, columns = sys.stderr.isatty(), Progress.get_default_columns()[1:2]
-    console = Console(stderr=True)
-    bar = Progress(*columns, MofNCompleteColumn(), console=console, transient=True, disable=not is_terminal)
-    task = bar.add_task("", total=total)
-
-    def on_done(result: "Evaluated") -> None:
-        bar.advance(task)
-        if is_shown and not is_terminal:
-            remark(f"{bar.tasks[0].completed:.0f}/{total} {mark(status_of(result))} {line(result.thread_id)}")
-
-    if is_terminal:
-        with bar:
-            yield on_done
-    else:
-        yield on_done
-
-
-def _as_json(result: "Evaluated") -> dict[str, Any]:
-    head = {"thread_id": result.thread_id, "problem": result.problem}
-    if (rerun := result.rerun) is None:
-        empty: dict[str, Any] = {name: [] for name in ("turns", "unrecorded", "differences", "untried")}
-        return {**head, "status": None, "turns_left": None, **empty}
-    turns = [{**vars(each), "scores": list(result.scores.get(each.number, ()))} for each in rerun.turns]
-    rest = {"turns_left": rerun.turns_left, "unrecorded": rerun.unrecorded, "differences": rerun.differences}
-    return {**head, "status": rerun.status, "turns": turns, **rest, "untried": rerun.untried}
 
 
 def export(

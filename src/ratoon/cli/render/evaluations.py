@@ -2,14 +2,28 @@
 
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import zip_longest
 from textwrap import indent
 from typing import Any
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
-from ratoon.cli.render.output import bold, coloured, counted, dim, duration, line, mark, safe, value_block, value_line
+from ratoon.cli.render.output import (
+    bold,
+    coloured,
+    counted,
+    dim,
+    duration,
+    line,
+    mark,
+    remark,
+    safe,
+    value_block,
+    value_line,
+)
 from ratoon.ledger.results import NO_USAGE, Usage, dollars
 from ratoon.testing.evaluation import Evaluated, MeanScore
 from ratoon.testing.rerun_results import RerunTurn, TurnResult
@@ -124,3 +138,35 @@ def totals(results: Sequence[Evaluated], means: Sequence[MeanScore]) -> str:
         dropped = coloured("  dropped", "failed") if mean.has_dropped else ""
         lines += [f"{line(mean.name)}: {_score(mean.old)} -> {_score(mean.new)} ({', '.join(notes)}){dropped}"]
     return "\n".join(lines)
+
+
+@contextmanager
+def progress(total: int, *, is_shown: bool) -> Iterator[Callable[[Evaluated], None]]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    is_terminal, columns = sys.stderr.isatty(), Progress.get_default_columns()[1:2]
+    console = Console(stderr=True)
+    bar = Progress(*columns, MofNCompleteColumn(), console=console, transient=True, disable=not is_terminal)
+    task = bar.add_task("", total=total)
+
+    def on_done(result: Evaluated) -> None:
+        bar.advance(task)
+        if is_shown and not is_terminal:
+            remark(f"{bar.tasks[0].completed:.0f}/{total} {mark(status_of(result))} {line(result.thread_id)}")
+
+    if is_terminal:
+        with bar:
+            yield on_done
+    else:
+        yield on_done
+
+
+def thread_json(result: Evaluated) -> dict[str, Any]:
+    head = {"thread_id": result.thread_id, "problem": result.problem}
+    if (rerun := result.rerun) is None:
+        empty: dict[str, Any] = {name: [] for name in ("turns", "unrecorded", "differences", "untried")}
+        return {**head, "status": None, "turns_left": None, **empty}
+    turns = [{**vars(each), "scores": list(result.scores.get(each.number, ()))} for each in rerun.turns]
+    rest = {"turns_left": rerun.turns_left, "unrecorded": rerun.unrecorded, "differences": rerun.differences}
+    return {**head, "status": rerun.status, "turns": turns, **rest, "untried": rerun.untried}
