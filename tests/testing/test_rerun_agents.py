@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -281,3 +282,19 @@ def test_a_name_in_fresh_that_would_not_run_is_refused(export):
         with pytest.raises(UsageError, match=complaint):
             check_export(desk, export(harness), fresh=[name])
     assert again(desk, harness, replies, fresh=["discount", "quote", "of_another_thread"]).output == "1"
+
+
+@pytest.mark.parametrize(("pin", "said"), [(73914, "My PIN is 73914."), (739, "Unlock it.")])
+def test_an_export_masks_a_number_under_a_secret_name_and_still_plays(pin, said, export):
+    def unlock(pin: int):
+        return {"password": 86420135, "max_tokens": 4321}
+
+    @node(rerun_on_resume=True)
+    async def flow(ctx, node_input):
+        ctx.state["cardPin"] = 55617
+        return await ctx.run_node(Agent("desk", tools=[unlock]), node_input)
+
+    path = export(played(flow, [ToolCall("unlock", {"pin": pin}), "It is open."], [said]))
+    text = path.read_text()
+    assert not re.search(rf" ({pin}|86420135|55617)\b(?!\.\d)", text) and '"max_tokens": 4321' in text
+    assert check_export(flow, path).output == "It is open."

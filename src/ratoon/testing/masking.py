@@ -2,12 +2,14 @@
 
 Each secret gets a mask of its own, which stands wherever the secret stood. So values that were equal stay equal, and
 those that differed still do. Where today's code brings the real secret back, a mask matches any text.
+The mask of a number is another number, since it has to fit the same type, and the JSON that a model wrote.
 """
 
 import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from msgpack import ExtType
@@ -20,21 +22,39 @@ _TUPLE, _URL, _SECRET = 1, 37, 38
 _HOLD_TEXT = frozenset({1, 2, 3, 4, 24, 25, 26, 27, REGISTERED.code, *WITH_FIELDS, _URL, _SECRET})
 """The forms whose parts may be changed. Those of a date or an Enum could not be read again."""
 _PAIRS_FROM = {4: 1, 24: 1, 25: 1, 27: 2}
-_ANY_MASK = re.compile(r"\*\*\*(?:\d+\*\*\*)?")
+_NUMBER_MASKS = range(999_000_001, 999_100_000)
+_ANY_MASK = re.compile(r"\*\*\*(?:\d+\*\*\*)?|(?<!\d)9990\d{5}(?!\d)")
+_NAMES_A_CODE = re.compile(r"(?:.*[_:. -])?(?:pin|passcode|otp)(?:[_ -]?(?:code|number))?", re.I)
+_NAMES_ONE_SECRET = re.compile(r".*(?:key|token|secret|password|passwd|pwd|credential)(?:[_ -]?(?:code|number))?", re.I)
+"""A number under any other name with such a word is about secrets, as `max_tokens` and `token_expiry` are."""
 _ONLY_NAMES_SOMETHING = re.compile(
     r"keys?|pass|.*(?:sort|primary|foreign|cache|output|idempotency|partition|object|issue)[_-]?keys?", re.I
 )
 _SHORTEST, _SURELY_UNIQUE, _LONGEST_NAME = 4, 8, 16
-_OF_A_REPLY = frozenset({"kind", "part_kind", "state", "finish_reason", "tool_name"})
+_OF_A_REPLY = frozenset({"kind", "part_kind", "state", "finish_reason", "tool_name", "timestamp", "usage"})
 """Without these a model's reply could not be read again."""
 _FILE_CLASSES = b"pydantic_ai.messages:"
 """Attachments have a serializer, which elsewhere may mean that a class masks its fields."""
 _NAMED_IN_TEXT = re.compile(r"""(["'])([\w:. -]{1,60})\1\s{0,9}:\s{0,9}("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')""")
 """An entry of JSON or of a printed dict, wherever it stands in a text."""
+_NAMED_NUMBER = re.compile(r"""(["'])([\w:. -]{1,60})\1\s{0,9}:\s{0,9}-?(\d{1,99})(?!\w)""")
 
 
 def _is_secret(name: object) -> bool:
-    return isinstance(name, str) and is_secret_name(name) and not _ONLY_NAMES_SOMETHING.fullmatch(name)
+    if not isinstance(name, str):
+        return False
+    return _names_a_code(name) or (is_secret_name(name) and not _ONLY_NAMES_SOMETHING.fullmatch(name))
+
+
+@lru_cache(1024)
+def _names_a_code(name: str) -> bool:
+    return bool(_NAMES_A_CODE.fullmatch(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)))
+
+
+def _is_secret_number(name: object, value: object) -> bool:
+    if not (type(value) in (int, float) and value and isinstance(name, str) and _is_secret(name)):
+        return False
+    return _names_a_code(name) or bool(_NAMES_ONE_SECRET.fullmatch(name))
 
 
 def _tag_of(tree: Any) -> ExtType | None:
@@ -46,12 +66,17 @@ class Masks:
 
     def __init__(self) -> None:
         self._masks: dict[str, str] = {}
+        self._numbers: dict[float, int] = {}
         self._spelled: dict[str, str] = {}
         self._pattern: re.Pattern[str] | None = None
         self._done: dict[str, str] = {}
         self.has_masked = False
 
     def note(self, tree: Any, name: str = "", is_hidden: bool = False) -> None:
+        for number in _secret_numbers_in(tree, name):
+            mask = str(self._numbers.setdefault(abs(number), _NUMBER_MASKS.start + len(self._numbers)))
+            if len(digits := str(abs(number)).removesuffix(".0")) >= _SHORTEST:
+                self._masks[digits] = self._spelled[digits] = mask
         for secret in _secrets_in(tree, is_hidden or _is_secret(name)):
             mask = self._masks.setdefault(secret, f"{MASK}{len(self._masks) + 1}{MASK}")
             if len(secret) >= _SHORTEST:
@@ -61,6 +86,9 @@ class Masks:
         is_hidden = is_hidden or _is_secret(name)
         if type(tree) is str:
             return self._whole(tree) if is_hidden and tree else self.text(tree)
+        if type(tree) in (int, float) and abs(tree) in self._numbers:
+            is_rare = abs(tree) >= 10 ** (_SHORTEST - 1)  # A short one may as well be a count.
+            return self._number(tree) if is_rare or _is_secret_number(name, tree) else tree
         if type(tree) is bytes:
             text = tree.decode(errors="surrogateescape")
             return self.value(text, "", is_hidden).encode(errors="surrogateescape")
@@ -85,6 +113,7 @@ class Masks:
             if self._spelled and self._pattern is None:
                 self._pattern = re.compile("|".join(map(_as_pattern, sorted(self._spelled, key=len, reverse=True))))
             known = self._pattern.sub(lambda found: self._spelled[found[0]], text) if self._pattern else text
+            known = _NAMED_NUMBER.sub(self._named_number, known) if self._numbers else known
             done = self._done[text] = masked(known)
             self.has_masked |= done != text
         return done
@@ -92,6 +121,15 @@ class Masks:
     def _key(self, key: Any) -> Any:
         """Code looks values up by their names, and a weak password may be such a word."""
         return key if type(key) is str and key.isidentifier() and len(key) < _LONGEST_NAME else self.value(key)
+
+    def _number(self, secret: Any) -> Any:
+        self.has_masked = True
+        return type(secret)(self._numbers[abs(secret)] * (-1 if secret < 0 else 1))
+
+    def _named_number(self, found: re.Match[str]) -> str:
+        if (number := int(found[3])) not in self._numbers or not _is_secret_number(found[2], number):
+            return found[0]
+        return found[0].removesuffix(found[3]) + str(self._number(number))
 
     def _whole(self, secret: str) -> str:
         self.has_masked = True
@@ -156,6 +194,21 @@ def _secrets_in(tree: Any, is_hidden: bool) -> Iterator[str]:
                 yield from _secrets_in(part[key], True)
 
 
+def _secret_numbers_in(tree: Any, name: object) -> Iterator[float]:
+    if _is_secret_number(name, tree):
+        yield tree
+    elif type(tree) in (str, bytes):
+        for _, inner, digits in _NAMED_NUMBER.findall(tree if type(tree) is str else tree.decode("latin-1")):
+            yield from _secret_numbers_in(int(digits), inner)
+    elif type(tree) is dict:
+        for key, item in tree.items():
+            yield from _secret_numbers_in(item, key)
+    elif type(tree) is list and not ((tag := _tag_of(tree)) and tag.code not in _HOLD_TEXT):
+        has_pairs = tag is not None and tag.code in _PAIRS_FROM
+        for before, item in zip([None, *tree], tree, strict=False):
+            yield from _secret_numbers_in(item, "secret" if tag and tag.code == _SECRET else has_pairs and before)
+
+
 def fits_masked(recorded: bytes, blob: bytes) -> bool:
     """Whether today's value is the recorded one, but for what the masks stand for."""
     return _fits(unpack(recorded), unpack(blob))
@@ -175,7 +228,7 @@ def _fits(old: Any, new: Any) -> bool:
         return len(old) == len(new) and (_fits(tag, new[0]) if is_secret else all(map(_fits, old, new)))
     if type(old) is ExtType and old.code >= min(ENUM.code, *WITH_FIELDS):
         return bool(old.code == new.code and _class_name(old) == _class_name(new))
-    return bool(old == new)
+    return bool(old == new) or (type(old) in (int, float) and _NUMBER_MASKS.start <= abs(old) < _NUMBER_MASKS.stop)
 
 
 def _class_name(tag: ExtType) -> bytes:
