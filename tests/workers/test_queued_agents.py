@@ -1,6 +1,9 @@
 """An agent with `queue=` runs in a thread of its own, but shares its caller's conversation and budget."""
 
 import asyncio
+import json
+import operator
+from typing import Annotated, TypedDict
 
 import pytest
 from working import until, working
@@ -76,3 +79,27 @@ def test_a_queued_calls_budget_counts_what_its_siblings_have_spent(postgres_url)
 
     assert "Budget(requests=1)" in asyncio.run(main()).error
     assert unused.requests == []
+
+
+class Notes(TypedDict):
+    notes: Annotated[list[str], operator.add]
+
+
+@pytest.mark.parametrize(("schema", "kept"), [(None, ["c"]), (Notes, ["a", "b", "c"])])
+def test_a_queued_parallel_agent_writes_its_output_key_as_one_without_a_queue_does(postgres_url, schema, kept):
+    model, queue = ScriptedModel([lambda request: json.dumps([request.prompt])] * 3), f"notes-{len(kept)}"
+    noter = Agent("noter", model=model, output_schema=list[str], output_key="notes", parallel_worker=True, queue=queue)
+    flow = Workflow("w", [("START", noter)], state_schema=schema)
+
+    async def main():
+        async with Runner(flow, store=postgres_url) as runner, working(flow, postgres_url, "default", queue):
+
+            async def has_ended():
+                return (await runner.info("t")).status in ("completed", "failed")
+
+            await runner.submit(["a", "b", "c"], thread_id="t")
+            await until(has_ended)
+            return await runner.get("t")
+
+    done = asyncio.run(main())
+    assert (done.error, done.output, done.state) == (None, [["a"], ["b"], ["c"]], {"notes": kept})

@@ -21,7 +21,7 @@ from ratoon.engine.context import Context, call_of
 from ratoon.engine.policies.retry import check_count
 from ratoon.engine.runnable import CallSpec, Runnable
 from ratoon.errors import UsageError
-from ratoon.nodes.base import BaseNode, policies_of
+from ratoon.nodes.base import BaseNode, copy_of_node, policies_of
 from ratoon.nodes.options import NodeOptions
 from ratoon.state.cells import arguments_in, public_keys
 
@@ -85,6 +85,9 @@ class Agent(ModelNode[T]):
     With `mode="chat"` it sees the thread's earlier messages on its branch, and adds its own. That is the default for a
     runner's root, and for an agent that can hand the conversation to its `sub_agents`.
     """
+
+    _is_one_item = False
+    """See `for_one_item`."""
 
     @overload
     def __init__(
@@ -211,7 +214,14 @@ class Agent(ModelNode[T]):
 
     def _keeps_only_last(self, call: Call) -> bool:
         """Whether `output_key` gets a parallel worker's last output. With a reducer, each item adds its own."""
-        policies = policies_of(self)
-        if not (self.output_key and policies.parallel_worker) or policies.queue:
+        if not (self.output_key and (self._is_one_item or policies_of(self).parallel_worker)):
             return False
         return not call.spec.schema.field(self.output_key, call.path).reducer
+
+
+def for_one_item(node: BaseNode[Any], **changes: Any) -> BaseNode[Any]:
+    """A copy without `parallel_worker`, for where the list has been split already, as on the node's queue."""
+    policies = policies_of(node)
+    if isinstance(node, Agent) and node.output_key and policies.parallel_worker:
+        changes["_is_one_item"] = True  # Or every item would write the key, and they would conflict.
+    return copy_of_node(node, replace(policies, parallel_worker=False), **changes)

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from ratoon.agents.agent import Agent
+from ratoon.agents.agent import Agent, for_one_item
 from ratoon.agents.mcp import MCPServer, is_toolset
 from ratoon.agents.members import TRANSFER
 from ratoon.agents.model_hooks import Outgoing
@@ -15,7 +15,7 @@ from ratoon.engine.call import Call
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.runnable import Runnable
 from ratoon.ledger.recorded import BEFORE_TOOL
-from ratoon.nodes.base import copy_of_node, policies_of, runnable_of
+from ratoon.nodes.base import policies_of, runnable_of
 from ratoon.testing.past import PastCall
 from ratoon.values.codec import decode
 
@@ -51,8 +51,7 @@ def without_servers(node: Runnable, record: PastCall | None) -> Runnable:
     names = {each.name for each in calls if each.is_tool}
     names |= {decode(each.input, plain=True)[0] for each in calls if each.name == BEFORE_TOOL}
     served = {name: BaseTool(name, parameters={"type": "object"}) for name in sorted(names - {TRANSFER})}
-    policies = replace(policies_of(agent), parallel_worker=False)
-    copy = copy_of_node(agent, policies, _servers=[], tools=served | agent.tools)
+    copy = for_one_item(agent, _servers=[], tools=served | agent.tools)
     return replace(node, start=runnable_of(copy).start)
 
 

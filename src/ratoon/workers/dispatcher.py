@@ -7,10 +7,10 @@ import asyncio
 import logging
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from time import time
 from typing import Any
 
+from ratoon.agents.agent import for_one_item
 from ratoon.client.runner import Runner
 from ratoon.engine.execution import Execution, WorkerState
 from ratoon.engine.policies.retry import check_count
@@ -21,7 +21,7 @@ from ratoon.errors import Damaged, LimitExceeded, RatoonError, StoreError, Threa
 from ratoon.ledger.failures import failure_of
 from ratoon.ledger.recorded import Turn
 from ratoon.ledger.records import Finished, Origin, Status, StatusChanged, from_row
-from ratoon.nodes.base import BaseNode, copy_of_node, policies_of, queued_nodes, timeout_of
+from ratoon.nodes.base import BaseNode, queued_nodes, timeout_of
 from ratoon.nodes.programs import schema_under
 from ratoon.state.schema import OPEN, Schema
 from ratoon.stores.journal import Journal, owning
@@ -62,7 +62,8 @@ class Dispatcher:
         for queue in queues or ():
             if not (nodes := _nodes_of(queue)) and queue != DEFAULT_QUEUE:
                 raise UsageError(f"The app has no node with queue={queue!r}.")
-            self.served |= {workflow_of(node): Runner(_one_item(node), store=store, **runner_options) for node in nodes}
+            for node in nodes:
+                self.served[workflow_of(node)] = Runner(for_one_item(node), store=store, **runner_options)
         substitute = None if queues is None else on_its_queue
         for runner in {*self.runners.values(), *self.served.values()}:
             runner._configure(
@@ -126,11 +127,6 @@ def _nodes_of(queue: str) -> list[BaseNode[Any]]:
         if named.setdefault(node.name, node) is not node:
             raise UsageError(f"The app has two nodes named {node.name!r} with queue={queue!r}. Rename one.")
     return list(named.values())
-
-
-def _one_item(node: BaseNode[Any]) -> BaseNode[Any]:
-    """A parallel worker's list is split where it is called, so its queue gets the items one by one."""
-    return copy_of_node(node, replace(policies_of(node), parallel_worker=False))
 
 
 async def _wake(program: Program, journal: Journal, worker: WorkerState) -> Status | None:
