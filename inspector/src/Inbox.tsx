@@ -40,13 +40,19 @@ export function Inbox({ route, workflows, onAnswered }: { route: Route; workflow
   const filtered = query({ workflow, user, label });
   const pages = typeof route.remembered === "number" ? route.remembered : 1;
   const { data, error, refresh } = useInbox({ workflow, user, label }, pages);
+  const me = useMe();
   const [name, setName] = useState(stored("name") ?? "");
-  const open = data?.questions.map(({ thread_id, asked_at, question, has_thread }) => ({
+  const open = data?.questions.map(({ thread_id, asked_at, question, user, has_thread }) => ({
     thread: thread_id,
     question,
     heading: (
       <>
         {has_thread ? <a href={threadLink(thread_id)}>{thread_id}</a> : <span>{thread_id}</span>}
+        {user !== null && user !== me.id && (
+          <span>
+            For <b>{user}</b>
+          </span>
+        )}
         <Age at={asked_at} />
       </>
     ),
@@ -56,7 +62,7 @@ export function Inbox({ route, workflows, onAnswered }: { route: Route; workflow
     <main class="page slim">
       <header>
         <h1>Inbox</h1>
-        {useMe().id === null && (
+        {me.id === null && (
           <input
             aria-label="Your name"
             placeholder="Your name, for the record"

@@ -1,8 +1,8 @@
 // What somebody sees whom the server does not know.
 import { useState } from "preact/hooks";
-import { keepToken, Refusal, whoIs } from "./api";
+import { Refusal, whoIs } from "./api";
 import { Form } from "./forms/Form";
-import { stored } from "./storage";
+import { keepToken, keptToken } from "./token";
 
 export function Unlock({ refusal, onUnlocked }: { refusal: Refusal; onUnlocked(): void }) {
   const [token, setToken] = useState("");
@@ -22,7 +22,7 @@ export function Unlock({ refusal, onUnlocked }: { refusal: Refusal; onUnlocked()
         <img src="assets/icon.svg" alt="" />
         ratoon
       </h1>
-      {stored("token") !== null && (
+      {keptToken() !== null && (
         <p class="note">The server does not accept this browser's token. A restart may have made a new one.</p>
       )}
       {!isByToken && (

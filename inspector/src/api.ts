@@ -1,10 +1,9 @@
 // Every request to the server. URLs are relative, so that the app can be mounted under a prefix.
 import { parseJson, toJson } from "./json";
 import type { Me, StreamEvent } from "./shapes";
-import { store, stored } from "./storage";
+import { keptToken } from "./token";
 
 export const REFUSED = "ratoon-refused";
-export const keepToken = (token: string | null) => store("token", token);
 
 export const threadUrl = (id: string) => `threads/${encodeURIComponent(id)}`;
 
@@ -26,7 +25,7 @@ export class Refusal extends Error {
   }
 }
 
-async function send(path: string, init: RequestInit, token = stored("token")): Promise<Response> {
+async function send(path: string, init: RequestInit, token = keptToken()): Promise<Response> {
   const headers = new Headers(init.headers);
   // Without a token the app's own sign-in may need this header. Headers are ASCII.
   if (token !== null) headers.set("Authorization", `Bearer ${token.replace(/[^ -~]/g, "?")}`);

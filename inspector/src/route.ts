@@ -1,6 +1,7 @@
 // The address after the #, which says all that a link needs: the view, the thread, the turn and the call.
 import { useLayoutEffect, useState } from "preact/hooks";
-import { keepToken, query, threadUrl } from "./api";
+import { query, threadUrl } from "./api";
+import { keepToken } from "./token";
 
 export const threadLink = (id: string, place: { view?: "chat" | "calls"; turn?: number; call?: number } = {}) =>
   `#/${threadUrl(id)}${query(place)}`;

@@ -77,6 +77,7 @@ export interface Asking {
   thread_id: string;
   workflow: string;
   asked_at: number;
+  user: string | null;
   has_thread: boolean;
   question: Question;
 }
@@ -205,6 +206,7 @@ export interface Me {
 export type ChatItem = { seq: number; by: string; path: string } & (
   | { kind: "reply"; text: string; thinking: string; status: Status; noted_at?: number }
   | { kind: "tool"; name: string; arguments: unknown; result: unknown; status: Status; error: string | null }
+  | { kind: "refusal"; name: string; times: number; reason: string | null }
   | { kind: "handoff"; to: string }
   | { kind: "question"; asked: QuestionStatus; is_yours: boolean }
   | { kind: "message"; value: unknown }

@@ -1,9 +1,10 @@
 // Who is looking: somebody with the server's token, or a user whom the app has signed in.
 import { createContext } from "preact";
 import { useContext, useLayoutEffect, useState } from "preact/hooks";
-import { keepToken, Refusal, REFUSED, whoIs } from "./api";
+import { Refusal, REFUSED, whoIs } from "./api";
 import type { Me } from "./shapes";
-import { forgetDrafts, keepDraftsFor, stored } from "./storage";
+import { forgetDrafts, keepDraftsFor } from "./storage";
+import { askOtherTabs, keepToken, keptToken, TOKEN_CHANGED } from "./token";
 
 export const SignedIn = createContext<Me>(null!);
 export const useMe = () => useContext(SignedIn);
@@ -12,11 +13,12 @@ export function useSignIn() {
   const [found, setFound] = useState<{ me?: Me; refusal?: Refusal; error?: string }>({});
   const [asked, ask] = useState({});
   const recheck = () => ask({});
-  const token = stored("token");
+  const token = keptToken();
   useLayoutEffect(() => {
     addEventListener(REFUSED, recheck);
     addEventListener("focus", recheck); // In another tab, somebody else may have signed in to the app.
-    addEventListener("storage", ({ key }) => (!key || key.endsWith(":token")) && recheck());
+    addEventListener(TOKEN_CHANGED, recheck);
+    askOtherTabs();
   }, []);
   useLayoutEffect(() => {
     let isLatest = true;

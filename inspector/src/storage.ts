@@ -1,7 +1,7 @@
-// What the browser keeps for all tabs and across restarts: the token, the approver's name and drafts.
+// What the browser keeps for all tabs and across restarts: the approver's name and drafts.
 import { useState } from "preact/hooks";
 
-const PREFIX = `ratoon:${location.pathname}:`; // One site may mount several apps.
+export const PREFIX = `ratoon:${location.pathname}:`; // One site may mount several apps.
 const DRAFTS = "draft:";
 const DRAFT_LIFETIME = 14 * 86_400_000;
 

@@ -88,8 +88,8 @@ def page(window, url, refusals):
         page.goto(f"{url}#token={TOKEN}")
         expect(page.get_by_role("heading", name="Threads", exact=True)).to_be_visible()
         yield page
-        # A later test may get the same port. The token stays, since the page is still polling.
-        page.evaluate("Object.keys(localStorage).forEach(key => key.endsWith(':token') || delete localStorage[key])")
+        # A later test may get the same port.
+        page.evaluate("localStorage.clear()")
     window.remove_listener("request", requested)
     assert [each for each in requests if not each.startswith(url) or TOKEN in each] == []
     assert [each for each in errors if not any(str(cause) in each for cause in refusals)] == []

@@ -40,6 +40,12 @@ def chat(page, start, provider):
     return page
 
 
+def test_a_call_of_a_tool_that_the_agent_lacks_shows_as_refused(chat, provider):
+    provider.will(Call("teleport", {}), "I cannot.")
+    say(chat, "Beam me up")
+    expect(turn(chat, 2).locator("> *")).to_contain_text(["Refused: 1 call of teleport did not run.", "I cannot."])
+
+
 def test_a_reply_grows_as_it_streams_and_is_whole_after_a_reload_halfway(chat, provider):
     provider.will(Reply("Well... **slowly** does it.", thinking="She is back."))
     say(chat, "Again")

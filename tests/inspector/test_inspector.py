@@ -193,6 +193,16 @@ def test_the_token_leaves_the_address_and_a_wrong_one_brings_up_a_form(page, url
     expect(page.get_by_text("No threads yet")).to_be_visible()
 
 
+def test_open_tabs_share_the_token_and_a_later_page_of_the_site_cannot_read_it(page, window, url, refusals):
+    refusals += [401]
+    with window.new_page() as other:
+        other.goto(f"{url}assets/NOTICES.txt")
+        assert TOKEN not in other.evaluate("JSON.stringify([localStorage, sessionStorage, document.cookie])")
+        other.goto(url)
+        press(other, "Sign out")
+        expect(page.get_by_label("Token")).to_be_visible()
+
+
 @node(name=inspector_app.WORKFLOWS[0].name, rerun_on_resume=True)
 async def approve(ctx: Context):
     return await ctx.ask("Go on?")

@@ -25,7 +25,7 @@ def options(provider):
 def sign_in(page, window, url):
     def sign_in(who, place=""):
         page.goto(f"{url}assets/NOTICES.txt")
-        page.evaluate("Object.keys(localStorage).forEach(key => key.endsWith(':token') && delete localStorage[key])")
+        page.evaluate("sessionStorage.clear()")
         window.add_cookies([{"name": "who", "value": who, "url": url}])
         page.goto(f"{url}#/{place}")
 
@@ -55,6 +55,7 @@ def test_a_user_and_a_manager_each_see_what_is_theirs(page, sign_in, start, prov
     sign_in("mia", "inbox")
     expect(page.locator(".tally")).to_have_text("1")
     expect(page.get_by_role("article")).to_contain_text("anns")
+    expect(page.get_by_role("article")).to_contain_text("For ann")
     expect(page.get_by_role("link", name="anns").or_(page.get_by_label("Your name"))).to_have_count(0)
     press(page, "Approve")
     expect(page.get_by_role("article")).to_contain_text("Approved by mia")

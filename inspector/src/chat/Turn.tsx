@@ -24,6 +24,12 @@ export function Turn(props: { thread: string; turn: ChatTurn; lengthened?(reply:
         return <Answer key={key} {...(props.lengthened?.(item) ?? item)} />;
       case "tool":
         return <Tool key={key} {...item} thread={thread} turn={turn.number} />;
+      case "refusal":
+        return (
+          <p key={`${key} ${item.name}`} class="handoff">
+            Refused: {count(item.times, "call")} of {item.name} did not run. {item.reason}
+          </p>
+        );
       case "handoff":
         return (
           <p key={key} class="handoff">

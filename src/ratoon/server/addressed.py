@@ -23,7 +23,7 @@ async def inbox(access: Access, limit: int, before: str | None, only: dict[str, 
     read = await access.everybodys.inbox(page.threads)
     questions = [
         {**_named(thread), "asked_at": each.at, "question": jsonable(access.redacted(each.question))}
-        | {"has_thread": access.is_admin or thread.user == access.id}
+        | {"user": thread.user, "has_thread": access.is_admin or thread.user == access.id}
         for thread, asked in read.asking
         for each in asked
         if only["to"] in (None, to := each.question.to) and access.may_answer(to, is_own=thread.user == access.id)
@@ -58,7 +58,7 @@ def _named(thread: ThreadInfo) -> dict[str, Any]:
 
 async def _asking(access: Access, limit: int, before: ThreadInfo | None, only: dict[str, Any]) -> Page:
     pages = [await access.service.page(limit, before, asking=True, **only)]
-    if not (access.is_admin or only["user"] is not None or only["labels"]):  # A match would tell whose a thread is.
+    if not (access.is_admin or only["user"] is not None or only["labels"]):  # Others' threads cannot be searched.
         roles = [role for role in access.roles if only["to"] in (None, role)]
         pages += [await access.everybodys.page(limit, before, **only | {"to": role}) for role in roles]
     by_key = {thread.key: thread for page in pages for thread in page.threads}

@@ -11,13 +11,13 @@ from ratoon.client.question_status import question_status
 from ratoon.engine.loading import LoadedThread
 from ratoon.ledger.conversation import is_tool_call
 from ratoon.ledger.failures import error_of
-from ratoon.ledger.history import History
 from ratoon.ledger.mail import queued_in
 from ratoon.ledger.recorded import MODEL_REQUEST, Recorded, Turn
 from ratoon.ledger.tree import CallStatus, call_statuses
 from ratoon.ledger.veils import is_veiled
 from ratoon.server.access import Access
 from ratoon.server.addressed import shown_status
+from ratoon.server.exchange import rounds_of, tool_use
 from ratoon.server.redaction import failure_for_users
 from ratoon.values.codec import NONE
 from ratoon.values.json.outward import jsonable, readable
@@ -87,6 +87,22 @@ class _TurnReader:
             if text or status == "running":
                 yield _item("reply", last.id, agent, text=text, thinking="", status=status, noted_at=noted_at)
         yield from (self._of_tool(agent, each) for each in agent.children if is_tool_call(each) and not each.built_in)
+        yield from self._not_run(agent, voided)
+
+    def _not_run(self, agent: Recorded, voided: set[int]) -> Iterator[Item]:
+        """The tool calls that have no record of their own, since the agent or its before_tool stopped them."""
+        history, is_admin = self._loaded.history, self._access.is_admin
+        for each in rounds_of(history, agent.children, self._statuses, plain=self._plain, is_admin=is_admin):
+            if each["call"] in voided:
+                continue
+            for name, times in each["not_run"].items():
+                yield _item("refusal", each["call"], agent, name=name, times=times, reason=None)
+            for tool in (tool for tool in each["tools"] if tool["by_hook"]):
+                if tool["error"] is None:
+                    yield _item("tool", tool["call"], agent, **tool)
+                else:
+                    reason = tool["error"] if is_admin else None  # It is written for the model, not for a customer.
+                    yield _item("refusal", tool["call"], agent, name=tool["name"], times=1, reason=reason)
 
     def _of_tool(self, agent: Recorded, tool: Recorded) -> Item:
         history, status = self._loaded.history, self._statuses[tool]
@@ -94,19 +110,6 @@ class _TurnReader:
         if tool.name == TRANSFER and used["status"] == "completed" and isinstance(used["arguments"], dict):
             return _item("handoff", tool.id, agent, to=used["arguments"].get("agent_name"))
         return _item("tool", tool.id, agent, **used)
-
-
-def tool_use(history: History, tool: Recorded, status: CallStatus, *, plain: bool, is_admin: bool) -> Item:
-    output = tool.undo_call.start.input if tool.undo_call else tool.output
-    arguments, result = (jsonable(readable(blob or NONE, plain=plain)) for blob in (history.input_of(tool), output))
-    error = tool.failure and (tool.failure.message if is_admin else tool.failure.error_type)
-    match arguments, result:  # A pydantic-ai tool's come with more.
-        case [dict(), str(), *_], {"returned": {"return_value": result}}:
-            pass
-        case [dict(), str(), *_], {"raised": str(), "with": told}:
-            result, status, error = None, "failed", told if isinstance(told, str) else "It waited for an answer."
-    arguments = arguments[0] if isinstance(arguments, list) and arguments else arguments
-    return {"name": tool.name, "arguments": arguments, "result": result, "status": status, "error": error}
 
 
 def _item(kind: str, seq: int, by: Recorded, **more: Any) -> Item:

@@ -1,6 +1,7 @@
 """One call of an agent as an exchange with its model: each request, and what became of the tool calls in its reply."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from ratoon.ledger.conversation import is_tool_call
@@ -9,15 +10,23 @@ from ratoon.ledger.recorded import BEFORE_TOOL, MODEL_REQUEST, Recorded
 from ratoon.ledger.resets import every_child
 from ratoon.ledger.tree import CallStatus, call_statuses, turn_of
 from ratoon.ledger.veils import is_veiled
-from ratoon.server.chat import tool_use
 from ratoon.values.codec import NONE
 from ratoon.values.json.outward import jsonable, readable
 
 
 def exchange_of(history: History, agent: Recorded, *, plain: bool, is_admin: bool) -> list[dict[str, Any]]:
     statuses = call_statuses(turn_of(history, agent))
+    rounds = rounds_of(history, every_child(agent), statuses, plain=plain, is_admin=is_admin)
+    if rounds and rounds[0]["sent"] is None:
+        rounds[0]["input"] = jsonable(readable(history.input_of(agent), plain=plain))
+    return rounds
+
+
+def rounds_of(
+    history: History, children: Iterable[Recorded], statuses: dict[Recorded, CallStatus], *, plain: bool, is_admin: bool
+) -> list[dict[str, Any]]:
     rounds: list[dict[str, Any]] = []
-    for child in every_child(agent):
+    for child in children:
         if is_veiled(child):
             return []
         if child.name == MODEL_REQUEST and not is_tool_call(child):
@@ -29,9 +38,20 @@ def exchange_of(history: History, agent: Recorded, *, plain: bool, is_admin: boo
         elif rounds and is_tool_call(child) and not child.built_in:
             used = tool_use(history, child, statuses[child], plain=plain, is_admin=is_admin)
             rounds[-1]["tools"].append({"call": child.id, **used, "by_hook": False})
-    if rounds and rounds[0]["sent"] is None:
-        rounds[0]["input"] = jsonable(readable(history.input_of(agent), plain=plain))
     return rounds
+
+
+def tool_use(history: History, tool: Recorded, status: CallStatus, *, plain: bool, is_admin: bool) -> dict[str, Any]:
+    output = tool.undo_call.start.input if tool.undo_call else tool.output
+    arguments, result = (jsonable(readable(blob or NONE, plain=plain)) for blob in (history.input_of(tool), output))
+    error = tool.failure and (tool.failure.message if is_admin else tool.failure.error_type)
+    match arguments, result:  # A pydantic-ai tool's come with more.
+        case [dict(), str(), *_], {"returned": {"return_value": result}}:
+            pass
+        case [dict(), str(), *_], {"raised": str(), "with": told}:
+            result, status, error = None, "failed", told if isinstance(told, str) else "It waited for an answer."
+    arguments = arguments[0] if isinstance(arguments, list) and arguments else arguments
+    return {"name": tool.name, "arguments": arguments, "result": result, "status": status, "error": error}
 
 
 def _request(call: Recorded, status: CallStatus, is_admin: bool) -> dict[str, Any]:

@@ -130,6 +130,8 @@ class Asking(TypedDict):
     workflow: str
     asked_at: float
     question: Question
+    user: str | None
+    """Whose thread it is, so that an approver knows whom they decide for."""
     has_thread: bool
     """Whether you may read its thread."""
 
@@ -146,7 +148,7 @@ class ChatTurn(TypedDict):
     status: Status
     input: Any
     items: list[dict[str, Any]]
-    """Each has a `kind`: reply, tool, handoff, question or message."""
+    """Each has a `kind`: reply, tool, refusal, handoff, question or message."""
     usage: Usage
     error: str | None
 
