@@ -15,6 +15,10 @@ class Numbers(BaseModel):
     due: datetime = datetime(2027, 1, 1)
 
 
+class Size(BaseModel):
+    width: float | str = "auto"
+
+
 class Address(BaseModel):
     city: str = "Cork"
     floor: int | None = 2
@@ -37,6 +41,10 @@ def numbers(node_input: Numbers):
     return f"{node_input.price} {node_input.weight} {node_input.serial} {node_input.due:%Y-%m-%d}"
 
 
+def size(node_input: Size):
+    return repr(node_input.width)
+
+
 def order(node_input: Order):
     return node_input
 
@@ -55,4 +63,4 @@ def echo(node_input: str):
     return node_input
 
 
-WORKFLOWS = [Workflow(each.__name__, [("START", each)]) for each in (numbers, order, login, echo)] + [plain]
+WORKFLOWS = [Workflow(each.__name__, [("START", each)]) for each in (numbers, size, order, login, echo)] + [plain]

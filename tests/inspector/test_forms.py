@@ -31,7 +31,7 @@ def lose_the_next_response(page, pattern):
     page.route(pattern, lose, times=1)
 
 
-@pytest.mark.parametrize("price", ["99999999999999.99", "19.90"])
+@pytest.mark.parametrize("price", ["99999999999999.99", "19.90", "0.1"])
 def test_numbers_arrive_digit_for_digit(page, http, price):
     new_thread(page, "numbers")
     page.get_by_label("Price").fill(price)
@@ -39,6 +39,12 @@ def test_numbers_arrive_digit_for_digit(page, http, price):
     page.get_by_label("Serial").fill("09007199254740993")
     page.get_by_label("Due").fill("2027-02-28")
     assert output(page, http) == f"{price} -0.5 9007199254740993 2027-02-28"
+
+
+def test_a_number_in_a_field_for_a_number_or_a_text_arrives_as_a_number(page, http):
+    new_thread(page, "size")
+    page.get_by_label("Width").fill("2.5")
+    assert output(page, http) == "2.5"
 
 
 def test_what_would_arrive_as_another_value_is_refused_with_a_message(page, http):

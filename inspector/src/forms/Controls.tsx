@@ -143,6 +143,8 @@ function Control(props: FieldProps) {
     placeholder: isUnset ? unset : example,
     onInput({ currentTarget: { value } }: { currentTarget: { value: string } }) {
       if (kind === "text") set(value);
+      // `float | str` has the schema of a Decimal, and would keep digits in a string as text.
+      else if (kind === "decimal" && isNumber(value)) set(typed(value));
       else set(!value ? cleared : kind === "number" || kind === "json" ? typed(value) : value);
     },
   };
