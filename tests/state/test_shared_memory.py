@@ -463,3 +463,68 @@ def test_a_count_that_was_cleared_with_none_loses_no_update():
         return (await runner.run(user="ann")).output
 
     assert play(flow(act), "memory", steps, deps={"count": count_or_zero}) == {"user:k": 3}
+
+
+def add_one():
+    return Event(state={"app:n": 1})
+
+
+Added = TypedDict("Added", {"app:n": Annotated[int, operator.add]})
+
+
+@node(rerun_on_resume=True)
+async def more(ctx):
+    await ctx.ask("More?")
+
+
+@pytest.mark.parametrize("place", ["root", "subgraph", "beside a branch"])
+def test_a_fork_of_a_pruned_cycle_does_not_add_its_rounds_again(place):
+    edges = [("START", add_one, more), (more, add_one)]
+    if place == "subgraph":
+        edges = [("START", Workflow("inner", edges))]
+    elif place == "beside a branch":
+        edges.append(("START", node(more, name="other")))
+
+    async def steps(runner):
+        paused = await runner.run(thread_id="t")
+        for at in range(24):
+            [question] = [each for each in paused.questions if "more" in each.path]
+            paused = await runner.resume("t", {question.id: True})
+            if at == 20:
+                await runner.prune(0)
+        assert (await runner.history("t")).pruned
+        [question] = [each for each in paused.questions if "more" in each.path]
+        await runner.resume((await runner.fork("t", at=question.path)).thread_id)
+        return (await runner.run()).state["app:n"]
+
+    assert play(Workflow("w", edges, state_schema=Added), "memory", steps) == 26
+
+
+def test_a_fork_does_not_add_again_through_a_reducer_that_only_a_subgraph_has():
+    async def steps(runner):
+        await runner.run(thread_id="t", state={"app:n": 5})
+        await runner.resume((await runner.fork("t", at="w@1/inner@1/act@1")).thread_id)
+        return (await runner.run()).state
+
+    inner = Workflow("inner", [("START", add_one, act)], state_schema=Added)
+    assert play(flow(inner), "memory", steps) == {"app:n": 7}
+
+
+def test_a_fork_does_not_take_back_what_a_failed_call_never_saved():
+    @node(rerun_on_resume=True)
+    async def fails(ctx):
+        await ctx.run_node(add_one)
+        raise OSError("down")
+
+    @node(rerun_on_resume=True)
+    async def catches(ctx):
+        with pytest.raises(NodeFailed):
+            await ctx.run_node(fails)
+        await ctx.run_node(add_one)
+
+    async def steps(runner):
+        await runner.run(thread_id="t")
+        await runner.resume((await runner.fork("t", at="w@1/act@1")).thread_id)
+        return (await runner.run()).state
+
+    assert play(flow(catches, act, state_schema=Added), "memory", steps) == {"app:n": 2}

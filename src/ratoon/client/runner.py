@@ -215,7 +215,7 @@ class Runner(Threads, Generic[T]):
         records = forked(thread_id, records, at, checked_mapping("state", state), self._encoder, self._schema_at)
         new_id = os.urandom(8).hex() if new_thread_id is None else checked_id("thread id", new_thread_id)
         turns = (history := History(0, records)).turns
-        remembered = inherited_by_fork(self._program.state_of(LoadedThread(thread, history, [])))
+        remembered = inherited_by_fork(self._program.state_of(LoadedThread(thread, history, [])), self._schema_at)
         async with owning(self._committer, new_id, thread.workflow) as journal:
             if journal.head.turn:
                 raise UsageError(f"There is a thread {new_id!r} already. A fork needs a new id.")

@@ -3,17 +3,17 @@
 The record of that and the changes are one transaction, so after a crash no change is missing or made twice.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from ratoon.engine.execution import Execution
 from ratoon.engine.thread_state import ThreadState
-from ratoon.ledger.recorded import Turn
+from ratoon.ledger.recorded import Recorded, Turn
 from ratoon.ledger.records import Recalled, Remembered
 from ratoon.ledger.writes import MEMORY, Write, stored
 from ratoon.state.cells import Cell, Cells, encoded
 from ratoon.state.memory import MemoryChange, MemoryUse
-from ratoon.state.schema import ANYTHING, applied
+from ratoon.state.schema import ANYTHING, Schema, applied
 from ratoon.values.large import shared
 
 
@@ -83,13 +83,27 @@ async def remember(execution: Execution, changes: Sequence[MemoryChange]) -> Non
         await execution.journal.append_with(record_of(turn, changes), job)
 
 
-def inherited_by_fork(state: ThreadState) -> list[MemoryChange]:
+def inherited_by_fork(state: ThreadState, schema_at: Callable[[Recorded], Schema]) -> list[MemoryChange]:
     """What the calls that a fork takes over have written. Memory has that from the original."""
-    turn, fields = state.loaded.turn, state.schema.fields
-    calls = list(turn.children)
-    for call in calls:  # Without those that an undo has set aside.
-        calls += call.children
-    calls.sort(key=lambda call: call.end)
-    own = [write for call in calls for write in call.writes if write.by == call.path and ":" in write.key]
-    writes = [write for write in own if not write.adds or fields.get(write.key, ANYTHING).reducer]
-    return changes_to_memory(state, applied(state.cells, writes, state.schema), writes, MemoryUse(turn, lambda _: None))
+    turn, cells, writes = state.loaded.turn, state.cells, list[Write]()
+    for _, call, made in sorted(_finished_below(turn), key=lambda each: each[0]):
+        fields = (schema := schema_at(call)).fields
+        made = [each for each in made if not each.adds or fields.get(each.key, ANYTHING).reducer]
+        cells = applied(cells, made, schema)
+        writes += made
+    return changes_to_memory(state, cells, writes, MemoryUse(turn, lambda _: None))
+
+
+def _finished_below(turn: Turn) -> Iterator[tuple[int, Recorded, Sequence[Write]]]:
+    """The writes that stand, each after its place in the ledger and a call whose schema it has to fit."""
+    parents: list[Recorded] = [turn]
+    for parent in parents:
+        if parent.children:
+            yield parent.id, parent.children[0], parent.bookmarked
+        for call in parent.children:
+            if call.output is not None and not call.withdrawn:
+                yield call.end, call, call.writes
+                if call.id in parent.shortcuts:
+                    yield call.end, call, parent.shortcuts[call.id][1]
+            elif not (call.handled or call.withdrawn):
+                parents.append(call)
