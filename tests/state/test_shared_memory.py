@@ -19,6 +19,7 @@ from ratoon import (
     StateConflict,
     SubgraphNode,
     ThreadNotFound,
+    Threads,
     UsageError,
     Worker,
     Workflow,
@@ -528,3 +529,84 @@ def test_a_fork_does_not_take_back_what_a_failed_call_never_saved():
         return (await runner.run()).state
 
     assert play(flow(catches, act, state_schema=Added), "memory", steps) == {"app:n": 2}
+
+
+@pytest.mark.parametrize("how", ["runner", "no code", "interrupt"])
+def test_a_cancel_after_a_crash_saves_what_had_finished(store, how):
+    async def steps(runner):
+        running = asyncio.create_task(runner.run(True, thread_id="t", user="ann", state={"user:name": "Ann"}))
+        await is_stuck.wait()
+        running.cancel()
+        await asyncio.wait([running])
+        if how == "runner":
+            assert (await runner.cancel("t")).status == "cancelled"
+        elif how == "no code":
+            assert (await Threads(runner.store).cancel("t")).status == "running"
+            assert (await runner.resume("t")).status == "cancelled"
+        else:
+            await runner.run(thread_id="t", if_busy="interrupt")
+        return (await Runner(act, store=runner.store).run(user="ann")).state
+
+    async def stick():
+        if not is_stuck.is_set():
+            is_stuck.set()
+            await asyncio.Event().wait()
+
+    is_stuck, visits = asyncio.Event(), 2 if how == "interrupt" else 1
+    assert play(flow(visit, stick), store, steps) == {"app:visits": visits, "user:name": "Ann"}
+
+
+def test_a_cancel_needs_no_code_for_what_a_pause_has_saved(store):
+    async def steps(runner):
+        await runner.run(thread_id="t", user="ann", state={"user:name": "Ann"})
+        await runner.resubmit("t")
+        return (await Threads(runner.store).cancel("t")).status
+
+    assert play(flow(visit, more), store, steps) == "cancelled"
+
+
+def spend(state):
+    state["user:k"] = state.get("user:k", 0) - 10
+
+
+def note(state):
+    state["user:k"] = [*state.get("user:k", []), "note"]
+
+
+def sign(state):
+    state["user:k"] = "signed"
+
+
+def overwrite(state):
+    state["user:k"] = "theirs"
+
+
+@pytest.mark.parametrize(
+    ("change", "start", "other", "expected"),
+    [
+        (spend, 100, None, 100),
+        (spend, 100, spend, 90),
+        (spend, None, spend, -10),
+        (note, ["old"], note, ["old", "note"]),
+        (note, None, None, []),
+        (sign, "old", None, "old"),
+        (sign, "old", overwrite, "theirs"),
+        (sign, None, None, None),
+    ],
+)
+def test_a_write_that_a_pause_saved_is_taken_back_if_the_turn_goes_on_without_it(change, start, other, expected):
+    @node(rerun_on_resume=True, on_error=lambda error: None)
+    async def fails(ctx):
+        change(ctx.state)
+        await ctx.ask("Go on?")
+        raise OSError("down")
+
+    async def steps(runner):
+        others = Runner(act, store=runner.store, deps={"other": other})
+        await others.run(user="ann", state=None if start is None else {"user:k": start})
+        paused = await runner.run(user="ann")
+        await others.run(other and ["now", "other"], user="ann")
+        assert (await go_on(runner, await go_on(runner, paused))).status == "completed"
+        return (await others.run(user="ann")).state["user:k"]
+
+    assert play(flow(fails, more), "memory", steps) == expected

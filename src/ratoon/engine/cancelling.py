@@ -20,7 +20,7 @@ CANCEL_TIMEOUT = 10.0
 async def cancel_unowned(committer: Committer, thread_id: str, turn: int, *, by_caller: bool = False) -> bool:
     """Raises `ThreadBusy` if an executor has the thread.
 
-    False if the turn has something to undo first. It is then due, and whoever runs it next does that and cancels it.
+    False if the turn has something to undo or to save first. It is then due, and whoever runs it next cancels it.
     """
     async with owning(committer, thread_id) as journal:
         if (thread := journal.thread).has_ended or thread.head.turn != turn:

@@ -59,6 +59,23 @@ def changes_to_memory(state: ThreadState, cells: Cells, writes: Sequence[Write],
     return changes
 
 
+def changes_taken_back(state: ThreadState, writes: Sequence[Write], use: MemoryUse) -> list[MemoryChange]:
+    """For the keys that a pause saved for a node which has since failed or lost a race, and that no other has written.
+
+    A fork's record of what was saved is partly the original's, which is not the fork's to take back.
+    """
+    turn = state.loaded.turn
+    if not turn.remembered or turn.forked_at:
+        return []
+    known, changes = state.before_given(), []
+    for key in sorted(turn.remembered.keys() - _keys_written(turn, writes)):
+        before, field = turn.remembered[key][0], state.schema.fields.get(key, ANYTHING)
+        after = encoded(known[key]) if key in known else use.in_place_of_unset(key, before, field)
+        if after != before:
+            changes.append(MemoryChange(key, before, after, field, (), 0, ("", 0), takes_back=True))
+    return changes
+
+
 def _keys_written(turn: Turn, writes: Sequence[Write]) -> list[str]:
     keys = {write.key for write in writes if ":" in write.key}.union(turn.given_keys)
     return sorted(key for key in keys if turn.is_scoped(key, MEMORY))

@@ -11,7 +11,7 @@ from ratoon.engine.cancelling import withdraw_calls_of
 from ratoon.engine.caught import ADVICE, records_to_retry
 from ratoon.engine.execution import Execution
 from ratoon.engine.lifecycle import run_call
-from ratoon.engine.memory import changes_to_memory, has_to_recall, recall, remember
+from ratoon.engine.memory import changes_taken_back, changes_to_memory, has_to_recall, recall, remember
 from ratoon.engine.outcome import Outcome
 from ratoon.engine.parking import park_below
 from ratoon.engine.program import Program
@@ -131,7 +131,10 @@ class TurnRun:
             cells = applied(self._spec.cells, ending.writes, self._spec.schema)
             # Other threads must not see what may yet be undone.
             is_held_back = execution.undoer and isinstance(ending, _Pause)
-            if not is_held_back and (changes := changes_to_memory(self._state, cells, ending.writes, execution.memory)):
+            if not is_held_back and (
+                changes := changes_to_memory(self._state, cells, ending.writes, execution.memory)
+                + changes_taken_back(self._state, ending.writes, execution.memory)
+            ):
                 try:
                     await remember(execution, changes)
                 except (StateConflict, UsageError, UnsupportedValue) as error:

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from ratoon.ledger.recorded import BEFORE_TOOL, MODEL_REQUEST, REQUEST, SHORTEN, Recorded, Turn
-from ratoon.ledger.records import Cancelled, Reset
+from ratoon.ledger.records import Cancelled, Reset, StatusChanged
+from ratoon.ledger.writes import MEMORY
 
 _OF_THE_DIALOGUE = (MODEL_REQUEST, BEFORE_TOOL, SHORTEN)
 """Their input is only a number, and does not show what they were made of."""
@@ -44,9 +45,18 @@ def owes_undo(turn: Turn) -> bool:
 
 
 def needs_code_to_cancel(turn: Turn) -> bool:
-    """For what is to be undone, or for the changes to memory that its pauses have held back."""
+    """For what is to be undone, or for the changes to memory that its pauses held back or a crash left unsaved."""
     has_held_back = bool(turn.touched or turn.given_keys) and turn.status == "paused"
-    return (turn.has_undo and has_held_back) or owes_undo(turn)
+    return (turn.has_undo and has_held_back) or owes_undo(turn) or _crashed_with_changes_to_memory(turn)
+
+
+def _crashed_with_changes_to_memory(turn: Turn) -> bool:
+    if turn.status != "running" or turn.origin or not (root := turn.root):
+        return False
+    stops = [seq for seq, _, each in turn.milestones if type(each) is StatusChanged and each.status != "running"]
+    saved_at = 0 if turn.has_undo else max(stops, default=0)
+    keys = [write.key for call in (root, *root.children) if call.end > saved_at for write in call.writes]
+    return any(turn.is_scoped(key, MEMORY) for key in chain(keys, () if saved_at else turn.given_keys))
 
 
 def resets_after(undone: Sequence[Recorded], scopes: Sequence[Recorded], turn: Turn) -> list[Reset | Cancelled]:

@@ -87,6 +87,12 @@ class MemoryUse:
             return True
         return self.times_set(key, by) > (last[3] if last[2] == by else 0)
 
+    def in_place_of_unset(self, key: str, value: bytes, field: Field) -> bytes:
+        """What a key that had no value goes back to, since it cannot be deleted. A reducer could not add to None."""
+        if (kind := type(decode(value))) in (dict, list, set):
+            return encode(kind())
+        return self.touched.get((key, "added")) or (value if field.reducer else encode(None))
+
     def check_may_write(self, key: str) -> None:
         """A subgraph's `outputs` write to a key that no node has touched."""
         check_has_user(key, self._turn.tags.user, self._turn.name)
@@ -120,6 +126,8 @@ class MemoryChange(NamedTuple):
     """How many of them were handed over before."""
     set_by: tuple[str, int]
     """See `Remembered`."""
+    takes_back: bool = False
+    """Whether it only reverses an earlier change. That gives way to another thread's, if the two cannot be merged."""
 
     def merged(self, stored: bytes | None, use: MemoryUse, *, overwrites: bool) -> bytes:
         """The key's new value. `stored` is what memory has by now."""
@@ -130,7 +138,7 @@ class MemoryChange(NamedTuple):
         if self.field.reducer:
             if (increments := self._new_increments()) is not None:
                 return encode(self._total(stored, increments))
-        elif (key, "read") not in touched:
+        elif (key, "read") not in touched and not self.takes_back:
             return self.after
         before = UNSET if self.before is None else decode(self.before)
         mine, theirs = decode(self.after), decode(stored)
@@ -139,6 +147,8 @@ class MemoryChange(NamedTuple):
                 return encode(theirs + (mine - (decode(start) if before in (UNSET, None) else before)))
         if (both := _combined(before, mine, theirs)) is not UNSET:
             return encode(both)
+        if self.takes_back:
+            return stored
         if overwrites:
             return self.after
         raise StateConflict(
