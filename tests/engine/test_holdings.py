@@ -4,8 +4,9 @@ import asyncio
 import sys
 import uuid
 from dataclasses import dataclass
+from datetime import datetime
 from enum import Enum
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache, partial, wraps
 from types import ModuleType
 
 import pytest
@@ -567,3 +568,33 @@ def test_each_of_two_objects_in_variables_is_input(chain):
     amounts[1] = 7
     with pytest.raises(ReplayDivergence):
         thread.answer(True)
+
+
+def traced_payer(amount):
+    def traced(func):
+        return wraps(func)(lambda: func())
+
+    @traced
+    def step():
+        return pay(amount)
+
+    return step
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda ctx, number: ctx.run_node(partial(pay, [number])),
+        lambda ctx, number: ctx.run_node(node(partial(pay, {"order": number}), timeout=60)),
+        lambda ctx, number: ctx.run_node(partial(pay, datetime(2030, 1, number, 9, 30))),
+        lambda ctx, number: ctx.run_node(traced_payer(number)),
+    ],
+    ids=["list of numbers", "dict of numbers", "appointment", "decorated closure"],
+)
+def test_the_only_call_does_not_take_the_result_of_the_one_that_it_replaces(chain, call):
+    thread = payroll_of(chain, call, rows := [1])
+    rows[0] = 2
+    with pytest.raises(ReplayDivergence):
+        thread.answer(True)
+    rows[0] = 1
+    assert thread.resume().status == "completed"

@@ -14,6 +14,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from datetime import datetime
 from enum import IntEnum
 from functools import partial
 from itertools import chain, islice
@@ -31,6 +32,7 @@ from ratoon.engine.provenance import (
     is_in_a_variable,
     is_in_brackets,
     references_to,
+    wrapped_alone,
 )
 from ratoon.ledger.matching import Matcher
 from ratoon.ledger.records import Held
@@ -93,6 +95,7 @@ class Holdings:
         self._rows: dict[str, Mapping[str, Any]] = {}
         is_made = is_kept or is_in_brackets(references)
         self._kept = id(getattr(given, "__self__", given)) if is_kept else 0
+        self._is_used_once = is_in_brackets(references) and (holder is given or isinstance(holder, partial))
         self._frame: FrameType | None = called_in
         if is_made and holder is not given and is_from_ratoon(given):
             is_made = self._came_with_its_node(holder)
@@ -199,7 +202,7 @@ class Holdings:
     def _read(self, label: str, thing: Any, is_fresh: bool, depth: int, owner: object = None) -> Iterator[_Value]:
         kind, is_fresh = type(thing), is_fresh or id(thing) in self._fresh
         if is_fresh and (depth == _DEPTH or isinstance(thing, FunctionType | MethodType | partial)):
-            self._fresh |= held_alone(thing)
+            self._fresh |= held_alone(thing) | wrapped_alone(thing)
         if is_plain(thing):
             yield label, checksum(thing), _how_it_tells(label, thing, is_fresh), owner
         elif isinstance(thing, type | ModuleType):
@@ -256,9 +259,9 @@ class Holdings:
 
     def _read_object(self, thing: Any, is_fresh: bool, depth: int) -> Iterator[_Value]:
         if isinstance(thing, list | dict | set | tuple | frozenset):
-            # One that is empty or holds only numbers is more likely there for the child to fill or to count in.
-            items = thing.values() if isinstance(thing, dict) else thing
-            is_input = is_fresh and any(not isinstance(each, int) for each in islice(items, _MOST_VALUES))
+            # One that is empty or holds only numbers is more likely there for several calls to fill or to count in.
+            items = islice(thing.values() if isinstance(thing, dict) else thing, _MOST_VALUES)
+            is_input = is_fresh and (self._is_used_once or any(not isinstance(each, int) for each in items))
             yield "", checksum(thing), _Tells.ALWAYS if is_input else _Tells.AS_LAST_RESORT, None
         elif is_from_ratoon(thing):  # An instruction may have been edited, so it is never fresh.
             for name, value in thing._holds().items() if hasattr(type(thing), "_holds") else ():
@@ -314,6 +317,8 @@ def _entries(row: Mapping[Any, Any]) -> Mapping[str, Any]:
 
 
 def _how_it_tells(label: str, value: Any, is_fresh: bool) -> _Tells:
+    if is_fresh and type(value) is datetime and not (value.minute % 5 or value.second or value.microsecond):
+        return _Tells.ALWAYS  # An appointment, since a clock hardly ever reads so.
     if _is_made_up(value) or ((name := label.rpartition(".")[2]) != "key" and is_secret_name(name)):
         return _Tells.AS_LAST_RESORT
     if is_fresh:

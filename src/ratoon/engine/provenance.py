@@ -85,6 +85,13 @@ def held_alone(holder: object, most: int | None = None) -> set[int]:
 _ONE_HOLDER = next(most for most in range(1, 10) if held_alone([[]], most))
 
 
+def wrapped_alone(wrapper: object) -> set[int]:
+    """The same for the function under a decorator, to which `functools.wraps` adds a second way."""
+    if type(wrapper) is not FunctionType or not hasattr(wrapper, "__wrapped__"):
+        return set()
+    return held_alone(vars(wrapper), _ONE_HOLDER + 1) & {id(wrapper.__wrapped__)}
+
+
 class Reach:
     """The objects that a parent's code can get at. That takes a search, so it is only for a call that differs."""
 
