@@ -8,7 +8,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 
-from ratoon import Context, Event, RequestInput, Runner, Workflow, node
+from ratoon import Context, Event, RequestInput, Runner, UnsupportedValue, Workflow, node
 from ratoon.values.classes import made_up
 
 IMPORTS = "from dataclasses import *\nfrom uuid import *\nfrom pydantic import BaseModel, Field, PrivateAttr\n"
@@ -194,3 +194,41 @@ def test_the_objects_in_a_long_list_keep_their_values(store, deploy):
         done = answered(runner(deploy(MODEL + REF)))
     assert (seen[1], len(set(seen[1]))) == (seen[2], 4000)
     assert refs(*done.state["written"]) == seen[1][2000:]
+
+
+@pytest.mark.parametrize(("source", "more"), CLASSES)
+def test_an_object_from_memory_keeps_its_value_for_the_turn_and_can_be_changed(store, deploy, source, more):
+    seen = []
+
+    @node(rerun_on_resume=True)
+    async def desk(ctx: Context):
+        seen.extend(refs(order := ctx.state["user:order"]))
+        await ctx.ask("a")
+        await ctx.ask("b")
+        order.n = 2
+
+    def look(ctx: Context):
+        return ctx.state["user:order"]
+
+    Runner(look, store=store).run_sync(user="ann", state={"user:order": deploy(source)(n=1)})
+    deploy(source + more)
+    Runner(desk, store=store).run_sync(user="ann", thread_id="t")
+    for _ in range(2):
+        deploy(source + more)
+        answered(Runner(desk, store=store))
+    kept = Runner(look, store=store).run_sync(user="ann").output
+    assert (kept.n, seen) == (2, refs(kept) * 3)
+
+
+def test_a_class_in_memory_that_no_longer_fits_fails_only_those_who_read_it(store, deploy):
+    def idle():
+        return "done"
+
+    def look(ctx: Context):
+        return ctx.state["app:order"]
+
+    Runner(idle, store=store).run_sync(state={"app:order": deploy(MODEL)(n=1)})
+    deploy("class Order(BaseModel): count: int")
+    assert Runner(idle, store=store).run_sync().state == {"app:order": {"n": 1, "note": ""}}
+    with pytest.raises(UnsupportedValue):
+        Runner(look, store=store).run_sync()

@@ -14,6 +14,7 @@ from ratoon.ledger.writes import MEMORY, Write, stored
 from ratoon.state.cells import Cell, Cells, encoded
 from ratoon.state.memory import MemoryChange, MemoryUse
 from ratoon.state.schema import ANYTHING, Schema, applied
+from ratoon.values.filling import with_lasting_defaults
 from ratoon.values.large import shared
 
 
@@ -28,7 +29,7 @@ async def recall(execution: Execution, state: ThreadState) -> None:
     turn, known = execution.turn, state.before_given()
     found = await execution.committer.read(execution.store.memory, turn.tags.user)
     writes = [
-        Write(key, shared(blob), by="Memory", rule=state.schema.fields.get(key, ANYTHING).rule)
+        Write(key, with_lasting_defaults(shared(blob)), by="Memory", rule=state.schema.fields.get(key, ANYTHING).rule)
         for key, blob in found.items()
         if turn.is_scoped(key, MEMORY) and not _holds(known.get(key), blob)
     ]

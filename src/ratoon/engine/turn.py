@@ -204,7 +204,7 @@ class TurnRun:
 
     def _result(self, status: Status, output: Any, at: _Pause, cells: Cells) -> RunResult[Any]:
         execution = self._execution
-        state = {} if self._program.worker else values_of(cells)
+        state = {} if self._program.worker else values_of(cells, is_strict=bool(execution.settings.dry_run))
         thread_id, questions = execution.journal.thread.thread_id, list(at.questions.values())
         writer, wake_at = execution.writer, moment(at.wake_at)
         usage = writer.usage, None, wake_at, writer.thread_usage

@@ -12,11 +12,11 @@ from typing import Any, Protocol, TypeAlias
 from rpds import HashTrieMap
 
 from ratoon.errors import UsageError
-from ratoon.ledger.writes import ARGUMENTS, MESSAGES, UNSET, Write
+from ratoon.ledger.writes import ARGUMENTS, MEMORY, MESSAGES, UNSET, Write
 from ratoon.values.codec import decode, encode
 from ratoon.values.copies import copy_of, unchanged
 from ratoon.values.fingerprint import fingerprint
-from ratoon.values.json.outward import brief_outward
+from ratoon.values.json.outward import brief_outward, readable
 from ratoon.values.packing import pack
 
 Reducer: TypeAlias = Callable[[Any, Any], Any]
@@ -163,9 +163,14 @@ def is_only_input(cell: Cell | None) -> bool:
     return False
 
 
-def values_of(cells: Cells) -> dict[str, Any]:
+def values_of(cells: Cells, *, is_strict: bool = False) -> dict[str, Any]:
     """The values themselves, for when the cells are of no more use."""
-    return {key: cells[key].value for key in public_keys(cells)}
+    return {key: cells[key].value if is_strict else _reported(key, cells[key]) for key in public_keys(cells)}
+
+
+def _reported(key: str, cell: Cell) -> Any:
+    """Every thread gets all of memory, so another workflow's class there must not fail a run that never used it."""
+    return readable(cell.blob) if type(cell) is Write and key.startswith(MEMORY) else cell.value
 
 
 EVERY_KEY = "$every"
