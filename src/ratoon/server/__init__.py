@@ -7,13 +7,13 @@ from ratoon.errors import UsageError
 if TYPE_CHECKING:
     from ratoon.server.access import User
     from ratoon.server.app import create_app
-    from ratoon.server.hosting import Host
+    from ratoon.server.hosting import Host as Host  # Not public: `ratoon serve` takes it from here.
 
-__all__ = ["Host", "User", "create_app"]
+__all__ = ["User", "create_app"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in (*__all__, "Host"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
         from ratoon.server.access import User
