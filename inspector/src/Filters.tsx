@@ -16,7 +16,10 @@ export function filtersOf(params: URLSearchParams) {
 export const linkWith = (params: URLSearchParams, changes: Record<string, string>) =>
   (location.hash.split("?")[0] || "#/") + query({ ...Object.fromEntries(params), ...changes });
 
-export function Filters(props: { params: URLSearchParams; workflows: Workflow[]; hasSearch?: boolean }) {
+export function Filters(props: { params: URLSearchParams; workflows: Workflow[]; of: "threads" | "inbox" }) {
+  const me = useMe();
+  // A role brings others' questions into the inbox. It names their users, but their labels cannot be searched.
+  const hasOthers = props.of === "inbox" && me.roles.length > 0;
   const bound = (name: string) => ({
     value: props.params.get(name) ?? "",
     onInput: ({ currentTarget }: { currentTarget: { value: string } }) =>
@@ -25,7 +28,7 @@ export function Filters(props: { params: URLSearchParams; workflows: Workflow[];
   const names = new Set([...props.workflows.map((each) => each.name), props.params.get("workflow") || []].flat());
   return (
     <search class="filters">
-      {props.hasSearch && (
+      {props.of === "threads" && (
         <input type="search" aria-label="Search by thread id" placeholder="Search by id  ( / )" {...bound("search")} />
       )}
       <select aria-label="Filter by workflow" {...bound("workflow")}>
@@ -34,11 +37,9 @@ export function Filters(props: { params: URLSearchParams; workflows: Workflow[];
           <option value={name}>{name}</option>
         ))}
       </select>
-      {useMe().is_admin && (
-        <>
-          <input aria-label="Filter by user" placeholder="User" {...bound("user")} />
-          <input aria-label="Filter by label" placeholder="Labels: key=value, …" {...bound("label")} />
-        </>
+      {(me.is_admin || hasOthers) && <input aria-label="Filter by user" placeholder="User" {...bound("user")} />}
+      {(me.is_admin || !hasOthers) && (
+        <input aria-label="Filter by label" placeholder="Labels: key=value, …" {...bound("label")} />
       )}
     </search>
   );

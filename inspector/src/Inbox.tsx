@@ -71,7 +71,7 @@ export function Inbox({ route, workflows, onAnswered }: { route: Route; workflow
           />
         )}
       </header>
-      <Filters params={route.params} workflows={workflows} />
+      <Filters params={route.params} workflows={workflows} of="inbox" />
       {open ? (
         <Cards key={filtered} open={open} most={50} onAnswered={() => (refresh(), onAnswered())} />
       ) : (

@@ -28,7 +28,7 @@ export function Threads({ workflows, route }: { workflows: Workflow[]; route: Ro
           </a>
         ))}
       </nav>
-      <Filters params={route.params} workflows={workflows} hasSearch />
+      <Filters params={route.params} workflows={workflows} of="threads" />
       <Problem error={page.error} />
       {!threads ? (
         !page.error && <Loading />

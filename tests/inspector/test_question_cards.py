@@ -91,6 +91,17 @@ def test_cards_closed_elsewhere_keep_their_places_and_say_what_happened(page, ht
     expect(page.get_by_role("article")).to_have_count(1)
 
 
+def test_a_card_stays_when_its_turn_becomes_an_earlier_one(page, start, answer):
+    page.goto(start("approve", "t") + "?turn=1")
+    expect(page.get_by_role("article")).to_have_count(1)
+    before = places(page)
+    answer("t", True, by="Ada")
+    start("approve", "t")
+    expect(page.get_by_text("This is an earlier turn")).to_be_visible()
+    expect(page.get_by_role("article").get_by_role("status")).to_contain_text("Approved by Ada")
+    assert places(page) == before
+
+
 def test_a_card_says_that_its_question_expired(page, http, start):
     page.goto(start("hurry", "t"))
     expect(section(page, "Output")).to_contain_text("false")

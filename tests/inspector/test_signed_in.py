@@ -66,6 +66,23 @@ def test_a_user_and_a_manager_each_see_what_is_theirs(page, sign_in, start, prov
     expect(turn(page, 2)).to_contain_text("Goodbye.")
 
 
+def test_a_user_filters_by_label_and_a_manager_by_user(page, sign_in, start, provider, refusals):
+    refusals.append(404)
+    for thread_id, user, plan in ("gold", "ann", "gold"), ("free", "ann", "free"), ("bobs", "bob", "gold"):
+        provider.will(Call("transfer_to_agent", {"agent_name": "billing"}), Call("write_off", {"number": 7}))
+        start("support", thread_id, "Write off order 7", user=user, labels={"plan": plan})
+
+    sign_in("ann")
+    page.get_by_label("Filter by label").fill("plan=gold")
+    expect(page.locator("tbody a")).to_have_text(["gold"])
+
+    sign_in("mia", "inbox")
+    page.get_by_label("Filter by user").fill("bob")
+    expect(page.get_by_role("article")).to_have_count(1)
+    expect(page.get_by_role("article")).to_contain_text("For bob")
+    expect(page.get_by_label("Filter by label")).to_have_count(0)
+
+
 def test_somebody_who_is_not_signed_in_is_sent_to_the_app(page, sign_in, refusals):
     refusals += [401, 404]
     sign_in("nobody")

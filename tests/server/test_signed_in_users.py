@@ -263,11 +263,22 @@ def test_a_role_holder_gets_the_questions_of_their_roles_and_no_more(site):
     left = site.answer("lee", {ids["lawyers"]: True})
     assert (list(left), [each["id"] for each in left["questions"]]) == (["thread_id", "questions"], [ids["managers"]])
     assert site("root", f"GET /threads/t/questions/{ids['lawyers']}").json()["by"] == "lee"
-    assert (
-        site("mia", "GET /inbox", user="ann").json()["questions"] == site("mia", "GET /threads").json()["threads"] == []
-    )
+    assert site("mia", "GET /threads").json()["threads"] == []
     site("ann", "POST /threads/t/cancel")
     assert "Open" not in site.answer("mia", {ids["managers"]: 1}, 422)["detail"]
+
+
+def test_a_role_holder_filters_the_inbox_by_user_but_not_by_anothers_labels(serve, store):
+    site = serve(store=store)
+    for who in "ann", "bob", "mia":
+        site.start("token", "pay", who, user=who, labels={"plan": "gold"})
+    site.start("ann", "halting", "private")
+
+    def listed(**query):
+        return [each["thread_id"] for each in site("mia", "GET /inbox", **query).json()["questions"]]
+
+    assert (listed(user="ann"), listed(user="an"), listed(label="plan=gold")) == (["ann"], [], ["mia"])
+    assert site("mia", "GET /threads", user="ann").json()["threads"] == []
 
 
 def test_an_inbox_pages_through_own_and_addressed_questions_while_they_are_answered(serve, store):

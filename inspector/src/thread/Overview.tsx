@@ -34,13 +34,13 @@ export function Overview(props: {
         <h2>Overview</h2>
       </header>
       <div class="body" key={started}>
+        <Questions result={result} under="" onAnswered={props.onChanged} />
         {!isLatest && (
           <p class="hint">
             This is an earlier turn. Go to{" "}
             <a href={threadLink(result.thread_id, { view: workflow?.chats ? "calls" : undefined })}>the latest turn</a>.
           </p>
         )}
-        {isLatest && <Questions result={result} under="" onAnswered={props.onChanged} />}
         {result.error && (
           <Section title="Error">
             <Problem error={result.error} />

@@ -58,7 +58,7 @@ def _named(thread: ThreadInfo) -> dict[str, Any]:
 
 async def _asking(access: Access, limit: int, before: ThreadInfo | None, only: dict[str, Any]) -> Page:
     pages = [await access.service.page(limit, before, asking=True, **only)]
-    if not (access.is_admin or only["user"] is not None or only["labels"]):  # Others' threads cannot be searched.
+    if not (access.is_admin or only["labels"]):  # A match would tell the labels of another's thread.
         roles = [role for role in access.roles if only["to"] in (None, role)]
         pages += [await access.everybodys.page(limit, before, **only | {"to": role}) for role in roles]
     by_key = {thread.key: thread for page in pages for thread in page.threads}
