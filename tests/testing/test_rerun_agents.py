@@ -5,13 +5,16 @@ import json
 import re
 import runpy
 import sys
+from base64 import b64encode
 from pathlib import Path
+from uuid import UUID
 
 import pydantic_ai
 import pytest
 from pydantic import BaseModel, Field, SecretStr
+from pydantic_ai import ToolFailed
 
-from ratoon import Agent, FunctionTool, MCPServer, PydanticAgent, UsageError, Workflow, node
+from ratoon import Agent, FunctionTool, MCPServer, NodeFailed, PydanticAgent, UsageError, Workflow, node
 from ratoon.stores.in_memory import MemoryStore
 from ratoon.testing import ExportDiffers, Harness, ScriptedModel, ToolCall, check_export, rerun
 from ratoon.testing.past import read_past
@@ -298,3 +301,82 @@ def test_an_export_masks_a_number_under_a_secret_name_and_still_plays(pin, said,
     text = path.read_text()
     assert not re.search(rf" ({pin}|86420135|55617)\b(?!\.\d)", text) and '"max_tokens": 4321' in text
     assert check_export(flow, path).output == "It is open."
+
+
+SECRET, SECRET_ID = "Zq7hunter22x", UUID("77441199-0000-4000-8000-00000000000a")
+
+
+@pytest.mark.parametrize(
+    "returned",
+    [
+        f"postgres://ann:{SECRET}@db.example/shop",
+        f"https://shop.example/reset?token={SECRET}&page=2",
+        {"Authorization": f"Bearer {SECRET}"},
+        {"Cookie": f"sid={SECRET}; theme=dark"},
+        f"DEBUG=1\nAPI_KEY={SECRET}\n",
+        f"user: ann\npassword: {SECRET}\n",
+        f"Settings(api_key='{SECRET}')",
+        "It said " + json.dumps({"body": json.dumps({"api_key": SECRET})}),
+        [{"name": "X-Api-Key", "value": SECRET}],
+        {b"authorization": SECRET.encode()},
+        [{"token": SECRET}, {SECRET: 1}, Path("/sessions", SECRET)],
+        [{"token": SECRET, "api_key": SECRET_ID}, f"It is {SECRET_ID}."],
+        ToolFailed(json.dumps({"api_key": SECRET})),
+    ],
+)
+def test_an_export_masks_a_secret_everywhere_once_one_place_shows_that_it_is_one(returned, export):
+    def fetch():
+        if isinstance(returned, Exception):
+            raise returned
+        return returned
+
+    desk = Agent("desk", tools=[fetch])
+    path = export(played(desk, [ToolCall("fetch"), f"It is {SECRET}."], ["Password: forgotten"]))
+    text = path.read_text()
+    assert "forgotten" in text
+    assert not any(each in text for each in (SECRET, str(SECRET_ID), b64encode(SECRET_ID.bytes).decode()))
+    check_export(desk, path)
+
+
+def test_an_export_masks_a_secret_in_an_error(export):
+    def fetch():
+        raise ValueError({"password": "hunter-two"})
+
+    desk = Workflow("desk", [("START", node(fetch, on_error=lambda: "Sorry."))])
+    path = export(played(desk, []))
+    assert "hunter" not in path.read_text() and check_export(desk, path).output == "Sorry."
+
+
+def test_an_export_with_a_secret_still_compares_the_text_that_is_none(export):
+    def sign_in():
+        return {"access_token": SECRET, "token_type": "bearer", "key_points": ["Sales rose."]}
+
+    def flow(verdict):
+        async def report(ctx):
+            got = await ctx.run_node(sign_in)
+            return verdict, got["token_type"].title(), got["key_points"][0].upper()
+
+        return node(report, rerun_on_resume=True)
+
+    path = export(played(flow("***Approved***"), []))
+    assert check_export(flow("***Approved***"), path).output == ("***Approved***", "Bearer", "SALES ROSE.")
+    with pytest.raises(ExportDiffers, match="another output"):
+        check_export(flow("Approved? No."), path)
+
+
+def test_an_export_fails_once_its_agent_forgets_the_conversation(export):
+    path = export(played(Agent("desk"), ["Noted.", "Green."], ["I like green.", "What do I like?"]))
+    with pytest.raises(ExportDiffers, match="single_turn"):
+        check_export(Agent("desk", mode="single_turn"), path)
+    check_export(Agent("desk", mode="single_turn"), path, prompts=False)
+
+
+def test_a_confirmation_rule_that_raised_is_no_difference_and_one_that_raises_now_is(export):
+    broken, sound = (Agent("desk", tools=[FunctionTool(refund, lambda dollars, n=n: dollars / n > 9)]) for n in (0, 1))
+    replies = [ToolCall("refund", {"dollars": 5}), "Done."]
+    harness = Harness(broken, store=MemoryStore(), model=ScriptedModel(replies))
+    with pytest.raises(NodeFailed, match="ZeroDivisionError"):
+        harness.play_sync("Hello.", thread_id="t")
+    assert check_export(broken, export(harness)).status == "failed"
+    with pytest.raises(ExportDiffers):
+        check_export(broken, export(played(sound, replies)))

@@ -1,7 +1,6 @@
 """Which bodies are known to do nothing but make calls. Only those run in a rerun without being asked for."""
 
 import sys
-from contextlib import suppress
 from typing import Any
 
 from ratoon.agents.agent import ModelNode
@@ -79,8 +78,12 @@ def is_confirmed_alike(call: Call, record: PastCall) -> bool:
         return True
     needed: object = tool.require_confirmation
     if callable(rule := tool.require_confirmation):
-        with suppress(RatoonError):
+        try:
             needed = rule(**tool._by_name(tool._fitted(decode(call.spec.input), call.path)[0]))
+        except RatoonError:  # The arguments do not fit, so the rule is never asked.
+            return True
+        except Exception:
+            return record.failure is not None
         if hasattr(needed, "close"):  # An async rule may ask a service, so it is not run.
             needed.close()
             return True

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
+from uuid import UUID
 
 from msgpack import ExtType
 
@@ -18,17 +19,23 @@ from ratoon.values.forms import ENUM, REGISTERED, WITH_FIELDS
 from ratoon.values.packing import unpack
 from ratoon.values.secrets import MASK, is_secret_name, masked, spellings
 
-_TUPLE, _URL, _SECRET = 1, 37, 38
-_HOLD_TEXT = frozenset({1, 2, 3, 4, 24, 25, 26, 27, REGISTERED.code, *WITH_FIELDS, _URL, _SECRET})
+_TUPLE, _UUID, _URL, _SECRET = 1, 12, 37, 38
+_HOLD_TEXT = frozenset({1, 2, 3, 4, 13, 14, 15, 24, 25, 26, 27, REGISTERED.code, *WITH_FIELDS, _URL, _SECRET})
 """The forms whose parts may be changed. Those of a date or an Enum could not be read again."""
 _PAIRS_FROM = {4: 1, 24: 1, 25: 1, 27: 2}
+_UNKNOWN = f"{MASK}0{MASK}"
 _NUMBER_MASKS = range(999_000_001, 999_100_000)
-_ANY_MASK = re.compile(r"\*\*\*(?:\d+\*\*\*)?|(?<!\d)9990\d{5}(?!\d)")
-_NAMES_A_CODE = re.compile(r"(?:.*[_:. -])?(?:pin|passcode|otp)(?:[_ -]?(?:code|number))?", re.I)
+_ANY_MASK = re.compile(r"\*\*\*\d+\*\*\*|(?<!\d)9990\d{5}(?!\d)")
+_BARE_MASK = re.compile(r"(\*\*\*\d+\*\*\*)|\*\*\*")
+"""Without a number it is Markdown as well, which must not match any text."""
+_NAMES_A_CODE = re.compile(r"(?:.*[_:. -])?(?:pin|passcode|otp|cvv|cvc)(?:[_ -]?(?:code|number))?", re.I)
 _NAMES_ONE_SECRET = re.compile(r".*(?:key|token|secret|password|passwd|pwd|credential)(?:[_ -]?(?:code|number))?", re.I)
 """A number under any other name with such a word is about secrets, as `max_tokens` and `token_expiry` are."""
 _ONLY_NAMES_SOMETHING = re.compile(
-    r"keys?|pass|.*(?:sort|primary|foreign|cache|output|idempotency|partition|object|issue)[_-]?keys?", re.I
+    r"keys?|pass|.*(?:sort|primary|foreign|cache|output|idempotency|partition|object|issue)[_-]?keys?"
+    r"|key[_ -]?(?:point|finding|fact|takeaway|insight|term|word|topic|theme|idea|feature|result|metric|risk)s?"
+    r"|.*(?:type|method|mode|scheme|provider|status)",
+    re.I,
 )
 _SHORTEST, _SURELY_UNIQUE, _LONGEST_NAME = 4, 8, 16
 _OF_A_REPLY = frozenset({"kind", "part_kind", "state", "finish_reason", "tool_name", "timestamp", "usage"})
@@ -38,12 +45,23 @@ _FILE_CLASSES = b"pydantic_ai.messages:"
 _NAMED_IN_TEXT = re.compile(r"""(["'])([\w:. -]{1,60})\1\s{0,9}:\s{0,9}("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')""")
 """An entry of JSON or of a printed dict, wherever it stands in a text."""
 _NAMED_NUMBER = re.compile(r"""(["'])([\w:. -]{1,60})\1\s{0,9}:\s{0,9}-?(\d{1,99})(?!\w)""")
+_PART = re.compile(r"(?:^Bearer |^Basic |^Token |=)([^\s;=]+)")
+"""What is secret by itself in the value of an Authorization or a Cookie header."""
+_ASSIGNED = re.compile(r"""(?<![\w-])([\w-]{1,60})[\\"']{0,4} ?[=:] ?(?=[\\"']{0,4}([^\s\\"'&,;<>(){}\[\]]{8,4000}))""")
+"""A line of a `.env` file, of YAML or of headers, a form's field, or a field in a printed object."""
 
 
 def _is_secret(name: object) -> bool:
+    if isinstance(name, bytes):
+        name = name.decode("latin-1")
     if not isinstance(name, str):
         return False
     return _names_a_code(name) or (is_secret_name(name) and not _ONLY_NAMES_SOMETHING.fullmatch(name))
+
+
+def _looks_generated(text: str) -> bool:
+    """For where a secret is only guessed at. "Password: forgotten" and "a Bearer token" hold none."""
+    return len(text) >= _SURELY_UNIQUE and any(map(str.isdigit, text)) and any(map(str.isalpha, text))
 
 
 @lru_cache(1024)
@@ -95,7 +113,10 @@ class Masks:
         if type(tree) is dict:
             kept = _OF_A_REPLY if "part_kind" in tree or tree.get("kind") == "response" else ()
             return {self._key(k): item if k in kept else self.value(item, k, is_hidden) for k, item in tree.items()}
-        if type(tree) is not list or ((tag := _tag_of(tree)) and tag.code not in _HOLD_TEXT):
+        if (tag := _tag_of(tree)) and tag.code == _UUID and (mask := self._masks.get(str(UUID(bytes=tree[1])))):
+            self.has_masked = True
+            return [tag, f"{MASK}{mask.strip('*'):0>10}{MASK}".encode()]  # It has to be 16 bytes.
+        if type(tree) is not list or (tag and tag.code not in _HOLD_TEXT):
             return tree
         if tag and tag.code == _SECRET and type(tree[1]) in (int, float):
             self.has_masked = True
@@ -114,13 +135,16 @@ class Masks:
                 self._pattern = re.compile("|".join(map(_as_pattern, sorted(self._spelled, key=len, reverse=True))))
             known = self._pattern.sub(lambda found: self._spelled[found[0]], text) if self._pattern else text
             known = _NAMED_NUMBER.sub(self._named_number, known) if self._numbers else known
-            done = self._done[text] = masked(known)
+            if (done := masked(known)) != known:
+                done = _BARE_MASK.sub(lambda found: found[1] or _UNKNOWN, done)
+            self._done[text] = done
             self.has_masked |= done != text
         return done
 
     def _key(self, key: Any) -> Any:
         """Code looks values up by their names, and a weak password may be such a word."""
-        return key if type(key) is str and key.isidentifier() and len(key) < _LONGEST_NAME else self.value(key)
+        is_name = type(key) is str and key.isidentifier() and len(key) < _LONGEST_NAME
+        return key if is_name and not _looks_generated(key) else self.value(key)
 
     def _number(self, secret: Any) -> Any:
         self.has_masked = True
@@ -133,7 +157,7 @@ class Masks:
 
     def _whole(self, secret: str) -> str:
         self.has_masked = True
-        return self._masks.get(secret, MASK)
+        return self._masks.get(secret, _UNKNOWN)
 
 
 def _as_pattern(secret: str) -> str:
@@ -165,7 +189,7 @@ def _is_named_pair(items: list[Any], tag: ExtType | None) -> bool:
     """As in a list of HTTP headers. Two plain words are more likely a list of words."""
     match items[1:] if tag and tag.code == _TUPLE else items:
         case [str() | bytes() as name, str() | bytes() as value] if len(value) >= _SURELY_UNIQUE and len(name) < 60:
-            return not value.isalpha() and _is_secret(name if isinstance(name, str) else name.decode("latin-1"))
+            return not value.isalpha() and _is_secret(name)
     return False
 
 
@@ -178,15 +202,21 @@ def _secrets_in_text(text: str) -> Iterator[str]:
     for _, name, quoted in _NAMED_IN_TEXT.findall(text):
         if _is_secret(name):
             yield quoted[1:-1]
+    assigned = [value.rstrip(".") for name, value in _ASSIGNED.findall(text) if _is_secret(name)]
+    in_addresses = _between(masked(text).split(MASK), text) or ()
+    yield from filter(_looks_generated, (*assigned, *in_addresses))
 
 
 def _secrets_in(tree: Any, is_hidden: bool) -> Iterator[str]:
     if type(tree) in (str, bytes):
         text = tree if type(tree) is str else tree.decode(errors="surrogateescape")
-        yield from [text] if is_hidden else _secrets_in_text(text)
+        yield from [text, *filter(_looks_generated, _PART.findall(text))] if is_hidden else _secrets_in_text(text)
     elif type(tree) is dict:
         for key, item in tree.items():
-            yield from _secrets_in(item, is_hidden or _is_secret(key))
+            name = tree.get("name", tree.get("key")) if key == "value" else key  # As many APIs list their headers.
+            yield from _secrets_in(item, is_hidden or _is_secret(name))
+    elif is_hidden and (tag := _tag_of(tree)) and tag.code == _UUID:
+        yield str(UUID(bytes=tree[1]))
     elif type(tree) is list and not ((tag := _tag_of(tree)) and tag.code not in _HOLD_TEXT):
         for part, hides, hidden in _parts(tree, is_hidden):
             yield from _secrets_in(part, hides)
@@ -220,7 +250,7 @@ def _fits(old: Any, new: Any) -> bool:
     if type(old) is bytes:
         return _fits(old.decode("latin-1"), new.decode("latin-1"))
     if type(old) is str:
-        return old == new or _fits_around_masks(_ANY_MASK.split(old), new)
+        return old == new or _between(_ANY_MASK.split(old), new) is not None
     if type(old) is dict:
         return old.keys() == new.keys() and all(_fits(item, new[key]) for key, item in old.items())
     if type(old) is list:
@@ -235,12 +265,14 @@ def _class_name(tag: ExtType) -> bytes:
     return tag.data.partition(b"\0")[0].rpartition(b":")[2]
 
 
-def _fits_around_masks(pieces: list[str], text: str) -> bool:
+def _between(pieces: list[str], text: str) -> list[str] | None:
+    """What the text has in place of the masks that stood between these pieces. None if it does not fit them."""
     if len(pieces) < 2 or not text.startswith(pieces[0]):
-        return False
-    at = len(pieces[0])
+        return None
+    at, gaps = len(pieces[0]), []
     for piece in pieces[1:-1]:
         if (found := text.find(piece, at)) < 0:
-            return False
+            return None
+        gaps.append(text[at:found])
         at = found + len(piece)
-    return text[at:].endswith(pieces[-1])
+    return [*gaps, text[at:].removesuffix(pieces[-1])] if text[at:].endswith(pieces[-1]) else None

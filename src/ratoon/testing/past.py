@@ -53,6 +53,8 @@ class PastCall:
     is_undo: bool = False
     calls_nodes: bool = False
     """Whether its own body called more than ratoon's built-ins."""
+    chats: bool = False
+    """Whether it is an agent that added to the conversation."""
     is_spare: bool = False
     """Whether the run left it behind, so that nobody misses it."""
     output: bytes | None = None
@@ -230,6 +232,7 @@ class _Reader:
             below = list(self._children(record))
             is_agent = any(each.name == MODEL_REQUEST for each in below)
             if is_agent:  # An agent always runs, and so writes the conversation afresh.
+                call.chats = any(each.key == MESSAGES and each.is_own for each in call.writes)
                 call.writes = [each for each in call.writes if each.key != MESSAGES]
             latest: dict[bytes, PastCall] = {}
             for child in below:

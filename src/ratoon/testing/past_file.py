@@ -35,6 +35,8 @@ def exported(past: PastThread) -> str:
         for each in (turn, *turn.calls()):
             for blob in filter(None, (getattr(each, name, None) for name in _VALUES)):
                 masks.note(unpack(blob))
+            for failure in filter(None, (getattr(each, name, None) for name in _FAILURES)):
+                masks.note(failure.message)
             for write in (write for name in _WRITES for write in getattr(each, name, ())):
                 masks.note(unpack(write.value), write.key, write.is_hidden)
     turns = list(map((writer := _Writer(masks)).record, past.turns))

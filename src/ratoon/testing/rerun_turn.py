@@ -29,6 +29,7 @@ from ratoon.graph.targets import name_of
 from ratoon.ledger.failures import error_of, failure_of
 from ratoon.ledger.recorded import ASK, BEFORE_TOOL, MODEL_REQUEST, UNDO
 from ratoon.ledger.records import Asked, Failure
+from ratoon.ledger.writes import MESSAGES
 from ratoon.nodes.base import policies_of
 from ratoon.testing import kinds
 from ratoon.testing.counterparts import Counterparts
@@ -274,6 +275,11 @@ class TurnPlayer:
         for key, *blobs in self._state.note_finished(record, outcome.writes):
             if record and record.output is not None:
                 self._note("state", call.path, *({key: readable(each)} if each else {} for each in blobs))
+        if self._rules.compares_prompts and record and record.output and isinstance(call.node.source, ModelNode):
+            chats = any(each.key == MESSAGES and not each.ref for each in outcome.writes)
+            if chats != record.chats:  # The next turn's model would be sent another conversation.
+                modes = ({"mode": "chat" if each else "single_turn"} for each in (record.chats, chats))
+                self._note("prompt", call.path, *modes)
         return outcome
 
     # The bodies that stand in.
