@@ -89,6 +89,7 @@ def test_requests_that_were_paid_for_survive_an_interruption(ratoon, log, stop, 
 
 def test_an_exported_thread_is_a_test(ratoon, log):
     printed = ratoon("export", "a").stdout
+    assert "the store itself" in ratoon("export", "a", "-o", ".ratoon/ratoon.db", code=2).stderr
     ratoon("export", "a", "-o", "a.json")
     assert json.loads(printed) == json.loads((ratoon.folder / "a.json").read_bytes()) and "\x1b" not in printed
     ratoon.app("from ratoon.testing import check_export\n" + APP + "check_export(desk, 'a.json')", "check.py")

@@ -16,7 +16,7 @@ from pydantic_ai import ToolFailed
 
 from ratoon import Agent, FunctionTool, MCPServer, NodeFailed, PydanticAgent, UsageError, Workflow, node
 from ratoon.stores.in_memory import MemoryStore
-from ratoon.testing import ExportDiffers, Harness, ScriptedModel, ToolCall, check_export, rerun
+from ratoon.testing import Difference, ExportDiffers, Harness, ScriptedModel, ToolCall, check_export, rerun
 from ratoon.testing.past import read_past
 from ratoon.testing.past_file import exported
 
@@ -380,3 +380,10 @@ def test_a_confirmation_rule_that_raised_is_no_difference_and_one_that_raises_no
     assert check_export(broken, export(harness)).status == "failed"
     with pytest.raises(ExportDiffers):
         check_export(broken, export(played(sound, replies)))
+
+
+def test_a_diff_shows_a_change_at_the_end_of_a_long_line_and_a_change_of_type(export):
+    rules = "Be kind. " * 200
+    with pytest.raises(ExportDiffers, match=r"(?s)\n  -[^\n]*Never pay.*\n  \+[^\n]*Always pay"):
+        check_export(Agent("desk", rules + "Always pay."), export(played(Agent("desk", rules + "Never pay."), ["No."])))
+    assert str(Difference(1, "output", "desk@1", 5, "5")).endswith("-5\n  +'5'")

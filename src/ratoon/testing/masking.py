@@ -47,8 +47,9 @@ _NAMED_IN_TEXT = re.compile(r"""(["'])([\w:. -]{1,60})\1\s{0,9}:\s{0,9}("(?:[^"\
 _NAMED_NUMBER = re.compile(r"""(["'])([\w:. -]{1,60})\1\s{0,9}:\s{0,9}-?(\d{1,99})(?!\w)""")
 _PART = re.compile(r"(?:^Bearer |^Basic |^Token |=)([^\s;=]+)")
 """What is secret by itself in the value of an Authorization or a Cookie header."""
-_ASSIGNED = re.compile(r"""(?<![\w-])([\w-]{1,60})[\\"']{0,4} ?[=:] ?(?=[\\"']{0,4}([^\s\\"'&,;<>(){}\[\]]{8,4000}))""")
+_ASSIGNED = re.compile(r"""(?<![\w-])([\w-]{1,60})[\\"']{0,4} ?[=:] ?[\\"']{0,4}""")
 """A line of a `.env` file, of YAML or of headers, a form's field, or a field in a printed object."""
+_UNQUOTED = re.compile(r"""[^\s\\"'&,;<>(){}\[\]]{1,4000}""")
 
 
 def _is_secret(name: object) -> bool:
@@ -202,7 +203,8 @@ def _secrets_in_text(text: str) -> Iterator[str]:
     for _, name, quoted in _NAMED_IN_TEXT.findall(text):
         if _is_secret(name):
             yield quoted[1:-1]
-    assigned = [value.rstrip(".") for name, value in _ASSIGNED.findall(text) if _is_secret(name)]
+    values = (_UNQUOTED.match(text, each.end()) for each in _ASSIGNED.finditer(text) if _is_secret(each[1]))
+    assigned = [each[0].rstrip(".") for each in values if each]
     in_addresses = _between(masked(text).split(MASK), text) or ()
     yield from filter(_looks_generated, (*assigned, *in_addresses))
 

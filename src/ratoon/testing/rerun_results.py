@@ -48,12 +48,19 @@ class Difference:
 
     def __str__(self) -> str:
         old, new = ([] if self.kind == absent else _lines(value) for absent, value in self._sides())
-        lines = [each[:_WIDTH] for each in list(unified_diff(old, new, lineterm="", n=2))[3:]]
+        if old == new:  # They differ in type, as 5 and "5" do.
+            old, new = [repr(self.old)], [repr(self.new)]
+        lines = list(unified_diff(_folded(old), _folded(new), lineterm="", n=2))[3:]
         more = [f"... and {len(lines) - _MOST_LINES:,} more lines"] if len(lines) > _MOST_LINES else []
         return "\n  ".join([f"turn {self.turn}: {self.path} {_SAYS[self.kind]}", *lines[:_MOST_LINES], *more])
 
     def _sides(self) -> tuple[tuple[Kind, Any], ...]:
         return ("added", self.old), ("removed", self.new)
+
+
+def _folded(lines: list[str]) -> list[str]:
+    """An instruction is often one long line, and the change may be at its end."""
+    return [each[at : at + _WIDTH] for each in lines for at in range(0, len(each) or 1, _WIDTH)]
 
 
 def _lines(value: Any) -> list[str]:

@@ -78,7 +78,10 @@ def send(
     with_service(ThreadService(store), work)
 
 
-def cancel(words: ThreadAfterApp, store: Store = None) -> None:
+def cancel(
+    words: Annotated[list[str], typer.Argument(metavar="[APP] THREAD", help="APP is needed only to undo calls.")],
+    store: Store = None,
+) -> None:
     """End a thread's unfinished turn, wherever it runs. With APP, also run its undo functions here."""
     app, thread_id = split_app(words, store)[0], only_thread(words, store)
 

@@ -21,6 +21,7 @@ from ratoon.client.deps import entered_deps
 from ratoon.client.threads import Threads
 from ratoon.errors import UsageError, near_misses
 from ratoon.stores.protocol import ThreadInfo
+from ratoon.stores.sqlite import SqliteStore
 
 if TYPE_CHECKING:
     from ratoon.testing.evaluation import Evaluated
@@ -131,6 +132,10 @@ def export(
     """Write a thread as one JSON file, with secrets masked, for a test to play."""
     from ratoon.testing.past import opened_unchanged, read_past
     from ratoon.testing.past_file import exported
+
+    source = Threads(store).store
+    if output and isinstance(source, SqliteStore) and output.expanduser().resolve() == source.path.resolve():
+        raise UsageError(f"{output} is the store itself. Give -o another file, such as thread.json.")
 
     async def work() -> str:
         async with opened_unchanged(store) as threads:
