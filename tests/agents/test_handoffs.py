@@ -129,3 +129,17 @@ def test_a_specialists_tool_can_steer_the_graph(tmp_path):
     flow = Workflow("w", [("START", team(escalate))], nodes=[person])
     chat = Chatting(flow, ScriptedModel([to("billing"), ToolCall("escalate")]), tmp_path)
     assert chat.say("Refund").output == "A person takes the urgent case."
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_goto_beside_a_transfer_ends_the_turn_with_the_tools_output(order, tmp_path):
+    def escalate():
+        return NodeOutput(output="the fee").with_goto("manager")
+
+    def manager(node_input):
+        return f"About {node_input}."
+
+    model = ScriptedModel([to("billing"), [to("tech"), ToolCall("escalate")][::order], "Paid."])
+    chat = Chatting(Workflow("w", [("START", team(escalate))], nodes=[manager]), model, tmp_path)
+    assert [chat.say(each).output for each in "ab"] == ["About the fee.", "Paid."]
+    assert speakers(chat) == ["Sort.", "Bill.", "Bill."]

@@ -51,7 +51,9 @@ async def lead(team: Team, ctx: Context, node_input: Any, speak: Callable[[Stint
             # The lead's timeout, limits and cache are around all of this already.
             node: Any = replace(holder._as_runnable(), retry=None, source=holder) if holder is team.lead else holder
             output = await ctx.run_node(node, None if count else node_input, use_as_output=True)
-        if (name := _transfer_since(ctx, before, ctx.branch)) is None:
+        # Its last entry decides: a tool's goto ends the turn, even beside a transfer in the same reply.
+        own = [at for at, each in enumerate(entries_of(ctx)[before:], before) if Entry(*each).agent == holder.name]
+        if (name := _transfer_since(ctx, max(own, default=before), ctx.branch)) is None:
             return output
         holder = team.members.get(name, team.lead)
     raise LimitExceeded(
