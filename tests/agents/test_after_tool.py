@@ -36,7 +36,7 @@ class Receipt:
     card: str
 
 
-def paying(kind, paid, **options):
+def paying(kind, paid, replies=(), **options):
     def pay(ctx: Context, amount: int):
         paid.append(amount)
         ctx.state["paid"] = ctx.state.get("paid", 0) + amount
@@ -45,7 +45,7 @@ def paying(kind, paid, **options):
     def theirs(ctx: pydantic_ai.RunContext[Context], amount: int):
         return pay(ctx.deps, amount)
 
-    model = ScriptedModel([ToolCall("pay", {"amount": 90}), lambda request: request.prompt])
+    model = ScriptedModel(replies or [ToolCall("pay", {"amount": 90}), lambda request: request.prompt])
     if kind.startswith("their"):
         tool = pydantic_ai.Tool(theirs, name="pay", requires_approval=kind.endswith("edited"))
         return PydanticAgent(pydantic_ai.Agent(model, name="desk", tools=[tool], deps_type=Context), **options)
@@ -110,6 +110,17 @@ def test_an_agents_retry_runs_the_hook_again(thread_of, kind):
     retries = RetryConfig(initial_delay=0)
     agent = paying(kind, paid, after_tool=lambda *_: next(results) or 1 / 0, retry_config=retries)
     assert (thread_of(agent).run("Go.").output, paid) == ("hidden", [90])
+
+
+@pytest.mark.parametrize("kind", ["function", "workflow", "cached", "theirs"])
+def test_a_deploy_that_drops_the_failing_hook_does_not_repeat_the_tool(thread_of, kind):
+    paid = []
+    thread = thread_of(paying(kind, paid, after_tool=lambda *_: 1 / 0))
+    with pytest.raises(NodeFailed):
+        thread.run("Go.")
+    thread.workflow = paying(kind, paid, replies=[lambda request: request.prompt])
+    done = thread.resume()
+    assert (paid, done.state) == ([90], {"paid": 90}) and CARD in done.output
 
 
 KILLED = """

@@ -286,7 +286,8 @@ class ToolRun:
             node = _with_policy(node, self._learning_decision) if may_ask_elsewhere and not node.queue else node
         if self._in_order:
             node = replace(node, start=partial(self._start_excusing, node.start))
-        if self._hooks.after_tool:
+        # A deploy may have dropped the hook that failed after the tool had finished.
+        if self._hooks.after_tool or ((record := self.runs.record_of(node, given)) and record.job):
             node = _with_policy(node if reviews_itself else self._with_review(node), self._veiling)
         return await self._run(node, given, takes_turns=self._in_order)
 
