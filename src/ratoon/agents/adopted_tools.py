@@ -94,7 +94,9 @@ class RecordedTools(WrapperToolset[Any]):
 
         async def call(own: Context) -> Any:
             running = call_of(own)
-            if work := work_on_record(running):
+            # The search for an undo has to get to the tool's steps.
+            is_search = running.execution.is_aside and running.execution.settings.dry_run
+            if not is_search and (work := work_on_record(running)):
                 result = await run.reviewed_again(running, arguments, work)
             else:
                 result = await result_of(own)
