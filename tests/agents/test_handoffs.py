@@ -143,3 +143,14 @@ def test_a_goto_beside_a_transfer_ends_the_turn_with_the_tools_output(order, tmp
     chat = Chatting(Workflow("w", [("START", team(escalate))], nodes=[manager]), model, tmp_path)
     assert [chat.say(each).output for each in "ab"] == ["About the fee.", "Paid."]
     assert speakers(chat) == ["Sort.", "Bill.", "Bill."]
+
+
+@pytest.mark.parametrize("way", [["billing"], ["billing", "triage"], ["billing", "triage", "billing"]])
+def test_a_cancel_after_a_restart_undoes_the_tool_of_a_member_that_took_over(way, tmp_path):
+    released = []
+    hold = FunctionTool(lookup, undo=lambda node_input: released.append(node_input))
+    tools = [hold, FunctionTool(lambda: None, True, name="pay")]
+    root = Agent("triage", tools=tools, sub_agents=[Agent("billing", tools=tools)])
+    chat = Chatting(root, ScriptedModel([*map(to, way), ToolCall("lookup"), ToolCall("pay")]), tmp_path)
+    chat.say("Refund")
+    assert (chat.cancel().status, released) == ("cancelled", ["order 7"])

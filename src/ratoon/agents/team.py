@@ -6,7 +6,7 @@ Who has the conversation is read from its entries, so that lasts, forks and repl
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from pydantic_ai.exceptions import ToolFailed
 
@@ -16,8 +16,10 @@ from ratoon.agents.openings import fill_gaps
 from ratoon.agents.tools import BaseTool
 from ratoon.engine.call import Call
 from ratoon.engine.context import Context, call_of
+from ratoon.engine.runnable import Body, Runnable
 from ratoon.errors import LimitExceeded
 from ratoon.ledger.conversation import Entry, with_gaps_filled
+from ratoon.nodes.base import runnable_of
 
 
 class Stint(NamedTuple):
@@ -49,8 +51,11 @@ async def lead(team: Team, ctx: Context, node_input: Any, speak: Callable[[Stint
             _called_by.set((call, stint))
             call.draft.delegate_to(None)
             # The lead's timeout, limits and cache are around all of this already.
-            node: Any = replace(holder._as_runnable(), retry=None, source=holder) if holder is team.lead else holder
-            output = await ctx.run_node(node, None if count else node_input, use_as_output=True)
+            is_lead = holder is team.lead
+            node = (
+                replace(holder._as_runnable(), retry=None, source=holder) if is_lead else runnable_of(cast(Any, holder))
+            )
+            output = await ctx.run_node(_in_stint(node, stint), None if count else node_input, use_as_output=True)
         # Its last entry decides: a tool's goto ends the turn, even beside a transfer in the same reply.
         own = [at for at, each in enumerate(entries_of(ctx)[before:], before) if Entry(*each).agent == holder.name]
         if (name := _transfer_since(ctx, max(own, default=before), ctx.branch)) is None:
@@ -61,6 +66,17 @@ async def lead(team: Team, ctx: Context, node_input: Any, speak: Callable[[Stint
         "in one turn, and none has answered. Say in their instructions who answers what, or raise "
         f"Agent(max_requests=) of {team.lead.name!r} and resume."
     )
+
+
+def _in_stint(node: Runnable, stint: Stint) -> Any:
+    """The search for an undo replays a member by itself, without its lead's context variables."""
+
+    def start(call: Call) -> Body:
+        assert call.parent
+        _called_by.set((call.parent, stint))
+        return node.start(call)
+
+    return replace(node, start=start)
 
 
 def _transfer_since(ctx: Context, index: int, branch: str | None) -> str | None:
