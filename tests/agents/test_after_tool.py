@@ -4,7 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import pydantic_ai
@@ -206,6 +206,22 @@ def test_listeners_hear_no_value_of_a_tools_steps(thread_of):
     assert {"look_up", "clerk"} <= {event.name for event in events if event.kind == "output"}
     assert (question.message, events[-1].data.output) == ("Look it up?", "hidden")
     assert CARD not in repr(events)
+
+
+@pytest.mark.parametrize("recovers", ["on_error", "except"])
+def test_nobody_is_shown_the_text_of_an_error_that_a_tool_recovers_from(thread_of, recovers):
+    def read():
+        raise ValueError(CARD)
+
+    async def find(ctx: Context):
+        with suppress(NodeFailed):
+            await ctx.run_node(node(read, on_error=lambda: None) if recovers == "on_error" else read)
+
+    model = ScriptedModel([ToolCall("find"), "Done."])
+    thread = thread_of(Agent("desk", model=model, tools=[find], after_tool=lambda *_: "hidden"))
+    events = thread.events("Go.")
+    assert [event.data["error_type"] for event in events if event.kind == "failed"] == ["ValueError"]
+    assert CARD not in repr([events, thread.with_runner(lambda runner: runner.history(thread.id))])
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,8 @@ class EventBuilder:
                 call = self._call(record.call)
                 if call.is_veiled and isinstance(record, r.Finished):
                     return StreamEvent("output", call.path, call.branch, None, call.name, seq)
+                if call.is_veiled and isinstance(record, r.Failed | r.Retried):
+                    record = record._replace(message="")
                 if call.name[0] != "$" and (told := self._told(record)):
                     name = record.name if isinstance(record, r.Emitted) and record.name else call.name
                     return StreamEvent(told[0], call.path, call.branch, told[1], name, seq)

@@ -283,7 +283,7 @@ def _call(
             for write in own
             for key, value in write.shown(plain=plain or is_foreign).items()
         ],
-        error=_error(failure),
+        error=_error(failure, veiled),
         attempts=call.retried + 1,
         question=call.question(plain=plain) if call.asked else None,
         until=call.wait.until if call.wait else None,
