@@ -1,12 +1,16 @@
 """Tools that have an undo, with hooks and in a conversation."""
 
+import asyncio
+
 import pydantic_ai
 import pytest
+from pydantic_ai import ToolFailed
 
-from ratoon import Agent, Context, FunctionTool, PydanticAgent, Workflow, node
+from ratoon import Agent, Context, FunctionTool, NodeFailed, PydanticAgent, RetryConfig, Workflow, node
 from ratoon.testing import ScriptedModel, ToolCall
 
 CARD = "4111-1111"
+KINDS = ["function", "workflow", "theirs"]
 
 
 def pay():
@@ -39,10 +43,67 @@ def hide(ctx, name, arguments, result):
     return f"seat {result['seat']}"
 
 
-@pytest.mark.parametrize("kind", ["workflow", "theirs"])
-def test_a_cancel_undoes_a_tool_whose_result_a_hook_has_replaced(thread_of, kind):
+def refuse(*_):
+    raise ToolFailed("That is not for you.")
+
+
+def failing_once():
+    outages = [OSError("The audit log is down.")]
+
+    def audit(*_):
+        if outages:
+            raise outages.pop()
+
+    return audit
+
+
+def told(request):
+    return request.prompt
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("hook", [hide, refuse])
+def test_a_cancel_gives_the_undo_the_result_that_a_hook_keeps_from_everyone_else(thread_of, kind, hook):
     log = []
-    thread = thread_of(booking(kind, log, ToolCall("book"), ToolCall("pay"), after_tool=hide))
-    thread.run("Go.")
+    thread = thread_of(booking(kind, log, ToolCall("book"), ToolCall("pay"), after_tool=hook))
+    assert (thread.run("Go.").status, log) == ("paused", ["book 0"])
     assert thread.with_runner(lambda runner: runner.cancel(thread.id)).status == "cancelled"
     assert log == ["book 0", "release 0 0"]
+    assert CARD not in repr(thread.with_runner(lambda runner: runner.history(thread.id)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cancel_undoes_a_tool_whose_process_stopped_in_the_hook(thread_of, kind):
+    log, running = [], []
+
+    async def stop_here(*_):
+        running.pop().cancel()
+        await asyncio.Event().wait()
+
+    async def stop(runner):
+        running.append(run := asyncio.create_task(runner.run("Go.", thread_id=thread.id)))
+        await asyncio.wait([run])
+
+    thread = thread_of(booking(kind, log, ToolCall("book"), after_tool=stop_here))
+    thread.with_runner(stop)
+    thread.with_runner(lambda runner: runner.cancel(thread.id))
+    assert log == ["book 0", "release 0 0"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("fails", ["hook", "model"])
+def test_a_resume_runs_an_undone_tool_afresh_whatever_its_hooks_had_seen(thread_of, kind, fails):
+    log, hooks = [], [failing_once(), hide] if fails == "hook" else hide
+    outage = [ValueError("The model is down.")] if fails == "model" else []
+    thread = thread_of(booking(kind, log, ToolCall("book"), *outage, told, after_tool=hooks))
+    with pytest.raises(NodeFailed, match="is down"):
+        thread.run("Go.")
+    done = thread.resume()
+    assert (done.output, done.state, log) == ("seat 2", {"seat": 2}, ["book 0", "release 0 0", "book 2"])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_agents_retry_of_a_hook_undoes_nothing(thread_of, kind):
+    log, retries = [], RetryConfig(initial_delay=0)
+    agent = booking(kind, log, ToolCall("book"), told, after_tool=[failing_once(), hide], retry_config=retries)
+    assert (thread_of(agent).run("Go.").output, log) == ("seat 0", ["book 0"])

@@ -2,6 +2,7 @@
 
 That the tool has finished is committed before they start, as its call's `job`, which no event and no history shows.
 Its result is added only if they fail or are stopped. So a kill while they run loses the result, but repeats nothing.
+A tool with an undo has its result there from the start, since the undo needs it.
 """
 
 from collections.abc import AsyncIterator, Sequence
@@ -53,6 +54,11 @@ def writes_on_record(record: Recorded | None) -> Sequence[Any]:
     return unpack(record.job, use_list=False)[2] if record and record.job else ()
 
 
+def result_on_record(record: Recorded) -> bytes | None:
+    result = unpack(record.job, use_list=False)[0] if record.job else None
+    return result and shared(result)
+
+
 def _mark_of(call: Call, key: str) -> bytes | None:
     """Of the value that the call begins with."""
     return None if (cell := call.cells.get(key)) is None else sha256(fingerprint(encoded(cell))).digest()
@@ -69,13 +75,15 @@ async def on_record(call: Call, work: Work) -> AsyncIterator[None]:
     """Around the hooks."""
     from pydantic_ai.exceptions import ModelRetry, ToolFailed
 
+    if undoer := call.execution.undoer:
+        undoer.note_acted(call)
     if call.record and call.record.job:
         yield
         return
     journal, rest = call.execution.journal, work.rest
     found = [[write.key, _mark_of(call, write.key)] for write in rest.writes if write.is_update]
     done = rest.steering, [write.entry() for write in rest.writes], [*rest.read], found
-    journal.append(JobChanged(call.id, pack([None, *done])))
+    journal.append(JobChanged(call.id, pack([work.result if call.node.undo else None, *done])))
     try:
         await journal.commit()
         yield

@@ -28,6 +28,7 @@ from ratoon.agents.finished_work import (
     writes_on_record,
 )
 from ratoon.agents.hooks import Hooks, call_hook, leave_behind, start_review
+from ratoon.agents.tool_undo import ToolUndo
 from ratoon.agents.turn_taking import TurnQueue
 from ratoon.engine.call import OUTSIDE, Call
 from ratoon.engine.child_calls import child_spec
@@ -259,6 +260,8 @@ class ToolRun:
                 result = await self.reviewed(call, arguments, work, decode(work.rest.output))
             output = call.execution.encoder.encode(result, "The result of after_tool", call)
         except Exception as error:
+            if refused := await _refusal_that_keeps_work(call, work, error):
+                return refused
             raise FinalError from error  # The tool has acted, so its retries are not for this.
         scope = call.open_scope()
         return Outcome(output, work.rest.steering, scope.writes(), read=tuple({*work.rest.read, *scope.keys_read()}))
@@ -286,6 +289,8 @@ class ToolRun:
             node = _with_policy(node, self._learning_decision) if may_ask_elsewhere and not node.queue else node
         if self._in_order:
             node = replace(node, start=partial(self._start_excusing, node.start))
+        if node.undo:
+            node = replace(node, undo=ToolUndo(node.undo))
         # A deploy may have dropped the hook that failed after the tool had finished.
         if self._hooks.after_tool or ((record := self.runs.record_of(node, given)) and record.job):
             node = _with_policy(node if reviews_itself else self._with_review(node), self._veiling)
@@ -408,6 +413,21 @@ class ToolRun:
         self._seen = scope.cells()
         call.spec = replace(call.spec, cells=without_arguments(self._seen))
         scope.move_to_now(self.call)
+
+
+async def _refusal_that_keeps_work(call: Call, work: Work, error: Exception) -> Outcome | None:
+    """If `after_tool` has refused the result. A call that failed would be undone, though its writes are to count."""
+    from pydantic_ai.exceptions import ModelRetry, ToolFailed
+
+    execution = call.execution
+    if not (isinstance(error, ModelRetry | ToolFailed) and execution.undoer):
+        return None
+    if not (await execution.recorded(call.id)).holds_undo:
+        return None
+    writes = [write for write in work.rest.writes if write.key != MESSAGES]
+    return Outcome(
+        execution.encoder.encode({"error": error.message}, "The refusal", call), None, writes, read=work.rest.read
+    )
 
 
 def _asks(call: Call) -> bool:

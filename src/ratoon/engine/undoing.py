@@ -27,6 +27,7 @@ from ratoon.ledger.mail import Cancel
 from ratoon.ledger.recorded import UNDO, Recorded
 from ratoon.ledger.resets import every_child, ids_upwards, may_need_undoing, resets_after, undoable_in
 from ratoon.state.schema import applied
+from ratoon.values.codec import NONE
 
 _NOT_THE_NODES_FAULT = (StoreError, ReplayDivergence, UnsupportedValue)
 """The store or the code has to be mended, and then the turn goes on where it was."""
@@ -41,6 +42,7 @@ class Undoer:
         self._unfinished: dict[int, set[int]] = {}
         """By parent, the children with something to undo in them that have not handed it a result."""
         self._holders: set[int] = set()
+        self._acted: set[int] = set()
         self._tasks: dict[asyncio.Task[None], set[int]] = {}
         """Each with the ids of its scopes and of the calls above them."""
         self._on_threads: dict[int, tuple[Call, Future[Any]]] = {}
@@ -84,6 +86,13 @@ class Undoer:
             self._on_threads[call.id] = call, body
             self._hold_with_ancestors(call, is_finished=False)
 
+    def note_acted(self, call: Call) -> None:
+        """Its work is done, though it may yet fail. As if it had finished, that is undone only with a call above."""
+        self._acted.add(call.id)
+        if undo := call.node.undo:
+            self._journal.append(r.Undoable(call.id, undo.label, NONE))
+            self._hold_with_ancestors(call, is_finished=False)
+
     def note_finished(self, call: Call) -> None:
         self._on_threads.pop(call.id, None)
         if call.spec.node.undo and not call.node.undo:
@@ -112,7 +121,7 @@ class Undoer:
         """Its children have stopped. It neither tries again nor hands on the error while an undo runs below it."""
         if call.id not in self._holders or self._is_dry or self._execution.halted:
             return
-        undoes = is_for_good and not isinstance(error, _NOT_THE_NODES_FAULT)
+        undoes = is_for_good and call.id not in self._acted and not isinstance(error, _NOT_THE_NODES_FAULT)
         try:
             await self._wait(self._start([call.id] if undoes else [], call, error))
         except asyncio.CancelledError:
@@ -225,6 +234,7 @@ class Undoer:
         await execution.recorded(turn.id)
         for reset in resets_after(records, scopes, turn):
             journal.append(reset)
+            self._acted.discard(reset.call)
             if isinstance(reset, r.Cancelled):
                 execution.writer.close_question(reset.call)
         ids = {scope.id for scope in scopes}

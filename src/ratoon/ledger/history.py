@@ -19,6 +19,7 @@ from ratoon.ledger.records import (
     from_row,
 )
 from ratoon.ledger.results import NO_USAGE, moment, read_usage, usage_in
+from ratoon.ledger.veils import veils_its_steps
 from ratoon.ledger.writes import Progress, Write, compacted, stored_at, without_repeats
 from ratoon.values.codec import NONE, decode
 
@@ -395,6 +396,8 @@ class History:
         call.children = [each for each in call.children if each not in aside]
         call.has_work = bool(call.bookmark) or any(each.has_work for each in call.children)
         call.output = call.steering = call.request = call.parked = None
+        if veils_its_steps(call.name, call.job):  # The tool has its work to do again. Its steps stay veiled.
+            call.job = b""
         call.started_over = self.seq if call.retries else call.started_over
         call.writes, call.retries, call.reopened_at = (), (), [*call.reopened_at, self.seq]
 
