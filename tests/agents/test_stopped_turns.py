@@ -258,3 +258,36 @@ def test_a_turn_that_the_next_message_interrupts_is_remembered(thread_of, where,
     thread = thread_of(desk(after_tool=lambda *_: stick("after_tool")), model=FunctionModel(stream_function=pieces))
     thread.with_runner(talk)
     assert sent[-1] == [*kept, "Was I?"]
+
+
+def test_the_text_of_a_tools_exception_reaches_no_model_though_the_run_paused_on_it(tmp_path):
+    agent = Agent("desk", tools=[email, FunctionTool(refund, True)])
+    chat = Chatting(agent, ScriptedModel([[ToolCall("email"), ToolCall("refund")], "No."]), tmp_path)
+    assert chat.say("Refund me").status == "paused"
+    chat.say("Did you write?", if_busy="interrupt")
+    assert texts(chat.model.requests[-1])[1].endswith("It may or may not have taken effect.")
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_tool_that_came_after_an_undone_one_is_remembered_once(is_resumed, tmp_path):
+    agent = Agent("desk", tools=[node(lambda: "held", name="hold", undo=lambda: None), refund])
+    failing = [ToolCall("refund"), ValueError("The model is down.")]
+    chat = Chatting(agent, ScriptedModel([ToolCall("hold"), *failing * (1 + is_resumed), "Yes."]), tmp_path)
+    for step in [lambda: chat.say("Refund me"), chat.resume][: 1 + is_resumed]:
+        with pytest.raises(NodeFailed):
+            step()
+    chat.say("Was I refunded?", if_busy="interrupt")
+    not_run = "The turn was stopped, and this call did not run."
+    assert texts(chat.model.requests[-1]) == ["Refund me", not_run, "paid 5", CUT_OFF, "Was I refunded?"]
+
+
+@pytest.mark.parametrize("has_finished", [False, True])
+def test_an_agent_that_came_after_an_undone_step_is_remembered(has_finished, tmp_path):
+    hold = node(lambda node_input: node_input, name="hold", undo=lambda: None)
+    agent = Agent("desk", tools=[FunctionTool(refund, not has_finished)], mode="chat")
+    replies = [ToolCall("refund"), *["Paid."] * has_finished, "Yes."]
+    chat = Chatting(Workflow("w", [("START", hold, agent)], interrupt_after=["desk"]), ScriptedModel(replies), tmp_path)
+    chat.say("Refund me")
+    chat.say("Was I refunded?", if_busy="interrupt")
+    said = texts(chat.model.requests[-1])
+    assert (said[0], "paid 5" in said) == ("Refund me", has_finished)

@@ -14,6 +14,7 @@ from ratoon.values.codec import decode, encode
 
 DECIDED = "$decided"
 """The child of a queued tool's stand-in that says what a person answered to its confirmation."""
+_FOR_THE_MODEL = frozenset({"pydantic_ai.exceptions:ModelRetry", "pydantic_ai.exceptions:ToolFailed"})
 
 
 class Entry(NamedTuple):
@@ -74,11 +75,32 @@ def _of_messages(writes: Sequence[Write]) -> list[Write]:
 
 def _said_below(call: Recorded) -> Iterator[Write]:
     yield from _of_messages(call.bookmarked)
-    for child in call.children:
-        if not (child.abandoned or child.is_apart):
+    aside = set(call.set_aside)
+    for child in _children_at_stop(call):
+        if (child in aside or not child.abandoned) and not child.is_apart:
             yield from _said_below(child) if child.output is None else _of_messages(child.writes)
         if child.id in call.shortcuts:
             yield from _of_messages(call.shortcuts[child.id][1])
+
+
+def _children_at_stop(call: Recorded) -> Sequence[Recorded]:
+    """Undoing sets aside the calls that came after an undone one. They have happened all the same."""
+
+    def began(child: Recorded) -> int:
+        return max(child.id, child.called_again_at)
+
+    if not call.set_aside:
+        return call.children
+    last = max(map(began, [*call.children, *call.set_aside]))
+    since = max((at for at in call.reopened_at if at < last), default=0)  # A resume has replaced earlier ones.
+    aside = (each for each in call.set_aside if began(each) > since and not each.was_undone)
+    return sorted({*call.children, *aside}, key=began)
+
+
+def _is_abandoned(call: Recorded) -> bool:
+    if call.is_doubted and call.parent:
+        return call not in _children_at_stop(call.parent)
+    return call.abandoned
 
 
 def _was_stopped(call: Recorded) -> bool:
@@ -86,21 +108,21 @@ def _was_stopped(call: Recorded) -> bool:
 
 
 def _has_handed_on(call: Recorded) -> bool:
-    return any(child.prompt is not None for child in call.children)
+    return any(child.prompt is not None for child in _children_at_stop(call))
 
 
 def _was_left_behind(call: Recorded) -> bool:
     """Whether the code around it went on without it, as after a timeout."""
     above: Recorded | None = call
-    while above and not (above.output is not None or above.abandoned or above.handled or above.withdrawn):
+    while above and not (above.output is not None or _is_abandoned(above) or above.handled or above.withdrawn):
         above = above.parent
     return above is not None
 
 
 def _is_remembered(call: Recorded, turn: Turn) -> bool:
     if _was_left_behind(call):
-        has_acted = any((each.output is not None or each.job) and is_tool_call(each) for each in call.children)
-        return has_acted or _is_elsewhere(call)
+        tools = filter(is_tool_call, _children_at_stop(call))
+        return any(each.output is not None or each.job for each in tools) or _is_elsewhere(call)
     return not (turn.status == "paused" and _has_handed_on(call))  # A pause has that entry among its writes.
 
 
@@ -118,15 +140,15 @@ def _entry_of(call: Recorded, turn: Turn) -> Entry:
         return Entry(call.start.branch, "", notes=prompt | ({"left": True} if _was_left_behind(call) else {}))
     rounds: list[list[Any]] = []
     text = ""
-    for child in call.children:
+    for child in _children_at_stop(call):
         if child.name == MODEL_REQUEST and not is_tool_call(child):
             text = call.streamed[1] if call.streamed[0] > child.id else ""
             if child.output is not None:
                 rounds.append([reply := decode(child.output, plain=True)["reply"], []])
-                text = _final_text(reply["parts"])
+                text = "" if child in call.set_aside else _final_text(reply["parts"])  # It may tell of undone work.
         elif rounds and is_tool_call(child):
             given, output = (None if blob is None else bytes(blob) for blob in (child.start.input, child.output))
-            refusal = child.failure.message if child.failure and child.handled else None
+            refusal = _refusal(child)
             has_acted = bool(child.job) and output is None
             rounds[-1][1].append(
                 [child.name, given, output, refusal, _awaits_leave(child), _decision(child), has_acted]
@@ -135,6 +157,12 @@ def _entry_of(call: Recorded, turn: Turn) -> Entry:
     reply = text if is_over and not _has_handed_on(call) else None
     notes = {"stopped": rounds, **dict.fromkeys(sorted(call.marks), True)}
     return Entry(call.start.branch, call.name, prompt, reply, None, notes)
+
+
+def _refusal(tool: Recorded) -> str | None:
+    """Any other failure's text is not for a model, and the tool may have acted."""
+    failure = tool.failure if tool.handled else None
+    return failure.message if failure and not _FOR_THE_MODEL.isdisjoint(failure.lineage) else None
 
 
 def _final_text(parts: Sequence[Mapping[str, Any]]) -> str:
