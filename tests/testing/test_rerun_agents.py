@@ -6,6 +6,7 @@ import re
 import runpy
 import sys
 from base64 import b64encode
+from decimal import Decimal
 from pathlib import Path
 from uuid import UUID
 
@@ -301,6 +302,28 @@ def test_an_export_masks_a_number_under_a_secret_name_and_still_plays(pin, said,
     text = path.read_text()
     assert not re.search(rf" ({pin}|86420135|55617)\b(?!\.\d)", text) and '"max_tokens": 4321' in text
     assert check_export(flow, path).output == "It is open."
+
+
+class Quote(BaseModel):
+    price: int
+    margin: float = Field(exclude=True)
+    cost: Decimal = Field(exclude=True)
+
+
+def test_an_export_masks_decimals_lists_of_numbers_and_excluded_numbers(export):
+    def quote():
+        return {"quote": Quote(price=4321, margin=37.25, cost=Decimal("61.75")), "otp": [86420, 97531]}
+
+    def pin():
+        return {"pin": Decimal(73914)}
+
+    async def send(node_input):
+        return node_input["quote"].price
+
+    flow = Workflow("flow", [("START", pin, quote, send)])
+    text = (path := export(played(flow, []))).read_text()
+    assert not re.search(r'[ "](37\.25|61\.75|86420|97531|73914)\b(?!\.\d)', text)
+    assert check_export(flow, path).output == 4321
 
 
 SECRET, SECRET_ID = "Zq7hunter22x", UUID("77441199-0000-4000-8000-00000000000a")

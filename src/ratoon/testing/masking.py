@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 from uuid import UUID
@@ -19,7 +20,7 @@ from ratoon.values.forms import ENUM, REGISTERED, WITH_FIELDS
 from ratoon.values.packing import unpack
 from ratoon.values.secrets import MASK, is_secret_name, masked, spellings
 
-_TUPLE, _UUID, _URL, _SECRET = 1, 12, 37, 38
+_TUPLE, _DECIMAL, _UUID, _URL, _SECRET = 1, 11, 12, 37, 38
 _HOLD_TEXT = frozenset({1, 2, 3, 4, 13, 14, 15, 24, 25, 26, 27, REGISTERED.code, *WITH_FIELDS, _URL, _SECRET})
 """The forms whose parts may be changed. Those of a date or an Enum could not be read again."""
 _PAIRS_FROM = {4: 1, 24: 1, 25: 1, 27: 2}
@@ -71,7 +72,7 @@ def _names_a_code(name: str) -> bool:
 
 
 def _is_secret_number(name: object, value: object) -> bool:
-    if not (type(value) in (int, float) and value and isinstance(name, str) and _is_secret(name)):
+    if not (type(value) in (int, float, Decimal) and value and isinstance(name, str) and _is_secret(name)):
         return False
     return _names_a_code(name) or bool(_NAMES_ONE_SECRET.fullmatch(name))
 
@@ -80,19 +81,25 @@ def _tag_of(tree: Any) -> ExtType | None:
     return tree[0] if type(tree) is list and tree and type(tree[0]) is ExtType and tree[0].code else None
 
 
+def _number_in(tree: Any) -> Any:
+    if (tag := _tag_of(tree)) and tag.code == _DECIMAL and (number := Decimal(tree[1])).is_finite():
+        return number
+    return tree if type(tree) in (int, float) else None
+
+
 class Masks:
     """Owns the secrets of one thread. It is shown every value, as `unpack` gives it, before it masks any."""
 
     def __init__(self) -> None:
         self._masks: dict[str, str] = {}
-        self._numbers: dict[float, int] = {}
+        self._numbers: dict[float | Decimal, int] = {}
         self._spelled: dict[str, str] = {}
         self._pattern: re.Pattern[str] | None = None
         self._done: dict[str, str] = {}
         self.has_masked = False
 
     def note(self, tree: Any, name: str = "", is_hidden: bool = False) -> None:
-        for number in _secret_numbers_in(tree, name):
+        for number in _secret_numbers_in(tree, "secret" if is_hidden else name):
             mask = str(self._numbers.setdefault(abs(number), _NUMBER_MASKS.start + len(self._numbers)))
             if len(digits := str(abs(number)).removesuffix(".0")) >= _SHORTEST:
                 self._masks[digits] = self._spelled[digits] = mask
@@ -105,9 +112,11 @@ class Masks:
         is_hidden = is_hidden or _is_secret(name)
         if type(tree) is str:
             return self._whole(tree) if is_hidden and tree else self.text(tree)
-        if type(tree) in (int, float) and abs(tree) in self._numbers:
-            is_rare = abs(tree) >= 10 ** (_SHORTEST - 1)  # A short one may as well be a count.
-            return self._number(tree) if is_rare or _is_secret_number(name, tree) else tree
+        if (number := _number_in(tree)) and abs(number) in self._numbers:
+            # A short one may as well be a count.
+            if not (is_hidden or abs(number) >= 10 ** (_SHORTEST - 1)):
+                return tree
+            return [tree[0], str(self._number(number))] if type(number) is Decimal else self._number(number)
         if type(tree) is bytes:
             text = tree.decode(errors="surrogateescape")
             return self.value(text, "", is_hidden).encode(errors="surrogateescape")
@@ -227,8 +236,8 @@ def _secrets_in(tree: Any, is_hidden: bool) -> Iterator[str]:
 
 
 def _secret_numbers_in(tree: Any, name: object) -> Iterator[float]:
-    if _is_secret_number(name, tree):
-        yield tree
+    if _is_secret_number(name, number := _number_in(tree)):
+        yield number
     elif type(tree) in (str, bytes):
         for _, inner, digits in _NAMED_NUMBER.findall(tree if type(tree) is str else tree.decode("latin-1")):
             yield from _secret_numbers_in(int(digits), inner)
@@ -237,8 +246,11 @@ def _secret_numbers_in(tree: Any, name: object) -> Iterator[float]:
             yield from _secret_numbers_in(item, key)
     elif type(tree) is list and not ((tag := _tag_of(tree)) and tag.code not in _HOLD_TEXT):
         has_pairs = tag is not None and tag.code in _PAIRS_FROM
-        for before, item in zip([None, *tree], tree, strict=False):
-            yield from _secret_numbers_in(item, "secret" if tag and tag.code == _SECRET else has_pairs and before)
+        name = "secret" if tag and tag.code == _SECRET else name
+        for before, (item, _, hidden) in zip([None, *tree], _parts(tree, False), strict=False):
+            yield from _secret_numbers_in(item, before if has_pairs else name)
+            for key in hidden or ():
+                yield from _secret_numbers_in(item[key], "secret")
 
 
 def fits_masked(recorded: bytes, blob: bytes) -> bool:
