@@ -60,7 +60,8 @@ class World:
         self._committed.update(outputs(new))
         if unknown := tokens(repr(node_input)) - self._committed:
             # A sync leaf's thread may have been overtaken between the two lines above, so look once more.
-            known = outputs(ledger(self.store))
+            # An answer is safe in the mail until a commit moves it to the ledger, so the mail is read first.
+            known = tokens(repr(self.store.mail(self.store.find(THREAD).key, 0))) | outputs(ledger(self.store))
             self.faults += [f"{ctx.node_path} ran before its input was committed"] * bool(unknown - known)
 
     async def delay(self):
