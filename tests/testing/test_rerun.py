@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, TypedDict
 
 import pytest
+from postgres import sql
 
 from ratoon import (
     CachePolicy,
@@ -21,10 +22,12 @@ from ratoon import (
     RequestInput,
     RetryConfig,
     Runner,
+    StoreError,
     UsageError,
     Workflow,
     node,
 )
+from ratoon.stores.database import named_statements
 from ratoon.stores.in_memory import MemoryStore
 from ratoon.testing import Clock, Harness, check_export, rerun
 from ratoon.testing.past import opened_unchanged, read_past
@@ -469,3 +472,22 @@ def test_threads_of_format_1_play_and_their_store_stays_in_that_format(thread_id
     check_export(workflow, export(path, thread_id, tmp_path / "t.json"))
     with closing(sqlite3.connect(path)) as db:
         assert db.execute("PRAGMA user_version").fetchone() == (1,)
+
+
+def test_a_postgres_store_of_format_1_is_refused_and_stays_in_that_format(postgres):
+    url = postgres.url(postgres.new_database())
+    sql(url, f"CREATE SCHEMA ratoon; SET search_path = ratoon; {named_statements('postgres.sql')['1']}")
+    sql(url, "CREATE TABLE ratoon.format AS SELECT 1 AS version")
+    with pytest.raises(StoreError, match="left as it is"):
+        asyncio.run(rerun(node(lambda: 1, name="one"), "t", store=url))
+    assert sql(url, "SELECT version FROM ratoon.format") == [(1,)]
+
+
+def test_a_thread_on_postgres_plays_from_the_stores_address(postgres_url):
+    async def record():
+        async with Runner(one, store=postgres_url) as runner:
+            await runner.run(thread_id="t")
+
+    one = node(lambda: 1, name="one")
+    asyncio.run(record())
+    assert asyncio.run(rerun(one, "t", store=postgres_url)).output == 1

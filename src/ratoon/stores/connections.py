@@ -69,6 +69,10 @@ class Connections:
         self._pool: ConnectionPool[Connection] | None = None
         self._lock, self._was_writable = threading.Lock(), False
 
+    @property
+    def is_open(self) -> bool:
+        return self._pool is not None
+
     def use(self, work: Callable[[Connection], T], timeout: float = LOCK_TIMEOUT) -> T:
         """`work` may be called again after its connection was lost, so it must be safe to repeat."""
         began = time.monotonic()

@@ -6,7 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import lru_cache, partial
 from hashlib import sha256
 from itertools import count
@@ -216,6 +216,12 @@ class PostgresStore(SqlStore):
         # Not FULL, which would lock everybody out. This frees the space for reuse, and the files' empty ends.
         tables = ", ".join(f"ratoon.{table}" for table in _EMPTIED)
         self.connections.use(lambda db: db.execute(f"VACUUM {tables}"))
+
+    def is_in_format_1(self) -> bool:
+        if self.connections.is_open:
+            return False
+        with closing(Connections(self.connections.url, lambda _: None)) as probe:
+            return probe.use(_version) == 1
 
     def close(self) -> None:
         if not self.holds_any():

@@ -383,6 +383,10 @@ class Store(ABC):
     def shrink(self) -> None:
         """Gives back the space of what was deleted."""
 
+    def is_in_format_1(self) -> bool:
+        """Finds out on a connection of its own, since opening the store would migrate it."""
+        return False
+
     @abstractmethod
     def close(self) -> None:
         """Frees what the store holds open. Using it again opens it again."""

@@ -158,7 +158,6 @@ class SqliteStore(SqlStore):
         self._guard.without_writers(lambda: self.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall())
 
     def is_in_format_1(self) -> bool:
-        """Finds out on a connection of its own, since opening the store would migrate it."""
         if not self.path.is_file() or not self.path.stat().st_size:
             return False
         try:

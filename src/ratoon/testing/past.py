@@ -11,7 +11,7 @@ from typing import NamedTuple
 from zlib import crc32
 
 from ratoon.client.threads import Threads
-from ratoon.errors import Damaged, UsageError
+from ratoon.errors import Damaged, StoreError, UsageError
 from ratoon.ledger import records as r
 from ratoon.ledger.history import History
 from ratoon.ledger.recorded import BEFORE_TOOL, MODEL_REQUEST, Recorded, Turn
@@ -153,7 +153,12 @@ async def opened_unchanged(store: str | os.PathLike[str] | Store | None) -> Asyn
     """Opening a store migrates it, so a SQLite file in an earlier format is read through a copy."""
     async with AsyncExitStack() as stack:
         threads = Threads(store)
-        if isinstance(source := threads.store, SqliteStore) and await threads._committer.read(source.is_in_format_1):
+        if await threads._committer.read((source := threads.store).is_in_format_1):
+            if not isinstance(source, SqliteStore):
+                raise StoreError(
+                    f"The store {source} is in the format of ratoon 0.1.0, which could not open it after a migration. "
+                    "It was left as it is. Migrate it, or a copy from pg_dump, with any other command: `ratoon ls`."
+                )
             path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ratoon-")), "copy.db")
             await threads._committer.read(_copy, source, path)
             threads = Threads(path)
