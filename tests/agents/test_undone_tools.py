@@ -1,12 +1,14 @@
 """Tools that have an undo, with hooks and in a conversation."""
 
 import asyncio
+import threading
 
 import pydantic_ai
 import pytest
 from pydantic_ai import ToolFailed
 
-from ratoon import Agent, Context, FunctionTool, NodeFailed, PydanticAgent, RetryConfig, Workflow, node
+from ratoon import Agent, Context, FunctionTool, NodeFailed, PydanticAgent, RetryConfig, Runner, Workflow, node
+from ratoon.ledger.records import Undoing, kind_of
 from ratoon.testing import ScriptedModel, ToolCall
 
 CARD = "4111-1111"
@@ -107,3 +109,28 @@ def test_an_agents_retry_of_a_hook_undoes_nothing(thread_of, kind):
     log, retries = [], RetryConfig(initial_delay=0)
     agent = booking(kind, log, ToolCall("book"), told, after_tool=[failing_once(), hide], retry_config=retries)
     assert (thread_of(agent).run("Go.").output, log) == ("seat 0", ["book 0"])
+
+
+def test_a_sync_tool_that_returns_after_a_cancel_shows_its_result_only_to_its_undo():
+    released, began, go_on = [], threading.Event(), threading.Event()
+
+    def book():
+        began.set()
+        go_on.wait(30)
+        return {"seat": 1, "card": CARD}
+
+    async def cancelled():
+        async with Runner(desk, store="memory") as runner:
+            run = asyncio.create_task(runner.run("Go.", thread_id="t"))
+            await asyncio.to_thread(began.wait, 30)
+            cancel = asyncio.create_task(runner.cancel("t"))
+            while kind_of(Undoing) not in [row[0] for row in runner.store.read(runner.store.find("t").key, 0)]:
+                await asyncio.sleep(0.01)
+            go_on.set()
+            await asyncio.gather(run, cancel)
+            return repr(await runner.history("t"))
+
+    tool = node(book, undo=lambda node_input: released.append(node_input))
+    desk = Agent("desk", model=ScriptedModel([ToolCall("book")]), tools=[tool], after_tool=hide)
+    assert CARD not in asyncio.run(cancelled())
+    assert released == [{"seat": 1, "card": CARD}]

@@ -13,7 +13,7 @@ from ratoon.ledger.records import Failure, Forked, Route, Status, Steering
 from ratoon.ledger.resets import every_child, with_all_below
 from ratoon.ledger.results import Question, Usage
 from ratoon.ledger.stoppage import Wait, failed_call, waits_in
-from ratoon.ledger.veils import is_veiled
+from ratoon.ledger.veils import awaits_review, is_veiled
 from ratoon.ledger.writes import MESSAGES
 from ratoon.values.json.outward import readable
 
@@ -259,7 +259,7 @@ def _call(
     states: States | None,
 ) -> CallTree:
     failure = call.failure or (call.retries[-1][1] if call.retries and call.output is None else None)
-    output = call.undo_call.start.input if call.undo_call else call.output
+    output = call.undo_call.start.input if call.undo_call and not awaits_review(call) else call.output
     own = [write for write in call.writes if write.by == call.path and write.key != MESSAGES]
     veiled = is_veiled(call)
     routes, goto, goto_parent = Steering() if veiled else call.steering or Steering()
