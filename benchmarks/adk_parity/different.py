@@ -225,7 +225,7 @@ def a_callback(lib):
     return line(lib, lib.Agent(name="a", before_model_callback=lambda callback_context, llm_request: None))
 
 
-@differs("Task mode, planners, code executors", {"output": "<go>"}, {"error": "UsageError"})
+@differs("Task mode, planners, code executors, `labs`", {"output": "<go>"}, {"error": "UsageError"})
 def a_planner(lib):
     return line(lib, lib.Agent(name="a", planner=PlanReActPlanner()))
 
