@@ -17,7 +17,7 @@ import msgpack
 import pytest
 from preloading import POSTGRES
 
-from ratoon import Agent, History, InvalidAnswer, Runner, Threads
+from ratoon import Agent, History, InvalidAnswer, RequestInput, Runner, Threads, node
 from ratoon.ledger import records
 from ratoon.testing import Clock, ScriptedModel
 from ratoon.values.codec import encode
@@ -181,3 +181,24 @@ def test_a_paused_chat_goes_on_and_its_old_turns_are_summarised(app, tmp_path):
     assert all("order 0 cost 40" in each and "order 7 cost 40" in each for each in (resumed, summarised))
     assert ("Eight orders" in last, "order 0" in last) == (True, False)
     assert (len(said), said[0].content, said[17].content) == (20, "What did order 0 cost?", "Refunded.")
+
+
+def test_what_a_node_added_before_its_request_counts_once(monkeypatch):
+    billed = []
+
+    def bill(balance):
+        billed.append(balance)
+
+    @node(rerun_on_resume=True)
+    async def debit(ctx):
+        ctx.state["balance"] -= 10
+        await ctx.run_node(bill)
+        return None if ctx.resume_inputs else RequestInput("Go on?")
+
+    runner = Runner(debit, store="memory")
+    with monkeypatch.context() as format_1:
+        format_1.setattr("ratoon.engine.questions.Requested", lambda *fields: records.Requested(*fields[:4]))
+        (question,) = runner.run_sync(thread_id="t", state={"balance": 100}).questions
+    assert runner.resume_sync("t").state == {"balance": 90}
+    assert runner.resume_sync("t", {question.id: True}).state == {"balance": 90}
+    assert billed == [90]

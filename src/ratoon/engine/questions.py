@@ -186,7 +186,8 @@ async def ask_requests(
             Requested(call.id, tuple(requests), stored(ended.writes), ended.steering, changes, ended.read, places)
         )
     else:
-        fresh = call.record.uncarried if reruns and call.record else standing.writes
+        uncarried = call.record.uncarried if reruns and call.record else None
+        fresh = standing.writes if uncarried is None else uncarried
         ended, requests = Outcome(NONE, standing.steering, fresh, read=standing.read), standing.requests
     scope, cells = call.restart_scope(ended.writes), call.cells
 

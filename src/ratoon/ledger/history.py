@@ -20,7 +20,7 @@ from ratoon.ledger.records import (
 )
 from ratoon.ledger.results import NO_USAGE, moment, read_usage, usage_in
 from ratoon.ledger.veils import veils_its_steps
-from ratoon.ledger.writes import Progress, Write, compacted, stored_at, without_repeats
+from ratoon.ledger.writes import Progress, Write, compacted, stored_at
 from ratoon.values.codec import NONE, decode
 
 T = TypeVar("T")
@@ -197,7 +197,7 @@ class History:
         if call.name[0] == "$":
             self.turns[-1].open.pop(call.id, None)
             if call.name == REQUEST and (asker := call.parent):
-                asker.carried = compacted([*asker.carried, *asker.uncarried, *call.writes])
+                asker.carried = compacted([*asker.carried, *(asker.uncarried or ()), *call.writes])
                 asker.started_over, asker.uncarried, asker.changes = self.seq, (), asker.uncarried_changes
             if call.name not in ("$receive", "$poll") or call.output == _NO_MESSAGES:
                 return
@@ -273,7 +273,7 @@ class History:
         requests, writes = [Request(*each) for each in record.requests], self._read_writes(record.writes, call.path)
         steering, self._first_writes[self.seq] = record.steering and Steering(*record.steering), writes
         call.request = StandingRequest(self.seq, requests, writes, steering, record.read)
-        call.uncarried = without_repeats(writes, call.carried) if record.places is None else writes
+        call.uncarried = None if record.places is None else writes
         call.uncarried_changes, call.read_before = record.changes, record.read
         if places := {write.mark: place for write, place in zip(writes, record.places or (), strict=False) if place}:
             call.places = {**call.places, **places}

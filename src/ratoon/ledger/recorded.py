@@ -98,8 +98,11 @@ class Recorded:
     parked: Parking | None = None
     carried: Sequence[Write] = ()
     """What it wrote before the RequestInputs that have been answered, and what came with the answers."""
-    uncarried: Sequence[Write] = ()
-    """What it has written since, before a RequestInput that is still open."""
+    uncarried: Sequence[Write] | None = ()
+    """What it has written since, before a RequestInput that is still open.
+
+    None in format 1. That does not say what a write added, so the node runs again without those writes.
+    """
     places: Mapping[int, r.CodePlace] = {}
     """By their marks, where it made the increments among those."""
     read_before: Sequence[str] = ()

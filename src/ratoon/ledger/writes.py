@@ -1,6 +1,5 @@
 """Writes to a workflow's state, and how records hold them."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from ratoon.ledger.records import StoredWrites
 from ratoon.values.classes.labels import MASK, shown_by
 from ratoon.values.classes.shapes import Rule
 from ratoon.values.codec import decode
-from ratoon.values.fingerprint import CONTAINERS, brief, fingerprint
+from ratoon.values.fingerprint import CONTAINERS, brief
 from ratoon.values.json.outward import readable
 from ratoon.values.sameness import same_value
 
@@ -160,17 +159,6 @@ def compacted(writes: Iterable[Write]) -> list[Write]:
         before = kept.get(key := write if write.adds else write.key)
         kept[key] = write.as_update() if before and before.is_update else write
     return list(kept.values())
-
-
-def without_repeats(writes: Iterable[Write], earlier: Iterable[Write]) -> list[Write]:
-    """Leaves out an equal increment for each earlier one."""
-    left, new = Counter((write.key, fingerprint(write.blob)) for write in earlier if write.adds), []
-    for write in writes:
-        if write.adds and left.get(key := (write.key, fingerprint(write.blob))):
-            left[key] -= 1
-        else:
-            new.append(write)
-    return new
 
 
 class Progress(NamedTuple):
