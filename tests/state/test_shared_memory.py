@@ -249,6 +249,13 @@ def test_a_change_that_comes_from_the_cache_does_not_overwrite_another_threads()
     assert after_two_threads(node(visit, cache=CachePolicy()), []) == ["visit", "visit"]
 
 
+def test_a_cached_node_that_counts_loses_no_update():
+    def visit(ctx):
+        ctx.state["user:k"] += 1
+
+    assert after_two_threads(node(visit, cache=CachePolicy()), 5) == 7
+
+
 @pytest.mark.parametrize(
     "change",
     [operator.mul, max, lambda old, new: f"{old}{new}", lambda old, new: old + old + new],

@@ -103,6 +103,8 @@ class Cache:
 
     async def _keep(self, call: Call, key: bytes, reads: set[str], outcome: Outcome) -> None:
         execution, writes = call.execution, [write.entry() for write in outcome.writes]
+        if any(name in reads and (name, "added") in execution.memory.touched for name, *_ in writes):
+            return  # A hit would set a count in memory, which cannot be merged with another thread's as adding can.
         if any(name == MESSAGES for name, *_ in writes):
             reads.add(_BRANCH)
         entry = pack([[(name, self._digest(call, name)) for name in reads], outcome.output, outcome.steering, writes])
