@@ -584,6 +584,23 @@ def sign(state):
     state["user:k"] = "signed"
 
 
+def write_on(state):
+    state["user:k"] = state.get("user:k", "") + "text"
+
+
+def raise_best(state):
+    state["user:k"] = max(state.get("user:k", 0), 70)
+
+
+def sign_once(state):
+    if state.get("user:k") is None:
+        sign(state)
+
+
+def set_up(state):
+    state.setdefault("user:k", {"language": "en"})
+
+
 def overwrite(state):
     state["user:k"] = "theirs"
 
@@ -599,6 +616,10 @@ def overwrite(state):
         (sign, "old", None, "old"),
         (sign, "old", overwrite, "theirs"),
         (sign, None, None, None),
+        (sign_once, None, None, None),
+        (write_on, None, None, ""),
+        (raise_best, None, None, 0),
+        (set_up, None, None, {"language": "en"}),
     ],
 )
 def test_a_write_that_a_pause_saved_is_taken_back_if_the_turn_goes_on_without_it(change, start, other, expected):

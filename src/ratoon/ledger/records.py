@@ -433,7 +433,10 @@ class Recalled(NamedTuple):
 
 
 class Touched(NamedTuple):
-    """How the turn's nodes have used a key of memory. `start` is what an amount was added to, if the key was unset."""
+    """How the turn's nodes have used a key of memory.
+
+    If the key was unset, `start` is what an amount was added to, or a reader's default if that was empty.
+    """
 
     turn: int
     key: str

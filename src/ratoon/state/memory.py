@@ -1,6 +1,7 @@
 """Memory: the state keys that threads share. Each turn changes its own copy, and this merges that with the others'."""
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from types import FrameType
@@ -16,6 +17,9 @@ from ratoon.state.schema import Field
 from ratoon.state.totals import AMOUNTS, counted_from, unmarked
 from ratoon.values.codec import decode, encode
 from ratoon.values.sameness import same_value
+
+_COLLECTIONS = (list, set, tuple, frozenset, dict, Counter)
+_MAY_BE_EMPTY = (type(None), bool, str, int, float, *_COLLECTIONS)
 
 
 class MemoryUse:
@@ -33,6 +37,11 @@ class MemoryUse:
         if (key, "set") in self.touched and key not in self._turn.remembered:
             return True  # The value is the turn's own, and no other thread has seen it.
         return self._note(key, "read", None, by)
+
+    def note_default(self, key: str, default: object, by: str) -> None:
+        """What a reader takes an unset key for. Only an empty one is recorded, since another may be a secret."""
+        if (key, "set") not in self.touched and type(default) in _MAY_BE_EMPTY and not default:
+            self._note(key, "read", encode(default), by)
 
     def note_write(
         self, key: str, value: Any, cell: Cell | None, field: Field | None, by: str, times: int, writer: FrameType
@@ -88,10 +97,17 @@ class MemoryUse:
         return self.times_set(key, by) > (last[3] if last[2] == by else 0)
 
     def in_place_of_unset(self, key: str, value: bytes, field: Field) -> bytes:
-        """What a key that had no value goes back to, since it cannot be deleted. A reducer could not add to None."""
-        if (kind := type(decode(value))) in (dict, list, set):
+        """What a key that had no value goes back to, since it cannot be deleted.
+
+        It keeps the value if nothing else is known to suit its readers, as None could fail them in every later thread.
+        """
+        kind, default = type(decode(value)), self.touched.get((key, "read"))
+        may_not_suit = (key, "read") in self.touched and default is None and not field.reducer
+        if kind in _COLLECTIONS and not (kind is dict and may_not_suit):
             return encode(kind())
-        return self.touched.get((key, "added")) or (value if field.reducer else encode(None))
+        if start := self.touched.get((key, "added")):
+            return start
+        return value if field.reducer or may_not_suit else default or encode(None)
 
     def check_may_write(self, key: str) -> None:
         """A subgraph's `outputs` write to a key that no node has touched."""

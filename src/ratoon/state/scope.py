@@ -210,9 +210,14 @@ class Scope(MutableMapping[str, Any]):
         return repr(self.to_dict())
 
     def get(self, key: str, default: Any = None) -> Any:
+        self._note_default(key, default)
         if (value := self.read(key, None)) is not UNSET:
             return value
         return as_count(default, key) if self._is_memory_read(key) else default
+
+    def _note_default(self, key: str, default: object) -> None:
+        if type(key) is str and ":" in key and self._memory and self.cell(key) is None:
+            self._memory.note_default(key, default, self._path)
 
     def _is_memory_read(self, key: object) -> bool:
         return type(key) is str and ":" in key and self._memory is not None and self._memory.note_read(key, self._path)
@@ -223,6 +228,7 @@ class Scope(MutableMapping[str, Any]):
     def setdefault(self, key: str, default: Any = None) -> Any:
         if self.cell(key) is None:
             self._observed.pop(key, None)
+            self._note_default(key, default)
             self[key] = as_count(default, key) if self._is_memory_read(key) else default
             self._mark_as_default(key)
             self._observed[key] = self.cell(key)  # Parallel defaults agree, but a change to one is an update.
