@@ -32,9 +32,9 @@ def messages_in(entry: Entry, shows_tools: bool, working: Sequence[ModelMessage]
     if entry.prompt is not None:
         messages.append(ModelRequest(parts=[UserPromptPart(content_in(entry.prompt) or "(no message)")]))
     if shows_tools and "stopped" in entry.notes:
-        messages += map(_with_fit_names, messages_until_stop(entry.notes["stopped"]))
+        messages += map(with_fit_names, messages_until_stop(entry.notes["stopped"]))
     elif shows_tools and entry.working:
-        messages += map(_with_fit_names, working or _working_in(entry.working))
+        messages += map(with_fit_names, working or _working_in(entry.working))
     if "held" in entry.notes and messages and isinstance(last := messages[-1], ModelRequest):
         messages[-1] = replace(last, parts=list(map(_without_result, last.parts)))
     if entry.reply is not None:
@@ -73,12 +73,12 @@ def _without_result(part: Any) -> Any:
     return ToolReturnPart(part.tool_name, HELD, part.tool_call_id, outcome=part.outcome) if is_result else part
 
 
-def _with_fit_names(message: Any) -> Any:
+def with_fit_names(message: Any) -> Any:
     """A model may call a tool by a name that its provider refuses to be sent, such as one with a dot in it."""
-    parts = [_with_fit_name(part) if part.part_kind in ("tool-call", "tool-return") else part for part in message.parts]
+    parts = [with_fit_name(part) if part.part_kind in ("tool-call", "tool-return") else part for part in message.parts]
     return message if parts == message.parts else replace(message, parts=parts)
 
 
-def _with_fit_name(part: Any) -> Any:
+def with_fit_name(part: Any) -> Any:
     name = plain_name(part.tool_name) or "_"
     return part if name == part.tool_name else replace(part, tool_name=name)

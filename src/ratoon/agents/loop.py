@@ -19,6 +19,7 @@ from pydantic_ai.models import Model
 from ratoon.agents.content import as_content, as_text_apart
 from ratoon.agents.conversation import Viewer
 from ratoon.agents.dialogue import Dialogue
+from ratoon.agents.entries import with_fit_name, with_fit_names
 from ratoon.agents.finishing import complaint
 from ratoon.agents.history import History
 from ratoon.agents.hooks import Hooks, call_hook
@@ -126,8 +127,8 @@ class _Exchange:
         while True:
             reply = await self._ask(transcript, parts)
             if self._calls_tools(reply):
-                transcript.extend([reply])
-                parts = await self._tool_calls.run(reply.tool_calls)
+                transcript.extend([with_fit_names(reply)])
+                parts = list(map(with_fit_name, await self._tool_calls.run(reply.tool_calls)))
                 if self._tool_calls.has_ended:
                     transcript.extend([ModelRequest(parts=parts)])
                     return (output := self._tool_calls.output), "" if output is None else as_words(as_content(output))

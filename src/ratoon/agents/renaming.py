@@ -65,7 +65,7 @@ def renamed(message: _Message, names: Mapping[str, str]) -> _Message:
 
 
 def _renamed_part(part: Any, names: Mapping[str, str]) -> Any:
-    if isinstance(part, _NAMING) and part.tool_name and part.tool_name in names:
+    if isinstance(part, _NAMING) and part.tool_name is not None and part.tool_name in names:
         return replace(part, tool_name=names[part.tool_name])
     if isinstance(part, ToolAvailabilityDeltaPart):
         added, removed = ([names.get(name, name) for name in each] for each in (part.tools_added, part.tools_removed))

@@ -21,7 +21,7 @@ from ratoon.agents.hooks import Hooks
 from ratoon.agents.model_hooks import Outgoing, after_model, before_model
 from ratoon.agents.renaming import as_sent, renamed
 from ratoon.agents.retries import RequestRetries
-from ratoon.agents.sendable import mended
+from ratoon.agents.sendable import mended, with_sound_calls
 from ratoon.agents.sending import Sender, read_reply, stored_reply
 from ratoon.agents.streaming import Streamer, said_in
 from ratoon.agents.tracing import request_span, trace_reply
@@ -207,6 +207,7 @@ class _Request:
         sent, own_names = as_sent(outgoing, self._model) if self._options.is_judged_later else (outgoing, {})
         send = partial(self._sender.whole_reply, call := call_of(ctx), sent)
         reply = await (around(call, self._model, sent, send) if (around := around_sending.get()) else send())
+        reply = with_sound_calls(reply)
         if own_names:
             reply = renamed(reply, own_names)
         if ctx.is_traced:

@@ -3,12 +3,14 @@
 Otherwise one such tool result in a chat would fail every later turn.
 """
 
+import json
 import re
 from copy import copy
 from dataclasses import replace
 from typing import Any, TypeVar
+from uuid import uuid4
 
-from pydantic_ai.messages import ModelMessage, TextPart, UserPromptPart
+from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCallPart, UserPromptPart
 
 T = TypeVar("T")
 _HAS_SURROGATE = re.compile("[\ud800-\udfff]").search
@@ -30,6 +32,24 @@ def sendable(messages: list[ModelMessage], sound: int = 0) -> list[ModelMessage]
                 result[index] = mended(replace(message, parts=parts))
                 break
     return result
+
+
+def with_sound_calls(reply: ModelResponse) -> ModelResponse:
+    """Each tool call gets an id of its own, and arguments that can be read back from the record.
+
+    The SDKs pass on whatever a server sent, and a provider refuses a history in which two calls share an id.
+    """
+    parts: list[Any] = [*reply.parts]
+    taken: set[str] = set()
+    for at, part in enumerate(parts):
+        if not isinstance(part, ToolCallPart):
+            continue
+        if not part.tool_call_id or part.tool_call_id in taken or not _is_sound(part.tool_call_id):
+            parts[at] = replace(part, tool_call_id=f"call_{uuid4().hex}")
+        taken.add(part.tool_call_id)
+        if not isinstance(part.args, str | dict | None):
+            parts[at] = replace(parts[at], args=json.dumps(part.args))
+    return reply if parts == reply.parts else replace(reply, parts=parts)
 
 
 def _is_blank(part: Any) -> bool:
