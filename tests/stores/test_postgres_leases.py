@@ -173,3 +173,27 @@ def test_a_program_that_never_closes_its_runner_exits_in_silence(postgres_url):
     argv = [sys.executable, "-W", "error::ResourceWarning", "-c", FORGETFUL, postgres_url]
     done = subprocess.run(argv, env=os.environ | {"RATOON_LEASE": "600"}, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")
+
+
+LEAVING = """
+import asyncio, sys
+from ratoon import Context, Runner
+
+began = asyncio.Event()
+
+async def one(ctx: Context):
+    ctx.idempotency_key  # The turn is on record from here on.
+    await asyncio.sleep(0)
+    began.set()
+    await asyncio.Event().wait()
+
+loop = asyncio.new_event_loop()
+run = loop.create_task(Runner(one, store=sys.argv[1]).run(thread_id="t"))
+loop.run_until_complete(began.wait())
+"""
+
+
+def test_nobody_waits_for_the_lease_of_a_process_that_exited_without_giving_it_up(postgres_url):
+    environment = os.environ | {"RATOON_LEASE": "600"}
+    subprocess.run([sys.executable, "-c", LEAVING, postgres_url], env=environment, check=True, capture_output=True)
+    assert Runner(node(lambda: 1, name="one"), store=postgres_url).resume_sync("t").output == 1

@@ -158,7 +158,8 @@ class Threads:
     async def cancel(self, thread_id: str) -> Any:
         """Ends the unfinished turn, wherever it runs, and returns once it has stopped. A finished one stays.
 
-        A turn with calls to undo stays `running` until a worker, a `resume` or a `Runner`'s cancel has done that.
+        A turn with calls to undo, or with changes to memory that a crash left unsaved, stays `running` until a worker,
+        a `resume` or a `Runner`'s cancel has seen to that.
         """
         return await self._cancel(await self.info(thread_id))
 

@@ -31,7 +31,7 @@ class Heartbeat:
         self._seconds, self._renew = seconds, renew
         self._presence: Presence | None = None
         with suppress(OSError, KeyError):  # Without it, a crash here is noticed only when the lease runs out.
-            self._presence = Presence(_folder(), keep=3600)
+            self._presence = Presence(_folder(), keep=max(60, seconds))
         self.name = self._presence.name if self._presence else os.urandom(12).hex()
         self._renewed, self._term = (time.monotonic(), time.time()), 1
         self._ended = threading.Event()
@@ -47,6 +47,11 @@ class Heartbeat:
         self._ended.set()
         if self._presence:
             self._presence.leave()
+
+    def remove_file(self) -> None:
+        """Only once the store has dropped the lease. Until then the file spares others the wait for it to run out."""
+        with suppress(OSError, KeyError):
+            (_folder() / self.name).unlink()
 
     def _beat(self) -> None:
         has_warned = False

@@ -228,11 +228,12 @@ class PostgresStore(SqlStore):
             self.limits.close()
             self.relay.close()
             if self._heartbeat is not None:
-                name, self._heartbeat = self._heartbeat.name, None
+                heartbeat, self._heartbeat = self._heartbeat, None
                 self._stop_beating()
-                resign = partial(self.execute, _OWN["resign"], (name,))
+                resign = partial(self.execute, _OWN["resign"], (heartbeat.name,))
                 with suppress(StoreError):
-                    self.connections.use(partial(self._on_connection, resign), 0.1)
+                    if self.connections.use(partial(self._on_connection, resign), 0.1).rowcount:
+                        heartbeat.remove_file()
             self.connections.close()
 
     def after_fork(self, *, in_child: bool) -> None:

@@ -22,6 +22,7 @@ class Presence:
     """It clears away the files of the dead, once they are `keep` seconds old.
 
     With none kept, make it only under the store's write lock, so that nobody finds its file before it is locked.
+    Otherwise its own file stays when it leaves, and tells others that it has gone.
     """
 
     def __init__(self, folder: Path, keep: float = 0) -> None:
@@ -33,7 +34,7 @@ class Presence:
         self.name = os.urandom(12).hex()
         path = folder / self.name
         path.touch(0o600)
-        self.leave = weakref.finalize(self, _leave, _lock(path), path, os.getpid())
+        self.leave = weakref.finalize(self, _leave, _lock(path), None if keep else path, os.getpid())
 
 
 def is_present(folder: Path, name: str) -> bool:
@@ -83,11 +84,12 @@ def _lock(path: Path) -> Callable[[], None]:
     return free
 
 
-def _leave(free: Callable[[], None], path: Path, pid: int) -> None:
+def _leave(free: Callable[[], None], path: Path | None, pid: int) -> None:
     if pid == os.getpid():
         free()
-        with suppress(OSError):
-            path.unlink()
+        if path:
+            with suppress(OSError):
+                path.unlink()
 
 
 def _close_inherited() -> None:
