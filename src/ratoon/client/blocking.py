@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
+from inspect import CORO_CREATED, getcoroutinestate
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -31,7 +32,14 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
             arm()  # Only now, because asyncio sets its handler only in place of Python's default.
             return await coroutine
 
-        return asyncio.run(main())
+        try:
+            return asyncio.run(main())
+        except asyncio.CancelledError:
+            if getcoroutinestate(coroutine) != CORO_CREATED:
+                raise
+            # asyncio forgets that it was Ctrl-C, if that came just as it had set its handler.
+            coroutine.close()
+            raise KeyboardInterrupt from None
 
 
 @contextmanager
