@@ -6,7 +6,7 @@ from functools import partialmethod
 import pytest
 from scripts import Script
 from soak import script_trials
-from steps import Each, Lanes, Sequence
+from steps import Each, Lanes, Sequence, Shipping, SlowWork
 from trials import run_batch
 from undoing import undo_trials
 from verdicts import try_script
@@ -39,6 +39,14 @@ def test_a_cut_off_call_behind_a_semaphore_keeps_its_key_while_other_lanes_write
         Sequence("b", (Each("by mapping", ("ann", "bob", "cy", "di", "ed"), "mapping", "pool"),)),
     ]
     script = Script(Sequence("root", (Lanes("both", tuple(lanes)),)), uses_keys=True, outage_rate=0)
+    assert [finding.kind for seed in range(12) for finding in try_script(script, seed)[1]] == []
+
+
+def test_the_loser_of_a_race_waits_while_the_winners_result_is_held_back_behind_a_slow_lane():
+    pool = Sequence("pool", (Each("each", ("ann", "bob", "cy"), "picked", "pool"),))
+    beside = Lanes("beside", (Sequence("slow", (SlowWork("work", "sleep"),)), pool))
+    lanes = Lanes("all", (Sequence("race", (Shipping("ship", "race", False),)), Sequence("rest", (beside,))))
+    script = Script(Sequence("root", (lanes,)), uses_keys=True, outage_rate=0)
     assert [finding.kind for seed in range(12) for finding in try_script(script, seed)[1]] == []
 
 

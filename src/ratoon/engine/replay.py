@@ -89,7 +89,9 @@ class Replay:
         await asyncio.sleep(min(limit, _LONGEST_DRY_WAIT) if is_dry else limit)
         if is_dry and limit > _LONGEST_DRY_WAIT:
             await self._execution.wait(call, call.id, None, pauses=True)
-        await self._lanes.at_rest(lambda: True, insists=False, slow_lanes=True)
+        # One of the results that the order holds back may be what leads to the cancel.
+        while await self._lanes.at_rest(lambda: True, insists=False, slow_lanes=True) and self.order.has_waiters():
+            await asyncio.sleep(limit)
         if self._execution.on_divergence == "rerun":
             return
         end_run(

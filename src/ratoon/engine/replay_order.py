@@ -99,14 +99,14 @@ class ReplayOrder:
                 waiter.set_result(None)
 
     async def _skip_gaps(self) -> None:
-        while await self._lanes.at_rest(self._has_waiters, self._until, insists=False):
+        while await self._lanes.at_rest(self.has_waiters, self._until, insists=False):
             if not self._at_gap():
                 self.gaps += 1
                 self._at = bisect_left(self._seqs, self._waiters[0][0])
                 self._release()
         self._watch = None
 
-    def _has_waiters(self) -> bool:
+    def has_waiters(self) -> bool:
         return bool(self._waiters) and not self._parent.stopped
 
     @cached_property
