@@ -50,6 +50,14 @@ def test_the_loser_of_a_race_waits_while_the_winners_result_is_held_back_behind_
     assert [finding.kind for seed in range(12) for finding in try_script(script, seed)[1]] == []
 
 
+@pytest.mark.parametrize(
+    "seed", [73607, 75364, 75104], ids=["its own call is held too", "it was claimed before", "another fits no call"]
+)
+def test_the_record_of_a_cut_off_call_is_not_guessed_to_be_anothers(seed):
+    [(_, _, _, findings)] = script_trials(seed, 1)
+    assert findings == []
+
+
 def test_a_resume_that_passes_over_its_records_is_caught(monkeypatch):
     monkeypatch.setattr(Runner, "resume", partialmethod(Runner.resume, on_divergence="rerun"))
     wanted = {"a recorded call ran again", "both the old and the new were done", "done in spite of a No"}

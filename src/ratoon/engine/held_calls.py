@@ -19,7 +19,7 @@ from ratoon.engine.gates import Gates
 from ratoon.engine.lanes import Lanes, Parent
 from ratoon.engine.replay_order import patience_for
 from ratoon.ledger.binding import Binding, Weight
-from ratoon.ledger.matching import Group, Leeway, Matcher, Written, group
+from ratoon.ledger.matching import Group, Leeway, Matcher, Written, group, misread
 from ratoon.ledger.recorded import Recorded
 from ratoon.ledger.records import Abandoned, CallStarted, Claimed, Patched
 from ratoon.values.packing import unpack
@@ -246,10 +246,13 @@ class HeldCalls:
     def _give_likely_records(self) -> bool:
         if self._lanes.survey.gates and self._mode != "checked":
             return False  # A call that fits better may be waiting there.
-        leeway = Leeway.CUT_OFF if all(each.was_cut_off for each in self.passed_over()) else Leeway.OTHER_CODE
-        for each in (held := self._all_held()):
-            if record := self._matcher.claim(each.call, each.written, leeway):
-                self._give(record, each)
+        held, missed = self._all_held(), list(self.passed_over())
+        # A call that gets a cut-off record acts, which it must not do if the run is going to diverge.
+        may_act = all(each.was_cut_off for each in missed) and not any(_fits_none(each, held) for each in missed)
+        for leeway in (Leeway.OTHER_STATE, Leeway.CUT_OFF) if may_act else (Leeway.OTHER_CODE,):
+            for each in held:
+                if not each.found.reused and (record := self._matcher.claim(each.call, each.written, leeway)):
+                    self._give(record, each)
         return self._go_on_with_reused(held)
 
     def _go_on_with_reused(self, held: Sequence[_Held]) -> bool:
@@ -336,6 +339,12 @@ class HeldCalls:
         missed = first or rival
         assert missed is not None
         passed_over(self._execution, f"{self._parent} {_does(call)}", missed, call)
+
+
+def _fits_none(record: Recorded, held: Sequence[_Held]) -> bool:
+    """Whether there are calls of its name, and it has read other state than each of them has."""
+    rivals = [each for each in held if group(each.call) == group(record.start)] if record.state_read else []
+    return bool(rivals) and all(misread(record, each.written) for each in rivals)
 
 
 def _is_another_question(old: Recorded, new: _Held) -> bool:

@@ -214,8 +214,9 @@ def _leads_somewhere(record: Recorded, siblings: Children[Call]) -> bool:
 async def _restart(call: Call, record: Recorded, parent: Call, siblings: Children[Call]) -> None:
     call.restart(record)
     rerun_if_interrupted(call)
-    if siblings.replay and call.task is not parent.task and (record.asked or record.wait):
-        # Replay the recorded siblings first, or a new answer could overtake their older results.
+    may_overtake = record.asked or record.wait or (record.was_cut_off and siblings.graph is None)
+    if siblings.replay and call.task is not parent.task and may_overtake:
+        # Replay the recorded siblings first, or a new answer or result could overtake their older results.
         await siblings.replay.order.wait_until_replayed()
 
 

@@ -183,13 +183,13 @@ class Matcher:
     def _first_that_fits(self, queue: deque[Recorded], written: Written) -> Recorded | None:
         while queue and queue[0].id not in self.unclaimed:
             queue.popleft()
-        return next((each for each in queue if each.id in self.unclaimed and not _misread(each, written)), None)
+        return next((each for each in queue if each.id in self.unclaimed and not misread(each, written)), None)
 
     def _first_that_read(self, queue: deque[Recorded], written: Written) -> Recorded | None:
         """What a call has read says more than the checksum of what it saw, in which two changes can cancel out."""
         reading = (each for each in queue if each.id in self.unclaimed and each.state_read)
         known = (each for each in reading if all(key in written for key, _ in each.state_read))
-        return next((each for each in known if not _misread(each, written)), None)
+        return next((each for each in known if not misread(each, written)), None)
 
     def _told_by(self, call: CallStarted) -> object:
         """None for a record of format 1, which any of the identical calls may take."""
@@ -231,7 +231,8 @@ class Matcher:
     def _telling(self) -> dict[str, set[str]]:
         """By name, the labels of the held values that tell calls apart."""
         telling: dict[str, set[str]] = {}
-        for name, held in {(each.name, each.matched_by.held) for each in self.records}:
+        # The first call of a name has no other to differ from, and it may have claimed the record of a later one.
+        for name, held in {(each.name, call.held) for each in self.records for call in (each.start, each.matched_by)}:
             telling.setdefault(name, set()).update(label for label, _, tells in held or () if tells)
         return telling
 
@@ -282,7 +283,7 @@ def _code_of(call: CallStarted) -> list[int]:
     return [mark for label, mark, _ in call.held or () if label.endswith("code")]
 
 
-def _misread(record: Recorded, written: Written) -> list[tuple[str, bytes]]:
+def misread(record: Recorded, written: Written) -> list[tuple[str, bytes]]:
     """What the record's call read, where the caller has written something else this time."""
     return [(key, old) for key, old in record.state_read if key in written and not same_value(old, written[key])]
 
@@ -300,7 +301,7 @@ def what_changed(record: Recorded, call: CallStarted, written: Written = NOTHING
             changes.append(f"the caller {'no longer' if key in old else 'now'} writes state[{key!r}] for it")
         elif not same_value(old[key], new[key]):
             changes.append(difference(f"state[{key!r}]", old[key], new[key]))
-    changes += [difference(f"state[{key!r}]", old, written[key]) for key, old in _misread(record, written)]
+    changes += [difference(f"state[{key!r}]", old, written[key]) for key, old in misread(record, written)]
     if not changes and (others := {each[:2] for each in before.held or ()} ^ {each[:2] for each in call.held or ()}):
         changes.append(f"it holds another {', '.join(sorted({label for label, _ in others}))}")
     return "; ".join(changes)
