@@ -58,6 +58,11 @@ def test_the_record_of_a_cut_off_call_is_not_guessed_to_be_anothers(seed):
     assert findings == []
 
 
+def test_the_loser_of_a_race_does_not_start_again_after_another_lane_has_failed():
+    [(_, _, _, findings)] = script_trials(111297, 1)
+    assert findings == []
+
+
 def test_a_resume_that_passes_over_its_records_is_caught(monkeypatch):
     monkeypatch.setattr(Runner, "resume", partialmethod(Runner.resume, on_divergence="rerun"))
     wanted = {"a recorded call ran again", "both the old and the new were done", "done in spite of a No"}

@@ -218,6 +218,9 @@ async def _restart(call: Call, record: Recorded, parent: Call, siblings: Childre
     if siblings.replay and call.task is not parent.task and may_overtake:
         # Replay the recorded siblings first, or a new answer or result could overtake their older results.
         await siblings.replay.order.wait_until_replayed()
+        # It may have lost a race just before the run stopped, and is then about to be cancelled again.
+        for _ in range(2 * _TURNS_TO_CANCEL if record.was_cut_off else 0):
+            await asyncio.sleep(0)
 
 
 def _new_start(call: Call, parent: Call, siblings: Children[Call], after: int) -> CallStarted:
